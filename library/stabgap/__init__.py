@@ -1,0 +1,72 @@
+"""Class-incremental learning experiments that measure what happens during training.
+
+Only the names in `__all__`, and `stabgap.testing`, are public.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stabgap.client import Client
+    from stabgap.data.source import Dataset, Source, Split
+    from stabgap.errors import DataError, ServiceError, SpecError, StabgapError
+    from stabgap.events import Event
+    from stabgap.export import load
+    from stabgap.learning.method import Method
+    from stabgap.learning.phase import Batch, Draw, Phase
+    from stabgap.learning.task import Task
+    from stabgap.nets.backbone import Backbone
+    from stabgap.nets.net import Output
+    from stabgap.registry import register
+    from stabgap.training.run import train
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Backbone",
+    "Batch",
+    "Client",
+    "DataError",
+    "Dataset",
+    "Draw",
+    "Event",
+    "Method",
+    "Output",
+    "Phase",
+    "ServiceError",
+    "Source",
+    "SpecError",
+    "Split",
+    "StabgapError",
+    "Task",
+    "load",
+    "register",
+    "train",
+]
+
+# Loaded on first use, so that `import stabgap` does not pay for torch.
+_HOMES = {
+    "client": ["Client"],
+    "data.source": ["Dataset", "Source", "Split"],
+    "errors": ["DataError", "ServiceError", "SpecError", "StabgapError"],
+    "events": ["Event"],
+    "export": ["load"],
+    "learning.method": ["Method"],
+    "learning.phase": ["Batch", "Draw", "Phase"],
+    "learning.task": ["Task"],
+    "nets.backbone": ["Backbone"],
+    "nets.net": ["Output"],
+    "registry": ["register"],
+    "training.run": ["train"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"stabgap.{module}"), name)
+    raise AttributeError(f"module 'stabgap' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,131 @@
+"""Centred kernel alignment between two networks, layer by layer."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stabgap import seeds
+from stabgap.data.images import Images
+from stabgap.data.source import Indices
+from stabgap.errors import DataError
+from stabgap.events import Row
+from stabgap.nets.backbones.resnet import Residual
+from stabgap.nets.extractors import Expanding, Fused
+from stabgap.nets.live_taps import LiveConv
+from stabgap.nets.net import Net, published_name
+from stabgap.spec.sections import RunSpec
+
+_LAYERS = (nn.Conv2d, LiveConv, nn.Linear, nn.BatchNorm2d, nn.LayerNorm, Residual)
+Key = tuple[str, str]
+"""A branch, and a layer's name in the unbranched network."""
+
+
+def gram(activations: Tensor) -> Tensor:
+    flat = activations.flatten(1).float()
+    # HSIC ignores a shift, and removing it first keeps float32 accurate.
+    flat = flat - flat.mean(0)
+    with torch.autocast(flat.device.type, enabled=False):
+        return (flat @ flat.T).double()
+
+
+def full_batch_cka(x: Tensor, y: Tensor) -> float:
+    k, m = gram(x), gram(y)
+    return float((k * m).sum() / (k.norm() * m.norm()))
+
+
+def unbiased_hsic(k: Tensor, m: Tensor) -> Tensor:
+    """HSIC₁ of two Gram matrices whose diagonals are zero."""
+    n = len(k)
+    totals = k.sum() * m.sum() / ((n - 1) * (n - 2))
+    return ((k * m).sum() + totals - 2 * k.sum(0) @ m.sum(0) / (n - 2)) / (n * (n - 3))
+
+
+class MiniBatchCka:
+    """Three running sums, so memory does not grow with the data."""
+
+    def __init__(self) -> None:
+        self.sums: Tensor | int = 0
+
+    def add(self, k: Tensor, m: Tensor) -> None:
+        k, m = k.fill_diagonal_(0), m.fill_diagonal_(0)
+        self.sums = self.sums + torch.stack([unbiased_hsic(*p) for p in ((k, m), (k, k), (m, m))])
+
+    def value(self) -> float | None:
+        """None for a layer whose output does not vary."""
+        shared, first, second = torch.as_tensor(self.sums).tolist()
+        return shared / math.sqrt(first * second) if first > 0 and second > 0 else None
+
+
+def compare(
+    spec: RunSpec, net: Net, reference: Net, inputs: tuple[Images, Images], indices: Indices
+) -> list[Row]:
+    """Mini-batch CKA of each layer with the reference's layer of that name."""
+    if len(indices) < 4:
+        raise DataError("CKA needs four or more test images in the first task; add some.")
+    options = spec.analysis_options
+    size = min(options.cka_batch_size, len(indices))
+    # Passes over a single batch would all give the same sums.
+    passes = options.cka_passes if size < len(indices) else 1
+    plan = [
+        batch
+        for number in range(passes)
+        for order in [seeds.generator(spec.seed, "cka", number).permutation(indices)]
+        for batch in np.split(order[: len(order) // size * size], len(order) // size)
+    ]
+    sums: dict[Key, MiniBatchCka] = {}
+    for x, x_reference in zip(*(images.batches(plan) for images in inputs), strict=True):
+        theirs = _grams(reference, x_reference)
+        # Where the reference has branches too, its last one stands for it.
+        by_name = {layer: matrix for (_, layer), matrix in theirs.items()}
+        for key, matrix in _grams(net, x).items():
+            if (other := theirs.get(key, by_name.get(key[1]))) is not None:
+                sums.setdefault(key, MiniBatchCka()).add(matrix, other)
+    if not sums:
+        raise DataError("the two networks have no layer in common; compare runs of one backbone.")
+    order = {layer: n for n, layer in enumerate(dict.fromkeys(key[1] for key in theirs), 1)}
+    return [
+        {"branch": branch, "layer": layer, "layer_index": order[layer], "cka": cka.value()}
+        for (branch, layer), cka in sums.items()
+    ]
+
+
+def _grams(net: Net, x: Tensor) -> dict[Key, Tensor]:
+    grams: dict[Key, Tensor] = {}
+
+    def recorder(keys: list[Key]) -> Callable[[nn.Module, object, Tensor], None]:
+        def record(_: nn.Module, __: object, output: Tensor) -> None:
+            if len(output) == len(x):  # windowed attention folds windows into the batch
+                grams.update(dict.fromkeys(keys, gram(output)))
+
+        return record
+
+    hooks = [module.register_forward_hook(recorder(keys)) for module, keys in _layers(net)]
+    try:
+        net.features([x])
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return grams
+
+
+def _layers(net: Net) -> Iterable[tuple[nn.Module, list[Key]]]:
+    extractor = net.extractor
+    branches = len(extractor.branches) if isinstance(extractor, Expanding) else 1
+    for path, module in extractor.named_modules():
+        if not isinstance(module, _LAYERS):
+            continue
+        name = published_name(path)
+        if own := re.fullmatch(r"(?:branches\.(\d+)|(stable|plastic))\.(.*)", name):
+            yield module, [(own[2] or str(int(own[1]) + 1), own[3])]
+        else:  # a shared trunk belongs to every branch
+            yield module, [(str(branch + 1), name) for branch in range(branches)]
+    if isinstance(extractor, Fused):
+        for mixed, stage in zip(extractor.mixed, extractor.stable, strict=True):
+            named = [name for name, module in stage.named_modules() if isinstance(module, _LAYERS)]
+            # A stage's output is that of its last outermost layer.
+            last = [name for name in named if not any(name.startswith(f"{n}.") for n in named)][-1]
+            yield mixed, [("fused", last)]

@@ -1,0 +1,98 @@
+"""The probe M′: a new classifier over all classes, future ones too, on a frozen extractor."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stabgap import pulse, seeds
+from stabgap.data.augment import upload
+from stabgap.data.prepare import RunData
+from stabgap.evaluation.evaluator import count
+from stabgap.events import Row
+from stabgap.learning.phase import shuffled
+from stabgap.learning.schedules import lr_factor
+from stabgap.nets.heads import HEADS, Head
+from stabgap.nets.net import Net
+from stabgap.spec.sections import ModelConfig, RunSpec, Training
+
+_COSINE_SCALE = 24.0
+_ITERATIONS = 500
+
+
+def probe(spec: RunSpec, data: RunData, net: Net, task: int) -> list[Row]:
+    classes = range(sum(data.sizes))
+    train, test = data.train.of_classes(classes), data.test.of_classes(classes)
+    features = net.features(data.test.in_order(test))
+    if spec.analysis_options.probe_recipe == "paper":
+        with torch.no_grad():
+            scores = _trained_head(spec, data, net, len(classes))(features)
+    else:
+        fitted = net.features(data.train.in_order(train))
+        if spec.model.head != "linear":  # a cosine head sees directions only
+            fitted, features = F.normalize(fitted, dim=1), F.normalize(features, dim=1)
+        labels = upload(data.train.labels[train], net.device)
+        scores = logistic_scores(fitted, labels, len(classes), features)
+    counts = count(scores, data.test.labels[test], data.sizes)
+    shares = [right / sum(row) for right, row in zip(counts.correct, counts.confusion, strict=True)]
+    shares.insert(0, sum(counts.correct) / len(test))
+    return [{"task": task, "eval_task": i, "acc": acc} for i, acc in enumerate(shares)]
+
+
+def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Tensor) -> Tensor:
+    """Logistic regression on standardised features with an L2 penalty of ½‖W‖², by L-BFGS."""
+    mean, std = features.mean(0), features.std(0, correction=0)
+    std = torch.where(std > 1e-8, std, 1)
+    features = (features - mean) / std
+    # Deep features are strongly correlated. Solving in whitened coordinates has the same optimum
+    # and takes a fraction of the iterations.
+    variances, axes = torch.linalg.eigh((features.T @ features / len(features)).double())
+    basis = (axes / (variances.clamp(min=0) + 50 / len(features)).sqrt()).float()
+    features, penalty = features @ basis, basis.square().sum(0) / (2 * len(features))
+    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
+    bias = features.new_zeros(classes, requires_grad=True)
+    solver = torch.optim.LBFGS(
+        [weight, bias],
+        max_iter=_ITERATIONS,
+        history_size=10,
+        tolerance_grad=1e-5,
+        tolerance_change=1e-7,
+        line_search_fn="strong_wolfe",
+    )
+
+    def objective() -> Tensor:
+        pulse.beat()
+        solver.zero_grad()
+        loss = F.cross_entropy(F.linear(features, weight, bias), labels)
+        loss = loss + (weight.square() * penalty).sum()
+        loss.backward()
+        return loss.detach()
+
+    solver.step(objective)
+    return F.linear((queries - mean) / std @ basis, weight, bias).detach()
+
+
+@torch.enable_grad()
+def _trained_head(spec: RunSpec, data: RunData, net: Net, classes: int) -> Head:
+    """The paper's recipe. Its randomness is the same at every stage, so stages are paired."""
+    kind = "linear" if spec.model.head == "linear" else "cosine"
+    torch.manual_seed(seeds.key(spec.seed, "probe"))
+    head = HEADS[kind](
+        ModelConfig.model_validate({"head": kind, "head_scale": _COSINE_SCALE}), net.head.dim
+    )
+    head.grow(classes, net.device)
+    head.to(net.device)
+    recipe = Training.model_validate(
+        {"epochs": spec.analysis_options.probe_epochs, "schedule": "polynomial"}
+    )
+    optimiser = torch.optim.SGD(head.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
+    for epoch in range(recipe.epochs):
+        optimiser.param_groups[0]["lr"] = 0.1 * lr_factor(recipe, epoch)
+        rng = seeds.generator(spec.seed, "probe", epoch)
+        plan = [draw.indices for draw in shuffled(data.train.of_classes(range(classes)), 512, rng)]
+        for indices, x in zip(plan, data.train.batches(plan, rng), strict=True):
+            labels = upload(np.asarray(data.train.labels[indices]), net.device)
+            optimiser.zero_grad()
+            F.cross_entropy(head(net.features([x])), labels).backward()
+            optimiser.step()
+    return head

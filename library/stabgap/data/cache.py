@@ -1,0 +1,109 @@
+"""Files are checked, and small sets decoded, once; actors share the result on disk."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from stabgap import pulse
+from stabgap.data.decode import fit, open_image
+from stabgap.data.source import Pixels, Split
+from stabgap.errors import DataError
+
+Frame = int | tuple[int, int]
+Problems = dict[int, str]
+"""Why each unreadable file, by position, could not be read."""
+
+_FORMAT = 1  # Raise when decoding changes, to leave old entries behind.
+_CHUNK = 128
+
+
+def cache_folder() -> Path:
+    if stated := os.environ.get("STABGAP_CACHE"):
+        return Path(stated).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stabgap"
+
+
+@contextmanager
+def one_at_a_time(lock: Path) -> Iterator[None]:
+    """Let one process do shared work while the others wait without seeming stuck."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    held = FileLock(lock)
+    while not held.is_locked:
+        with suppress(Timeout):
+            held.acquire(timeout=1)
+        pulse.beat()
+    try:
+        yield
+    finally:
+        held.release()
+
+
+def decode_files(split: Split, frame: Frame | None, threads: int) -> tuple[Pixels | None, Problems]:
+    """Read every file. With a `frame`, also return the readable ones' pixels."""
+    name, state = fingerprint(split, frame)
+    folder = cache_folder()
+    report, pixels = folder / f"{name}-{state}.json", folder / f"{name}-{state}.npy"
+    decoded = None
+    try:
+        with one_at_a_time(folder / f"{name}.lock"):
+            with suppress(OSError, ValueError, EOFError):
+                problems = {int(i): why for i, why in json.loads(report.read_text()).items()}
+                return np.load(pixels, mmap_mode="c") if frame else None, problems
+            decoded = _decode(split, frame, threads)
+            for stale in folder.glob(f"{name}-*"):
+                stale.unlink()
+            if decoded[0] is not None:
+                np.save(pixels, decoded[0])
+            report.write_text(json.dumps(decoded[1]))  # last: it marks the entry as whole
+    except OSError:  # A read-only or full cache costs time, not the run.
+        pass
+    return decoded or _decode(split, frame, threads)
+
+
+def fingerprint(split: Split, frame: Frame | None) -> tuple[str, str]:
+    """Which selection of files this is, and the state that they are in."""
+    files = split.images
+    name = hashlib.sha256(ascii((_FORMAT, frame, files[0], len(files))).encode())
+    name.update(b"" if split.boxes is None else split.boxes.tobytes())
+    state = hashlib.sha256()
+    for file in files:
+        state.update(os.fsencode(file))
+        with suppress(OSError):
+            stat = os.stat(file)  # noqa: PTH116 (a Path for each of a million files is slow)
+            state.update(b"%d %d %d" % (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        pulse.beat()
+    return name.hexdigest()[:20], state.hexdigest()[:20]
+
+
+def _decode(split: Split, frame: Frame | None, threads: int) -> tuple[Pixels | None, Problems]:
+    count = len(split.labels)
+    shape = (frame, frame) if isinstance(frame, int) else frame
+    pixels = None if shape is None else np.empty((count, *shape, 3), np.uint8)
+    problems: Problems = {}
+
+    def read(start: int) -> None:
+        for i in range(start, min(start + _CHUNK, count)):
+            try:
+                image = open_image(split.images[i], None if split.boxes is None else split.boxes[i])
+            except DataError as error:
+                problems[i] = str(error)
+                continue
+            if pixels is not None and frame is not None:
+                pixels[i] = fit(image, frame)
+            pulse.beat()
+
+    starts = iter(range(0, count, _CHUNK))
+    with ThreadPoolExecutor(threads) as pool:
+        while window := list(islice(starts, 8 * threads)):
+            list(pool.map(read, window))
+    if pixels is not None and problems:
+        pixels = np.delete(pixels, list(problems), axis=0)
+    return pixels, dict(sorted(problems.items()))

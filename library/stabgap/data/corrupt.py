@@ -1,0 +1,41 @@
+"""Corruptions in the manner of ImageNet-C, for making tasks less alike."""
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from stabgap.data.source import Pixels
+
+# By severity, 1 to 5.
+_NOISE_STD = (0.08, 0.12, 0.18, 0.26, 0.38)
+_CONTRAST = (0.4, 0.3, 0.2, 0.1, 0.05)
+_PIXELATE = (0.6, 0.5, 0.4, 0.3, 0.25)
+_IMPULSES = (0.03, 0.06, 0.09, 0.17, 0.27)
+_BLUR_AT_224 = (1, 2, 3, 4, 6)
+
+
+def corrupt(pixels: Pixels, kind: str, severity: int, rng: np.random.Generator) -> Pixels:
+    """One image of height × width × channels."""
+    level = severity - 1
+    if kind == "none":
+        return pixels
+    if kind in ("pixelate", "blur"):
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        if kind == "blur":
+            # Below half a pixel a blur would leave tiny images as they are.
+            radius = _BLUR_AT_224[level] * max(min(image.size) / 224, 0.25)
+            image = image.filter(ImageFilter.GaussianBlur(radius))
+        else:
+            width, height = (max(1, int(side * _PIXELATE[level])) for side in image.size)
+            coarse = image.resize((width, height), Image.Resampling.BOX)
+            image = coarse.resize(image.size, Image.Resampling.NEAREST)
+        return np.asarray(image).reshape(pixels.shape)
+    values = pixels / 255
+    if kind == "gaussian_noise":
+        values += rng.normal(0, _NOISE_STD[level], values.shape)
+    elif kind == "contrast":
+        mean = values.mean(axis=(0, 1))
+        values = mean + (values - mean) * _CONTRAST[level]
+    else:
+        hit = rng.random(values.shape) < _IMPULSES[level]
+        values[hit] = rng.integers(2, size=int(hit.sum()))
+    return np.rint(values.clip(0, 1) * 255).astype(np.uint8)

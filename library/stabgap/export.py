@@ -1,0 +1,101 @@
+"""Using a trained model: `stabgap.load(path).predict(images)`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from stabgap.data.arrays import as_pixels
+from stabgap.data.augment import Pipeline
+from stabgap.data.decode import as_rgb, fit, open_image
+from stabgap.data.source import Pixels
+from stabgap.errors import DataError
+from stabgap.evaluation.nmc import nmc_scores
+from stabgap.resolve.catalog import load_plugins
+from stabgap.training.files import unpack
+from stabgap.training.stages import PROTOTYPES, rebuild
+
+Picture = str | Path | Image.Image
+Pictures = np.ndarray | Tensor | Picture | Iterable[Picture]
+_BATCH = 64
+
+
+class Model:
+    """A run's network at the end of one task, with its prototypes and preprocessing."""
+
+    def __init__(self, path: str | Path, device: str) -> None:
+        try:
+            tensors, header = unpack(Path(path).expanduser().read_bytes(), str(path))
+        except OSError as error:
+            raise DataError(f"cannot read {path}: {error.strerror}.") from None
+        if PROTOTYPES not in tensors:
+            raise DataError(f"{path} is a checkpoint; get a model with `stabgap export`.")
+        load_plugins()
+        spec, self._net = rebuild(tensors, header, torch.device(device))
+        self.classes: list[str] = header["classes"]
+        self.spec: dict[str, Any] = header["spec"]
+        self.preprocessing: dict[str, Any] = header["preprocessing"]
+        self._means = tensors[PROTOTYPES].to(device)
+        self._stored: tuple[int, int] = tuple(self.preprocessing["stored"])
+        self._channels: int = self.preprocessing["stored_channels"]
+        self._pipeline = Pipeline(spec.data, self._stored, self._channels, self._net.device)
+
+    def predict(self, images: Pictures, classifier: Literal["head", "nmc"] = "head") -> list[str]:
+        """The class name of each image: files, PIL images, or a stack of unnormalised arrays."""
+        return [self.classes[best] for best in self.scores(images, classifier).argmax(1)]
+
+    def scores(self, images: Pictures, classifier: Literal["head", "nmc"] = "head") -> np.ndarray:
+        """Images × classes; higher is likelier."""
+        if classifier not in ("head", "nmc"):
+            raise ValueError(f"classifier={classifier!r} is not stored; use 'head' or 'nmc'.")
+        features = torch.from_numpy(self.features(images)).to(self._net.device)
+        scores = (
+            self._net.head(features) if classifier == "head" else nmc_scores(features, self._means)
+        )
+        return np.asarray(scores.cpu())
+
+    def features(self, images: Pictures) -> np.ndarray:
+        items = self._items(images)
+        if not len(items):
+            return np.zeros((0, self._net.head.dim), np.float32)
+        groups = (items[i : i + _BATCH] for i in range(0, len(items), _BATCH))
+        stacks = (torch.from_numpy(np.stack([self._pixels(x) for x in group])) for group in groups)
+        inputs = (self._pipeline.plain(stack.to(self._net.device)) for stack in stacks)
+        return self._net.features(inputs).cpu().numpy()
+
+    def _items(self, images: Pictures) -> Any:
+        if isinstance(images, str | Path | Image.Image):
+            return [images]
+        if not isinstance(images, np.ndarray | Tensor):
+            return list(images)
+        array = np.asarray(images.cpu() if isinstance(images, Tensor) else images)
+        # One colour image has three axes, as a stack of grey ones does.
+        single = array.ndim == 2 or (array.ndim == 3 and 3 in (array.shape[2], self._channels))
+        if array.ndim == 3 and array.shape[1:] == self._stored:
+            single = False
+        try:
+            return as_pixels(array[None] if single else array)
+        except ValueError as error:
+            raise DataError(f"{error}.") from None
+
+    def _pixels(self, item: Picture | Pixels) -> Pixels:
+        if isinstance(item, np.ndarray):
+            pixels = self._items(item)[0] if item.dtype != np.uint8 or item.ndim != 3 else item
+            if pixels.shape == (*self._stored, self._channels):
+                return np.asarray(pixels)
+            item = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        image = as_rgb(item) if isinstance(item, Image.Image) else open_image(str(item))
+        frame = self.preprocessing["frame"] or self._stored
+        frame = frame if isinstance(frame, int) else tuple(frame)
+        return (
+            fit(image, frame) if self._channels == 3 else fit(image.convert("L"), frame)[..., None]
+        )
+
+
+def load(path: str | Path, device: str = "cpu") -> Model:
+    """Open a file written by `stabgap export`, or a stage's weights from `train`."""
+    return Model(path, device)

@@ -1,0 +1,91 @@
+"""Exemplar memory: indices of training images, never copies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stabgap.data.source import Indices
+from stabgap.spec.sections import MemoryConfig
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Which of the images shown to a reservoir entered it, and where."""
+
+    images: Indices
+    positions: Indices
+    slots: Indices
+
+
+@dataclass
+class Memory:
+    config: MemoryConfig
+    indices: Indices
+    """Within a class, in the order chosen, so that shrinking is truncating."""
+    offered: int = 0
+
+    def quota(self, classes: int) -> int | None:
+        """Exemplars for each of so many classes; None for every image."""
+        total, per_class = self.config.total, self.config.per_class
+        if total is None:
+            return per_class if isinstance(per_class, int) else None
+        return -(-total // classes) if self.config.rounding == "ceil" else total // classes
+
+    def select(
+        self,
+        labels: Indices,
+        new: range,
+        rng: np.random.Generator,
+        embed: Callable[[Indices], Tensor],
+    ) -> Indices:
+        """The memory after a task with the classes `new`. A class below its quota is kept whole."""
+        quota = self.quota(new.stop)
+        if quota == 0:
+            return self.indices
+        held = labels[self.indices]
+        kept = [self.indices[held == label][:quota] for label in range(new.start)]
+        for label in new:
+            own = np.flatnonzero(labels == label)
+            if quota is not None and self.config.selection == "herding":
+                own = own[herd(embed(own), quota)]
+            elif self.config.selection == "random":
+                own = rng.permutation(own)
+            kept.append(own[:quota])
+        return np.concatenate(kept)
+
+    def offer(self, images: Indices, rng: np.random.Generator) -> Offer:
+        """Reservoir sampling: the nth image takes a uniform slot with probability total ÷ n."""
+        total = self.config.total or 0
+        before = self.offered + np.arange(len(images))
+        slots = np.where(before < total, before, rng.integers(before + 1))
+        # Of several images drawn for one slot, the last stays.
+        entering = np.flatnonzero(slots < total)[::-1]
+        taken, first = np.unique(slots[entering], return_index=True)
+        offer = Offer(images, entering[first], taken)
+        self.accept(offer)
+        return offer
+
+    def accept(self, offer: Offer) -> None:
+        self.offered += len(offer.images)
+        size = min(self.offered, self.config.total or 0)
+        self.indices = np.pad(self.indices, (0, size - len(self.indices)))
+        self.indices[offer.slots] = offer.images[offer.positions]
+
+
+def herd(features: Tensor, count: int) -> Indices:
+    """Pick, one by one, the image that brings the picks' mean nearest to the class's."""
+    unit = F.normalize(features, dim=1).cpu().double()
+    gram, lengths = unit @ unit.mean(0), unit.square().sum(1)
+    pull, used = torch.zeros_like(gram), torch.zeros_like(gram)
+    picks: list[int] = []
+    for k in range(1, min(count, len(unit)) + 1):
+        # ‖kμ − Σ picks − h‖², less the terms that are the same for every h.
+        pick = int((lengths - 2 * (k * gram - pull) + used).argmin())
+        pull += unit @ unit[pick]
+        used[pick] = torch.inf
+        picks.append(pick)
+    return np.array(picks, np.int64)

@@ -1,0 +1,89 @@
+"""The hooks through which a method shapes the one training loop."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stabgap.learning.phase import Batch, Phase
+from stabgap.learning.task import Task
+from stabgap.nets.net import Net, Output
+from stabgap.registry import Component
+from stabgap.spec.sections import MethodConfig, RunSpec
+
+
+class Method(nn.Module, Component):
+    """Subclass, override what differs from fine-tuning, and decorate with `stabgap.register`.
+
+    A checkpoint holds `state_dict()`, so keep whatever outlives a step in a buffer or submodule.
+    """
+
+    kind = "method"
+    uses_teacher: ClassVar[bool] = False
+    """Have the loop fill `Output.teacher` from the second task on."""
+    needs_memory: ClassVar[bool] = False
+    fills_memory: ClassVar[bool] = False
+    """It updates a reservoir step by step, so the loop leaves the memory alone."""
+    heads: ClassVar[Sequence[str]] = ("linear", "cosine", "lsc")
+    least_stages: ClassVar[int] = 1
+
+    class Config(MethodConfig):
+        pass
+
+    task: Task
+    """The task at hand, set before `grow`."""
+
+    def __init__(self, config: Any, net: Net) -> None:
+        super().__init__()
+        self.config, self.net = config, net
+
+    @classmethod
+    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
+        """Raise `SpecError` for a spec that cannot work. `sizes` may be unknown at submission."""
+
+    @classmethod
+    def first_task_depends_on(cls, spec: RunSpec) -> Any:
+        """What of `method` and `memory` shapes the first task, as JSON; None shares nothing.
+
+        Runs that agree on this, and on everything else, train their first task once.
+        """
+        return None
+
+    def grow(self, task: Task) -> None:
+        """Change structure only. Replayed, without data, to rebuild a stored network."""
+        self.net.head.grow(len(task.new), self.net.device)
+
+    def begin_task(self, task: Task) -> None:
+        """One-off changes to values before training, such as imprinting or a reset."""
+
+    def trainable(self, task: Task) -> list[nn.Parameter]:
+        return list(self.parameters())
+
+    def phases(self, task: Task) -> Iterable[Phase]:
+        """What to train. Changes nothing, since a resume asks again. May be empty."""
+        yield task.phase(self.trainable(task))
+
+    def before_step(self, batch: Batch) -> None:
+        """May change the batch before the network sees it."""
+
+    def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
+        """Named terms, which the loop sums and logs."""
+        return {"ce": F.cross_entropy(out.logits, batch.y)}
+
+    def after_step(self, batch: Batch, out: Output) -> None:
+        """Runs after the update, without gradient."""
+
+    def end_task(self, task: Task) -> None:
+        """Consolidate. The task's last evaluation follows, then the memory is updated."""
+
+    def all_but(self, frozen: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+        left_out = set(frozen)
+        return [parameter for parameter in self.parameters() if parameter not in left_out]
+
+    def enter(self, spec: RunSpec, sizes: Sequence[int], number: int) -> Task:
+        """Make task `number` the one at hand, and grow for it."""
+        self.task = Task(spec, sizes, number, self.net)
+        self.grow(self.task)
+        self.to(self.net.device)
+        return self.task

@@ -1,0 +1,35 @@
+"""Learning-rate schedules, as a factor for each epoch."""
+
+import math
+
+from stabgap.spec.sections import Training
+
+
+def lr_factor(training: Training, epoch: int) -> float:
+    """`epoch` counts from 0 within the phase."""
+    warmup = min(training.warmup_epochs, training.epochs - 1)
+    if epoch < warmup:
+        return (epoch + 1) / (warmup + 1)
+    epoch, epochs = epoch - warmup, training.epochs - warmup
+    match training.schedule:
+        case "constant":
+            return 1.0
+        case "linear":
+            return 1 - 0.99 * epoch / epochs
+        case "cosine":
+            return _half_cosine(epoch / epochs)
+        case "polynomial":
+            return math.pow(1 - epoch / epochs, training.power)
+        case "step":
+            milestones = training.milestones or (epochs / 2, epochs * 3 / 4)
+            return training.gamma ** sum(epoch >= milestone for milestone in milestones)
+        case "restarts":
+            # GDumb's: one gentle epoch, then cosines of 1, 2, 4, … epochs down to a hundredth.
+            if epoch == 0:
+                return 0.1
+            period = 1 << (epoch.bit_length() - 1)
+            return 0.01 + 0.99 * _half_cosine((epoch - period) / period)
+
+
+def _half_cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2

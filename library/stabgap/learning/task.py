@@ -1,0 +1,108 @@
+"""What a method is told about the task at hand, and the images that it may read."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stabgap import seeds
+from stabgap.data.augment import upload
+from stabgap.data.images import Images
+from stabgap.data.source import Indices
+from stabgap.learning.memory import Memory
+from stabgap.learning.phase import Batch, Draw, Phase, shuffled
+from stabgap.nets.net import Net
+from stabgap.spec.sections import RunSpec
+
+
+class Task:
+    """`number` counts from 1. Classes are numbered in the order in which the run meets them."""
+
+    # Absent while a stored network is rebuilt: `Method.grow` may use structure alone.
+    images: Images
+    memory: Memory
+
+    def __init__(self, spec: RunSpec, sizes: Sequence[int], number: int, net: Net) -> None:
+        self.spec, self.number, self._net = spec, number, net
+        *self.earlier, self.new = (
+            range(sum(sizes[:t]), sum(sizes[: t + 1])) for t in range(number)
+        )
+        self.old, self.seen = range(self.new.start), range(self.new.stop)
+        self.first = number == 1
+
+    @cached_property
+    def data(self) -> Indices:
+        """This task's training images."""
+        return self.images.of_classes(self.new)
+
+    @property
+    def replay(self) -> Indices:
+        """The exemplars of old classes."""
+        held = self.memory.indices
+        return held[self.images.labels[held] < self.new.start]
+
+    @property
+    def with_replay(self) -> Indices:
+        return np.concatenate([self.data, self.replay])
+
+    @cached_property
+    def exemplars(self) -> Indices:
+        """The memory that this task will leave, chosen when first asked for."""
+        rng = self.rng("memory")
+        return self.memory.select(self.images.labels, self.new, rng, self.features)
+
+    def rng(self, *purpose: int | str) -> np.random.Generator:
+        return seeds.generator(self.spec.seed, self.number, *purpose)
+
+    def phase(
+        self,
+        parameters: Sequence[nn.Parameter],
+        indices: Indices | None = None,
+        name: str = "train",
+        **training: Any,
+    ) -> Phase:
+        """Shuffled passes over `indices`, by default the task's images and the exemplars.
+
+        Keywords override the spec's `training` section.
+        """
+        base = self.spec.training
+        epochs = (self.first and base.first_task_epochs) or base.epochs
+        settings = base.model_copy(update={"epochs": epochs} | training)
+        chosen = self.with_replay if indices is None else indices
+        return Phase(
+            name, lambda rng: shuffled(chosen, settings.batch_size, rng), parameters, settings
+        )
+
+    def batches(self, draws: Sequence[Draw], *purpose: int | str) -> Iterator[Batch]:
+        """Augmented batches, with randomness keyed by `purpose`."""
+        own = self.rng(*purpose, "method")
+        inputs = self.images.batches(
+            (draw.indices for draw in draws), self.rng(*purpose, "augment")
+        )
+        for draw, x in zip(draws, inputs, strict=True):
+            yield Batch(x, upload(self.images.labels[draw.indices], x.device), draw.note, own)
+
+    def features(self, indices: Indices) -> Tensor:
+        """In eval mode, without augmentation or gradient."""
+        return self._net.features(self.images.in_order(indices))
+
+    def class_features(self) -> list[Tensor]:
+        """The features of each new class's training images."""
+        return [self.features(self.images.of_classes(range(c, c + 1))) for c in self.new]
+
+    def class_directions(self) -> Tensor:
+        """Each new class's mean of normalised features."""
+        return torch.stack([F.normalize(h, dim=1).mean(0) for h in self.class_features()])
+
+    def balanced(
+        self, indices: Indices, rng: np.random.Generator, most: int | None = None
+    ) -> Indices:
+        """A random `most` of each class among `indices`; by default as many as the rarest has."""
+        labels = self.images.labels[indices]
+        classes, counts = np.unique(labels, return_counts=True)
+        most = most or int(counts.min())
+        return np.concatenate([rng.permutation(indices[labels == c])[:most] for c in classes])

@@ -1,0 +1,62 @@
+"""Elastic Weight Consolidation (Kirkpatrick et al., 2017), as the stability-gap paper runs it.
+
+The Fisher is that code's: the squared gradient of a whole batch, so `strength` depends on the batch
+size. Departure: the pass runs in eval mode, so it leaves BatchNorm's statistics alone.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from stabgap.learning.method import Method
+from stabgap.learning.phase import Batch, shuffled
+from stabgap.learning.task import Task
+from stabgap.nets.net import Net, Output, evaluating
+from stabgap.registry import register
+from stabgap.spec.sections import RunSpec
+
+
+@register("ewc")
+class EWC(Method):
+    """Pulls the backbone towards its earlier weights, in proportion to their Fisher information."""
+
+    class Config(Method.Config):
+        strength: float = Field(10000.0, ge=0, description="Weight of the penalty.")
+        decay: float = Field(0.5, ge=0, le=1, description="Share of the old Fisher kept.")
+
+    def __init__(self, config: Config, net: Net) -> None:
+        super().__init__(config, net)
+        self.anchor = nn.Buffer(flat(net.extractor.parameters()).detach())
+        self.fisher = nn.Buffer(torch.zeros_like(self.anchor))
+
+    @classmethod
+    def first_task_depends_on(cls, spec: RunSpec) -> Any:
+        return {"decay": spec.method.model_dump()["decay"]} if cls is EWC else None
+
+    def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
+        terms = super().loss(batch, out)
+        if not self.task.first:
+            drift = flat(self.net.extractor.parameters()) - self.anchor
+            terms["ewc"] = self.config.strength / 2 * (self.fisher * drift.square()).sum()
+        return terms
+
+    def end_task(self, task: Task) -> None:
+        size = task.spec.training.batch_size
+        order = task.rng("fisher").permutation(task.data)
+        draws = shuffled(order[: len(order) // size * size or None], size, task.rng("fisher order"))
+        weights, squares = list(self.net.extractor.parameters()), torch.zeros_like(self.fisher)
+        with evaluating(self):
+            for batch in task.batches(draws, "fisher"):
+                logits = self.net(batch.x).logits
+                surprise = F.cross_entropy(logits, logits.argmax(1))
+                squares += flat(torch.autograd.grad(surprise, weights, materialize_grads=True)) ** 2
+        self.fisher.lerp_(squares / len(draws), 1 - self.config.decay)
+        self.anchor.copy_(flat(weights).detach())
+
+
+def flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])

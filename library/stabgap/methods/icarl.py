@@ -1,0 +1,36 @@
+"""iCaRL (Rebuffi et al., 2017), with the loss behind the stability-plasticity paper's models.
+
+Its own decision rule is the `nmc` classifier; `head` is the network's scores, as for any method.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field
+from torch import Tensor
+
+from stabgap.learning.losses import distillation
+from stabgap.learning.method import Method
+from stabgap.learning.phase import Batch
+from stabgap.methods.finetune import PlainFirstTask
+from stabgap.nets.net import Output
+from stabgap.registry import register
+
+
+@register("icarl")
+class ICaRL(PlainFirstTask):
+    """Herded exemplars, and distillation over all old classes."""
+
+    uses_teacher = needs_memory = True
+    defaults: ClassVar[Mapping[str, Any]] = {"model.head": "cosine", "memory.selection": "herding"}
+
+    class Config(Method.Config):
+        strength: float = Field(0.25, ge=0, description="Weight of the distillation.")
+        temperature: float = Field(2.0, gt=0, description="Of the distillation.")
+
+    def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
+        terms = super().loss(batch, out)
+        if out.teacher is not None:
+            kd = distillation(out.logits, out.teacher.logits, self.config.temperature)
+            terms["kd"] = self.config.strength * kd
+        return terms

@@ -1,0 +1,35 @@
+"""The two upper bounds, which keep every image."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from stabgap.errors import SpecError
+from stabgap.learning.task import Task
+from stabgap.methods.finetune import PlainFirstTask
+from stabgap.registry import register
+from stabgap.spec.sections import RunSpec
+
+
+@register("joint")
+class Joint(PlainFirstTask):
+    """Goes on from the previous weights, on all images so far."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {"memory.per_class": "all"}
+
+    @classmethod
+    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
+        if spec.memory.per_class != "all":
+            raise SpecError(
+                "memory",
+                f"{spec.method.name} trains on every earlier image and takes no memory size; "
+                "remove it (in a variant, write `memory: {}`) or use finetune.",
+            )
+
+
+@register("retrain")
+class Retrain(Joint):
+    """A new network at every stage, on all images so far; the second paper's Oracle."""
+
+    def begin_task(self, task: Task) -> None:
+        if not task.first:
+            self.net.reset()

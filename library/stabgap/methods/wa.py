@@ -1,0 +1,44 @@
+"""Weight Aligning (Zhao et al., 2020)."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from stabgap.learning.losses import soft_cross_entropy
+from stabgap.learning.method import Method
+from stabgap.learning.phase import Batch
+from stabgap.learning.task import Task
+from stabgap.methods.finetune import PlainFirstTask
+from stabgap.nets.net import Output
+from stabgap.registry import register
+
+
+class BlendedDistillation(PlainFirstTask):
+    """BiC's first stage, which WA shares: distillation weighs as much as the old classes' share."""
+
+    uses_teacher = needs_memory = True
+    heads = ("linear",)
+    defaults: ClassVar[Mapping[str, Any]] = {"memory.selection": "herding"}
+
+    class Config(Method.Config):
+        temperature: float = Field(2.0, gt=0, description="Of the distillation.")
+
+    def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
+        share = len(self.task.old) / len(self.task.seen)
+        terms = {"ce": (1 - share) * F.cross_entropy(out.logits, batch.y)}
+        if out.teacher is not None:
+            kd = soft_cross_entropy(out.logits, out.teacher.logits, self.config.temperature)
+            terms["kd"] = share * kd
+        return terms
+
+
+@register("wa")
+class WA(BlendedDistillation):
+    """Weight Aligning: distillation, then the new rows are scaled to the old rows' length."""
+
+    def end_task(self, task: Task) -> None:
+        if not task.first:
+            self.net.head.align()

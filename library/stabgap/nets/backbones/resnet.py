@@ -1,0 +1,107 @@
+"""torchvision's ResNets, cut into stages that end before their last ReLU."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock
+
+from stabgap.nets.backbone import Backbone
+from stabgap.nets.backbones.pretrained import imagenet_input, torchvision_model
+from stabgap.registry import register
+
+
+class Residual(nn.Module):
+    """A torchvision block, with its own layers and names, whose last ReLU can be left out."""
+
+    def __init__(self, block: nn.Module, *, activate: bool) -> None:
+        super().__init__()
+        layers = {name: layer for name, layer in block.named_children() if name != "relu"}
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+        self.depth, self.projects = 3 if "conv3" in layers else 2, "downsample" in layers
+        self.activate = activate
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = x
+        for n in range(1, self.depth + 1):
+            out = getattr(self, f"bn{n}")(getattr(self, f"conv{n}")(out if n == 1 else out.relu_()))
+        out += self.get_submodule("downsample")(x) if self.projects else x
+        return F.relu(out, inplace=True) if self.activate else out
+
+
+def _staged(stem: dict[str, nn.Module], layers: Sequence[Sequence[nn.Module]]) -> list[nn.Module]:
+    stages: list[nn.Module] = []
+    for number, layer in enumerate(layers, 1):
+        blocks = [Residual(block, activate=block is not layer[-1]) for block in layer]
+        lead = stem if number == 1 else {"relu": nn.ReLU()}
+        stages.append(nn.Sequential(OrderedDict(lead | {f"layer{number}": nn.Sequential(*blocks)})))
+    return stages
+
+
+def _he_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv
+
+
+class _ResNet(Backbone):
+    stages, ends_before_relu, channels, can_be_pretrained = 4, True, 3, True
+
+    class Config(Backbone.Config):
+        stem: Literal["imagenet", "cifar"] = Field(
+            "imagenet", description="7×7 stride 2 with max-pool, or one 3×3 convolution."
+        )
+
+    @classmethod
+    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        return imagenet_input(stated)
+
+    def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
+        model = torchvision_model(self.config.backbone, self.config.pretrained)
+        stem = {"conv1": model.conv1, "bn1": model.bn1}
+        if self.config.stem == "cifar":
+            stem |= {"conv1": _he_conv(3, 64, 3), "relu": model.relu}
+        else:
+            # Pooling and ReLU commute, and in this order the ReLU has a quarter of the work.
+            stem |= {"maxpool": model.maxpool, "relu": nn.ReLU()}
+        return _staged(stem, [model.layer1, model.layer2, model.layer3, model.layer4])
+
+
+@register("resnet18")
+class ResNet18(_ResNet):
+    """ResNet-18 as torchvision builds it; both papers' network."""
+
+
+@register("resnet34")
+class ResNet34(_ResNet):
+    """ResNet-34 as torchvision builds it."""
+
+
+@register("resnet50")
+class ResNet50(_ResNet):
+    """ResNet-50 as torchvision builds it."""
+
+
+@register("resnet32")
+class ResNet32(Backbone):
+    """The CIFAR ResNet-32: three stages of five blocks, with projection shortcuts."""
+
+    stages, ends_before_relu, channels = 3, True, 3
+
+    def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
+        layers = []
+        for inputs, width in ((16, 16), (16, 32), (32, 64)):
+            stride = width // inputs
+            shortcut = nn.Sequential(_he_conv(inputs, width, 1, stride), nn.BatchNorm2d(width))
+            blocks = [BasicBlock(inputs, width, stride, shortcut if stride > 1 else None)]
+            blocks += [BasicBlock(width, width) for _ in range(4)]
+            for block in blocks:
+                for conv in (block.conv1, block.conv2):
+                    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+            layers.append(blocks)
+        stem = {"conv1": _he_conv(3, 16, 3), "bn1": nn.BatchNorm2d(16), "relu": nn.ReLU()}
+        return _staged(stem, layers)

@@ -1,0 +1,108 @@
+"""Classifier heads. Each task's rows are a parameter of their own, so they can be frozen."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stabgap.spec.sections import ModelConfig
+
+
+class Head(nn.Module):
+    rows_per_class = 1
+
+    def __init__(self, config: ModelConfig, dim: int) -> None:
+        super().__init__()
+        self.config, self.dim = config, dim
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
+
+    def grow(self, classes: int, device: torch.device) -> None:
+        rows = torch.empty(classes * self.rows_per_class, self.dim, device=device)
+        self.weights.append(self._initialise(rows))
+        if self.config.head == "linear" and self.config.head_bias:
+            self.biases.append(self._initialise(rows.new_empty(classes)))
+
+    def widen(self, extra: int) -> None:
+        """Take `extra` more features, to which the present rows give no weight."""
+        self.dim += extra
+        self.weights = nn.ParameterList(F.pad(rows.detach(), (0, extra)) for rows in self.weights)
+
+    def reset(self) -> None:
+        for parameter in (*self.weights, *self.biases):
+            self._initialise(parameter.data)
+
+    def newest(self) -> list[nn.Parameter]:
+        return [self.weights[-1], *list(self.biases)[-1:]]
+
+    def older(self) -> list[nn.Parameter]:
+        return [*list(self.weights)[:-1], *list(self.biases)[:-1]]
+
+    @torch.no_grad()
+    def old_norm(self) -> Tensor:
+        """Mean length of the earlier tasks' rows."""
+        return torch.cat(list(self.weights)[:-1]).norm(dim=1).mean()  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def imprint(self, directions: Tensor) -> None:
+        """Point the newest rows along `directions`, as long as the old rows are on average."""
+        self.weights[-1].copy_(F.normalize(directions, dim=1) * self.old_norm())
+
+    @torch.no_grad()
+    def align(self) -> None:
+        """Scale the newest rows to the old rows' mean length."""
+        self.weights[-1].mul_(self.old_norm() / self.weights[-1].norm(dim=1).mean())
+
+    def _initialise(self, values: Tensor) -> Tensor:
+        if self.config.head_init == "zeros":
+            return values.zero_()
+        # Drawn on the CPU, so that a seed starts alike on any device.
+        bound = self.dim**-0.5
+        return values.copy_(torch.empty(values.shape, device="cpu").uniform_(-bound, bound))
+
+
+class LinearHead(Head):
+    def __init__(self, config: ModelConfig, dim: int) -> None:
+        super().__init__(config, dim)
+        self.corrections = nn.ParameterList()
+        """Optionally a gain and an offset for each task's logits."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        bias = torch.cat(list(self.biases)) if self.biases else None
+        logits = F.linear(features, torch.cat(list(self.weights)), bias)
+        if not self.corrections:
+            return logits
+        parts = logits.split([len(rows) for rows in self.weights], dim=1)
+        return torch.cat([z * c[0] + c[1] for z, c in zip(parts, self.corrections, strict=True)], 1)
+
+
+class CosineHead(Head):
+    def __init__(self, config: ModelConfig, dim: int) -> None:
+        super().__init__(config, dim)
+        fixed = config.head_scale
+        self.scale = nn.Buffer(torch.tensor(fixed)) if fixed else nn.Parameter(torch.tensor(1.0))
+
+    def similarity(self, features: Tensor) -> Tensor:
+        rows = torch.cat(list(self.weights))
+        return F.linear(F.normalize(features, dim=1), F.normalize(rows, dim=1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * self.similarity(features)
+
+
+class LscHead(CosineHead):
+    """PODNet's local similarity classifier: a soft maximum over each class's proxies."""
+
+    def __init__(self, config: ModelConfig, dim: int) -> None:
+        super().__init__(config, dim)
+        self.rows_per_class = config.proxies
+
+    def similarity(self, features: Tensor) -> Tensor:
+        # Minus the squared distance of unit vectors, as in PODNet's code.
+        near = (2 * super().similarity(features) - 2).unflatten(1, (-1, self.rows_per_class))
+        return (near.softmax(2) * near).sum(2)
+
+    def _initialise(self, values: Tensor) -> Tensor:
+        return values.copy_(torch.randn(values.shape, device="cpu") * self.dim**-0.5)
+
+
+HEADS: dict[str, type[Head]] = {"linear": LinearHead, "cosine": CosineHead, "lsc": LscHead}

@@ -1,0 +1,151 @@
+"""Filling in defaults, and refusing what cannot work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stabgap import registry
+from stabgap.errors import SpecError
+from stabgap.resolve.catalog import SECTION_OF, components
+from stabgap.spec.base import Section, build
+from stabgap.spec.expand import Settings, expand, nest
+from stabgap.spec.parse import Document
+from stabgap.spec.sections import SECTIONS, RunSpec
+from stabgap.spec.split import task_sizes
+
+_MEMORY_SIZES = ("memory.total", "memory.per_class")
+_YES_OR_NO = {"true": True, "yes": True, "false": False, "no": False, "none": False, "": False}
+
+
+@dataclass(frozen=True)
+class Run:
+    variant: str
+    spec: RunSpec
+
+
+def resolve(document: Document) -> list[Run]:
+    """Every run of a posted spec, seed by seed, so that a first result covers all variants."""
+    variants, seeds = expand(document)
+    specs = {}
+    for variant in variants:
+        try:
+            specs[variant.label] = _resolve(variant.settings)
+        except SpecError as error:
+            if len(variants) == 1:
+                raise
+            named = [(field, f"{text} (variant {variant.label})") for field, text in error.problems]
+            raise SpecError(*named[0], *named[1:]) from None
+    return [
+        Run(label, spec.model_copy(update={"seeds": [seed]}))
+        for seed in seeds
+        for label, spec in specs.items()
+    ]
+
+
+def resolve_one(document: Document) -> RunSpec:
+    runs = resolve(document)
+    if len(runs) > 1:
+        raise SpecError(
+            "seeds",
+            f"this spec has {len(runs)} runs; give one variant and seed, or use the service.",
+        )
+    return runs[0].spec
+
+
+def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
+    """Also called by the worker, once it knows the tasks of a data set that the service cannot see."""
+    name, method = spec.method.name, registry.find("method", spec.method.name).component
+    backbone = registry.find("backbone", spec.model.backbone).component
+    if method.needs_memory and spec.memory.empty:
+        raise SpecError("memory", f"{name} needs exemplars; set memory.per_class or memory.total.")
+    if spec.model.head not in method.heads:
+        raise SpecError(
+            "model.head", f"{name} cannot use {spec.model.head}; use {method.heads[0]}."
+        )
+    if backbone.stages < method.least_stages:
+        raise SpecError(
+            "model.backbone",
+            f"{name} works on a backbone's stages, and {spec.model.backbone} has none; "
+            "use a ResNet or small.",
+        )
+    if spec.memory.selection == "reservoir" and method.needs_memory and not method.fills_memory:
+        raise SpecError(
+            "memory.selection",
+            f"a reservoir can lose a class, which {name} cannot bear; use random or herding.",
+        )
+    method.check(spec, sizes)
+
+
+def _resolve(stated: Settings) -> RunSpec:
+    settings = dict(stated)
+    if "data.name" not in settings:
+        if not isinstance(path := settings.get("data.path"), str):
+            raise SpecError("data", "name a data set, as in `data: digits`, or give data.path.")
+        settings["data.name"] = "npz" if path.lower().endswith(".npz") else "image_folder"
+    settings.setdefault("method.name", "finetune")
+    # Any other text names weights, and the defaults below already depend on which it is.
+    if (word := str(settings.get("model.pretrained")).lower()) in _YES_OR_NO:
+        settings["model.pretrained"] = _YES_OR_NO[word]
+    dataset, method = _find("dataset", settings), _find("method", settings)
+    _fill(settings, method.defaults_for(settings))
+    # Pretrained weights set the input before the data set does, but it names the default backbone.
+    usual = "resnet18" if settings.get("model.pretrained") else None
+    usual = usual or dataset.defaults_for(settings).get("model.backbone", "resnet18")
+    settings.setdefault("model.backbone", usual)
+    backbone = _find("backbone", settings)
+    _fill(settings, backbone.defaults_for(settings))
+    _fill(settings, dataset.defaults_for(settings))
+    _fill(settings, {"memory.per_class": 20})
+
+    models: dict[str, type[Section]] = SECTIONS | {
+        SECTION_OF[component.kind]: component.Config for component in (dataset, backbone, method)
+    }
+    document, problems = nest(settings), []
+    for name, model in models.items():
+        try:
+            document[name] = build(model, document.get(name, {}), name)
+        except SpecError as error:
+            problems += error.problems
+    if problems:
+        raise SpecError(*problems[0], *problems[1:])
+    spec = build(RunSpec, document)
+    _check(spec)
+    return spec
+
+
+def _find(kind: str, settings: Settings) -> Any:
+    """Look a component up, and write its name back in the registry's spelling."""
+    field = registry.NAME_FIELDS[kind]
+    if not isinstance(name := settings[field], str):
+        raise SpecError(field, f"give the {kind}'s name as text.")
+    entry = registry.find(kind, name)
+    settings[field] = entry.name + name.partition("/")[2]
+    return entry.component
+
+
+def _fill(settings: Settings, defaults: Mapping[str, Any]) -> None:
+    sized = any(settings.get(key) is not None for key in _MEMORY_SIZES)
+    for key, value in defaults.items():
+        if key not in _MEMORY_SIZES:
+            settings.setdefault(key, value)
+        elif not sized:
+            settings[key] = value
+
+
+def _check(spec: RunSpec) -> None:
+    dataset, backbone, _ = (entry.component for _, entry in components(spec))
+    data, model = spec.data, spec.model
+    if dataset.needs_path and not data.path:
+        raise SpecError("data.path", f"{data.name} reads your own files; say where they are.")
+    if spec.evaluation.split == "validation" and not data.validation and dataset.classes:
+        raise SpecError("evaluation.split", "there is no validation split; set data.validation.")
+    if (side := data.size or dataset.side) and side < backbone.least_size:
+        least = backbone.least_size
+        raise SpecError("data.size", f"{model.backbone} needs {least} pixels or more; set it.")
+    if model.pretrained and not backbone.can_be_pretrained:
+        raise SpecError("model.pretrained", f"{model.backbone} has no such weights; remove this.")
+    if model.pretrained and getattr(model, "stem", None) == "cifar":
+        raise SpecError("model.stem", "pretrained weights fit the imagenet stem; remove this.")
+    check_method(
+        spec, task_sizes(spec, dataset.classes) if dataset.classes else spec.scenario.sizes
+    )

@@ -1,0 +1,1 @@
+"""Specs: parsing, overrides, sweep expansion and the fields themselves."""

@@ -1,0 +1,167 @@
+"""Overrides, variants and sweeps: one posted document to its variants' settings."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from pydantic import Field
+
+from stabgap.errors import SpecError, suggest
+from stabgap.spec.base import Section, build
+from stabgap.spec.parse import Document, parse_value
+from stabgap.spec.sections import SECTIONS, RunSpec, Seed
+
+MAX_RUNS = 10_000
+MAX_LABEL = 500
+_BARE_NAME = {"data": "name", "method": "name", "model": "backbone"}
+_PER_EXPERIMENT = ("name", "tags", "seeds", "variants")
+
+Settings = dict[str, Any]
+"""Dotted keys, such as `training.lr`, to their values."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    label: str
+    settings: Settings
+
+
+class _Seeds(Section):
+    seeds: list[Seed] = Field(min_length=1, max_length=MAX_RUNS)
+
+
+def check_seeds(seeds: Any) -> list[int]:
+    checked = build(_Seeds, {"seeds": seeds}).seeds
+    if len(set(checked)) < len(checked):
+        raise SpecError("seeds", "a seed is repeated, which would count one run twice; remove it.")
+    return checked
+
+
+def check_size(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise SpecError(
+            "sweep", f"{runs:,} runs exceed the limit of {MAX_RUNS:,} an experiment; split it up."
+        )
+
+
+def expand(document: Document) -> tuple[list[Variant], list[int]]:
+    """The variants, each with only what the spec states, and the seeds."""
+    top = _keys(document, "")
+    seeds = check_seeds(top.pop("seeds", [0]))
+    shared_grid = _grid(top.pop("sweep", None), "sweep")
+    named = _mapping(top.pop("variants", None), "variants") or {"": {}}
+    base = _override({}, top)
+
+    plans = []
+    for name, body in named.items():
+        field = f"variants.{name}"
+        overrides = _keys(_mapping(body, field), field)
+        grid = _grid(overrides.pop("sweep", None), f"{field}.sweep")
+        grid |= {key: values for key, values in shared_grid.items() if key not in grid}
+        if fixed := [key for key in (*overrides, *grid) if key in _PER_EXPERIMENT]:
+            raise SpecError(fixed[0], "this key cannot vary by variant; state it once, at the top.")
+        plans.append((name, _override(base, overrides), grid))
+    check_size(len(seeds) * sum(math.prod(map(len, grid.values())) for _, _, grid in plans))
+
+    variants: dict[str, Variant] = {}
+    for name, settings, grid in plans:
+        for values in product(*grid.values()):
+            point = dict(zip(grid, values, strict=True))
+            words = [name, *(f"{key}={as_text(value)}" for key, value in point.items())]
+            label = " ".join(words).strip() or "default"
+            if label in variants:
+                raise SpecError("sweep", f"the variant {label!r} occurs twice; remove the repeat.")
+            if len(label.encode()) > MAX_LABEL:
+                raise SpecError("sweep", f"a label passes {MAX_LABEL} bytes; use named variants.")
+            variants[label] = Variant(label, _override(settings, point))
+    return list(variants.values()), seeds
+
+
+def with_overrides(document: Document, assignments: Iterable[str]) -> Document:
+    """Apply `key=value` words from the command line to a document."""
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise SpecError("--set", f"{assignment!r} has no value; write key=value.")
+        change, top = _keys({key: parse_value(text)}, "--set"), _keys(document, "")
+        crossing = {k: top.pop(k) for k in ("variants", "sweep") if k in top}
+        crossing |= {k: change.pop(k) for k in ("variants", "sweep") if k in change}
+        document = nest(_override(_override({}, top), change)) | crossing
+    return document
+
+
+def nest(settings: Settings) -> Document:
+    document: Document = {}
+    for key, value in settings.items():
+        section, dot, name = key.partition(".")
+        if dot:
+            document.setdefault(section, {})[name] = value
+        else:
+            document[key] = value
+    return document
+
+
+def flatten(document: Document) -> Settings:
+    return _override({}, document)
+
+
+def as_text(value: Any) -> str:
+    """A value as labels and `run_params` show it."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def _override(base: Settings, changes: Mapping[str, Any]) -> Settings:
+    settings = dict(base)
+    # Sections first, so that a dotted key beside its section is not wiped by it.
+    for key, value in sorted(changes.items(), key=lambda change: "." in change[0]):
+        section, dot, _ = key.partition(".")
+        if section not in RunSpec.model_fields or (dot and section not in SECTIONS):
+            raise SpecError(key, f"unknown key; {_nearest(key)}")
+        if key not in SECTIONS:
+            settings[key] = value
+            continue
+        if isinstance(value, str) and key in _BARE_NAME:
+            value = {_BARE_NAME[key]: value}
+        settings = {k: v for k, v in settings.items() if not k.startswith(f"{key}.")}
+        settings |= {f"{key}.{k}": v for k, v in _keys(_mapping(value, key), key).items()}
+    return settings
+
+
+def _nearest(key: str) -> str:
+    for section, model in SECTIONS.items():
+        if key in model.model_fields:
+            return f"did you mean {section}.{key}?"
+    return suggest(key.partition(".")[0], [*RunSpec.model_fields, "variants", "sweep"])
+
+
+def _keys(mapping: Mapping[str, Any], field: str) -> dict[str, Any]:
+    tidy: dict[str, Any] = {}
+    for typed, value in mapping.items():
+        key = typed.strip().lower().replace("-", "_").replace(" ", "_")
+        key = "seeds" if key == "seed" and field not in SECTIONS else key
+        if key in tidy:
+            raise SpecError(f"{field}.{key}".lstrip("."), "this key is repeated; keep one.")
+        tidy[key] = value
+    return tidy
+
+
+def _mapping(value: Any, field: str) -> dict[str, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise SpecError(field, f"{as_text(value)[:60]} is not a mapping; write {{key: value}}.")
+    return value or {}
+
+
+def _grid(value: Any, field: str) -> dict[str, list[Any]]:
+    grid = _keys(_mapping(value, field), field)
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise SpecError(
+                f"{field}.{key}",
+                "a sweep maps dotted keys to lists, as in {training.lr: [0.1, 1]}.",
+            )
+    return grid

@@ -1,0 +1,107 @@
+"""Which classes fall in which task. Runs at submission when the class count is known."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stabgap import seeds
+from stabgap.errors import SpecError, suggest
+from stabgap.spec.sections import RunSpec, Scenario
+
+ICARL_SEED = 1993
+
+
+def task_sizes(spec: RunSpec, available: int) -> list[int]:
+    """Classes in every task of the scenario, those after `stop_after_task` included."""
+    scenario = spec.scenario
+    if isinstance(order := scenario.class_order, list):
+        _check_numbers(order, available)
+        available = len(order)
+    classes = scenario.classes or available
+    if classes > available:
+        raise SpecError(
+            "scenario.classes", f"{classes} exceeds the {available} classes at hand; lower it."
+        )
+    sizes = _split(scenario, classes)
+    if sizes[0] < 2:
+        raise SpecError(
+            "scenario.tasks",
+            "a first task of one class has zero loss and learns nothing; "
+            "use fewer tasks or set scenario.first_task_classes to 2 or more.",
+        )
+    if (scenario.stop_after_task or 0) > len(sizes):
+        raise SpecError("scenario.stop_after_task", f"there are {len(sizes)} tasks; lower it.")
+    trained = sizes[: scenario.stop_after_task]
+    if spec.evaluation.from_task > len(trained):
+        raise SpecError("evaluation.from_task", f"the run has {len(trained)} tasks; lower it.")
+    if (total := spec.memory.total) and total < sum(trained):
+        raise SpecError(
+            "memory.total",
+            f"{total} cannot cover {sum(trained)} classes; use {sum(trained)} or more, or 0.",
+        )
+    if spec.data.corruptions and len(spec.data.corruptions) != len(sizes) - 1:
+        raise SpecError(
+            "data.corruptions", f"list one for each task after the first: {len(sizes) - 1} in all."
+        )
+    return sizes
+
+
+def class_order(spec: RunSpec, names: Sequence[str]) -> list[int]:
+    """The data set's class numbers, in the order in which the run meets them."""
+    match spec.scenario.class_order:
+        case "natural":
+            order = list(range(len(names)))
+        case "shuffled":
+            order = seeds.generator(spec.seed, "class order").permutation(len(names)).tolist()
+        case "icarl":
+            order = np.random.RandomState(ICARL_SEED).permutation(len(names)).tolist()
+        case listed:
+            order = [_number(item, names) for item in listed]
+            _check_numbers(order, len(names))
+    return order[: spec.scenario.classes]
+
+
+def _split(scenario: Scenario, classes: int) -> list[int]:
+    if scenario.sizes:
+        if sum(scenario.sizes) != classes:
+            raise SpecError(
+                "scenario.sizes",
+                f"they add up to {sum(scenario.sizes)} but there are {classes} classes; "
+                "change them, or use fewer classes with scenario.classes.",
+            )
+        return scenario.sizes
+    first = [scenario.first_task_classes] if scenario.first_task_classes else []
+    rest = classes - sum(first)
+    if first and (rest < 1 or scenario.tasks == 1):
+        raise SpecError(
+            "scenario.first_task_classes",
+            f"it must leave a later task some of the {classes} classes; lower it or add tasks.",
+        )
+    tasks = scenario.tasks or min(5, len(first) + (rest + 1) // 2)
+    later = tasks - len(first)
+    if later > rest:
+        most = rest + len(first)
+        raise SpecError(
+            "scenario.tasks", f"{classes} classes cannot fill {tasks} tasks; use {most} or fewer."
+        )
+    return first + [rest // later + (i < rest % later) for i in range(later)]
+
+
+def _number(item: int | str, names: Sequence[str]) -> int:
+    if isinstance(item, int):
+        return item
+    if item not in names:
+        raise SpecError(
+            "scenario.class_order", f"no class is named {item!r}; {suggest(item, names)}"
+        )
+    return names.index(item)
+
+
+def _check_numbers(order: Sequence[int | str], available: int) -> None:
+    if len(order) < 2 or len(set(order)) < len(order):
+        raise SpecError("scenario.class_order", "list two or more classes, each once.")
+    if bad := [item for item in order if isinstance(item, int) and not 0 <= item < available]:
+        raise SpecError(
+            "scenario.class_order",
+            f"there is no class {bad[0]}; use 0 to {available - 1}, or a name in quotes.",
+        )

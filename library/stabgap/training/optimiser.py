@@ -1,0 +1,68 @@
+"""A phase's optimiser: what it trains, at which rate, and its state for a checkpoint."""
+
+import torch
+from torch import Tensor, nn
+
+from stabgap.learning.method import Method
+from stabgap.learning.phase import Phase
+from stabgap.learning.schedules import lr_factor
+
+
+class Optimiser:
+    def __init__(self, method: Method, phase: Phase) -> None:
+        self.training, self.parameters = phase.training, list(phase.parameters)
+        training, backbone = self.training, set(method.net.extractor.parameters())
+        groups = [
+            {"params": own, "peak": training.lr * factor}
+            for inside, factor in ((True, training.backbone_lr_factor), (False, 1.0))
+            if (own := [p for p in self.parameters if (p in backbone) == inside])
+        ]
+        self.inner: torch.optim.Optimizer
+        if training.optimizer == "adamw":
+            self.inner = torch.optim.AdamW(groups, weight_decay=training.weight_decay, foreach=True)
+        else:
+            decay, momentum = training.weight_decay, training.momentum
+            self.inner = torch.optim.SGD(
+                groups, momentum=momentum, weight_decay=decay, foreach=True
+            )
+
+    def begin_epoch(self, epoch: int) -> None:
+        for group in self.inner.param_groups:
+            group["lr"] = group["peak"] * lr_factor(self.training, epoch)
+
+    def step(self, loss: Tensor) -> None:
+        loss.backward()
+        if self.training.clip_value:
+            nn.utils.clip_grad_value_(self.parameters, self.training.clip_value)
+        if self.training.clip_norm:
+            nn.utils.clip_grad_norm_(self.parameters, self.training.clip_norm)
+        self.inner.step()
+        self.inner.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{n}.{name}": value
+            for n, parameter in enumerate(self.parameters)
+            for name, value in self.inner.state.get(parameter, {}).items()
+            if value is not None
+        }
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        for key, value in state.items():
+            number, name = key.split(".")
+            parameter = self.parameters[int(number)]
+            # The parameter's own strides: another layout takes other kernels, which round otherwise.
+            restored = value if name == "step" else torch.empty_like(parameter).copy_(value)
+            self.inner.state[parameter][name] = restored
+
+
+def train_only(method: nn.Module, parameters: list[nn.Parameter]) -> None:
+    """Freeze all else. A module with parameters, none of them trained, goes to eval mode."""
+    trained = set(parameters)
+    for parameter in method.parameters():
+        parameter.requires_grad_(parameter in trained)
+    method.train()
+    for module in method.modules():
+        own = list(module.parameters()) if module.training else []
+        if own and trained.isdisjoint(own):
+            module.eval()
