@@ -1,0 +1,1 @@
+"""The ways in: REST routes, the dashboard and the command line."""

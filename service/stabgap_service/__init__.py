@@ -1,0 +1,1 @@
+"""Settings, tables, the store, the dispatcher and reports."""

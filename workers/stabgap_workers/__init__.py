@@ -1,0 +1,1 @@
+"""The Ray actor around the library, and starting or joining Ray."""

@@ -37,6 +37,7 @@ class Loop:
         self._checkpoint = checkpoint
         self._epochs = 0
         self._reported = 0.0
+        self._pace: tuple[float, float] | None = None
 
     def train(self, number: int) -> Iterator[Event]:
         """Train a task, or the rest of it, up to and including its last evaluation."""
@@ -187,7 +188,13 @@ class Loop:
         fraction = (place.task - 1 + epochs / max(self._epochs, 1)) / self.tasks
         where = {"task": place.task, "tasks": self.tasks, "phase": phase.name}
         when = {"epoch": place.epoch, "epochs": self._epochs, "step": place.step}
-        return Event("progress", where | when | {"fraction": fraction})
+        since, then = self._pace = self._pace or (self._reported, fraction)
+        left = (
+            (self._reported - since) * (1 - fraction) / (fraction - then)
+            if fraction > then
+            else None
+        )
+        return Event("progress", where | when | {"fraction": fraction, "seconds_left": left})
 
 
 def _mean_losses(

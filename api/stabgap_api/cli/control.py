@@ -1,0 +1,125 @@
+"""Commands that change experiments: cancel, retry, seeds, delete and analyze."""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from stabgap.errors import StabgapError
+from stabgap.events import Row
+from stabgap_api.cli.output import complain, print_json, say
+from stabgap_api.cli.progress import ENDED
+from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
+from stabgap_api.cli.start import count_runs, how_to_follow
+
+Required = Annotated[int, typer.Argument(metavar="EXPERIMENT", help="An experiment's id.")]
+
+
+def cancel(experiment: Experiment = None, run: Run = None, as_json: AsJson = False) -> None:
+    """Stop queued and running runs. Their rows and checkpoints stay."""
+    with connected() as client:
+        found = client.request("POST", f"{route(experiment, run)}/cancel").json()
+    if as_json:
+        print_json(found)
+    else:
+        say(f"{'Experiment' if run is None else 'Run'} {found['id']}: {found['status']}.")
+
+
+def retry(experiment: Experiment = None, run: Run = None, as_json: AsJson = False) -> None:
+    """Resume failed and cancelled runs from their checkpoints."""
+    with connected() as client:
+        _print_queued(client.request("POST", f"{route(experiment, run)}/retry").json(), as_json)
+
+
+def seeds(
+    experiment: Required,
+    seeds: Annotated[list[int], typer.Argument(help="Those that a variant has are skipped.")],
+    as_json: AsJson = False,
+) -> None:
+    """Add seeds to every variant of an experiment."""
+    with connected() as client:
+        path = f"/v1/experiments/{experiment}/seeds"
+        _print_queued(client.request("POST", path, json={"seeds": seeds}).json(), as_json)
+
+
+def delete(
+    experiment: Required,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+) -> None:
+    """Remove an experiment's rows and files for good."""
+    with connected() as client:
+        found = client.experiment(experiment)
+        if not yes and sys.stdin.isatty():
+            typer.confirm(
+                f"Delete experiment {experiment} and its {count_runs(len(found['runs']))}?",
+                abort=True,
+            )
+        client.request("DELETE", f"/v1/experiments/{experiment}")
+    say(f"Deleted experiment {experiment}.")
+
+
+def analyze(
+    experiment: Experiment = None,
+    run: Run = None,
+    analysis: Annotated[
+        list[str] | None,
+        typer.Option("--analysis", "-a", help="probe, cka or tsne; all by default."),
+    ] = None,
+    against: Annotated[
+        int | None, typer.Option(metavar="RUN", help="CKA against this run.")
+    ] = None,
+    against_task: Annotated[
+        int | None, typer.Option(help="Its stage; the last by default.")
+    ] = None,
+    options: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Of analysis_options.")
+    ] = None,
+    wait: Annotated[
+        bool, typer.Option(help="Wait for the end, starting a service if need be.")
+    ] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Analyse succeeded runs from their stored weights, without training again."""
+    from stabgap.spec.parse import parse_value
+
+    kinds = [kind for words in analysis or [] for kind in words.split(",")]
+    pairs = (option.removeprefix("analysis_options.").partition("=") for option in options or [])
+    body = {"analysis": kinds or (["cka"] if against or against_task else ["probe", "cka", "tsne"])}
+    body |= {"options": {key: parse_value(value) for key, _, value in pairs}}  # type: ignore[dict-item]
+    body |= {"reference_run_id": against, "reference_task": against_task}  # type: ignore[dict-item]
+    with connected(dispatch=wait) as client:
+        found = get(client, route(experiment, run))
+        ids = [
+            own["id"] for own in found.get("runs", [found]) if own["status"] == "succeeded" or run
+        ]
+        if not ids:
+            raise StabgapError(f"experiment {experiment} has no succeeded run to analyse.")
+        queued = [client.request("POST", f"/v1/runs/{n}/analyses", json=body).json() for n in ids]
+        for place, own in enumerate(queued):
+            while wait and own["status"] not in ENDED:
+                time.sleep(0.25)
+                own = queued[place] = next(
+                    a for a in client.run(own["run_id"])["analyses"] if a["id"] == own["id"]
+                )
+            if not as_json:
+                say(f"Run {own['run_id']}, {', '.join(own['kinds'])}: {own['status']}.")
+    if as_json:
+        print_json(queued)
+    if stopped := [own for own in queued if own["status"] in ("failed", "cancelled")]:
+        complain(
+            f"the analysis of run {stopped[0]['run_id']} {stopped[0]['status']}: {stopped[0]['reason']}"
+        )
+        raise typer.Exit(1)
+
+
+def _print_queued(found: Row, as_json: bool) -> None:
+    waiting = sum(own["status"] not in ENDED for own in found.get("runs", [found]))
+    if as_json:
+        print_json(found)
+    elif waiting:
+        say(
+            f"{count_runs(waiting)} to do. {how_to_follow(found.get('experiment_id', found['id']))}"
+        )
+    else:
+        say("Nothing to do.")

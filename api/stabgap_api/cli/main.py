@@ -1,0 +1,61 @@
+"""`stabgap`"""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from stabgap import __version__
+from stabgap.errors import StabgapError
+from stabgap_api.cli import admin, control, read, results, start
+from stabgap_api.cli.output import complain
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (
+    *(start.demo, start.run, start.serve, start.submit),
+    *(read.list_, read.show, read.watch, read.logs),
+    *(control.cancel, control.retry, control.seeds, control.delete, control.analyze),
+    *(results.report, results.plot, results.sql, results.export),
+    *(read.catalog, read.recipes, admin.token),
+):
+    app.command(_command.__name__.rstrip("_"))(_command)
+app.add_typer(admin.db, name="db")
+app.add_typer(admin.data, name="data")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"stabgap {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Print it and exit.")
+    ] = False,
+) -> None:
+    """Class-incremental learning experiments that measure the stability gap.
+
+    Start with `stabgap demo`. A bare id is an experiment; --run ID names a run.
+    """
+
+
+def main() -> None:
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    try:
+        app()
+    except StabgapError as error:
+        complain(str(error))
+        sys.exit(1)
+    except BrokenPipeError:
+        os._exit(0)

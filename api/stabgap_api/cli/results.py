@@ -1,0 +1,162 @@
+"""Commands that take results away: report, plot, sql and export."""
+
+import io
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from stabgap.errors import StabgapError
+from stabgap_api.cli.output import complain, print_report, print_table, write
+from stabgap_api.cli.session import AsJson, Run, connected, get
+from stabgap_api.figure_kinds import FigureKind
+
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", help="A file; its ending sets the format.")
+]
+
+
+def report(
+    experiments: Annotated[list[int], typer.Argument(help="One or several experiments' ids.")],
+    format: Annotated[
+        Literal["terminal", "markdown", "latex", "csv", "json"] | None,
+        typer.Option("--format", "-f"),
+    ] = None,
+    minima: Annotated[
+        Literal["in_task", "whole_run"], typer.Option(help="The window of min-ACC and WC-ACC.")
+    ] = "in_task",
+    compare: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="A B", help="Pair two variants by seed.")
+    ] = None,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the results table: mean ± std over seeds, for each variant and classifier."""
+    endings = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
+    chosen = "json" if as_json else format or _format_of(output, endings, "terminal")
+    asked = {"also": experiments[1:], "minima": minima, "compare": list(compare or ())}
+    path = f"/v1/experiments/{experiments[0]}/report"
+    with connected() as client:
+        if chosen == "terminal":
+            print_report(get(client, path, **asked))
+        else:
+            write(client.request("GET", path, params=asked | {"format": chosen}).content, output)
+
+
+def plot(
+    experiments: Annotated[
+        list[int] | None, typer.Argument(help="One or several experiments' ids.")
+    ] = None,
+    run: Run = None,
+    kind: Annotated[FigureKind, typer.Option("--kind", "-k", help="Which figure.")] = "accuracy",
+    task: Annotated[int | None, typer.Option(help="The task or stage to show.")] = None,
+    task_aware: Annotated[
+        bool, typer.Option("--task-aware", help="Choose within the true task.")
+    ] = False,
+    key: Annotated[
+        str | None, typer.Option(help="The swept setting, for the sweep figure.")
+    ] = None,
+    variant: Annotated[list[str] | None, typer.Option(help="Only these variants.")] = None,
+    width: Annotated[int, typer.Option(help="In points.")] = 780,
+    output: Output = None,
+) -> None:
+    """Draw a figure as SVG, PNG or PDF, with bands over seeds."""
+    output = output or Path(f"{kind}.svg")
+    format = _format_of(
+        output, {".svg": "svg", ".png": "png", ".pdf": "pdf", ".json": "json"}, "svg"
+    )
+    asked: dict[str, Any] = {
+        "experiment": experiments,
+        "run": run,
+        "variant": variant,
+        "task": task,
+    }
+    asked |= {"task_aware": task_aware, "key": key, "width": width, "format": format}
+    with connected() as client:
+        write(client.request("GET", f"/v1/figures/{kind}", params=asked).content, output)
+
+
+def sql(
+    query: Annotated[str, typer.Argument(help="One SELECT, or - to read it from standard input.")],
+    format: Annotated[
+        Literal["table", "csv", "json", "parquet"] | None, typer.Option("--format", "-f")
+    ] = None,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a read-only query."""
+    endings = {".csv": "csv", ".json": "json", ".parquet": "parquet"}
+    chosen = "json" if as_json else format or _format_of(output, endings, "table")
+    if chosen == "parquet" and output is None:
+        raise StabgapError("Parquet is not text; add --output FILE.")
+    body = {"query": sys.stdin.read() if query == "-" else query}
+    with connected() as client:
+        response = client.request(
+            "POST", f"/v1/sql?format={'csv' if chosen == 'csv' else 'json'}", json=body
+        )
+    answer = (
+        {"truncated": response.headers["Stabgap-Truncated"] == "true"}
+        if chosen == "csv"
+        else response.json()
+    )
+    if chosen == "table":
+        rows = [[f"{v:.6g}" if isinstance(v, float) else v for v in row] for row in answer["rows"]]
+        print_table(answer["columns"], rows)
+    elif chosen == "parquet":
+        write(_parquet(answer["columns"], answer["rows"]), output)
+    else:
+        write(response.content if chosen == "csv" else f"{json.dumps(answer)}\n".encode(), output)
+    if answer["truncated"]:
+        complain(
+            "the answer was cut at the service's row or size cap; narrow the query.", "warning"
+        )
+
+
+def export(
+    run: Annotated[int | None, typer.Argument(metavar="RUN", help="A run's id.")] = None,
+    named: Annotated[int | None, typer.Option("--run", help="The same.")] = None,
+    task: Annotated[int | None, typer.Option(help="The stage; the last by default.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: run-ID.safetensors.")
+    ] = None,
+) -> None:
+    """Save a run's model, with its prototypes, classes and preprocessing, for `stabgap.load`."""
+    if (run is None) == (named is None):
+        raise StabgapError("give one run's id; `stabgap show EXPERIMENT` lists them.")
+    name = f"run-{run or named}.safetensors"
+    with connected() as client:
+        content = client.request(
+            "GET", f"/v1/runs/{run or named}/export", params={"task": task}
+        ).content
+    write(content, output / name if output and output.is_dir() else output or Path(name))
+
+
+def _format_of(output: Path | None, endings: Mapping[str, str], default: str) -> str:
+    if output is None:
+        return default
+    if output.suffix.lower() not in endings:
+        raise StabgapError(f"--output {output} has no known ending; use {', '.join(endings)}.")
+    return endings[output.suffix.lower()]
+
+
+def _parquet(columns: list[str], rows: list[list[Any]]) -> bytes:
+    import pyarrow
+    import pyarrow.parquet
+
+    if len(set(columns)) < len(columns):
+        raise StabgapError("Parquet needs distinct column names; rename the repeats with AS.")
+    arrays = []
+    for place in range(len(columns)):
+        values = [row[place] for row in rows]
+        try:
+            arrays.append(pyarrow.array(values))
+        except pyarrow.ArrowException:  # SQLite lets a column mix text and numbers
+            arrays.append(
+                pyarrow.array([None if value is None else str(value) for value in values])
+            )
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(arrays, names=columns), buffer)
+    return buffer.getvalue()

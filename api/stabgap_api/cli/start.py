@@ -1,0 +1,175 @@
+"""Commands that start things: demo, run, serve and submit."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from stabgap.errors import ServiceError
+from stabgap.events import Row
+from stabgap_api.cli.output import complain, print_json, print_report, print_table, say
+from stabgap_api.cli.progress import watch
+from stabgap_api.cli.session import (
+    AsJson,
+    Overrides,
+    Spec,
+    connected,
+    get,
+    read_spec,
+    service_is_up,
+)
+
+_RECONNECT_SECONDS = 120
+
+
+def demo(overrides: Overrides = None) -> None:
+    """See the stability gap in under a minute, offline."""
+    from stabgap.spec.expand import with_overrides
+    from stabgap.spec.parse import read
+    from stabgap_api.recipes import recipes
+
+    say("Training a small network on handwritten digits: five tasks of two classes, with replay.")
+    number = _run(with_overrides(read(recipes()["demo"].text), overrides or []), as_json=False)
+    # `make demo` leaves the virtual environment inactive, so say the name that works.
+    on_path = any(Path(folder, "stabgap").exists() for folder in os.get_exec_path())
+    command = "stabgap" if on_path else os.path.relpath(sys.argv[0])
+    say("\nTry next:", "bold")
+    steps = {
+        f"plot {number} -o gap.png": "the first task's accuracy through training",
+        'sql "SELECT * FROM head_vs_nmc"': "every evaluation, head beside NMC",
+        "run demo --set method=lwf": "another method; `catalog` lists them",
+        "serve": "the dashboard: open the link that it prints",
+    }
+    for words, what in steps.items():
+        say(f"  {command} {words:<33} # {what}")
+
+
+def run(spec: Spec, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Submit a spec, show its progress and print the report.
+
+    Starts a service unless one is running. Exits 0 only if every run succeeded. Ctrl-C cancels.
+    """
+    _run(read_spec(spec, overrides), as_json=as_json)
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+) -> None:
+    """Run the service and its dashboard until Ctrl-C."""
+    from stabgap_api.server import serving
+    from stabgap_service.settings import load_settings
+
+    with suppress(KeyboardInterrupt, SystemExit), serving(load_settings(), host, port) as service:
+        # Only a terminal gets the token: anything else may well be a log.
+        if sys.stdout.isatty():
+            say(f"Dashboard: {dashboard_link(service.url, service.token)}", "bold")
+        else:
+            say(f"Serving at {service.url}; `stabgap token --link` prints the dashboard's link.")
+        while True:
+            time.sleep(3600)
+
+
+def dashboard_link(url: str, token: str) -> str:
+    from urllib.parse import quote
+
+    return f"{url}/#token={quote(token, safe='')}"
+
+
+def submit(
+    spec: Spec,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check it and list its runs.")] = False,
+    key: Annotated[
+        str | None, typer.Option("--idempotency-key", help="Makes a repeat harmless.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Queue a spec and return at once."""
+    document = read_spec(spec, overrides)
+    with connected(create=True) as client:
+        if dry_run:
+            found = client.request("POST", "/v1/experiments?dry_run=true", json=document).json()
+        else:
+            found = client.submit(document, idempotency_key=key)
+    if as_json:
+        print_json(found)
+    elif dry_run:
+        print_table(["variant", "seed"], [(own["variant"], own["seed"]) for own in found["runs"]])
+        say(f"\nThe spec is valid: {count_runs(len(found['runs']))}. Nothing was queued.")
+    else:
+        say(
+            f"Experiment {found['id']}: {count_runs(len(found['runs']))}. {how_to_follow(found['id'])}"
+        )
+
+
+def count_runs(count: int) -> str:
+    return f"{count} run{'s' * (count != 1)}"
+
+
+def how_to_follow(experiment: int) -> str:
+    if service_is_up():
+        return f"Follow with `stabgap watch {experiment}`."
+    return (
+        f"No service is running; `stabgap watch {experiment}` or `stabgap serve` starts the work."
+    )
+
+
+def _run(document: dict[str, Any], *, as_json: bool) -> int:
+    from stabgap.spec.expand import expand
+
+    expand(document)  # what is plainly wrong is refused before anything starts
+    with connected(dispatch=True) as client:
+        found = client.submit(document)
+        number = int(found["id"])
+        if not as_json:
+            say(f"Experiment {number}: {count_runs(len(found['runs']))}.")
+        try:
+            found = follow(client, f"/v1/experiments/{number}", silent=as_json)
+        except KeyboardInterrupt:
+            with connected() as still:
+                still.cancel(number)
+            complain(f"`stabgap retry {number}` resumes it from its checkpoints.", "cancelled")
+            raise typer.Exit(130) from None
+    with connected() as client:
+        report = get(client, f"/v1/experiments/{number}/report")
+    if as_json:
+        print_json(found | {"report": report})
+    elif found["counts"]["succeeded"]:
+        say()
+        print_report(report)
+    conclude(found)
+    return number
+
+
+def follow(client: Any, path: str, *, silent: bool = False) -> Row:
+    """Watch to the end. If the service goes away, wait for it or carry on with one of our own."""
+    with suppress(ServiceError):
+        return watch(client, path, silent=silent)
+    since = time.monotonic()
+    while True:
+        try:
+            with connected(dispatch=True) as again:
+                get(again, path)
+                since = time.monotonic()
+                return watch(again, path, silent=silent)
+        except ServiceError as error:
+            if (
+                error.status not in (None, 502, 503)
+                or time.monotonic() - since > _RECONNECT_SECONDS
+            ):
+                raise
+            time.sleep(1)
+
+
+def conclude(found: Row) -> None:
+    """Exit 1, saying why, unless everything succeeded."""
+    stopped = [own for own in found.get("runs", [found]) if own["status"] != "succeeded"]
+    for own in stopped[:10]:
+        complain(f"run {own['id']} {own['status']}: {own['reason']}")
+    if stopped:
+        raise typer.Exit(1)

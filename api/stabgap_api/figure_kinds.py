@@ -1,0 +1,18 @@
+"""The figures' names, apart from their code so that the command line starts quickly."""
+
+from typing import Literal
+
+FigureKind = Literal[
+    "accuracy",
+    "average",
+    "gap",
+    "ltb",
+    "loss",
+    "steps",
+    "confusion",
+    "sweep",
+    "probe",
+    "probe-tasks",
+    "cka",
+    "tsne",
+]

@@ -1,0 +1,90 @@
+"""The FastAPI application."""
+
+import logging
+import time
+from functools import cache
+from pathlib import Path
+
+from fastapi import FastAPI, Response
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from stabgap import __version__
+from stabgap_api.rest import experiments, insight, runs, system
+from stabgap_api.rest.common import Json, Service
+from stabgap_api.rest.problems import DOCUMENTED, handle_errors
+
+log = logging.getLogger("stabgap.api")
+DASHBOARD = Path(__file__).parents[1] / "dashboard"
+_HEADERS = {
+    # Vega styles its own elements inline. Scripts, and every request, stay on this origin.
+    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "img-src 'self' data: blob:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+}
+
+
+def create_app(service: Service) -> FastAPI:
+    # FastAPI's own documentation pages load scripts from the internet.
+    app = FastAPI(
+        title="stabgap",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        responses=DOCUMENTED,
+        default_response_class=Json,
+    )
+    app.state.service = service
+    handle_errors(app)
+    app.add_middleware(_Observed)
+    for module in (experiments, runs, insight, system):
+        app.include_router(module.router)
+
+    @app.get("/", include_in_schema=False)
+    def dashboard() -> FileResponse:
+        return FileResponse(DASHBOARD / "index.html", headers={"Cache-Control": "no-cache"})
+
+    @app.get("/static/vega.js", include_in_schema=False)
+    def vega() -> Response:
+        headers = {"Cache-Control": "max-age=86400"}
+        return Response(_vega(), headers=headers, media_type="text/javascript")
+
+    app.mount("/static", StaticFiles(directory=DASHBOARD))
+    return app
+
+
+@cache
+def _vega() -> str:
+    import vl_convert
+
+    return vl_convert.javascript_bundle()  # type: ignore[call-arg]
+
+
+class _Observed:
+    """Adds the safety headers, and counts and logs each request without its query."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+
+        async def observed(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+                route = getattr(scope.get("route"), "path", None)
+                method, seconds = scope["method"], time.perf_counter() - started
+                known = route is not None and message["status"] != 405  # labels must be bounded
+                system.REQUESTS.labels(
+                    method if known else "other", route or "other", message["status"]
+                ).inc()
+                system.LATENCY.labels(route or "other").observe(seconds)
+                level = logging.DEBUG if method == "GET" else logging.INFO
+                facts = {"status": message["status"], "seconds": round(seconds, 4)}
+                log.log(level, "%s %s", method, scope["path"], extra=facts)
+            await send(message)
+
+        await self.app(scope, receive, observed)

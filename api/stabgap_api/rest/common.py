@@ -1,0 +1,101 @@
+"""What routes share: the token check, the database, bounded bodies and pages."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, HTTPException, Path, Query, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from stabgap.events import Row
+from stabgap.spec.parse import MAX_BYTES, Document, read
+from stabgap_service.db.database import Database
+from stabgap_service.janitor import Janitor
+from stabgap_service.submission import Submissions
+
+MAX_ID = 2**31 - 1
+MAX_PAGE = 1000
+Id = Annotated[int, Path(ge=1, le=MAX_ID)]
+Cursor = Annotated[int | None, Query(ge=0, le=MAX_ID, description="`next` of the page before.")]
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+NO_NUL = r"^[^\x00]*$"
+
+
+@dataclass(frozen=True)
+class Service:
+    database: Database
+    submissions: Submissions
+    janitor: Janitor
+    token: str
+    read_token: str | None
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Ours = Annotated[Service, Depends(_service)]
+_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+async def _may_write(service: Ours, bearer: _Bearer) -> bool:
+    given = bearer.credentials.encode("latin-1") if bearer else b""
+    writes, reads = (
+        bool(token) and secrets.compare_digest(given, (token or "").encode())
+        for token in (service.token, service.read_token)
+    )
+    if not (writes or reads):
+        detail = "send `Authorization: Bearer TOKEN` with the token that `stabgap token` prints."
+        raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+    return writes
+
+
+async def _writer(writes: Annotated[bool, Depends(_may_write)]) -> None:
+    if not writes:
+        raise HTTPException(403, "this token only reads; use the one that `stabgap token` prints.")
+
+
+READER, WRITER = [Depends(_may_write)], [Depends(_writer)]
+
+
+async def _document(request: Request) -> Document:
+    too_large = HTTPException(413, f"a body may be at most {MAX_BYTES:,} bytes; shorten it.")
+    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BYTES:
+            raise too_large
+    return await run_in_threadpool(read, bytes(body))
+
+
+Body = Annotated[Document, Depends(_document)]
+"""JSON or YAML, whatever the content type says, read as the command line reads a file."""
+
+
+def takes(body: type[BaseModel] | dict[str, Any]) -> dict[str, Any]:
+    """Describe a `Body` in the OpenAPI document."""
+    schema = body if isinstance(body, dict) else body.model_json_schema()
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+class Json(JSONResponse):
+    """Rows as they come from the store, without FastAPI's slow walk over them."""
+
+    def render(self, content: Any) -> bytes:
+        return to_json(content, inf_nan_mode="null")
+
+
+def page(
+    rows: Sequence[Row], limit: int, cursor_of: Callable[[Row], int] = lambda r: r["id"]
+) -> Json:
+    """`rows` holds one more than `limit` if there is a next page."""
+    items = rows[:limit]
+    return Json({"items": items, "next": cursor_of(items[-1]) if len(rows) > limit else None})

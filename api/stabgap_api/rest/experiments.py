@@ -1,0 +1,158 @@
+"""/v1/experiments"""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Header, Query, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import Field
+from sqlalchemy import Connection, select
+
+from stabgap.events import Row
+from stabgap.spec.base import Section, build
+from stabgap.spec.expand import check_seeds
+from stabgap.spec.sections import SECTIONS, Seed
+from stabgap_api.rest.common import (
+    MAX_ID,
+    NO_NUL,
+    READER,
+    WRITER,
+    Body,
+    Cursor,
+    Id,
+    Json,
+    Limit,
+    Ours,
+    page,
+    takes,
+)
+from stabgap_service import tables
+from stabgap_service.reports import render
+from stabgap_service.reports.layout import lay_out
+from stabgap_service.reports.report import Minima, build_report
+from stabgap_service.store import experiments, files, jobs, runs
+
+router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
+Ids = list[Annotated[int, Field(ge=1, le=MAX_ID)]]
+
+_SPEC: dict[str, Any] = {
+    "type": "object",
+    "description": "An experiment spec, as JSON or YAML. See docs/spec.md and /v1/catalog.",
+    "properties": {
+        name: {"anyOf": [{"type": "string"}, model.model_json_schema()]}
+        for name, model in SECTIONS.items()
+    },
+    "required": ["data"],
+    "examples": [{"data": "digits", "seeds": [0, 1, 2]}],
+}
+_FORMATS = {
+    "markdown": (render.markdown, "text/markdown"),
+    "latex": (render.latex, "application/x-latex"),
+    "csv": (render.summary_csv, "text/csv"),
+}
+
+
+class Seeds(Section):
+    seeds: list[Seed]
+
+
+def _whole(conn: Connection, experiment_id: int) -> Row:
+    found = experiments.get(conn, experiment_id)
+    return found | {"runs": runs.page(conn, experiment_id=experiment_id)}
+
+
+@router.post("", status_code=201, dependencies=WRITER, openapi_extra=takes(_SPEC))
+def submit(
+    service: Ours,
+    document: Body,
+    dry_run: bool = False,
+    idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
+) -> Json:
+    """Validate a spec, expand it into runs and queue them. A dry run only returns the runs."""
+    if dry_run:
+        planned = service.submissions.plan(document)
+        rows = [{"variant": r.variant, "seed": r.spec["seeds"][0], "spec": r.spec} for r in planned]
+        return Json({"id": None, "status": "valid", "runs": rows})
+    created = service.submissions.submit(document, idempotency_key)
+    with service.database.read() as conn:
+        return Json(_whole(conn, created), 201, {"Location": f"/v1/experiments/{created}"})
+
+
+@router.get("")
+def list_experiments(
+    service: Ours,
+    cursor: Cursor = None,
+    limit: Limit = 50,
+    search: Annotated[str | None, Query(max_length=200, pattern=NO_NUL)] = None,
+) -> Json:
+    """Newest first. `search` looks in names and tags."""
+    with service.database.read() as conn:
+        return page(experiments.page(conn, cursor, limit + 1, search), limit)
+
+
+@router.get("/{id}")
+def get_experiment(service: Ours, id: Id, with_runs: bool = True) -> Json:
+    with service.database.read() as conn:
+        return Json(_whole(conn, id) if with_runs else experiments.get(conn, id))
+
+
+@router.get("/{id}/results")
+def results(service: Ours, id: Id) -> Json:
+    """Its rows of the `results` view."""
+    with service.database.read() as conn:
+        experiments.require(conn, id)
+        return Json({"items": runs.result_rows(conn, [id]), "next": None})
+
+
+@router.get("/{id}/report")
+def report(
+    service: Ours,
+    id: Id,
+    also: Annotated[Ids, Query(max_length=100, description="More experiments.")] = [],  # noqa: B006
+    format: Literal["json", "markdown", "latex", "csv"] = "json",
+    minima: Minima = "in_task",
+    compare: Annotated[list[str], Query(description="Two variants' labels.")] = [],  # noqa: B006
+) -> Response:
+    with service.database.read() as conn:
+        laid_out = lay_out(build_report(conn, [id, *also], minima, compare))
+    if format == "json":
+        return Json(laid_out)
+    write, media_type = _FORMATS[format]
+    return PlainTextResponse(write(laid_out), media_type=media_type)
+
+
+@router.post("/{id}/seeds", dependencies=WRITER, openapi_extra=takes(Seeds))
+def add_seeds(service: Ours, id: Id, body: Body) -> Json:
+    """Queue the seeds that each variant lacks."""
+    service.submissions.add_seeds(id, check_seeds(build(Seeds, body).seeds))
+    return get_experiment(service, id)
+
+
+@router.post("/{id}/cancel", dependencies=WRITER)
+def cancel_experiment(service: Ours, id: Id) -> Json:
+    """Cancel its queued and running runs and analyses. Rows and checkpoints stay."""
+    own = tables.runs.c.experiment_id == id
+    with service.database.write() as conn:
+        jobs.cancel(
+            conn, tables.analyses, tables.analyses.c.run_id.in_(select(tables.runs.c.id).where(own))
+        )
+        jobs.cancel(conn, tables.runs, own)
+        return Json(_whole(conn, id))
+
+
+@router.post("/{id}/retry", dependencies=WRITER)
+def retry_experiment(service: Ours, id: Id) -> Json:
+    """Resume its failed and cancelled runs from their checkpoints."""
+    with service.database.write() as conn:
+        jobs.retry(conn, tables.runs, tables.runs.c.experiment_id == id)
+        return Json(_whole(conn, id))
+
+
+@router.delete("/{id}", status_code=204, dependencies=WRITER)
+def delete_experiment(service: Ours, id: Id) -> None:
+    """Remove its rows and files, ending whatever runs."""
+    with service.database.write() as conn:
+        run_ids = experiments.remove(conn, id)
+    with suppress(Exception):  # what is missed now stays on the janitor's list
+        for run_id in run_ids:
+            service.janitor.sweep(run_id, files.run_folder(run_id))

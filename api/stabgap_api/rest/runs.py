@@ -1,0 +1,194 @@
+"""/v1/runs"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated, Any, Literal
+
+import fsspec
+from fastapi import APIRouter, Header, Query
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+from pydantic import Field
+from pydantic_core import to_json
+from sse_starlette import EventSourceResponse
+
+from stabgap.events import Row
+from stabgap.spec.base import Section, build
+from stabgap.spec.sections import Analysis, Classifier
+from stabgap_api.rest.common import (
+    MAX_ID,
+    READER,
+    WRITER,
+    Body,
+    Cursor,
+    Id,
+    Json,
+    Limit,
+    Ours,
+    page,
+    takes,
+)
+from stabgap_service import tables
+from stabgap_service.db.database import is_outage
+from stabgap_service.errors import ConflictError, NotFoundError, SetupError
+from stabgap_service.store import files, jobs, runs, stream
+from stabgap_workers.actor import storable
+
+router = APIRouter(prefix="/v1/runs", tags=["runs"], dependencies=READER)
+Number = Annotated[int | None, Query(ge=1, le=MAX_ID)]
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+MAX_METRIC_PAGE = 10_000
+_STREAM_BATCH = 500
+
+
+class Analyses(Section):
+    analysis: list[Analysis] = Field(min_length=1)
+    options: dict[str, Any] = Field({}, description="Over the run's `analysis_options`.")
+    reference_run_id: int | None = Field(None, ge=1, le=MAX_ID, description="CKA against this run.")
+    reference_task: int | None = Field(None, ge=1, le=MAX_ID, description="Default: its last.")
+
+
+@router.get("")
+def list_runs(
+    service: Ours,
+    cursor: Cursor = None,
+    limit: Limit = 100,
+    experiment_id: Number = None,
+    status: Status | None = None,
+) -> Json:
+    """Oldest first."""
+    with service.database.read() as conn:
+        return page(runs.page(conn, cursor or 0, limit + 1, experiment_id, status), limit)
+
+
+@router.get("/{id}")
+def get_run(service: Ours, id: Id) -> Json:
+    """With its resolved spec, attempts, stages and analyses."""
+    with service.database.read() as conn:
+        return Json(runs.get(conn, id))
+
+
+@router.get("/{id}/metrics")
+def metrics(
+    service: Ours,
+    id: Id,
+    cursor: Cursor = None,
+    limit: Annotated[int, Query(ge=1, le=MAX_METRIC_PAGE)] = 2000,
+    classifier: Classifier | None = None,
+    cadence: Literal["epoch", "step"] | None = None,
+) -> Json:
+    start, filters = cursor or 0, {"classifier": classifier, "cadence": cadence}
+    with service.database.read() as conn:
+        rows = runs.metric_page(conn, id, start, limit + 1, filters)
+    return page(rows, limit, lambda _: start + limit)
+
+
+@router.get("/{id}/logs")
+def logs(service: Ours, id: Id, cursor: Cursor = None, limit: Limit = 1000) -> Json:
+    with service.database.read() as conn:
+        runs.require(conn, id)
+        return page(stream.log_lines(conn, id, cursor or 0, limit + 1), limit)
+
+
+@router.get("/{id}/artifacts")
+def artifacts(service: Ours, id: Id) -> Json:
+    """Its checkpoints and weights, newest first, with paths under `root`."""
+    with service.database.read() as conn:
+        runs.require(conn, id)
+        listed = files.listed(conn, id)
+    return Json({"items": listed, "next": None, "root": storable(service.database.artifact_root)})
+
+
+@router.get("/{id}/export", response_class=StreamingResponse)
+def export(service: Ours, id: Id, task: Number = None) -> StreamingResponse:
+    """The model at a task's end, by default the last, as a file for `stabgap.load`."""
+    with service.database.read() as conn:
+        task, path = runs.stored_weights(conn, id, task)
+    fs, root = fsspec.url_to_fs(service.database.artifact_root, use_listings_cache=False)
+    try:
+        size, file = fs.size(f"{root}/{path}"), fs.open(f"{root}/{path}")
+    except FileNotFoundError:
+        raise NotFoundError(
+            f"{path} is gone from the artifact store; check STABGAP_ARTIFACTS."
+        ) from None
+    except OSError as error:
+        raise SetupError(f"the artifact store cannot be read: {error}") from None
+
+    def chunks() -> Iterator[bytes]:
+        with file:
+            yield from iter(lambda: file.read(1 << 20), b"")
+
+    name = f'attachment; filename="run-{id}-task-{task}.safetensors"'
+    headers = {"Content-Disposition": name, "Content-Length": str(size)}
+    return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
+
+
+@router.get("/{id}/events", response_class=EventSourceResponse)
+def events(
+    service: Ours, id: Id, last_event_id: Annotated[int, Header(ge=0, le=MAX_ID)] = 0
+) -> EventSourceResponse:
+    """Server-sent events: the stored ones after `Last-Event-ID`, new ones, and `end`."""
+
+    def look(cursor: int) -> tuple[Row, list[Row]]:
+        with service.database.read() as conn:
+            return runs.require(conn, id), stream.after(conn, id, cursor, _STREAM_BATCH)
+
+    def message(kind: str, data: Any, **more: Any) -> dict[str, Any]:
+        return {"event": kind, "data": to_json(data, ensure_ascii=True).decode(), **more}
+
+    async def replay(cursor: int) -> AsyncIterator[dict[str, Any]]:
+        progress = None
+        while True:
+            try:
+                run, rows = await run_in_threadpool(look, cursor)
+            except NotFoundError:
+                yield message("end", {"status": "deleted"})
+                return
+            except Exception as error:
+                if not is_outage(error):
+                    raise
+                await asyncio.sleep(1)
+                continue
+            for row in rows:
+                cursor = row["id"]
+                yield message(row["kind"], row["data"], id=str(cursor))
+            if len(rows) == _STREAM_BATCH:
+                continue
+            if run["status"] in tables.ENDED:
+                yield message("end", {"status": run["status"]})
+                return
+            if run["progress"] != progress:
+                yield message("progress", progress := run["progress"])
+            await asyncio.sleep(0.2)
+
+    look(MAX_ID)  # a missing run is a 404, not an empty stream
+    return EventSourceResponse(replay(last_event_id))
+
+
+@router.post("/{id}/cancel", dependencies=WRITER)
+def cancel_run(service: Ours, id: Id) -> Json:
+    """Cancel it, or its analyses. A run that has ended is left as it is."""
+    with service.database.write() as conn:
+        jobs.cancel(conn, tables.analyses, tables.analyses.c.run_id == id)
+        jobs.cancel(conn, tables.runs, tables.runs.c.id == id)
+        return Json(runs.get(conn, id))
+
+
+@router.post("/{id}/retry", dependencies=WRITER)
+def retry_run(service: Ours, id: Id) -> Json:
+    """Resume a failed or cancelled run from its checkpoint."""
+    with service.database.write() as conn:
+        retried = jobs.retry(conn, tables.runs, tables.runs.c.id == id)
+        run = runs.get(conn, id)
+    if not retried:
+        raise ConflictError(f"run {id} is {run['status']}; only a failed or cancelled run resumes.")
+    return Json(run)
+
+
+@router.post("/{id}/analyses", status_code=201, dependencies=WRITER, openapi_extra=takes(Analyses))
+def analyse(service: Ours, id: Id, body: Body) -> Json:
+    """Queue analyses of a succeeded run's stored weights. The run lists them with their status."""
+    asked = build(Analyses, body)
+    reference = (asked.reference_run_id, asked.reference_task)
+    with service.database.write() as conn:
+        return Json(runs.queue_analysis(conn, id, asked.analysis, asked.options, *reference), 201)

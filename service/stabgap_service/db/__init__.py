@@ -1,0 +1,1 @@
+"""Connections, the schema's upkeep, and users' read-only SQL."""

@@ -1,0 +1,160 @@
+"""Transactions on SQLite or PostgreSQL, and the database's own clock."""
+
+import json
+import math
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+from sqlalchemy import URL, Connection, Double, Engine, create_engine, event, exc, make_url, select
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from stabgap_service import tables
+from stabgap_service.errors import SetupError
+from stabgap_service.settings import Settings
+
+_NETWORK_FILE_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "lustre", "gpfs", "beegfs"}
+_NETWORK_FILE_SYSTEMS |= {"ceph", "glusterfs", "sshfs", "9p", "panfs", "wekafs", "s3fs", "gcsfuse"}
+
+
+class now(FunctionElement[Any]):
+    type = tables.Time
+    inherit_cache = True
+
+
+class clock(FunctionElement[float]):
+    """Seconds on the database's clock, which all services share."""
+
+    type = Double()
+    inherit_cache = True
+
+
+for _element, _dialect, _sql in [
+    (now, "sqlite", "strftime('%Y-%m-%d %H:%M:%f000', 'now')"),
+    (now, "postgresql", "clock_timestamp()"),
+    (clock, "sqlite", "((julianday('now') - 2440587.5) * 86400.0)"),
+    (clock, "postgresql", "date_part('epoch', clock_timestamp())"),
+]:
+    compiles(_element, _dialect)(lambda *_, sql=_sql, **__: sql)
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        stated = settings.database_url
+        self.url = parse_url(stated.get_secret_value() if stated else None, settings)
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self.engine = self._sqlite() if self.is_sqlite else self._postgresql()
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        """One consistent view."""
+        with self.engine.connect() as conn:
+            if self.is_sqlite:
+                conn.exec_driver_sql("BEGIN")
+            else:
+                conn.execution_options(isolation_level="REPEATABLE READ")
+            yield conn
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        with self.engine.begin() as conn:
+            if self.is_sqlite:  # a read lock that is upgraded later fails instead of waiting
+                conn.exec_driver_sql("BEGIN IMMEDIATE")
+            yield conn
+
+    @cached_property
+    def id(self) -> str:
+        with self.read() as conn:
+            return str(conn.scalar(select(tables.service.c.database_id)))
+
+    @property
+    def artifact_root(self) -> str:
+        return self.settings.artifact_root(self.id)
+
+    @property
+    def file(self) -> Path:
+        return Path(self.url.database or "")
+
+    def _sqlite(self) -> Engine:
+        refuse_network_file_system(self.file)
+        waits = {"timeout": self.settings.lock_seconds, "isolation_level": None}
+        engine = create_engine(self.url, connect_args=waits, **_OPTIONS)
+
+        @event.listens_for(engine, "connect")
+        def prepare(connection: sqlite3.Connection, _: object) -> None:
+            # FULL, since an actor forgets an event once it is committed.
+            for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+                connection.execute(f"PRAGMA {pragma}")
+            add_sqrt(connection)
+
+        return engine
+
+    def _postgresql(self) -> Engine:
+        lock = int(self.settings.lock_seconds * 1000)
+        # A paused process must not hold a run's row lock for longer than its lease.
+        idle = int(max(self.settings.lease_seconds, self.settings.lock_seconds) * 1000)
+        options = f"-c lock_timeout={lock} -c idle_in_transaction_session_timeout={idle} -c jit=off"
+        options += f" {self.url.query.get('options', '')}"
+        arguments = {"connect_timeout": 5, "tcp_user_timeout": 30_000, "options": options}
+        return create_engine(self.url, connect_args=arguments, pool_pre_ping=True, **_OPTIONS)
+
+
+_OPTIONS: dict[str, Any] = {
+    "json_serializer": partial(json.dumps, allow_nan=False, separators=(",", ":")),
+    "hide_parameters": True,
+    "pool_size": 10,
+    "max_overflow": 35,
+}
+
+
+def parse_url(stated: str | None, settings: Settings, name: str = "STABGAP_DATABASE_URL") -> URL:
+    if stated is None:
+        return URL.create("sqlite", database=str(settings.make_home() / "stabgap.db"))
+    try:
+        url = make_url(stated)
+    except (exc.ArgumentError, ValueError):
+        url = URL.create("unknown")
+    if url.get_backend_name() in ("postgresql", "postgres"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+        return url.set(database=str(Path(url.database or "").expanduser().absolute()))
+    raise SetupError(f"{name}: use sqlite:///FILE or postgresql://USER:PASSWORD@HOST/DATABASE.")
+
+
+def add_sqrt(connection: sqlite3.Connection) -> None:
+    """The `summary` view needs it, and some builds of SQLite leave it out."""
+    connection.create_function("sqrt", 1, _sqrt, deterministic=True)
+
+
+def _sqrt(value: float | None) -> float | None:
+    return None if value is None or value < 0 else math.sqrt(value)
+
+
+def refuse_network_file_system(file: Path) -> None:
+    mounts = [
+        m for m in psutil.disk_partitions(all=True) if file.resolve().is_relative_to(m.mountpoint)
+    ]
+    kind = max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else ""
+    if kind.removeprefix("fuse.") in _NETWORK_FILE_SYSTEMS:
+        raise SetupError(
+            f"{file} is on a network file system ({kind}), where SQLite can be corrupted. Set "
+            "STABGAP_HOME to a local folder, or STABGAP_DATABASE_URL to a local file or PostgreSQL."
+        )
+
+
+def is_outage(error: BaseException) -> bool:
+    """The database is away, locked or full: the same work will succeed later."""
+    if isinstance(error, exc.DBAPIError) and error.connection_invalidated:
+        return True
+    return isinstance(error, exc.OperationalError | exc.InterfaceError | exc.TimeoutError)
+
+
+def describe_outage(error: BaseException) -> str:
+    cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+    return f"the database is unavailable: {cause}"

@@ -1,0 +1,131 @@
+"""The dispatcher's process: lead, connect to Ray, dispatch. To reconnect, it is started again."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from stabgap_service.db.database import Database, is_outage
+from stabgap_service.logs import configure_logs
+from stabgap_service.settings import Settings
+from stabgap_service.store import leader
+from stabgap_service.store.jobs import ClaimLostError
+from stabgap_workers.actor import storable
+from stabgap_workers.connect import RayUnavailableError, joined_ray, private_ray, unreachable
+
+log = logging.getLogger("stabgap.dispatcher")
+_HUNG_SECONDS = 180
+_STOP_SECONDS = 12
+_HEAD_MISSES = 3
+
+
+class Process:
+    def __init__(self, settings: Settings, holder: str, scratch: Path) -> None:
+        self.settings, self.holder, self.scratch = settings, holder, scratch
+        self.database = Database(settings)
+        self.stopping = threading.Event()
+        self.connected = False
+        self.alive_at = time.monotonic()
+
+    def main(self) -> None:
+        threading.Thread(target=self._follow_service, daemon=True).start()
+        while not self._renew(take_over=True):
+            if self.stopping.wait(0.5):
+                return
+        log.info("leading")
+        self.alive_at = time.monotonic()
+        threading.Thread(target=self._watch, daemon=True).start()
+        try:
+            self._dispatch()
+        except RayUnavailableError as error:
+            self._report(str(error))
+        except ClaimLostError:
+            log.warning("another dispatcher leads now")
+
+    def _dispatch(self) -> None:
+        settings, namespace = self.settings, f"stabgap-{self.database.id}"
+        if address := settings.ray_address:
+            connection = joined_ray(self.scratch, namespace, address)
+        else:
+            self._report("Ray is starting", logging.INFO)
+            connection = private_ray(self.scratch, namespace, settings.cpus, settings.gpus)
+        with connection:
+            # Ray reads its environment on import, so these come after it is set.
+            from stabgap_service.dispatch.dispatcher import Dispatcher
+            from stabgap_workers.pool import Pool
+
+            signal.signal(signal.SIGTERM, lambda *_: self.stopping.set())  # Ray put in its own
+            self.connected, dispatcher = True, Dispatcher(self.database, self.holder, Pool())
+            while not self.stopping.is_set():
+                dispatcher.tick()
+                self.alive_at = time.monotonic()
+            dispatcher.stop(ray_ends=address is None)
+            with self.database.write() as conn:
+                leader.report(conn, self.holder, [], None)
+
+    def _renew(self, *, take_over: bool) -> bool | None:
+        """None while the database is away."""
+        try:
+            with self.database.write() as conn:
+                return leader.hold(
+                    conn, self.holder, self.settings.lease_seconds, take_over=take_over
+                )
+        except Exception as error:
+            if not is_outage(error):
+                raise
+            return None
+
+    def _watch(self) -> None:
+        """Keep the lease, apart from the loop, since a call into a dead Ray blocks for a minute."""
+        misses, address = 0, self.settings.ray_address
+        while True:
+            pause = min(self.settings.lease_seconds / 4, 2)
+            before = time.monotonic()
+            time.sleep(pause)
+            self.alive_at += max(0, time.monotonic() - before - pause)  # we were suspended
+            if self._renew(take_over=False) is False:
+                log.warning("another dispatcher leads now")
+                self.leave()
+            problem = unreachable(address) if address and self.connected else None
+            misses = misses + 1 if problem else 0
+            if time.monotonic() - self.alive_at > _HUNG_SECONDS:
+                problem, misses = "Ray has stopped answering", _HEAD_MISSES
+            if problem and misses >= _HEAD_MISSES:
+                self._report(problem)
+                self.leave()
+
+    def _report(self, problem: str, level: int = logging.WARNING) -> None:
+        log.log(level, problem)
+        with suppress(Exception), self.database.write() as conn:
+            leader.report(conn, self.holder, [], storable(problem))
+
+    def _follow_service(self) -> None:
+        """The service holds our standard input open; however it ends, that closes."""
+        while os.read(0, 1):
+            pass
+        self.stopping.set()
+        time.sleep(_STOP_SECONDS if self.connected else 0)
+        self.leave()
+
+    def leave(self) -> None:
+        """End at once, with everything that we started."""
+        from stabgap_service.dispatch.supervisor import clear_up
+
+        clear_up(os.getpid(), self.scratch, self.database, self.holder)
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    order = json.loads(sys.stdin.buffer.raw.readline())  # type: ignore[attr-defined]
+    process = Process(Settings(**order["settings"]), order["holder"], Path(order["scratch"]))
+    configure_logs(process.settings.log_level)
+    try:
+        process.main()
+    except Exception:
+        log.exception("the dispatcher failed, and will be started again")
+    process.leave()

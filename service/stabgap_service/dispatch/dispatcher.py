@@ -1,0 +1,270 @@
+"""The leader's loop: collect answers from slots, store them, and start what waits."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import Connection
+
+from stabgap.training.job import Job
+from stabgap_service.db.database import Database, describe_outage, is_outage
+from stabgap_service.dispatch.plan import Shape, SlotView, plan, shape_of
+from stabgap_service.store import jobs, leader, queue
+from stabgap_service.store.ingest import ingest
+from stabgap_service.store.jobs import Claim, ClaimLostError
+from stabgap_workers.actor import Reply, storable
+from stabgap_workers.pool import Call, Handle, Pool, SlotLostError, SlotSilentError
+
+log = logging.getLogger("stabgap.dispatcher")
+_SCHEDULE_SECONDS = 0.2
+_SURVEY_SECONDS = 1.0
+_STRAYS_SECONDS = 10.0
+_CREATION_BACKOFF_SECONDS = 5.0
+
+
+@dataclass
+class Slot:
+    name: str
+    handle: Handle
+    shape: Shape
+    node: str | None = None
+    """Known once the actor is ready."""
+    call: Call | None = None
+    silence: float = 0.0
+    listened: float = field(default_factory=time.monotonic)
+    idle_since: float = field(default_factory=time.monotonic)
+    claim: Claim | None = None
+    job: Job | None = None
+    """Sent with each pull until the actor is seen to have it."""
+    stored: int = 0
+    beats: tuple[int, float] | None = None
+    """The count of work done, and the actor's clock when it last changed."""
+
+    def view(self) -> SlotView:
+        state = "busy" if self.claim else "idle" if self.node else "pending"
+        return SlotView(self.name, self.shape, state, self.node)  # type: ignore[arg-type]
+
+
+class Dispatcher:
+    def __init__(self, database: Database, holder: str, pool: Pool) -> None:
+        self.database, self.settings, self.holder, self.pool = (
+            database,
+            database.settings,
+            holder,
+            pool,
+        )
+        self.slots: dict[str, Slot] = {}
+        self.nodes: list[dict[str, Any]] = []
+        self._reported: object = None
+        self._due = {"schedule": 0.0, "survey": 0.0, "strays": 0.0, "create": 0.0}
+        self._creation_problem: str | None = None
+        self._outage = False
+
+    def tick(self) -> None:
+        try:
+            self._listen()
+            if self._is_due("survey", _SURVEY_SECONDS):
+                self.nodes = self.pool.nodes()
+            if self._is_due("schedule", _SCHEDULE_SECONDS):
+                self._schedule()
+                if self._outage:
+                    log.info("the database is back")
+                self._outage = False
+        except Exception as error:
+            if not is_outage(error):
+                raise
+            if not self._outage:
+                log.warning("%s; actors keep their events", describe_outage(error))
+            self._outage = True
+            time.sleep(0.5)
+
+    def stop(self, *, ray_ends: bool) -> None:
+        """Requeue what runs if Ray ends with us; otherwise leave it for the next dispatcher."""
+        self._listen()
+        for slot in list(self.slots.values()):
+            if slot.claim is None:
+                self._end(slot)
+        with self.database.write() as conn:
+            for held in jobs.running(conn) if ray_ends else ():
+                with suppress(ClaimLostError):
+                    jobs.interrupt(conn, self.holder, held)
+
+    def _is_due(self, chore: str, every: float) -> bool:
+        if time.monotonic() < self._due[chore]:
+            return False
+        self._due[chore] = time.monotonic() + every
+        return True
+
+    def _listen(self) -> None:
+        for slot in self.slots.values():
+            if slot.call is None and slot.node is None:
+                slot.call = slot.handle.ready.remote()
+            elif slot.call is None and slot.claim:
+                slot.call = slot.handle.pull.remote(slot.claim.fence, slot.stored, slot.job)
+        asked = [slot for slot in self.slots.values() if slot.call is not None]
+        if not asked:
+            time.sleep(0.05)
+            return
+        answered = self.pool.answered([slot.call for slot in asked], 0.05)
+        for slot in asked:
+            if slot.call in answered:
+                self._hear(slot)
+            elif slot.claim and self._silent(slot):
+                self._lose(slot, "its worker stopped answering")
+
+    def _silent(self, slot: Slot) -> bool:
+        """Silence counts only while we listen, not while we wait for the database or are paused."""
+        slot.silence += min(time.monotonic() - slot.listened, 1.0)
+        slot.listened = time.monotonic()
+        return slot.silence > self.settings.heartbeat_seconds
+
+    def _hear(self, slot: Slot) -> None:
+        call, slot.call = slot.call, None
+        try:
+            answer = self.pool.answer(call)
+        except SlotSilentError:
+            if slot.claim and self._silent(slot):
+                self._lose(slot, "its worker stopped answering")
+            time.sleep(0.01)
+            return
+        except SlotLostError as error:
+            if slot.claim is None:
+                self._creation_problem = f"a worker failed to start: {storable(str(error))}"
+                self._due["create"] = time.monotonic() + _CREATION_BACKOFF_SECONDS
+                log.warning(self._creation_problem)
+            self._lose(slot, f"its worker was lost ({storable(str(error))})")
+            return
+        slot.silence, slot.idle_since = 0.0, time.monotonic()
+        if slot.node is None:
+            slot.node, self._creation_problem = answer, None
+            self._due["schedule"] = self._due["survey"] = 0
+        elif answer is None:
+            self._lose(slot, "its worker no longer has it")
+        else:
+            self._store(slot, answer)
+
+    def _store(self, slot: Slot, reply: Reply) -> None:
+        held, slot.job = slot.claim, None
+        assert held is not None
+        if slot.beats is None or slot.beats[0] != reply.beats:
+            slot.beats = (reply.beats, reply.clock)
+        if not reply.events:
+            if reply.clock - slot.beats[1] > self.settings.stall_seconds:
+                self._lose(slot, f"it made no progress for {self.settings.stall_seconds:g} s")
+            return
+        try:
+            with self.database.write() as conn:
+                slot.stored, ended = ingest(conn, self.holder, held, reply.events, self.settings)
+        except ClaimLostError:
+            self._due["schedule"] = 0  # which ends the slot, if we still lead
+        except Exception as error:
+            if is_outage(error):
+                raise
+            log.exception("an event could not be stored", extra={"run_id": held.run_id})
+            reason = storable(f"an event could not be stored: {getattr(error, 'orig', error)!r}")
+            self._close(slot, lambda conn: jobs.fail(conn, self.holder, held, reason))
+        else:
+            if ended:
+                outcome = reply.events[-1][1]
+                log.info(
+                    "attempt %s", outcome, extra={"run_id": held.run_id, "attempt": held.attempt}
+                )
+                slot.claim, self._due["schedule"] = None, 0
+                if outcome != "finished":
+                    self._end(slot)
+
+    def _lose(self, slot: Slot, cause: str) -> None:
+        if held := slot.claim:
+            log.warning("attempt lost: %s", cause, extra={"run_id": held.run_id})
+            self._close(slot, lambda conn: jobs.lose(conn, self.holder, held, cause, self.settings))
+        else:
+            self._end(slot)
+
+    def _close(self, slot: Slot, record: Callable[[Connection], None]) -> None:
+        """SQL first: a replaced leader fails there, and so leaves the actor to its successor."""
+        with suppress(ClaimLostError):
+            with self.database.write() as conn:
+                record(conn)
+            self._end(slot)
+        self._due["schedule"] = 0
+
+    def _end(self, slot: Slot) -> None:
+        self.pool.end(slot.handle)
+        del self.slots[slot.name]
+
+    def _schedule(self) -> None:
+        # Names before SQL: an actor made by a successor in between would look like a stray.
+        names = self.pool.names() if self._is_due("strays", _STRAYS_SECONDS) else []
+        with self.database.read() as conn:
+            leads = leader.is_leader(conn, self.holder)
+            claims = {held.actor: held for held in jobs.running(conn)}
+            waiting = queue.waiting(conn)
+        if not leads:
+            raise ClaimLostError
+        self._reconcile(claims, names)
+        views = [slot.view() for slot in self.slots.values()]
+        decided = plan(waiting, views, self.nodes, elastic=self.settings.ray_address is not None)
+        for name in decided.end:
+            self._end(self.slots[name])
+        for job, name in decided.start:
+            self._start(job, self.slots[name])
+        for shape, node in decided.create if time.monotonic() >= self._due["create"] else ():
+            name, handle = self.pool.create(shape.cpus, shape.gpus, node)
+            self.slots[name] = Slot(name, handle, shape)
+        self._report(decided.reasons)
+
+    def _reconcile(self, claims: dict[str, Claim], names: list[str]) -> None:
+        """Make the slots agree with SQL."""
+        for slot in list(self.slots.values()):
+            unwanted = slot.claim is not None
+            rested = slot.node and time.monotonic() - slot.idle_since > self.settings.idle_seconds
+            if slot.name not in claims and (unwanted or rested):
+                self._end(slot)
+        for name in set(names) - set(self.slots) - set(claims):
+            if stray := self.pool.find(name):
+                self.pool.end(stray)
+        for name, held in claims.items():
+            # A slot lacks its claim if the commit went through but its confirmation did not.
+            if name not in self.slots or self.slots[name].claim != held:
+                self._adopt(held)
+
+    def _adopt(self, held: Claim) -> None:
+        if (handle := self.pool.find(held.actor)) is None:
+            with suppress(ClaimLostError), self.database.write() as conn:
+                jobs.lose(
+                    conn, self.holder, held, "its worker was gone at a restart", self.settings
+                )
+            return
+        with self.database.read() as conn:
+            if (state := queue.state(conn, held)) is None:
+                return
+            job = queue.describe(conn, self.database, held)
+        request, stored = state
+        shape = shape_of(request, self.nodes)
+        self.slots[held.actor] = Slot(held.actor, handle, shape, claim=held, job=job, stored=stored)
+        log.info("adopted a running actor", extra={"run_id": held.run_id})
+
+    def _start(self, job: queue.Waiting, slot: Slot) -> None:
+        with self.database.write() as conn:
+            held = jobs.claim(conn, self.holder, job.table, job.id, slot.name, slot.shape.cpus)
+            order = held and queue.describe(conn, self.database, held)
+        if held:
+            slot.claim, slot.job, slot.stored, slot.beats, slot.silence = held, order, 0, None, 0.0
+            log.info("attempt started", extra={"run_id": held.run_id, "attempt": held.attempt})
+
+    def _report(self, reasons: list[tuple[queue.Waiting, str]]) -> None:
+        busy = [slot for slot in self.slots.values() if slot.claim]
+        nodes = [
+            node
+            | {"cpus_used": sum(s.shape.cpus for s in busy if s.node == node["id"])}
+            | {"gpus_used": sum(s.shape.gpus for s in busy if s.node == node["id"])}
+            for node in self.nodes
+        ]
+        if reasons or self._reported != (nodes, self._creation_problem):
+            with self.database.write() as conn:
+                queue.explain(conn, reasons)
+                leader.report(conn, self.holder, nodes, self._creation_problem)
+            self._reported = (nodes, self._creation_problem)

@@ -1,0 +1,135 @@
+"""Which job gets which slot. A pure function of the queue, the slots and the nodes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from stabgap_service.store.queue import Request, Waiting
+
+MOST_PENDING = 16
+"""Of one shape beyond the cluster's room: the demand that Ray's autoscaler sees."""
+_SLACK = 1e-6
+
+
+class Shape(NamedTuple):
+    cpus: int
+    gpus: float
+
+
+@dataclass(frozen=True)
+class SlotView:
+    name: str
+    shape: Shape
+    state: Literal["pending", "idle", "busy"]
+    node: str | None
+
+
+@dataclass
+class Plan:
+    start: list[tuple[Waiting, str]] = field(default_factory=list)
+    create: list[tuple[Shape, str | None]] = field(default_factory=list)
+    end: list[str] = field(default_factory=list)
+    reasons: list[tuple[Waiting, str]] = field(default_factory=list)
+
+
+class _Room:
+    """What a node has free. A share must fit within one GPU, so each is counted apart."""
+
+    def __init__(self, node: dict[str, Any]) -> None:
+        self.cpus, self.gpus = node["cpus"], [1.0] * node["gpus"]
+
+    def fits(self, shape: Shape) -> bool:
+        return self.cpus >= shape.cpus and max(self.gpus, default=0) >= shape.gpus - _SLACK
+
+    def take(self, shape: Shape) -> None:
+        self.cpus -= shape.cpus
+        if shape.gpus and self.gpus:
+            enough = [free for free in self.gpus if free >= shape.gpus - _SLACK]
+            self.gpus[self.gpus.index(min(enough, default=max(self.gpus)))] -= shape.gpus
+
+
+def shape_of(request: Request, nodes: Sequence[dict[str, Any]]) -> Shape:
+    """Settle `auto`. It depends on the machines and never on the load, as rows depend on threads."""
+    gpus = float(any(node["gpus"] for node in nodes)) if request.gpus is None else request.gpus
+    if not request.cpus_auto:
+        return Shape(request.cpus, gpus)
+    shares = [
+        n["cpus"] * gpus / n["gpus"] if gpus else n["cpus"] for n in nodes if n["gpus"] >= gpus
+    ]
+    return Shape(max(1, min(request.threads or request.cpus, int(max(shares, default=1)))), gpus)
+
+
+def plan(
+    queue: Sequence[Waiting],
+    slots: Sequence[SlotView],
+    nodes: Sequence[dict[str, Any]],
+    *,
+    elastic: bool,
+) -> Plan:
+    """Walk the queue in order over the room that busy slots leave.
+
+    The first job that does not fit reserves a node, so a stream of smaller ones cannot starve it.
+    """
+    whole = {node["id"]: _Room(node) for node in nodes}
+    free = {node["id"]: _Room(node) for node in nodes}
+    for slot in slots:
+        if slot.state == "busy" and slot.node in free:
+            free[slot.node].take(slot.shape)
+    idle = [slot for slot in slots if slot.state == "idle" and slot.node in free]
+    result, wanted, demand = Plan(), list[tuple[Shape, str | None]](), Counter[Shape]()
+    shapes = {request: shape_of(request, nodes) for request in {job.request for job in queue}}
+    able = {s: [name for name, room in whole.items() if room.fits(s)] for s in set(shapes.values())}
+    blocked: Shape | None = None
+    reserved: set[Shape] = set()
+
+    for job in queue:
+        shape = shapes[job.request]
+        warm = next((s for s in idle if s.shape == shape and free[s.node].fits(shape)), None)
+        if warm:
+            idle.remove(warm)
+            free[warm.node].take(shape)
+            result.start.append((job, warm.name))
+            continue
+        if node := next((name for name in able[shape] if free[name].fits(shape)), None):
+            free[node].take(shape)
+            wanted.append((shape, node))
+            reason = "waiting for a worker to start"
+        elif able[shape]:
+            blocked = blocked or shape
+            if shape not in reserved:
+                reserved.add(shape)
+                nearest = max(able[shape], key=lambda name: (sum(free[name].gpus), free[name].cpus))
+                free[nearest].take(shape)
+            # A pending actor of another shape would snatch the room that is being saved up.
+            demand[shape] += shape == blocked
+            reason = "waiting for a free slot"
+        else:
+            demand[shape] += 1
+            reason = _fits_no_node(shape, nodes, elastic=elastic)
+        if reason != job.reason:
+            result.reasons.append((job, reason))
+
+    if wanted or blocked:  # their room is needed
+        result.end += [slot.name for slot in idle]
+    if elastic:
+        wanted += [
+            (shape, None) for shape, n in demand.items() for _ in range(min(n, MOST_PENDING))
+        ]
+    pending = [slot for slot in slots if slot.state == "pending"]
+    for shape, node in wanted:
+        if coming := next((slot for slot in pending if slot.shape == shape), None):
+            pending.remove(coming)
+        else:
+            result.create.append((shape, node))
+    result.end += [slot.name for slot in pending]
+    return result
+
+
+def _fits_no_node(shape: Shape, nodes: Sequence[dict[str, Any]], *, elastic: bool) -> str:
+    most = [max((node[key] for node in nodes), default=0) for key in ("cpus", "gpus")]
+    return (
+        f"fits no node: it needs {shape.cpus} CPUs and {shape.gpus:g} GPUs, and nodes have at most "
+        f"{most[0]} CPUs and {most[1]} GPUs; lower `resources`"
+        + (", or wait for the cluster to grow" if elastic else "")
+    )

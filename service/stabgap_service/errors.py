@@ -1,0 +1,15 @@
+"""The service's own errors; the API maps each to a status."""
+
+from stabgap.errors import StabgapError
+
+
+class NotFoundError(StabgapError):
+    pass
+
+
+class ConflictError(StabgapError):
+    """The request is fine, but not in the present state."""
+
+
+class SetupError(StabgapError):
+    """A setting or the database needs an administrator."""

@@ -1,0 +1,31 @@
+"""The service's logs: one JSON object a line, with no secret in it."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from pathlib import Path
+
+from stabgap_workers.actor import storable
+
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": storable(record.getMessage()),
+        }
+        line |= {key: value for key, value in vars(record).items() if key not in _STANDARD}
+        if record.exc_info:
+            line["traceback"] = storable(self.formatException(record.exc_info))
+        return json.dumps(line, default=str)
+
+
+def configure_logs(level: str, file: Path | None = None) -> None:
+    handler = logging.FileHandler(file) if file else logging.StreamHandler()
+    handler.setFormatter(_Json())
+    logging.basicConfig(handlers=[handler], level="WARNING", force=True)
+    logging.getLogger("stabgap").setLevel(level.upper())

@@ -1,0 +1,185 @@
+"""The report on one or several experiments, as data. `render` lays it out."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal
+
+from sqlalchemy import Connection, select
+
+from stabgap.errors import SpecError, suggest
+from stabgap.events import Row
+from stabgap.metrics import CLASSIFIERS, COLUMNS
+from stabgap_service.reports.statistics import paired, spread
+from stabgap_service.store import experiments
+from stabgap_service.store.runs import result_rows
+from stabgap_service.tables import CANCELLED, FAILED, QUEUED, RUNNING, attempts, runs
+
+Minima = Literal["in_task", "whole_run"]
+_MEASURES = (*COLUMNS, "avg_inc_acc", "probe_first", "probe_last", "probe_delta")
+_LEAST_GAP = 0.01
+
+
+@dataclass
+class _Variant:
+    experiment_id: int
+    name: str
+    label: str
+    split: str
+    first_run: int
+    statuses: Counter[str] = field(default_factory=Counter)
+    rows: dict[str, dict[int, Row]] = field(default_factory=lambda: defaultdict(dict))
+    """Results by classifier, then seed."""
+
+    def values(self, classifier: str, measure: str) -> dict[int, float | None]:
+        return {seed: row[measure] for seed, row in self.rows.get(classifier, {}).items()}
+
+
+def build_report(
+    conn: Connection, ids: Sequence[int], minima: Minima = "in_task", compare: Sequence[str] = ()
+) -> Row:
+    shown = [experiments.require(conn, number) for number in dict.fromkeys(ids)]
+    variants = _variants(conn, shown)
+    suffix = "_in_task" if minima == "in_task" else ""
+    compared = (f"wc_acc{suffix}", f"min_acc{suffix}", "sg", "acc")
+    return {
+        "experiments": [{"id": row["id"], "name": row["name"]} for row in shown],
+        "minima": minima,
+        "unequal_tasks": _has_unequal_tasks(conn, variants),
+        "summary": [row for variant in variants for row in _summary(variant)],
+        "differences": list(_differences(variants, compare, compared)),
+        "verdict": _verdict(variants),
+        "warnings": [*_shortfalls(variants), *_mixed_plugins(conn, variants)],
+    }
+
+
+def _variants(conn: Connection, shown: list[Row]) -> list[_Variant]:
+    names = {row["id"]: row["name"] for row in shown}
+    if len(set(names.values())) < len(names):
+        names = {number: f"{name} #{number}" for number, name in names.items()}
+    found: dict[tuple[int, str], _Variant] = {}
+    query = select(runs.c.id, runs.c.experiment_id, runs.c.variant, runs.c.split, runs.c.status)
+    for run in conn.execute(query.where(runs.c.experiment_id.in_(names)).order_by(runs.c.id)):
+        if (key := (run.experiment_id, run.variant)) not in found:
+            label = variant_label(names[run.experiment_id] if len(names) > 1 else None, run.variant)
+            found[key] = _Variant(*key, label, run.split, run.id)
+        found[key].statuses[run.status] += 1
+    for row in result_rows(conn, list(names)):
+        found[row["experiment_id"], row["variant"]].rows[row["classifier"]][row["seed"]] = row
+    return sorted(found.values(), key=lambda variant: list(names).index(variant.experiment_id))
+
+
+def variant_label(experiment: str | None, variant: str) -> str:
+    if experiment is None:
+        return variant
+    return experiment if variant == "default" else f"{experiment} / {variant}"
+
+
+def _summary(variant: _Variant) -> Iterator[Row]:
+    count = variant.statuses
+    for classifier in [name for name in CLASSIFIERS if name in variant.rows] or [None]:
+        row: Row = {"experiment_id": variant.experiment_id, "variant": variant.name}
+        row |= {"label": variant.label, "split": variant.split, "classifier": classifier}
+        row |= {"n": len(variant.rows.get(classifier or "", ())), "failed": count[FAILED]}
+        row |= {"cancelled": count[CANCELLED], "unfinished": count[QUEUED] + count[RUNNING]}
+        for measure in _MEASURES:
+            found = spread(variant.values(classifier or "", measure).values())
+            row |= {f"{measure}_{name}": value for name, value in found.items()}
+        yield row
+
+
+def _differences(
+    variants: list[_Variant], compare: Sequence[str], measures: Sequence[str]
+) -> Iterator[Row]:
+    """Two variants under each classifier if asked for; otherwise NMC against the head."""
+    pairs = [(v, "nmc", v, "head") for v in variants]
+    if compare:
+        known = {v.name: v for v in variants} | {v.label: v for v in variants}
+        if len(compare) != 2:
+            raise SpecError("compare", "name exactly two variants.")
+        for name in compare:
+            if name not in known:
+                raise SpecError(
+                    "compare", f"no variant is labelled {name!r}; {suggest(name, known)}"
+                )
+            if sum(name == v.name for v in variants) > 1:
+                labels = [v.label for v in variants if v.name == name]
+                raise SpecError("compare", f"{name!r} is in several experiments; use {labels}.")
+        pairs = [(known[compare[0]], name, known[compare[1]], name) for name in CLASSIFIERS]
+    for first, one, second, other in pairs:
+        if one in first.rows and other in second.rows:
+            row: Row = {"first": first.label, "first_classifier": one}
+            row |= {"second": second.label, "second_classifier": other}
+            yield row | {m: paired(first.values(one, m), second.values(other, m)) for m in measures}
+
+
+def _verdict(variants: list[_Variant]) -> str | None:
+    """How much of the gap is the head's: what an oracle NMC on the same features does not show."""
+    gaps = {}
+    for variant in variants:
+        oracle = variant.rows.get("nmc_oracle", {})
+        pairs = [
+            (row["sg"], oracle[seed]["sg"])
+            for seed, row in variant.rows.get("head", {}).items()
+            if seed in oracle and row["sg_tasks"] == oracle[seed]["sg_tasks"] == row["task"] - 1
+        ]
+        if pairs:
+            gaps[variant.label] = (fmean(a for a, _ in pairs), fmean(b for _, b in pairs))
+    if not gaps:
+        if not any(variant.rows for variant in variants):
+            return None
+        return "The head's share of the gap needs SG over all old tasks for head and nmc_oracle."
+    shares = {label: 1 - low / top for label, (top, low) in gaps.items() if top >= _LEAST_GAP}
+    if not shares:
+        return "The head's stability gap is under 1%, so there is none to apportion."
+    least, most = min(shares, key=shares.__getitem__), max(shares, key=shares.__getitem__)
+
+    def percent(label: str) -> str:
+        return f"{min(max(shares[label], 0), 1):.0%}"
+
+    if least != most:
+        return (
+            f"The head accounts for between {percent(least)} ({least}) and {percent(most)} ({most}) "
+            "of the stability gap; the rest remains under an oracle NMC on the same features."
+        )
+    where = f" in {most}" if len(variants) > 1 else ""
+    return (
+        f"The head accounts for {percent(most)} of the stability gap{where}: its SG is "
+        f"{gaps[most][0]:.1%}, and an oracle NMC's on the same features is {gaps[most][1]:.1%}."
+    )
+
+
+def _shortfalls(variants: list[_Variant]) -> Iterator[str]:
+    for variant in variants:
+        for classifier, rows in variant.rows.items():
+            short = sum(r["sg_tasks"] not in (None, r["task"] - 1) for r in rows.values())
+            if short:
+                yield (
+                    f"{variant.label}, {classifier}: in {short} of {len(rows)} runs SG leaves out old "
+                    "tasks whose accuracy was already 0."
+                )
+
+
+def _mixed_plugins(conn: Connection, variants: list[_Variant]) -> Iterator[str]:
+    seen: dict[tuple[int, str, str], set[str]] = defaultdict(set)
+    query = select(runs.c.experiment_id, runs.c.variant, attempts.c.plugins).join_from(
+        runs, attempts
+    )
+    own = runs.c.experiment_id.in_({variant.experiment_id for variant in variants})
+    for experiment_id, variant, plugins in conn.execute(query.where(own)):
+        for plugin, digest in (plugins or {}).items():
+            seen[experiment_id, variant, plugin].add(digest)
+    labels = {(variant.experiment_id, variant.name): variant.label for variant in variants}
+    for (experiment_id, variant, plugin), digests in seen.items():
+        if len(digests) > 1:
+            yield (
+                f"{labels[experiment_id, variant]}: its seeds ran {len(digests)} different versions "
+                f"of the plug-in behind the {plugin}."
+            )
+
+
+def _has_unequal_tasks(conn: Connection, variants: list[_Variant]) -> bool:
+    """In classes or in test images; either makes the pooled accuracy differ from the mean."""
+    rows = (row for variant in variants for own in variant.rows.values() for row in own.values())
+    return any(abs(row["acc"] - row["acc_pooled"]) > 1e-9 for row in rows)

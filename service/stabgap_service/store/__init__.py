@@ -1,0 +1,1 @@
+"""Reading and changing what is stored. Functions work in the caller's transaction."""

@@ -1,0 +1,57 @@
+"""Which artifact files count. A file is kept for as long as `artifacts` names it."""
+
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
+
+from stabgap.events import Row
+from stabgap_service.db.database import clock
+from stabgap_service.tables import artifacts, runs, sweeps
+
+SHARED_FOLDER = "first-tasks"
+_CHECKPOINTS_KEPT = 2
+_GRACE_SECONDS = 5
+"""For an actor that is being ended to stop writing."""
+
+
+def run_folder(run_id: int) -> str:
+    return f"run-{run_id}"
+
+
+def attempt_folder(run_id: int, attempt: int) -> str:
+    return f"{run_folder(run_id)}/attempt-{attempt}"
+
+
+def listed(conn: Connection, run_id: int, kind: str | None = None) -> list[Row]:
+    """Newest first."""
+    query = select(artifacts).where(artifacts.c.run_id == run_id)
+    query = query.where(artifacts.c.kind == kind) if kind else query
+    return [dict(r) for r in conn.execute(query.order_by(artifacts.c.position.desc())).mappings()]
+
+
+def weights(conn: Connection, run_id: int) -> dict[int, str]:
+    return {row["task"]: row["path"] for row in listed(conn, run_id, "weights")}
+
+
+def record(conn: Connection, run_id: int, artifact: Row) -> None:
+    own = artifacts.c.run_id == run_id
+    position = (conn.scalar(select(func.max(artifacts.c.position)).where(own)) or 0) + 1
+    conn.execute(insert(artifacts), artifact | {"run_id": run_id, "position": position})
+    if old := [row["path"] for row in listed(conn, run_id, "checkpoint")[_CHECKPOINTS_KEPT:]]:
+        retire(conn, run_id, artifacts.c.path.in_(old))
+
+
+def retire(conn: Connection, run_id: int, which: ColumnElement[bool]) -> None:
+    gone = delete(artifacts).where(artifacts.c.run_id == run_id, which).returning(artifacts.c.path)
+    for path in conn.scalars(gone).all():
+        sweep_later(conn, run_id, path, seconds=0)
+
+
+def keep_only_wanted(conn: Connection, run_id: int) -> None:
+    """A finished run needs no checkpoint, and only the weights that its spec keeps."""
+    keep = conn.execute(select(runs.c.spec).where(runs.c.id == run_id)).scalar_one()["keep_weights"]
+    stored = weights(conn, run_id)
+    tasks = {"all": list(stored), "last": sorted(stored)[-1:], "none": []}[keep]
+    retire(conn, run_id, artifacts.c.path.not_in([stored[task] for task in tasks]))
+
+
+def sweep_later(conn: Connection, run_id: int, path: str, seconds: float = _GRACE_SECONDS) -> None:
+    conn.execute(insert(sweeps).values(run_id=run_id, path=path, due=clock() + seconds))

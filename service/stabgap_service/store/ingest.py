@@ -1,0 +1,145 @@
+"""An actor's events into SQL, each exactly once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Table, and_, delete, insert, or_, true, update
+
+from stabgap.events import Row
+from stabgap_service import tables
+from stabgap_service.settings import Settings
+from stabgap_service.store import files, jobs, stream
+from stabgap_service.store.jobs import Claim, ClaimLostError
+from stabgap_service.tables import artifacts, attempts, run_classes, runs, stages
+from stabgap_workers.outbox import Numbered
+
+_BY_EPOCH = (tables.metrics, tables.task_metrics, tables.losses)
+_BY_TASK = (tables.confusion, stages)
+_ANALYSES = (tables.probes, tables.cka, tables.tsne)
+_TRAINING = {table.name: table for table in (*_BY_EPOCH, *_BY_TASK)}
+_LATEST = ("acc", "sg", "min_acc_in_task", "ltb")
+
+
+def ingest(
+    conn: Connection, holder: str, held: Claim, events: Sequence[Numbered], settings: Settings
+) -> tuple[int, bool]:
+    """Store what is new. Returns the last stored event's number, and whether the attempt ended."""
+    own = held.table.c
+    # This takes the row lock. A guard on the inserts alone would let a stale attempt's rows
+    # through on PostgreSQL.
+    lock = update(held.table).where(held.held_by(holder)).values(last_event=own.last_event)
+    stored = conn.scalar(lock.returning(own.last_event))
+    if stored is None:
+        raise ClaimLostError
+    batch, ending = _Batch(conn, held), None
+    for number, kind, data in events:
+        if number != stored + 1:  # seen before, or ahead of one that will come again
+            continue
+        stored = number
+        if kind in ("finished", "failed"):
+            ending = (kind, data)
+            break
+        batch.add(kind, data)
+    batch.flush()
+    conn.execute(update(held.table).where(own.id == held.id).values(last_event=stored, **batch.job))
+    match ending:
+        case ("finished", _):
+            jobs.succeed(conn, holder, held)
+        case ("failed", {"retry": True, "reason": reason}):
+            jobs.lose(conn, holder, held, reason, settings)
+        case ("failed", data):
+            jobs.fail(conn, holder, held, data["reason"], data["traceback"])
+    return stored, ending is not None
+
+
+class _Batch:
+    def __init__(self, conn: Connection, held: Claim) -> None:
+        self.conn, self.held, self.run_id = conn, held, held.run_id
+        self.job: Row = {}
+        self.rows: dict[Table, list[Row]] = defaultdict(list)
+        self.stream: list[tuple[str, dict[str, Any]]] = []
+
+    def add(self, kind: str, data: dict[str, Any]) -> None:
+        match kind:
+            case "progress":
+                self.job["progress"] = data
+                return
+            case "started":
+                if self.held.table is not runs:
+                    return
+                self._started(data)
+            case "evaluation" | "losses" | "stage":
+                for name, rows in data.items():
+                    self.rows[_TRAINING[name]] += [row | {"run_id": self.run_id} for row in rows]
+                if scored := [row for row in data.get("metrics", ()) if row["cadence"] == "epoch"]:
+                    self.job["latest"] = {
+                        r["classifier"]: {k: r[k] for k in _LATEST} for r in scored
+                    }
+            case "analysis":
+                self.flush()
+                self._analysis(data)
+            case "artifact":
+                files.record(self.conn, self.run_id, data)
+                if data["kind"] == "checkpoint":
+                    self.job["failures"] = 0
+            case "waiting":
+                self.job["reason"] = data["reason"]
+        self.stream.append((kind, data))
+
+    def flush(self) -> None:
+        for table, rows in self.rows.items():
+            if rows:
+                self.conn.execute(insert(table), rows)
+        stream.append(self.conn, self.run_id, self.stream)
+        self.rows.clear()
+        self.stream.clear()
+
+    def _started(self, data: dict[str, Any]) -> None:
+        conn, run_id = self.conn, self.run_id
+        facts = {key: data[key] for key in ("node", "device", "threads", "versions", "plugins")}
+        this = (attempts.c.run_id == run_id, attempts.c.number == self.held.attempt)
+        conn.execute(update(attempts).where(*this).values(facts))
+        conn.execute(delete(run_classes).where(run_classes.c.run_id == run_id))
+        labelled = enumerate(data["classes"])
+        self.rows[run_classes] += [row | {"run_id": run_id, "label": n} for n, row in labelled]
+        if self.held.attempt > 1:
+            self._roll_back(data["checkpoint"])
+
+    def _roll_back(self, checkpoint: str | None) -> None:
+        """Delete what earlier attempts stored after the checkpoint that this one loaded."""
+        conn, run_id = self.conn, self.run_id
+        at: Row = {"task": 0, "epoch": 0, "task_end": True, "position": 0}
+        if checkpoint:
+            at = next(row for row in files.listed(conn, run_id) if row["path"] == checkpoint)
+        for table in (*_BY_EPOCH, *_BY_TASK, *_ANALYSES):
+            task = table.c.task
+            if table in _BY_EPOCH:
+                later = or_(
+                    task > at["task"], and_(task == at["task"], table.c.epoch > at["epoch"])
+                )
+            elif table in _BY_TASK:
+                later = task > at["task"] if at["task_end"] else task >= at["task"]
+            else:  # analyses follow the last checkpoint
+                later = true()
+            conn.execute(delete(table).where(table.c.run_id == run_id, later))
+        files.retire(conn, run_id, artifacts.c.position > at["position"])
+        self.stream.append(("rollback", {key: at[key] for key in ("task", "epoch", "task_end")}))
+
+    def _analysis(self, data: dict[str, list[Row]]) -> None:
+        """A repeated analysis replaces its own rows, so a lost actor's are never doubled."""
+        conn, run_id = self.conn, self.run_id
+        for table in _ANALYSES:
+            rows = [row | {"run_id": run_id} for row in data.get(table.name, ())]
+            if not rows:
+                continue
+            if table is tables.cka:
+                rows = [r | {"reference_run_id": r["reference_run_id"] or run_id} for r in rows]
+            keys = {"probes": ("task",), "cka": ("task", "reference_run_id", "reference_task")}
+            same = (table.c[key] == rows[0][key] for key in ("run_id", *keys.get(table.name, ())))
+            conn.execute(delete(table).where(*same))
+            conn.execute(insert(table), rows)
+        for row in data["stages"]:
+            spent = stages.c.analysis_seconds + row["analysis_seconds"]
+            this = (stages.c.run_id == run_id, stages.c.task == row["task"])
+            conn.execute(update(stages).where(*this).values(analysis_seconds=spent))

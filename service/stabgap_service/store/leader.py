@@ -1,0 +1,43 @@
+"""The lease that lets one dispatcher lead, and what the leader knows of the cluster."""
+
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, exists, or_, select, update
+
+from stabgap_service.db.database import clock
+from stabgap_service.tables import service
+
+
+def hold(conn: Connection, holder: str, seconds: float, *, take_over: bool) -> bool:
+    """Renew the lease or, with `take_over`, take one that has run out."""
+    mine = service.c.leader == holder
+    guard = or_(mine, service.c.lease_ends < clock()) if take_over else mine
+    renewal = update(service).where(guard).values(leader=holder, lease_ends=clock() + seconds)
+    return conn.execute(renewal).rowcount == 1
+
+
+def release(conn: Connection, holder: str) -> None:
+    conn.execute(
+        update(service).where(service.c.leader == holder).values(leader=None, lease_ends=0)
+    )
+
+
+def leads(holder: str) -> ColumnElement[bool]:
+    return exists().where(service.c.leader == holder)
+
+
+def is_leader(conn: Connection, holder: str) -> bool:
+    return bool(conn.scalar(select(leads(holder))))
+
+
+def report(conn: Connection, holder: str, nodes: list[dict[str, Any]], problem: str | None) -> None:
+    own = update(service).where(service.c.leader == holder)
+    conn.execute(own.values(nodes=nodes, problem=problem))
+
+
+def cluster(conn: Connection) -> tuple[list[dict[str, Any]], str | None]:
+    """The nodes, and why no run can start, if so."""
+    row = conn.execute(select(service, (service.c.lease_ends > clock()).label("led"))).one()
+    if not row.led:
+        return [], row.problem or "no dispatcher is running"
+    return row.nodes or [], row.problem

@@ -1,0 +1,92 @@
+"""What waits, why it waits, and what an actor is told when it starts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, Table, func, select, update
+
+from stabgap.training.job import Job
+from stabgap_service.db.database import Database, clock
+from stabgap_service.store import files
+from stabgap_service.store.jobs import JOB_TABLES, Claim
+from stabgap_service.tables import QUEUED, analyses, runs
+
+_MOST_OF_A_KIND = 256
+"""Of each resource request, so that a crowd that fits nowhere cannot hide the rest."""
+
+
+@dataclass(frozen=True)
+class Request:
+    cpus: int
+    cpus_auto: bool
+    gpus: float | None
+    threads: int | None
+
+
+@dataclass(frozen=True)
+class Waiting:
+    table: Table
+    id: int
+    request: Request
+    reason: str | None
+
+
+def waiting(conn: Connection) -> list[Waiting]:
+    """Those past their backoff: by priority, then oldest first."""
+    found = []
+    for table in JOB_TABLES:
+        own = table.c
+        request = (own.cpus, own.cpus_auto, own.gpus, own.threads)
+        rank = func.row_number().over(partition_by=request, order_by=(own.priority.desc(), own.id))
+        ranked = (
+            select(own.id, own.priority, own.created_at, own.reason, *request, rank.label("rank"))
+            .where(own.status == QUEUED, own.not_before <= clock())
+            .subquery()
+        )
+        for row in conn.execute(select(ranked).where(ranked.c.rank <= _MOST_OF_A_KIND)):
+            job = Waiting(table, row.id, Request(*row[4:8]), row.reason)
+            # Runs of one submission differ in id alone; created_at orders them against analyses.
+            found.append(((-row.priority, row.created_at, row.id), job))
+    return [job for _, job in sorted(found, key=lambda pair: pair[0])]
+
+
+def explain(conn: Connection, reasons: Iterable[tuple[Waiting, str]]) -> None:
+    for job, reason in reasons:
+        own = job.table.c
+        conn.execute(
+            update(job.table).where(own.id == job.id, own.status == QUEUED).values(reason=reason)
+        )
+
+
+def state(conn: Connection, held: Claim) -> tuple[Request, int] | None:
+    """A running job's request and last stored event; None if it has just ended."""
+    own = held.table.c
+    query = select(own.cpus, own.cpus_auto, own.gpus, own.threads, own.last_event)
+    row = conn.execute(query.where(own.id == held.id, own.fence == held.fence)).first()
+    return row and (Request(*row[:4]), row.last_event)
+
+
+def describe(conn: Connection, database: Database, held: Claim) -> Job:
+    settings, own = database.settings, held.table.c
+    spec = conn.execute(select(runs.c.spec).where(runs.c.id == held.run_id)).scalar_one()
+    row = conn.execute(select(held.table).where(own.id == held.id)).one()
+    analysis = None
+    if held.table is analyses:
+        spec = spec | {"analysis_options": row.options}
+        analysis = {"kinds": row.kinds, "reference": None}
+        if other := row.reference_run_id:
+            path = files.weights(conn, other)[row.reference_task]
+            analysis["reference"] = {"run_id": other, "task": row.reference_task, "path": path}
+    return Job(
+        spec,
+        data_root=str(settings.data_root),
+        artifacts=database.artifact_root,
+        folder=files.attempt_folder(held.run_id, held.attempt),
+        checkpoints=[row["path"] for row in files.listed(conn, held.run_id, "checkpoint")],
+        weights=files.weights(conn, held.run_id),
+        analysis=analysis,
+        plugins=settings.plugin_names,
+        threads=row.threads,
+        patient=True,
+        shared=files.SHARED_FOLDER if settings.share_first_task else None,
+    )

@@ -1,0 +1,277 @@
+"""The tables. docs/sql.md describes those that users may rely on; migrations hold the views."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+    column,
+    table,
+    text,
+)
+from sqlalchemy.dialects.postgresql import JSONB
+
+from stabgap.metrics import COLUMNS
+
+QUEUED, RUNNING, SUCCEEDED, FAILED, CANCELLED = STATUSES = (
+    "queued",
+    "running",
+    "succeeded",
+    "failed",
+    "cancelled",
+)
+ENDED = (SUCCEEDED, FAILED, CANCELLED)
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_name)s",
+        "ck": "ck_%(table_name)s_%(constraint_name)s",
+    }
+)
+Json = JSON(none_as_null=True).with_variant(JSONB(none_as_null=True), "postgresql")
+
+
+class _Utc(TypeDecorator[datetime]):
+    """SQLite stores no time zone; its clock is UTC."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Any) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+Time = _Utc()
+
+
+def _key(name: str, kind: Any = Integer) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: Any, default: int | None = None) -> Column[Any]:
+    return Column(
+        name, kind, nullable=False, server_default=None if default is None else str(default)
+    )
+
+
+def _owner(name: str, parent: str, **options: Any) -> Column[Any]:
+    return Column(name, Integer, ForeignKey(f"{parent}.id", ondelete="CASCADE"), **options)
+
+
+def _of_a_run(name: str, *columns: Any) -> Table:
+    """Rows clustered by run, under a natural key that makes a doubled row an error."""
+    owner = _owner("run_id", "runs", primary_key=True)
+    return Table(name, metadata, owner, *columns, sqlite_with_rowid=False)
+
+
+def _job(name: str, *columns: Any) -> Table:
+    """What the dispatcher schedules: runs, and analyses of them."""
+    return Table(
+        name,
+        metadata,
+        Column("id", Integer, primary_key=True),
+        *columns,
+        _required("status", Text),
+        Column("reason", Text),
+        Column("traceback", Text),
+        _required("attempt", Integer, 0),
+        Column("progress", Json),
+        _required("created_at", Time),
+        Column("started_at", Time),
+        Column("finished_at", Time),
+        _required("priority", Integer),
+        _required("cpus", Integer),
+        _required("cpus_auto", Boolean),  # then `cpus` is a most, not a need
+        Column("gpus", Double),  # NULL is auto
+        Column("threads", Integer),
+        Column("fence", Text),
+        Column("actor", Text),
+        _required("last_event", Integer, 0),
+        _required("failures", Integer, 0),
+        _required("not_before", Double, 0),
+        CheckConstraint(f"status IN {STATUSES}", name="status"),
+        CheckConstraint("(status = 'running') = (fence IS NOT NULL)", name="fence"),
+        Index(None, "status", "priority", "id"),
+        sqlite_autoincrement=True,
+    )
+
+
+def _evaluation_key() -> list[Column[Any]]:
+    return [_key("cadence", Text), _key("classifier", Text), *map(_key, ("task", "epoch", "step"))]
+
+
+experiments = Table(
+    "experiments",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _required("name", Text),
+    _required("tags", Json),
+    _required("spec", JSON),  # not JSONB, which would reorder what was posted
+    _required("created_at", Time),
+    Column("idempotency_key", Text, unique=True),
+    sqlite_autoincrement=True,
+)
+runs = _job(
+    "runs",
+    _owner("experiment_id", "experiments", nullable=False),
+    _required("variant", Text),
+    _required("seed", BigInteger),
+    *(_required(name, Text) for name in ("method", "dataset", "backbone", "split")),
+    _required("spec", Json),
+    Column("latest", Json),
+    _required("stream_position", Integer, 0),
+    UniqueConstraint("experiment_id", "variant", "seed"),
+)
+analyses = _job(
+    "analyses",
+    _owner("run_id", "runs", nullable=False, index=True),
+    _required("kinds", Json),
+    _required("options", Json),
+    _owner("reference_run_id", "runs", index=True),
+    Column("reference_task", Integer),
+)
+run_params = _of_a_run(
+    "run_params", _key("key", Text), Column("value", Text), Column("number", Double)
+)
+run_classes = _of_a_run(
+    "run_classes", _key("label"), _required("task", Integer), _required("name", Text)
+)
+attempts = _of_a_run(
+    "attempts",
+    _key("number"),
+    Column("node", Text),
+    Column("device", Text),
+    Column("threads", Integer),
+    Column("versions", Json),
+    Column("plugins", Json),
+    _required("started_at", Time),
+    Column("finished_at", Time),
+    Column("outcome", Text),
+    Column("reason", Text),
+)
+metrics = _of_a_run(
+    "metrics",
+    *_evaluation_key(),
+    _required("phase", Text),
+    _required("task_end", Boolean),
+    *(Column(name, Integer if name == "sg_tasks" else Double) for name in COLUMNS),
+    Index(
+        "ix_metrics_task_end",
+        *("run_id", "cadence", "classifier", "task"),
+        unique=True,
+        sqlite_where=text("task_end"),
+        postgresql_where=text("task_end"),
+    ),
+)
+task_metrics = _of_a_run(
+    "task_metrics",
+    *_evaluation_key(),
+    _key("eval_task"),
+    *(Column(name, Double) for name in ("acc", "acc_task_aware", "sg")),
+)
+confusion = _of_a_run(
+    "confusion",
+    _key("classifier", Text),
+    *map(_key, ("task", "true_task", "predicted_task")),
+    _required("images", Integer),
+)
+losses = _of_a_run(
+    "losses", _key("task"), _key("epoch"), _key("term", Text), Column("value", Double)
+)
+stages = _of_a_run(
+    "stages",
+    _key("task"),
+    _required("parameters", BigInteger),
+    _required("gmacs", Double),
+    _required("memory_images", Integer),
+    _required("train_seconds", Double),
+    _required("eval_seconds", Double),
+    _required("analysis_seconds", Double, 0),
+)
+probes = _of_a_run("probes", _key("task"), _key("eval_task"), Column("acc", Double))
+cka = _of_a_run(
+    "cka",
+    _key("task"),
+    _owner("reference_run_id", "runs", primary_key=True, index=True),
+    _key("reference_task"),
+    _key("branch", Text),
+    _key("layer", Text),
+    _required("layer_index", Integer),
+    Column("cka", Double),
+)
+tsne = _of_a_run(
+    "tsne",
+    _key("task"),
+    _key("image"),
+    _required("class_name", Text),
+    _required("x", Double),
+    _required("y", Double),
+)
+artifacts = _of_a_run(
+    "artifacts",
+    _key("path", Text),
+    _required("kind", Text),
+    _required("task", Integer),
+    _required("epoch", Integer),
+    _required("task_end", Boolean),
+    _required("bytes", BigInteger),
+    _required("position", Integer),  # in the run's stream, which orders them
+)
+events = Table(
+    "events",
+    metadata,
+    _owner("run_id", "runs", primary_key=True),
+    _key("id"),
+    _required("kind", Text),
+    _required("data", JSON),
+    _required("created_at", Time),
+)
+sweeps = Table(
+    "sweeps",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _required("path", Text),  # whatever lies here, and is not in `artifacts`, is to be deleted
+    _required("run_id", Integer),
+    _required("due", Double),
+    sqlite_autoincrement=True,
+)
+service = Table(
+    "service",
+    metadata,
+    _key("id"),  # always 1
+    _required("database_id", Text),
+    Column("leader", Text),
+    _required("lease_ends", Double, 0),
+    Column("nodes", Json),
+    Column("problem", Text),
+)
+
+results = table(
+    "results",
+    *map(column, ("run_id", "experiment_id", "experiment", "variant", "seed", "method", "dataset")),
+    *map(column, ("backbone", "split", "classifier", "task", *COLUMNS, "avg_inc_acc")),
+    *map(column, ("probe_first", "probe_last", "probe_delta")),
+)
+READABLE = (
+    *("experiments", "runs", "run_params", "run_classes", "attempts", "analyses", "artifacts"),
+    *("metrics", "task_metrics", "confusion", "losses", "stages", "probes", "cka", "tsne"),
+    *("results", "summary", "head_vs_nmc"),
+)
+"""What a user's SQL may select."""

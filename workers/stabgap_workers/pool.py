@@ -1,0 +1,79 @@
+"""The slots on a connected Ray: making, finding, calling and ending them."""
+
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from stabgap_workers.actor import Slot
+
+Handle = Any
+Call = Any
+
+
+class SlotLostError(Exception):
+    pass
+
+
+class SlotSilentError(Exception):
+    """The call may or may not have run; the actor may yet answer another."""
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._class: Any = ray.remote(Slot)
+
+    def create(self, cpus: int, gpus: float, node: str | None) -> tuple[str, Handle]:
+        """Detached, so that it outlives a dispatcher; never restarted, since SQL decides that."""
+        name = f"slot-{uuid.uuid4().hex[:12]}"
+        placement = "DEFAULT"
+        if node:
+            placement = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)  # type: ignore[assignment]
+        options = {"name": name, "lifetime": "detached", "max_restarts": 0, "max_concurrency": 4}
+        options |= {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": placement}
+        return name, self._class.options(**options).remote(gpus)
+
+    def find(self, name: str) -> Handle | None:
+        try:
+            return ray.get_actor(name)
+        except ValueError:
+            return None
+
+    def names(self) -> list[str]:
+        return list(ray.util.list_named_actors())
+
+    def end(self, handle: Handle) -> None:
+        with suppress(RayError, ValueError):
+            ray.kill(handle)
+
+    def answered(self, calls: Iterable[Call], wait: float) -> set[Call]:
+        """The calls that have an answer, as soon as any has."""
+        pending = list(calls)
+        if ray.wait(pending, timeout=wait)[0]:
+            return set(ray.wait(pending, num_returns=len(pending), timeout=0)[0])
+        return set()
+
+    def answer(self, call: Call) -> Any:
+        try:
+            return ray.get(call)
+        except ActorUnavailableError as error:
+            raise SlotSilentError from error
+        except RayError as error:
+            lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+            raise SlotLostError(lines[-1][:300]) from error
+
+    def nodes(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": node["NodeID"],
+                "host": node["NodeManagerHostname"],
+                "cpus": int(node["Resources"].get("CPU", 0)),
+                "gpus": int(node["Resources"].get("GPU", 0)),
+            }
+            for node in ray.nodes()
+            if node["Alive"]
+        ]
