@@ -1,0 +1,53 @@
+// The token lives in this origin's storage and travels in a header. There is no cookie, so no
+// other site, and no other port on this host, can send it or receive it.
+const KEY = "stabgap-token";
+
+export class Problem extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const token = {
+  get: () => localStorage.getItem(KEY),
+  set: (value) => localStorage.setItem(KEY, value),
+  forget: () => localStorage.removeItem(KEY),
+};
+
+export async function request(path, { query = {}, headers = {}, ...options } = {}) {
+  const pairs = Object.entries(query).flatMap(([key, value]) =>
+    [value]
+      .flat()
+      .filter((one) => one != null && one !== "")
+      .map((one) => [key, one]),
+  );
+  const url = pairs.length ? `${path}?${new URLSearchParams(pairs)}` : path;
+  let response;
+  try {
+    response = await fetch(url, {
+      ...options,
+      headers: { ...headers, Authorization: `Bearer ${token.get()}` },
+    });
+  } catch (error) {
+    throw error.name === "AbortError"
+      ? error
+      : new Problem("The service does not answer. Trying again…", 0);
+  }
+  if (response.ok) return response;
+  const problem = await response.json().catch(() => ({}));
+  throw new Problem(problem.detail ?? response.statusText, response.status);
+}
+
+export const get = async (path, query) => (await request(path, { query })).json();
+
+export async function post(path, body, query) {
+  const text = typeof body === "string" ? body : JSON.stringify(body);
+  return (await request(path, { method: "POST", body: text, query })).json();
+}
+
+export async function download(name, path, options) {
+  const href = URL.createObjectURL(await (await request(path, options)).blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

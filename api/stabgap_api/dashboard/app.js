@@ -1,0 +1,164 @@
+import { get, token } from "./api.js";
+import { theme } from "./figure.js";
+import { cluster } from "./pages/cluster.js";
+import * as experiments from "./pages/experiments.js";
+import { run } from "./pages/run.js";
+import { sql } from "./pages/sql.js";
+import { submit } from "./pages/submit.js";
+import { el, empty, link, notify } from "./ui.js";
+
+const ROUTES = [
+  [/^(?:#\/?)?$/, experiments.list],
+  [/^#\/experiments\/(\d+)$/, experiments.one],
+  [/^#\/compare\/([\d,]+)$/, experiments.compare],
+  [/^#\/runs\/(\d+)$/, run],
+  [/^#\/new$/, submit],
+  [/^#\/sql$/, sql],
+  [/^#\/cluster$/, cluster],
+];
+const main = document.querySelector("main");
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+let current;
+
+/** One visit to a page: what it shows, and the polling that ends when the reader leaves. */
+class Page {
+  left = false;
+  #failing = false;
+  #update = async () => {};
+  #leaving = [];
+  #restyling = [];
+
+  show(title, ...parts) {
+    if (this.left) return;
+    document.title = `${title} · stabgap`;
+    main.replaceChildren(...parts);
+  }
+
+  attempt = async (work) => {
+    try {
+      await work();
+      if (this.#failing) notify(null);
+      this.#failing = false;
+    } catch (error) {
+      if (this.left) return;
+      if (error.status === 401) return signIn("That token is not this service's.");
+      if (error.status === 404) return missing(error.message);
+      this.#failing = true;
+      notify(error.message);
+    }
+  };
+
+  refresh = () => this.attempt(this.#update);
+
+  /** Slower when an update is slow, so that a large experiment cannot keep the service busy. */
+  async poll(update) {
+    this.#update = update;
+    while (!this.left) {
+      const started = performance.now();
+      await this.refresh();
+      await sleep(Math.max(700, 3 * (performance.now() - started)));
+      while (document.hidden && !this.left) await sleep(500);
+    }
+  }
+
+  onLeave = (work) => this.#leaving.push(work);
+  onRestyle = (work) => this.#restyling.push(work);
+  restyle = () => this.#restyling.forEach((work) => work());
+
+  leave() {
+    this.left = true;
+    this.#leaving.forEach((work) => work());
+  }
+}
+
+function visit() {
+  current?.leave();
+  notify(null);
+  return (current = new Page());
+}
+
+function missing(text) {
+  visit().show(
+    "Not found",
+    el(".card", empty("Not found", text, link("#/", "Back to the experiments"))),
+  );
+}
+
+function signIn(complaint) {
+  token.forget();
+  const input = el("input", {
+    type: "password",
+    placeholder: "Token",
+    ariaLabel: "Token",
+    required: true,
+  });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    token.set(input.value.trim());
+    route();
+  };
+  const form = el("form.row", { onsubmit }, input, el("button.primary", "Sign in"));
+  const text = [
+    "Open the link that ",
+    el("code", "stabgap serve"),
+    " printed, or paste what ",
+    el("code", "stabgap token"),
+    " prints.",
+  ];
+  visit().show(
+    "Sign in",
+    el(".card", empty("Sign in", text, form, complaint && el("span.error", complaint))),
+  );
+}
+
+function route() {
+  const carried =
+    new URLSearchParams(location.hash.slice(1)).get("token") ??
+    new URLSearchParams(location.search).get("token");
+  if (carried) {
+    token.set(carried);
+    history.replaceState(null, "", `${location.pathname}#/`);
+  }
+  const section = ["#/sql", "#/cluster", "#/new"].includes(location.hash) ? location.hash : "#/";
+  for (const tab of document.querySelectorAll("nav a"))
+    tab.ariaCurrent = tab.hash === section ? "page" : null;
+  if (!token.get()) return signIn();
+  const [pattern, render] = ROUTES.find(([pattern]) => pattern.test(location.hash)) ?? [];
+  if (!render) return missing("There is no such page.");
+  const page = visit();
+  page.attempt(() => render(page, ...location.hash.match(pattern).slice(1)));
+}
+
+async function watchHealth() {
+  const health = document.getElementById("health");
+  for (; ; await sleep(3000)) {
+    const found =
+      token.get() && !document.hidden ? await get("v1/cluster").catch(() => null) : null;
+    health.hidden = !found;
+    if (!found) continue;
+    const { running, queued } = found.counts.runs;
+    health.className = `status ${!found.ready ? "cancelled" : running ? "running" : "succeeded"}`;
+    health.textContent = !found.ready
+      ? "Ray is not ready"
+      : running + queued
+        ? `${running} running · ${queued.toLocaleString("en")} queued`
+        : "Idle";
+  }
+}
+
+const chosen = localStorage.getItem("stabgap-theme");
+if (chosen) document.documentElement.dataset.theme = chosen;
+document.getElementById("theme").onclick = () => {
+  const next = theme() === "dark" ? "light" : "dark";
+  localStorage.setItem("stabgap-theme", (document.documentElement.dataset.theme = next));
+  current.restyle();
+};
+matchMedia("(prefers-color-scheme: dark)").onchange = () => current.restyle();
+let resizing;
+onresize = () => {
+  clearTimeout(resizing);
+  resizing = setTimeout(() => current.restyle(), 200);
+};
+onhashchange = route;
+route();
+watchHealth();

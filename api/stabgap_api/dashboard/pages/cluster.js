@@ -1,0 +1,51 @@
+import { get } from "../api.js";
+import { runTable } from "../parts.js";
+import { bar, card, el, region, table } from "../ui.js";
+
+export function cluster(page) {
+  const state = region(".stack", (found) => {
+    const { resources: have, counts } = found;
+    const tile = (title, value) => el(".card", el("p.soft", title), el("b", value));
+    const usage = (used, total) =>
+      total
+        ? [bar({ running: used / total }), el("span.soft", `${+used.toFixed(2)} of ${total}`)]
+        : el("span.soft", "none");
+    const rows = found.nodes.map((node) => [
+      node.host,
+      el("code.soft", node.id.slice(0, 12)),
+      usage(node.cpus_used, node.cpus),
+      usage(node.gpus_used, node.gpus),
+    ]);
+    return [
+      el(
+        "p.soft",
+        found.address ? `The Ray cluster at ${found.address}` : "A private Ray on this machine",
+      ),
+      found.reason && el(".card.error", `No run can start: ${found.reason}`),
+      el(
+        ".tiles",
+        tile("Running", counts.runs.running + counts.analyses.running),
+        tile("Queued", (counts.runs.queued + counts.analyses.queued).toLocaleString("en")),
+        tile("CPUs in use", `${have.cpus_used} / ${have.cpus}`),
+        tile("GPUs in use", `${+have.gpus_used.toFixed(2)} / ${have.gpus}`),
+      ),
+      rows.length > 0 && card("Nodes", el(".scroll", table(["Host", "Id", "CPUs", "GPUs"], rows))),
+    ];
+  });
+  const lists = ["Nothing is running.", "Nothing is waiting."].map((none) =>
+    region(".scroll", (runs) => (runs.length ? runTable(runs) : el("p.soft", none))),
+  );
+  page.show(
+    "Cluster",
+    el("h1", "Cluster"),
+    state,
+    card("Running", lists[0]),
+    card("Next in the queue", lists[1]),
+  );
+  page.poll(async () => {
+    const { running, queue, ...rest } = await get("v1/cluster");
+    state.show(rest);
+    lists[0].show(running);
+    lists[1].show(queue);
+  });
+}

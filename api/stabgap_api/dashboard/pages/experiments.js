@@ -1,0 +1,163 @@
+import { get, request } from "../api.js";
+import { figure } from "../figure.js";
+import { controls, pager, progressOf, report, runTable, specCard, tally } from "../parts.js";
+import {
+  action,
+  card,
+  choice,
+  count,
+  el,
+  empty,
+  isActive,
+  link,
+  region,
+  status,
+  table,
+  when,
+} from "../ui.js";
+
+const tags = (experiment) => experiment.tags.map((tag) => el("span.tag", tag));
+
+export function list(page) {
+  const chosen = new Set();
+  const search = el("input", {
+    type: "search",
+    placeholder: "Search names and tags",
+    ariaLabel: "Search",
+    maxLength: 200,
+  });
+  const compare = el(
+    "button",
+    { disabled: true, onclick: () => (location.hash = `#/compare/${[...chosen].join(",")}`) },
+    "Compare",
+  );
+  const pages = pager(page, "v1/experiments", () => ({ limit: 25, search: search.value }));
+  search.oninput = pages.rewind;
+
+  function tick({ id, name }) {
+    const onchange = () => {
+      chosen.delete(id) || chosen.add(id);
+      compare.disabled = chosen.size < 2;
+    };
+    return el("input", {
+      type: "checkbox",
+      checked: chosen.has(id),
+      ariaLabel: `Choose ${name}`,
+      onchange,
+    });
+  }
+  const body = region(".scroll.whole", (items, searching) => {
+    if (!items.length && searching)
+      return empty("No match", "No experiment has that in its name or tags.");
+    if (!items.length) {
+      const text =
+        "Every run scores the same weights with the head and a nearest-mean classifier, so you see how much forgetting is the head's. The demo takes seconds.";
+      return empty(
+        "No experiments yet",
+        text,
+        el("a.button.primary", { href: "#/new" }, "Run the demo"),
+      );
+    }
+    const rows = items.map((own) => [
+      tick(own),
+      el("span.soft", own.id),
+      [link(`#/experiments/${own.id}`, el("b", own.name)), tags(own)],
+      status(own.status),
+      progressOf(own),
+      el("span.soft", tally(own.counts)),
+      el("span.soft", when(own.created_at)),
+    ]);
+    return table(["", "Id", "Name", "Status", "Progress", "Runs", "Created"], rows, (n) => n === 6);
+  });
+  page.show(
+    "Experiments",
+    el(".row", el("h1.grow", "Experiments"), search, compare),
+    card(null, body, pages),
+  );
+  page.poll(async () => body.show(await pages.load(), Boolean(search.value)));
+}
+
+export function one(page, id) {
+  const path = `v1/experiments/${id}`;
+  const remove = async () => {
+    if (!confirm("Delete this experiment, with its rows and files?")) return;
+    await request(path, { method: "DELETE" });
+    location.hash = "#/";
+  };
+  const head = region(".row", (own, can) => [
+    el("h1", own.name),
+    status(own.status),
+    el("span.grow", tags(own)),
+    controls(page, path, can),
+    action("Delete", remove),
+  ]);
+  const state = region(".stack", (own) => [
+    el("p.soft", `Experiment ${own.id} · ${when(own.created_at)} · ${tally(own.counts)}`),
+    isActive(own) && progressOf(own),
+  ]);
+  const names = ["queued", "running", "succeeded", "failed", "cancelled"];
+  const filter = choice(
+    "Status",
+    new Map([["", "Any status"], ...names.map((name) => [name, name])]),
+  );
+  const pages = pager(page, "v1/runs", () => ({
+    experiment_id: id,
+    limit: 25,
+    status: filter.value,
+  }));
+  filter.onchange = pages.rewind;
+  const runs = region(".scroll.whole", (items) =>
+    items.length ? runTable(items) : el("p.soft", "No run has this status."),
+  );
+  const spec = region("div", (posted) => specCard("Spec as posted", posted));
+  const results = report(page, [id]);
+  const curves = figure(page, { experiment: id }, "accuracy");
+  const runsCard = card(null, el(".row", el("h2.grow", "Runs"), filter), runs, pages);
+  page.show(`Experiment ${id}`, head, state, results, curves, runsCard, spec);
+
+  let seen;
+  page.poll(async () => {
+    const own = await get(path, { with_runs: false });
+    const { counts } = own;
+    head.show(
+      { name: own.name, status: own.status, tags: own.tags },
+      { active: isActive(own), stopped: counts.failed + counts.cancelled > 0 },
+    );
+    state.show(own);
+    spec.show(own.spec);
+    runs.show(await pages.load());
+    const changed = seen !== (seen = JSON.stringify(counts));
+    await Promise.all([
+      changed && results.refresh(),
+      (changed || counts.running) && curves.refresh(),
+    ]);
+  });
+}
+
+export function compare(page, listed) {
+  const ids = listed.split(",");
+  const names = region("p.soft", (found) =>
+    found.map((own, n) => [
+      n ? el("span", " · ") : null,
+      link(`#/experiments/${own.id}`, own.name),
+    ]),
+  );
+  const results = report(page, ids);
+  const figures = ["accuracy", "average"].map((kind) => figure(page, { experiment: ids }, kind));
+  page.show(
+    "Comparison",
+    el("h1", `Comparing ${count(ids.length, "experiment")}`),
+    names,
+    results,
+    ...figures,
+  );
+  let seen;
+  page.poll(async () => {
+    const found = await Promise.all(
+      ids.map((id) => get(`v1/experiments/${id}`, { with_runs: false })),
+    );
+    names.show(found.map(({ id, name }) => ({ id, name })));
+    if (seen !== (seen = JSON.stringify(found)))
+      await Promise.all([results, ...figures].map((part) => part.refresh()));
+  });
+}

@@ -1,0 +1,104 @@
+import { download, post } from "../api.js";
+import { action, card, choice, count, el, table } from "../ui.js";
+
+const DRAFT = "stabgap-query";
+const SHOWN = 500;
+const EXAMPLES = {
+  "Mean results":
+    "SELECT experiment, variant, classifier, n, acc_mean, acc_std, sg_mean, ltb_mean\nFROM summary\nORDER BY experiment_id DESC, variant, classifier",
+  "The head's share of the gap":
+    "SELECT run_id, task, head_sg, nmc_sg, nmc_oracle_sg, head_share\nFROM head_vs_nmc\nWHERE cadence = 'epoch' AND task_end AND task > 1\nORDER BY run_id DESC, task",
+  "Where the time went":
+    "SELECT run_id, sum(train_seconds) AS training, sum(eval_seconds) AS evaluation\nFROM stages\nGROUP BY run_id\nORDER BY run_id DESC",
+  "Why runs failed":
+    "SELECT id, experiment_id, variant, seed, reason\nFROM runs\nWHERE status = 'failed'",
+};
+const TABLES =
+  "results summary head_vs_nmc experiments runs run_params run_classes attempts metrics task_metrics confusion losses stages probes cka tsne";
+
+export function sql(page) {
+  const editor = el("textarea", {
+    rows: 7,
+    spellcheck: false,
+    ariaLabel: "Query",
+    value: sessionStorage.getItem(DRAFT) ?? EXAMPLES["Mean results"],
+  });
+  const answer = card(null);
+  answer.hidden = true;
+  const run = action(
+    "Run query",
+    async () => {
+      sessionStorage.setItem(DRAFT, editor.value);
+      try {
+        answer.replaceChildren(
+          ...shown(await post("v1/sql", { query: editor.value }), editor.value),
+        );
+      } catch (error) {
+        answer.replaceChildren(el("pre.error", error.message));
+      }
+      answer.hidden = false;
+    },
+    ".primary",
+  );
+  const ask = (query) => {
+    editor.value = query;
+    run.click();
+  };
+  editor.onkeydown = (event) => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) run.click();
+  };
+  const examples = choice(
+    "Examples",
+    new Map([["", "Examples…"], ...Object.keys(EXAMPLES).map((name) => [name, name])]),
+    () => examples.value && ask(EXAMPLES[examples.value]),
+  );
+  const tables = choice(
+    "Tables",
+    new Map([["", "Tables…"], ...TABLES.split(" ").map((name) => [name, name])]),
+    () => tables.value && ask(`SELECT * FROM ${tables.value} LIMIT 100`),
+  );
+  page.show(
+    "SQL",
+    el("h1", "SQL"),
+    card(
+      null,
+      editor,
+      el(".row", run, el("span.soft.grow", "Read-only. Ctrl+Enter runs it."), tables, examples),
+    ),
+    answer,
+  );
+}
+
+function shown({ columns, rows, truncated }, query) {
+  const text = (value) =>
+    value == null
+      ? el("span.soft", "NULL")
+      : typeof value === "number" && !Number.isInteger(value)
+        ? +value.toPrecision(5)
+        : String(value).slice(0, 300);
+  const numeric = columns.map((_, n) => rows.some((row) => typeof row[n] === "number"));
+  const summary =
+    count(rows.length, "row") + (rows.length > SHOWN ? `, the first ${SHOWN} shown` : "");
+  const save = () =>
+    download("query.csv", "v1/sql", {
+      method: "POST",
+      body: JSON.stringify({ query }),
+      query: { format: "csv" },
+    });
+  return [
+    el(
+      ".row",
+      el("h2", summary),
+      el("span.warning.grow", truncated && "Cut at the service's row or size cap."),
+      action("CSV", save, ".quiet"),
+    ),
+    el(
+      ".scroll",
+      table(
+        columns,
+        rows.slice(0, SHOWN).map((row) => row.map(text)),
+        (n) => numeric[n],
+      ),
+    ),
+  ];
+}

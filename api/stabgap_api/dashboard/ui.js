@@ -1,0 +1,90 @@
+// Elements are built from text nodes, never from HTML strings, so users' text stays text.
+export function el(tag, ...parts) {
+  const [name, ...classes] = tag.split(".");
+  const node = document.createElement(name || "div");
+  if (classes.length) node.classList.add(...classes);
+  for (const part of parts.flat(Infinity)) {
+    if (part == null || part === false) continue;
+    if (part.constructor === Object) Object.assign(node, part);
+    else node.append(part);
+  }
+  return node;
+}
+
+export const link = (href, ...parts) => el("a", { href }, ...parts);
+export const card = (title, ...parts) =>
+  el("section.card.stack", title && el("h2", title), ...parts);
+export const status = (name) => el(`span.status.${name}`, name);
+export const empty = (title, text, ...more) =>
+  el(".empty", el("h2", title), el("p", text), ...more);
+export const percent = (value) => (value == null ? "–" : (100 * value).toFixed(1));
+export const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+export const isActive = (item) => item.status === "queued" || item.status === "running";
+export const when = (time) =>
+  new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
+export function duration(seconds) {
+  if (seconds < 90) return `${Math.round(seconds)} s`;
+  return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}
+
+/** `figures` says which columns are numbers, set to the right. */
+export function table(header, rows, figures = () => false) {
+  const cell = (tag) => (value, n) => el(figures(n) ? `${tag}.number` : tag, value);
+  const body = rows.map((row) => el("tr", row.map(cell("td"))));
+  return el("table", el("thead", el("tr", header.map(cell("th")))), el("tbody", body));
+}
+
+export function bar(shares) {
+  const parts = Object.entries(shares).map(([name, share]) => {
+    const part = el(`span.${name}`);
+    part.style.width = `${100 * share}%`;
+    return part;
+  });
+  return el(".bar", parts);
+}
+
+export function choice(label, options, onchange) {
+  const items = [...(options instanceof Map ? options : Object.entries(options))].map(
+    ([value, text]) => el("option", { value }, text),
+  );
+  return el("select", { ariaLabel: label, onchange }, items);
+}
+
+export function notify(message) {
+  const notice = document.getElementById("notice");
+  notice.textContent = message ?? "";
+  notice.hidden = !message;
+}
+
+/** A button that is disabled while its work runs, and reports a failure. */
+export function action(label, work, kind = "") {
+  const button = el(`button${kind}`, label);
+  button.onclick = async () => {
+    button.disabled = true;
+    notify(null);
+    try {
+      await work();
+    } catch (error) {
+      notify(error.message);
+    }
+    button.disabled = false;
+  };
+  return button;
+}
+
+/** A region that is rebuilt only when its data changes, so that focus and selections survive. */
+export function region(tag, render) {
+  const node = el(tag);
+  let shown;
+  node.show = (...data) => {
+    const key = JSON.stringify(data);
+    if (key === shown) return;
+    shown = key;
+    const parts = [render(...data)].flat(Infinity).filter(Boolean);
+    node.replaceChildren(...parts);
+    node.hidden = !parts.length;
+  };
+  node.hidden = true;
+  return node;
+}
