@@ -27,7 +27,11 @@ class DivergedError(StabgapError):
     """Training produced a value that is not finite."""
 
     def __init__(self, what: str, task: int, step: int) -> None:
-        super().__init__(
+        super().__init__(what, task, step)  # as `args`, so that it survives pickling
+
+    def __str__(self) -> str:
+        what, task, step = self.args
+        return (
             f"diverged in task {task} at step {step}: {what} is not finite; "
             "lower training.lr or set training.clip_norm."
         )

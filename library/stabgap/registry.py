@@ -45,15 +45,22 @@ C = TypeVar("C", bound=type[Component])
 def register(name: str) -> Callable[[C], C]:
     """Class decorator that makes a `Method`, `Dataset` or `Backbone` available to specs."""
 
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*/?", name):
+        raise StabgapError(
+            f"{name!r} cannot be registered; give a name of letters, digits, _ and -, "
+            'as in @register("my_method").'
+        )
+
     def add(component: C) -> C:
-        known = _entries[component.kind]
+        _check_shape(component)
+        known, file = _entries[component.kind], _plugin_file(component)
         taken = known.get(_loose(name))
-        if taken and taken.component.__module__ != component.__module__:
+        # The same class may come again: from a notebook's cell, or a file loaded under two names.
+        if taken and _origin(taken.component) != _origin(component):
             raise StabgapError(
-                f"the {component.kind} name {name!r} is taken by {taken.component.__module__}; "
-                "register it under another name."
+                f"the {component.kind} name {name!r} is taken by {taken.component.__module__}."
+                f"{taken.component.__name__}; register it under another name."
             )
-        file = _plugin_file(component)
         known[_loose(name)] = Entry(name, component, file, _digest(file) if file else None)
         return component
 
@@ -71,6 +78,22 @@ def find(kind: str, name: str) -> Entry:
 
 def entries(kind: str) -> list[Entry]:
     return sorted(_entries[kind].values(), key=lambda entry: entry.name)
+
+
+def _check_shape(component: Any) -> None:
+    config: Any = getattr(component, "Config", object)
+    bases = [base for base in getattr(component, "__mro__", ()) if "kind" in vars(base)]
+    if not bases or not issubclass(component, Component):
+        raise StabgapError(f"{component!r} must subclass stabgap.Method, Dataset or Backbone.")
+    if not issubclass(config, bases[-1].Config):
+        raise StabgapError(
+            f"{config.__qualname__} must subclass {bases[-1].__name__}.Config; add that base."
+        )
+
+
+def _origin(component: type) -> tuple[Path | str, str]:
+    file = _plugin_file(component)
+    return file.resolve() if file else component.__module__, component.__qualname__
 
 
 def _loose(name: str) -> str:

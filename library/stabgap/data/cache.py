@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -21,8 +22,12 @@ Frame = int | tuple[int, int]
 Problems = dict[int, str]
 """Why each unreadable file, by position, could not be read."""
 
+CACHE_BYTES = 20 << 30
+"""Beyond this, the entries that were used longest ago are deleted."""
+
 _FORMAT = 1  # Raise when decoding changes, to leave old entries behind.
 _CHUNK = 128
+_ENTRY = "[0-9a-f]{20}-[0-9a-f]{20}"
 
 
 def cache_folder() -> Path:
@@ -56,13 +61,17 @@ def decode_files(split: Split, frame: Frame | None, threads: int) -> tuple[Pixel
         with one_at_a_time(folder / f"{name}.lock"):
             with suppress(OSError, ValueError, EOFError):
                 problems = {int(i): why for i, why in json.loads(report.read_text()).items()}
-                return np.load(pixels, mmap_mode="c") if frame else None, problems
+                # A failure may have been the disk's or the network's, and not the file's.
+                if all(_problem(split, i) for i in problems):
+                    report.touch()
+                    return np.load(pixels, mmap_mode="c") if frame else None, problems
             decoded = _decode(split, frame, threads)
             for stale in folder.glob(f"{name}-*"):
                 stale.unlink()
             if decoded[0] is not None:
                 np.save(pixels, decoded[0])
             report.write_text(json.dumps(decoded[1]))  # last: it marks the entry as whole
+            _trim(folder)
     except OSError:  # A read-only or full cache costs time, not the run.
         pass
     return decoded or _decode(split, frame, threads)
@@ -71,16 +80,36 @@ def decode_files(split: Split, frame: Frame | None, threads: int) -> tuple[Pixel
 def fingerprint(split: Split, frame: Frame | None) -> tuple[str, str]:
     """Which selection of files this is, and the state that they are in."""
     files = split.images
-    name = hashlib.sha256(ascii((_FORMAT, frame, files[0], len(files))).encode())
+    name = hashlib.sha256(ascii((_FORMAT, frame)).encode())
     name.update(b"" if split.boxes is None else split.boxes.tobytes())
     state = hashlib.sha256()
     for file in files:
-        state.update(os.fsencode(file))
+        name.update(os.fsencode(file) + b"\0")
         with suppress(OSError):
             stat = os.stat(file)  # noqa: PTH116 (a Path for each of a million files is slow)
-            state.update(b"%d %d %d" % (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+            state.update(b"%d %d %d," % (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         pulse.beat()
     return name.hexdigest()[:20], state.hexdigest()[:20]
+
+
+def _trim(folder: Path) -> None:
+    total = 0
+    reports = sorted(folder.glob("*-*.json"), key=lambda file: -file.stat().st_mtime_ns)
+    # Only our own names: the folder is the user's choice and may hold other things.
+    for n, report in enumerate(r for r in reports if re.fullmatch(_ENTRY, r.stem)):
+        pixels = report.with_suffix(".npy")
+        total += pixels.stat().st_size if pixels.exists() else 0
+        if n and total > CACHE_BYTES and pixels.exists():
+            report.unlink(missing_ok=True)
+            pixels.unlink(missing_ok=True)
+
+
+def _problem(split: Split, index: int) -> str | None:
+    try:
+        open_image(split.images[index], split.box(index), rough=True)
+    except DataError as error:
+        return str(error)
+    return None
 
 
 def _decode(split: Split, frame: Frame | None, threads: int) -> tuple[Pixels | None, Problems]:
@@ -92,7 +121,7 @@ def _decode(split: Split, frame: Frame | None, threads: int) -> tuple[Pixels | N
     def read(start: int) -> None:
         for i in range(start, min(start + _CHUNK, count)):
             try:
-                image = open_image(split.images[i], None if split.boxes is None else split.boxes[i])
+                image = open_image(split.images[i], split.box(i), rough=frame is None)
             except DataError as error:
                 problems[i] = str(error)
                 continue

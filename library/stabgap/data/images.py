@@ -129,8 +129,7 @@ class StreamedImages(Images):
         return self._finish(pixels, draws)
 
     def _read(self, index: int, draws: np.ndarray | None) -> Pixels:
-        boxes = self._split.boxes
-        image = open_image(self._split.images[index], None if boxes is None else boxes[index])
+        image = open_image(self._split.images[index], self._split.box(index))
         if draws is None:
             pixels = fit(image, self._frame)
         else:

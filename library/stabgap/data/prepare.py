@@ -34,6 +34,8 @@ class RunData:
     notes: list[str]
     unreadable: list[str]
     from_files: bool
+    available_classes: int = 0
+    """In the data set, whether or not the scenario uses them."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -58,6 +60,7 @@ def prepare(spec: RunSpec, root: Path, device: torch.device, *, lenient: bool = 
     config = spec.data
     dataset: Dataset = registry.find("dataset", config.name).component(config)
     source = dataset.load(locate(config.path or config.name, root))
+    source.check(config.name)
     sizes = task_sizes(spec, len(source.classes))
     order = class_order(spec, source.classes)
     names = [source.classes[number] for number in order]
@@ -78,7 +81,10 @@ def prepare(spec: RunSpec, root: Path, device: torch.device, *, lenient: bool = 
     for role, loaded in zip(("training", spec.evaluation.split), images, strict=True):
         counts = np.bincount(loaded.labels, minlength=len(names))
         if empty := [name for name, n in zip(names, counts, strict=False) if n == 0]:
-            raise DataError(f"no {role} images are left for the classes {some(empty)}; add some.")
+            cause = f" These are unreadable: {some(unreadable)}." if unreadable else ""
+            raise DataError(
+                f"no {role} images are left for the classes {some(empty)}; add some.{cause}"
+            )
     train, test = images
     if (train.pipeline.size, train.pipeline.channels) != (
         test.pipeline.size,
@@ -88,10 +94,14 @@ def prepare(spec: RunSpec, root: Path, device: torch.device, *, lenient: bool = 
             "training and test images differ in shape; set data.size or store one shape."
         )
     notes = list(source.notes)
+    if dataset.classes not in (None, len(source.classes)):
+        notes.append(
+            f"This copy of {config.name} has {len(source.classes)} classes, not {dataset.classes}."
+        )
     if unreadable and config.skip_unreadable:
         notes.append(f"Skipped {len(unreadable)} unreadable files: {some(unreadable)}.")
     from_files = not isinstance(source.train.images, np.ndarray)
-    return RunData(names, sizes, train, test, notes, unreadable, from_files)
+    return RunData(names, sizes, train, test, notes, unreadable, from_files, len(source.classes))
 
 
 def frame_of(config: DataConfig, dataset: type[Dataset] | Dataset) -> Frame:
@@ -146,7 +156,7 @@ def _images(
     pixels: Pixels | None
     problems: dict[int, str] = {}
     if isinstance(split.images, np.ndarray):
-        pixels = split.images
+        pixels = np.require(split.images, requirements="CW")
         if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] not in (1, 3):
             raise DataError(f"{config.name} must give uint8 images shaped (N, H, W, 1 or 3).")
     else:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from stabgap.errors import DataError
 from stabgap.registry import Component
 from stabgap.spec.sections import DataConfig
 
@@ -24,6 +25,12 @@ class Split:
     labels: Indices
     boxes: NDArray[np.int64] | None = None
     """Left, top, right and bottom of the part of each file to keep."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "labels", np.asarray(self.labels))
+
+    def box(self, index: int) -> list[int] | None:
+        return None if self.boxes is None else list(self.boxes[index])
 
     def take(self, chosen: Indices) -> "Split":
         if len(chosen) == len(self.labels):
@@ -46,6 +53,23 @@ class Source:
     validation: Split | None = None
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the files were read."""
+
+    def check(self, name: str) -> None:
+        """Refuse what would mislabel images without any other sign."""
+        if len(set(self.classes)) < len(self.classes):
+            raise DataError(f"{name} repeats a class name; give each class its own.")
+        splits = {"train": self.train, "test": self.test, "validation": self.validation}
+        for role, split in splits.items():
+            if split is None:
+                continue
+            labels, count = split.labels, len(split.images)
+            if not count:
+                raise DataError(f"{name} has no {role} images; check data.path.")
+            if labels.shape != (count,):
+                raise DataError(f"{name} has {count} {role} images but {labels.size} labels.")
+            last = len(self.classes) - 1
+            if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() > last:
+                raise DataError(f"{name}'s {role} labels must be whole numbers, 0 to {last}.")
 
 
 class Dataset(Component):

@@ -23,14 +23,14 @@ SECTION_OF = {"dataset": "data", "backbone": "model", "method": "method"}
 
 
 def load_plugins(names: Iterable[str] = ()) -> list[str]:
-    """Import these, STABGAP_PLUGINS and the entry points, each once. Returns what failed, and why."""
+    """Import these, STABGAP_PLUGINS and the entry points, once each. Returns the failures."""
     listed = [name.strip() for name in os.environ.get("STABGAP_PLUGINS", "").split(",")]
     failures = []
     for name in dict.fromkeys([*_entry_points(), *listed, *names]):
         try:
             if name:
                 _import(name)
-        except Exception as error:  # a plug-in can raise anything
+        except (Exception, SystemExit) as error:  # a plug-in can raise anything
             failures.append(f"the plug-in {name} failed to load: {type(error).__name__}: {error}")
     return failures
 

@@ -14,7 +14,8 @@ from stabgap.spec.sections import SECTIONS, RunSpec
 from stabgap.spec.split import task_sizes
 
 _MEMORY_SIZES = ("memory.total", "memory.per_class")
-_YES_OR_NO = {"true": True, "yes": True, "false": False, "no": False, "none": False, "": False}
+_YES_OR_NO = dict.fromkeys(("true", "yes", "on", "1"), True)
+_YES_OR_NO |= dict.fromkeys(("false", "no", "off", "0", "none", ""), False)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def resolve_one(document: Document) -> RunSpec:
 
 
 def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
-    """Also called by the worker, once it knows the tasks of a data set that the service cannot see."""
+    """The worker calls this again, once it knows the tasks of data that only it can see."""
     name, method = spec.method.name, registry.find("method", spec.method.name).component
     backbone = registry.find("backbone", spec.model.backbone).component
     if method.needs_memory and spec.memory.empty:
@@ -79,19 +80,23 @@ def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
 def _resolve(stated: Settings) -> RunSpec:
     settings = dict(stated)
     if "data.name" not in settings:
-        if not isinstance(path := settings.get("data.path"), str):
+        if not (path := settings.get("data.path")):
             raise SpecError("data", "name a data set, as in `data: digits`, or give data.path.")
-        settings["data.name"] = "npz" if path.lower().endswith(".npz") else "image_folder"
+        settings["data.name"] = "npz" if str(path).lower().endswith(".npz") else "image_folder"
     settings.setdefault("method.name", "finetune")
     # Any other text names weights, and the defaults below already depend on which it is.
-    if (word := str(settings.get("model.pretrained")).lower()) in _YES_OR_NO:
+    if (word := str(settings.get("model.pretrained", "unstated")).lower()) in _YES_OR_NO:
         settings["model.pretrained"] = _YES_OR_NO[word]
+    if settings.get("training.milestones"):  # any other schedule would ignore them
+        settings.setdefault("training.schedule", "step")
     dataset, method = _find("dataset", settings), _find("method", settings)
     _fill(settings, method.defaults_for(settings))
-    # Pretrained weights set the input before the data set does, but it names the default backbone.
-    usual = "resnet18" if settings.get("model.pretrained") else None
-    usual = usual or dataset.defaults_for(settings).get("model.backbone", "resnet18")
-    settings.setdefault("model.backbone", usual)
+    if settings.get("model.pretrained"):  # a data set's tiny default has no such weights
+        settings.setdefault("model.backbone", "resnet18")
+    # The data set may choose the model, but pretrained weights set the input before it does.
+    usual = dataset.defaults_for(settings)
+    _fill(settings, {key: value for key, value in usual.items() if key.startswith("model.")})
+    settings.setdefault("model.backbone", "resnet18")
     backbone = _find("backbone", settings)
     _fill(settings, backbone.defaults_for(settings))
     _fill(settings, dataset.defaults_for(settings))

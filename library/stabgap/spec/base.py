@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from pydantic import (
@@ -29,20 +30,27 @@ class Section(BaseModel):
         try:
             result = handler(value)
         except ValidationError as error:
-            try:
-                result = handler(_respelt(value, error))
-            except ValidationError:
+            for spelling in _spellings(value):
+                with suppress(ValidationError):
+                    result = handler(spelling)
+                    break
+            else:
                 raise error from None
-        if isinstance(value, bool) and not isinstance(result, bool):
+        if _holds_bool(value) and not _holds_bool(result):
             raise ValueError("should be a number, not true or false")
         return result
 
 
-def _respelt(value: Any, error: ValidationError) -> Any:
-    """`Crop-Flip` for `crop_flip`, and one value for a list of one."""
+def _spellings(value: Any) -> list[Any]:
+    """`crop_flip` for `Crop-Flip`, and a list of one for one value."""
     if isinstance(value, list):
-        return [_word(item) for item in value]
-    return [_word(value)] if error.errors()[0]["type"] == "list_type" else _word(value)
+        return [[_word(item) for item in value]]
+    return [[]] if value is None else [_word(value), [value], [_word(value)]]
+
+
+def _holds_bool(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, bool) for item in items)
 
 
 def _word(value: Any) -> Any:
@@ -55,6 +63,9 @@ S = TypeVar("S", bound=Section)
 
 def build(model: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     """Validate one flat section, naming each bad field by its dotted key."""
+    # Keys arrive in lower case, and a plug-in may call an option `T`. The first spelling wins.
+    spelt = {name.lower(): name for name in model.model_fields}
+    values = {spelt.get(key, key): value for key, value in reversed(list(values.items()))}
     try:
         return model.model_validate(values)
     except ValidationError as invalid:

@@ -81,16 +81,37 @@ def expand(document: Document) -> tuple[list[Variant], list[int]]:
 
 
 def with_overrides(document: Document, assignments: Iterable[str]) -> Document:
-    """Apply `key=value` words from the command line to a document."""
+    """Apply `key=value` words from the command line. They win over variants and sweeps too."""
     for assignment in assignments:
-        key, equals, text = assignment.partition("=")
+        typed, equals, text = assignment.partition("=")
         if not equals:
             raise SpecError("--set", f"{assignment!r} has no value; write key=value.")
-        change, top = _keys({key: parse_value(text)}, "--set"), _keys(document, "")
-        crossing = {k: top.pop(k) for k in ("variants", "sweep") if k in top}
-        crossing |= {k: change.pop(k) for k in ("variants", "sweep") if k in change}
-        document = nest(_override(_override({}, top), change)) | crossing
+        ((key, value),) = _keys({typed: parse_value(text)}, "--set").items()
+        top = _keys(document, "")
+        if key in ("variants", "sweep"):
+            document = top | {key: value}
+            continue
+        named, grid = _mapping(top.pop("variants", None), "variants"), top.pop("sweep", None)
+        document = nest(_override(_override({}, top), {key: value}))
+        if named:
+            document["variants"] = {
+                name: _yielding(body, f"variants.{name}", key, value)
+                for name, body in named.items()
+            }
+        if grid:
+            document["sweep"] = _yielding(grid, "sweep", key, [value])
     return document
+
+
+def _yielding(overrides: Any, field: str, key: str, value: Any) -> dict[str, Any]:
+    """A variant or grid, changed so that it no longer undoes the setting of `key`."""
+    stated = _keys(_mapping(overrides, field), field)
+    kept = {k: v for k, v in stated.items() if k != key and not k.startswith(f"{key}.")}
+    if key.partition(".")[0] in kept:  # it replaces the key's whole section
+        kept[key] = value
+    if "sweep" in kept:
+        kept["sweep"] = _yielding(kept["sweep"], f"{field}.sweep", key, [value])
+    return kept
 
 
 def nest(settings: Settings) -> Document:

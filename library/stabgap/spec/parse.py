@@ -22,29 +22,34 @@ SpecLike = Mapping[str, Any] | str | bytes | Path
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2 scalars: `1e-3` is a number, `010` is ten, and `no` or a date stays text."""
+    """YAML 1.2 scalars: `1e-3` is a number, while `no` and a date stay text.
+
+    So do `007` and `2024_01`, which may be names; a numeric field still reads them as numbers.
+    """
 
     yaml_implicit_resolvers = {}  # noqa: RUF012
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _refuse_repeats(
-            (key.value, f" on line {key.start_mark.line + 1}")
-            for key, _ in node.value
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<"
-        )
-        return super().construct_mapping(node, deep)
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        # Checked as written, since merging rewrites the pairs.
+        node = super().compose_mapping_node(anchor)
+        keys = [(key.value, f" on line {key.start_mark.line + 1}") for key, _ in node.value]
+        for key, where in keys:
+            if not isinstance(key, str):
+                raise SpecError("", f"a key{where} is a list or mapping; use a plain word.")
+        _refuse_repeats(pair for pair in keys if pair[0] != "<<")
+        return node
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
         # Merges of merges would otherwise multiply the pairs at every level.
-        node.value = list({str(key.value): (key, value) for key, value in node.value}.values())
+        node.value = list({key.value: (key, value) for key, value in node.value}.values())
 
 
 for _tag, _pattern in {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?[0-9][0-9_]*",
-    "float": r"[-+]?(\.[0-9]+|[0-9]+\.?[0-9]*)([eE][-+]?[0-9]+)?|[-+]?\.(?i:inf)|\.(?i:nan)",
+    "int": r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)",
+    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*|(?=[eE])))([eE][-+]?[0-9]+)?|[-+]?\.(?i:inf|nan)",
     "merge": "<<",
 }.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None)  # type: ignore[no-untyped-call]

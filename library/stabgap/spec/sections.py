@@ -1,8 +1,9 @@
 """Every field of a resolved run. The descriptions are the reference in docs/spec.md."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, field_validator, model_validator
+from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from stabgap.spec.base import Section
 
@@ -18,7 +19,13 @@ Analysis = Literal["probe", "cka", "tsne"]
 Corruption = Literal["none", "gaussian_noise", "contrast", "pixelate", "impulse_noise", "blur"]
 Schedule = Literal["constant", "linear", "step", "cosine", "polynomial", "restarts"]
 
-WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".bin")
+WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".pth.tar", ".ckpt", ".bin")
+
+
+def _each_once(items: list[Any]) -> list[Any]:
+    if len(set(items)) < len(items):
+        raise ValueError("list each one once")
+    return items
 
 
 class DataConfig(Section):
@@ -33,7 +40,7 @@ class DataConfig(Section):
     augment: Literal["none", "crop_flip", "resized_crop"] = Field(
         "none", description="Training augmentation. Both crops also flip."
     )
-    size: Side | None = Field(None, description="The network's input side; null is as stored.")
+    size: Side | None = Field(None, description="The network's input side; null: arrays as stored.")
     pad: int = Field(0, ge=0, le=4096, description="Zero padding before a training crop.")
     resize: Side | tuple[Side, Side] | None = Field(
         None, description="Shorter side, or [height, width], before the centre crop to `size`."
@@ -44,7 +51,7 @@ class DataConfig(Section):
     severity: int = Field(3, ge=1, le=5, description="Of the corruptions, 1 to 5.")
     skip_unreadable: bool = Field(False, description="Count and skip bad files instead of failing.")
     loading: Literal["auto", "hold", "stream"] = Field(
-        "auto", description="Decode files once or at every use. The rows are the same."
+        "auto", description="Decode image files once, or at every use."
     )
 
     @field_validator("mean", "std")
@@ -64,7 +71,7 @@ class DataConfig(Section):
 
 
 class Scenario(Section):
-    tasks: Count | None = Field(None, description="Null: 5, or fewer to keep two classes a task.")
+    tasks: Count | None = Field(None, description="Null: 5, or half the classes if that is fewer.")
     sizes: list[Count] | None = Field(None, min_length=1, description="Classes in each task.")
     first_task_classes: Count | None = Field(None, description="A larger first of the `tasks`.")
     classes: Count | None = Field(None, description="Use only the first N classes of the order.")
@@ -92,6 +99,18 @@ class ModelConfig(Section):
         None, description="Fixed scale of a cosine or LSC head; null learns it, from 1."
     )
     proxies: int = Field(10, ge=1, le=1000, description="Per class, in an LSC head.")
+
+    @field_validator("pretrained")
+    @classmethod
+    def _names_weights(cls, source: bool | str) -> bool | str:
+        if isinstance(source, bool) or source.lower().endswith(WEIGHT_FILES):
+            return source
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+            raise ValueError(
+                "give true, a hub model such as timm/resnet18.a1_in1k, "
+                f"or a file that ends in one of {' '.join(WEIGHT_FILES)}"
+            )
+        return source
 
     @property
     def weights_file(self) -> str | None:
@@ -154,11 +173,14 @@ class Training(Section):
     clip_value: Positive | None = Field(None, description="Largest gradient element.")
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="Auto: bf16 on a GPU.")
     deterministic: bool = Field(False, description="Only deterministic GPU kernels; slower.")
+    compile: bool = Field(
+        False, description="Compile the backbone's training pass; CUDA graphs on a GPU."
+    )
     checkpoint_seconds: float = Field(60, ge=0, description="Least time between checkpoints.")
 
 
 class Evaluation(Section):
-    classifiers: list[Classifier] = Field(
+    classifiers: Annotated[list[Classifier], AfterValidator(_each_once)] = Field(
         ["head", "nmc", "nmc_oracle"], min_length=1, description="All score the same weights."
     )
     split: Literal["test", "validation"] = Field("test", description="The images scored.")
@@ -210,7 +232,9 @@ class RunSpec(Section):
     memory: MemoryConfig
     training: Training
     evaluation: Evaluation
-    analysis: list[Analysis] = Field([], description="Run after training, on each stage.")
+    analysis: Annotated[list[Analysis], AfterValidator(_each_once)] = Field(
+        [], description="Run after training, on each stage."
+    )
     analysis_options: AnalysisOptions
     keep_weights: Literal["all", "last", "none"] = Field("all", description="Of each task's end.")
     seeds: list[Seed] = Field([0], description="One run for each, in every variant.")

@@ -1,5 +1,6 @@
 """Which classes fall in which task. Runs at submission when the class count is known."""
 
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -89,12 +90,17 @@ def _split(scenario: Scenario, classes: int) -> list[int]:
 
 def _number(item: int | str, names: Sequence[str]) -> int:
     if isinstance(item, int):
+        if str(item) in names and names.index(str(item)) != item:
+            raise SpecError(
+                "scenario.class_order",
+                f"{item} could be a position or the class named {item}; "
+                f'list names, in quotes, as in "{item}".',
+            )
         return item
-    if item not in names:
-        raise SpecError(
-            "scenario.class_order", f"no class is named {item!r}; {suggest(item, names)}"
-        )
-    return names.index(item)
+    for name in (item, unicodedata.normalize("NFC", item)):
+        if name in names:
+            return names.index(name)
+    raise SpecError("scenario.class_order", f"no class is named {item!r}; {suggest(item, names)}")
 
 
 def _check_numbers(order: Sequence[int | str], available: int) -> None:

@@ -1,20 +1,30 @@
 """What several named sets share: finding or fetching their files, and photograph defaults."""
 
+import shutil
 import socket
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+from torchvision.datasets.utils import extract_archive
+
+from stabgap import pulse
 from stabgap.data.cache import one_at_a_time
 from stabgap.errors import DataError
+from stabgap.spec.sections import Side
 
+_SIDE: TypeAdapter[int] = TypeAdapter(Side)
 IMAGENET_STATISTICS = {"data.mean": [0.485, 0.456, 0.406], "data.std": [0.229, 0.224, 0.225]}
 
 
 def side_of(stated: Mapping[str, Any], default: int) -> int:
     """The stated `data.size`, if it is usable; validation reports it otherwise."""
-    size = stated.get("data.size")
-    return size if isinstance(size, int) and 0 < size <= 4096 else default
+    try:
+        return _SIDE.validate_python(stated.get("data.size"))
+    except ValidationError:
+        return default
 
 
 def photograph_defaults(size: int, *, squash: bool = False) -> dict[str, Any]:
@@ -34,33 +44,54 @@ def holding(path: Path, marker: str, *subfolders: str) -> Path | None:
 
 
 def obtain(
-    path: Path, find: Callable[[], Path | None], download: Callable[[], object] | None, wanted: str
+    path: Path,
+    find: Callable[[], Path | None],
+    wanted: str,
+    *,
+    archive: str | None = None,
+    download: Callable[[Path], object] | None = None,
 ) -> Path:
-    """Find a set's files, downloading them once however many actors ask together."""
-    lock, failure = path / ".download.lock", ""
-    # Where there is a lock, files that seem present may be another actor's half-done download.
-    if not lock.exists() and (found := find()):
-        return found
-    try:
-        if download is not None:
-            with one_at_a_time(lock):
-                if find() is None:
-                    _patiently(download)
-    except (OSError, RuntimeError) as error:
-        failure = f" Downloading failed: {str(error).strip()[:200]}"
+    """Find a set's files, or else unpack or download them, once however many actors ask."""
     if found := find():
         return found
-    raise DataError(f"data.path: put {wanted} in {path}, or set data.path to where it is.{failure}")
+    fetch, verb, failure = download, "Downloading", ""
+    if archive and (packed := path / archive).is_file():
+        fetch, verb = (lambda folder: extract_archive(packed, folder)), "Unpacking"
+    if fetch:
+        try:
+            with one_at_a_time(path / ".download.lock"):
+                if find() is None:
+                    _fetch_whole(fetch, path)
+        except Exception as error:  # the network, the disk, or any archive format's own
+            failure = f" {verb} failed: {' '.join(str(error).split())[:200]}"
+    if found := find():
+        return found
+    raise DataError(
+        f"data.path: put {wanted} in {path}, or set data.path to the folder that has it.{failure}"
+    )
 
 
-def _patiently(download: Callable[[], object]) -> None:
-    """torchvision sets no timeout, so a silent network would hang the run."""
+def _fetch_whole(fetch: Callable[[Path], object], path: Path) -> None:
+    """Fetch beside the target and rename, so that nobody ever finds half a data set."""
+    partial = path / ".partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
     before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(60)
+    socket.setdefaulttimeout(60)  # torchvision sets none, so a silent network would hang the run
     try:
-        download()
+        with ThreadPoolExecutor(1) as pool:
+            work = pool.submit(fetch, partial)
+            while wait([work], timeout=1).not_done:
+                pulse.beat()
+            work.result()
+        for made in list(partial.iterdir()):
+            if (target := path / made.name).is_dir():
+                shutil.copytree(made, target, dirs_exist_ok=True)
+            else:
+                made.replace(target)
     finally:
         socket.setdefaulttimeout(before)
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def table(file: Path, columns: int) -> list[list[str]]:

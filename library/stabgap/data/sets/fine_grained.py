@@ -1,6 +1,7 @@
 """CUB-200-2011 and FGVC-Aircraft, in the layouts that their archives unpack to."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,8 @@ class Cub200(_FineGrained):
         def find() -> Path | None:
             return holding(path, "train_test_split.txt", "CUB_200_2011")
 
-        root = obtain(path, find, None, "the folder CUB_200_2011, from CUB_200_2011.tgz,")
+        archive = "CUB_200_2011.tgz"
+        root = obtain(path, find, f"{archive} or its folder CUB_200_2011", archive=archive)
         files, labels, is_train = (
             dict(table(root / f"{name}.txt", 2))
             for name in ("images", "image_class_labels", "train_test_split")
@@ -79,14 +81,15 @@ class Aircraft(_FineGrained):
     classes = 100
 
     def published(self, path: Path) -> Source:
-        def download() -> None:
-            datasets.FGVCAircraft(path, download=True)
-
+        archive = "fgvc-aircraft-2013b.tar.gz"
         root = obtain(
             path,
             lambda: holding(path, "variants.txt", "data", "fgvc-aircraft-2013b/data"),
-            download if self.config.download else None,
-            "the folder fgvc-aircraft-2013b, from fgvc-aircraft-2013b.tar.gz,",
+            f"{archive} or its folder fgvc-aircraft-2013b",
+            archive=archive,
+            download=partial(datasets.FGVCAircraft, download=True)
+            if self.config.download
+            else None,
         )
         numbers = {name: n for n, (name,) in enumerate(table(root / "variants.txt", 1))}
         boxes = {}

@@ -34,7 +34,7 @@ class ImageNet(Dataset):
             "train/<wnid>/ and val/<wnid>/ folders, unpacked from ILSVRC2012_img_train.tar and "
             "ILSVRC2012_img_val.tar with the validation images sorted by class,"
         )
-        root = obtain(path, lambda: path if len(split_folders(path)) > 1 else None, None, wanted)
+        root = obtain(path, lambda: path if len(split_folders(path)) > 1 else None, wanted)
         splits = split_folders(root)
         # ImageNet's own test images have no labels; the field scores on val.
         scored = splits.get("val") or splits["test"]
@@ -92,7 +92,10 @@ class TinyImageNet(Dataset):
 
         if find() is None and split_folders(path):
             return read_folders(path)
-        root = obtain(path, find, None, "the folder tiny-imagenet-200, from its zip file,")
+        archive = "tiny-imagenet-200.zip"
+        root = obtain(path, find, f"{archive} or its folder tiny-imagenet-200", archive=archive)
+        if not (root / "val" / "images").is_dir():  # a common script sorts them into class folders
+            return read_folders(root, splits={"train": root / "train", "test": root / "val"})
         wnids = sorted(wnid for (wnid,) in table(root / "wnids.txt", 1))
         files = [list(image_files(root / "train" / wnid, Counter())) for wnid in wnids]
         labels = np.repeat(np.arange(len(wnids)), [len(own) for own in files])

@@ -4,6 +4,7 @@ import gzip
 import pickle
 import zlib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -66,8 +67,8 @@ class Mnist(Dataset):
                 return holding(self.debian_folder, f"{files[-1]}*")
             return found
 
-        download = (lambda: self.archive(path, download=True)) if self.config.download else None
-        folder = obtain(path, find, download, ", ".join(f"{name}.gz" for name in files))
+        download = partial(self.archive, download=True) if self.config.download else None
+        folder = obtain(path, find, ", ".join(f"{name}.gz" for name in files), download=download)
         arrays = []
         for name in files:
             file = folder / name if (folder / name).is_file() else folder / f"{name}.gz"
@@ -111,20 +112,13 @@ class Cifar10(Dataset):
         if split_folders(path):
             return read_folders(path)
         archive, meta = self.archive, self.archive.meta
-        packed = path / archive.filename
-
-        def fetch() -> None:
-            if packed.is_file():
-                datasets.utils.extract_archive(packed)
-            else:
-                archive(path, download=True)
-
         folder = obtain(
             path,
             lambda: holding(path, meta["filename"], archive.base_folder),
-            fetch if self.config.download or packed.is_file() else None,
             f"{archive.filename}, its folder {archive.base_folder}, "
             "or train/<class>/ and test/<class>/ folders",
+            archive=archive.filename,
+            download=partial(archive, download=True) if self.config.download else None,
         )
         try:
             names = _read_batch(folder / meta["filename"])[meta["key"]]

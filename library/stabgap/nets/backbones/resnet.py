@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
 from stabgap.nets.backbone import Backbone
-from stabgap.nets.backbones.pretrained import imagenet_input, torchvision_model
+from stabgap.nets.backbones.pretrained import pretrained_input, torchvision_model
 from stabgap.registry import register
 
 
@@ -58,7 +58,7 @@ class _ResNet(Backbone):
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return imagenet_input(stated)
+        return pretrained_input(stated)
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         model = torchvision_model(self.config.backbone, self.config.pretrained)

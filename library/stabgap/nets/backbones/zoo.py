@@ -3,11 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from stabgap.errors import DataError, SpecError, suggest
 from stabgap.nets.backbone import Backbone
-from stabgap.nets.backbones.pretrained import imagenet_input, load_weights, torchvision_model
+from stabgap.nets.backbones.pretrained import (
+    pretrained_input,
+    read_weights,
+    timm_config,
+    torchvision_model,
+)
 from stabgap.registry import register
 
 
@@ -16,12 +22,10 @@ class _Torchvision(Backbone):
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return imagenet_input(stated)
+        return pretrained_input(stated)
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
-        model = torchvision_model(self.config.backbone, self.config.pretrained)
-        model.classifier[-1] = nn.Identity()
-        return [model]
+        return [torchvision_model(self.config.backbone, self.config.pretrained)]
 
 
 @register("vgg11")
@@ -42,8 +46,7 @@ class EfficientNetB4(_Torchvision):
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        usual = imagenet_input(stated)
-        return usual and usual | {"data.size": 380}
+        return pretrained_input(stated, 380)
 
 
 @register("timm/")
@@ -54,39 +57,50 @@ class Timm(Backbone):
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        usual = _timm_config(stated["model.backbone"])
-        if stated.get("model.pretrained") in (None, False) or usual is None:
-            return {}
-        size = usual.input_size[-1]
-        return {"data.size": size, "data.mean": list(usual.mean), "data.std": list(usual.std)}
+        _check_installed(stated["model.backbone"])
+        return pretrained_input(stated)
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         import timm
 
-        name, pretrained = self.config.backbone.removeprefix("timm/"), self.config.pretrained
-        usual = _timm_config(self.config.backbone)
+        backbone, source = self.config.backbone, self.config.pretrained
+        usual = timm_config(backbone)
         options: dict[str, Any] = {"img_size": size} if usual and usual.fixed_input_size else {}
+        if isinstance(source, str):
+            # Through timm's loader, which also rescales position embeddings to our size.
+            weights = {"state_dict": read_weights(source), "custom_load": False}
+            options["pretrained_cfg_overlay"] = weights
+        name = backbone.removeprefix("timm/")
         try:
-            model = timm.create_model(name, pretrained=pretrained is True, num_classes=0, **options)
-        except (OSError, RuntimeError) as error:
-            raise DataError(
-                f"model.backbone: timm cannot make {name}: {str(error)[:300]}"
+            model = timm.create_model(name, pretrained=bool(source), num_classes=0, **options)
+        except Exception as error:  # the hub client's, or any of a thousand models' own
+            field = "model.pretrained" if source else "model.backbone"
+            cause = " ".join(str(error).split())[:300]
+            raise DataError(f"{field}: timm cannot make {name} as stated: {cause}") from None
+        try:
+            with torch.no_grad():
+                model.eval()(torch.zeros(1, channels, *size))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            fix = f"its own is {usual.input_size[-1]}" if usual else "set another"
+            raise SpecError(
+                "data.size", f"{backbone} cannot take {size[0]}×{size[1]} ({error}); {fix}."
             ) from None
-        if isinstance(pretrained, str):
-            load_weights(model, pretrained)
-        return [model]
+        return [model.train()]
 
 
-def _timm_config(backbone: str) -> Any:
-    import timm  # slow to import, and most runs do without
+def _check_installed(backbone: str) -> None:
+    import timm
 
     name = backbone.removeprefix("timm/")
     # A prefix such as hf-hub: would fetch an architecture that is not installed.
     if not timm.is_model(name) or ":" in name:
         raise SpecError(
-            "model.backbone", f"timm has no {name!r}; {suggest(name, timm.list_models())}"
+            "model.backbone", f"timm has no {name!r}; {suggest(name.lower(), timm.list_models())}"
         )
-    try:
-        return timm.models.get_pretrained_cfg(name)
-    except RuntimeError as error:
-        raise SpecError("model.backbone", f"{error} Leave out the part after the dot.") from None
+    architecture, _, tag = name.partition(".")
+    if tag and timm_config(backbone) is None:
+        raise SpecError(
+            "model.backbone",
+            f"timm has no weights {tag!r} for {architecture}; "
+            f"{suggest(name, [architecture, *timm.list_pretrained(f'{architecture}.*')])}",
+        )
