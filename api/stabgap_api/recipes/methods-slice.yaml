@@ -1,16 +1,19 @@
 # Every method on a slice of CIFAR-100 that a laptop can afford; the table in docs/methods.md.
 name: methods-slice
-data: {name: cifar100, size: 16, train_per_class: 200}
-scenario: {classes: 40, first_task_classes: 20, tasks: 5}
+data: {name: cifar100, size: 16, pad: 2, train_per_class: 150, test_per_class: 50}
+scenario: {classes: 25, first_task_classes: 10, tasks: 4}
 model: small
-training: {epochs: 15, batch_size: 64}
-evaluation: {classifiers: [head, nmc], every_epochs: 5}
+memory: {per_class: 10}
+training: {epochs: 9, first_task_epochs: 20, batch_size: 64}
+evaluation: {classifiers: [head, nmc], every_epochs: 3}
 seeds: [0, 1, 2]
 variants:
-  joint: {method: joint}
-  retrain: {method: retrain}
-  naive: {model.head: cosine, model.head_scale: 24}
   finetune: {method: finetune}
+  joint: {method: joint, memory: {}}
+  # These two start again at every stage, so they get more epochs.
+  retrain: {method: retrain, memory: {}, training.epochs: 20}
+  gdumb: {method: gdumb, training: {epochs: 32}, evaluation.every_epochs: 8}
+  naive: {model.head: cosine, model.head_scale: 24}
   lwf: {method: lwf}
   ewc: {method: ewc}
   ssil: {method: ssil}
@@ -21,9 +24,8 @@ variants:
   afc: {method: afc}
   der: {method: der}
   pder: {method: pder}
-  gdumb: {method: gdumb}
   bic: {method: bic}
   wa: {method: wa}
-  exploit: {method: exploit}
-  er: {method: er, memory.total: 800}
-  derpp: {method: derpp, memory.total: 800}
+  exploit: {method: exploit, memory: {}}
+  er: {method: er, memory: {total: 250}}
+  derpp: {method: derpp, memory: {total: 250}}

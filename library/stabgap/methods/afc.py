@@ -19,6 +19,8 @@ from stabgap.registry import register
 class AFC(ProxyMethod):
     """PODNet's head, distilling each channel in proportion to its effect on the loss."""
 
+    first_task = "nca, then importances"
+
     class Config(ProxyMethod.Config):
         strength: float = Field(4.0, ge=0, description="Of the distillation; 10 on ImageNet.")
 

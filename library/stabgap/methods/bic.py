@@ -23,6 +23,8 @@ from stabgap.spec.sections import Count, Share
 class BiC(BlendedDistillation):
     """Bias Correction: distillation, then a gain and offset for the new logits on held-out data."""
 
+    first_task = "cross-entropy, and a correction"
+
     class Config(BlendedDistillation.Config):
         held_out: Share = Field(0.1, description="Of an old class's exemplars; at least one.")
         bias_epochs: Count = Field(10, description="Of the correction.")

@@ -35,7 +35,7 @@ class EWC(Method):
 
     @classmethod
     def first_task_depends_on(cls, spec: RunSpec) -> Any:
-        return {"decay": spec.method.model_dump()["decay"]} if cls is EWC else None
+        return ["fisher", spec.method.model_dump()["decay"]] if cls is EWC else None
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         terms = super().loss(batch, out)

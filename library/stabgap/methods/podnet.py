@@ -31,6 +31,7 @@ class ProxyMethod(PlainFirstTask):
 
     uses_teacher = needs_memory = True
     heads, least_stages = ("lsc", "cosine"), 2
+    first_task = "nca"
     defaults: ClassVar[Mapping[str, Any]] = {
         "model.head": "lsc",
         "memory.selection": "herding",

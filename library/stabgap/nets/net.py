@@ -1,7 +1,8 @@
 """A feature extractor under a growing head."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -116,12 +117,20 @@ class Net(nn.Module):
     def _new_chain(self) -> tuple[Chain, int]:
         backbone = self.backbone
         relu = backbone.ends_before_relu and backbone.config.head == "linear"
-        chain = Chain(backbone.build(self.channels, self.size), final_relu=relu)
+        chain = Chain(_named_apart(backbone.build(self.channels, self.size)), final_relu=relu)
         example = torch.zeros(2, self.channels, *self.size)
         with evaluating(chain), torch.no_grad():
             use_live_taps(chain, example)
             dim = chain(example)[0].shape[1]
         return chain.to(memory_format=torch.channels_last), dim  # type: ignore[call-overload]
+
+
+def _named_apart(stages: Sequence[nn.Module]) -> Sequence[nn.Module]:
+    """Stored weights drop our stage numbers, so stages whose names would clash keep theirs."""
+    names = [name for stage in stages for name in stage.state_dict()]
+    if len(set(names)) == len(names) and all("." in n and not n.startswith("fc.") for n in names):
+        return stages
+    return [nn.Sequential(OrderedDict({f"stage{n}": s})) for n, s in enumerate(stages, 1)]
 
 
 def published_name(name: str) -> str:

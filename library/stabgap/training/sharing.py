@@ -21,9 +21,12 @@ def first_task_key(state: State) -> str | None:
     if declared is None:
         return None
     settings = spec.model_dump(mode="json", exclude=_IRRELEVANT)
-    settings["method"] = [spec.method.name, declared]
+    # Built-ins that declare the same thing share with each other; a plug-in only with itself.
+    built_in = type(state.method).__module__.startswith("stabgap.")
+    settings["method"] = [None if built_in else spec.method.name, declared]
     settings["keep_weights"] = state.evaluator.keeps_means
-    del settings["training"]["checkpoint_seconds"]
+    for later in ("checkpoint_seconds", "head_warmup_epochs", "head_warmup_lr"):
+        del settings["training"][later]
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
     numerics = [hardware, torch.get_num_threads(), state.net.bf16, torch.__version__]
     digest = hashlib.sha256(
