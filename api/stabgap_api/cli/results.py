@@ -39,6 +39,8 @@ def report(
     chosen = "json" if as_json else format or _format_of(output, endings, "terminal")
     asked = {"also": experiments[1:], "minima": minima, "compare": list(compare or ())}
     path = f"/v1/experiments/{experiments[0]}/report"
+    if chosen == "terminal" and output:
+        raise StabgapError("the terminal format is not for files; choose another --format.")
     with connected() as client:
         if chosen == "terminal":
             print_report(get(client, path, **asked))
@@ -60,7 +62,11 @@ def plot(
         str | None, typer.Option(help="The swept setting, for the sweep figure.")
     ] = None,
     variant: Annotated[list[str] | None, typer.Option(help="Only these variants.")] = None,
+    reference_run: Annotated[
+        int | None, typer.Option(help="For the cka figure: the run that `analyze` compared with.")
+    ] = None,
     width: Annotated[int, typer.Option(help="In points.")] = 780,
+    title: Annotated[bool, typer.Option(help="Leave it out where a caption says it.")] = True,
     output: Output = None,
 ) -> None:
     """Draw a figure as SVG, PNG or PDF, with bands over seeds."""
@@ -68,13 +74,9 @@ def plot(
     format = _format_of(
         output, {".svg": "svg", ".png": "png", ".pdf": "pdf", ".json": "json"}, "svg"
     )
-    asked: dict[str, Any] = {
-        "experiment": experiments,
-        "run": run,
-        "variant": variant,
-        "task": task,
-    }
-    asked |= {"task_aware": task_aware, "key": key, "width": width, "format": format}
+    asked: dict[str, Any] = {"experiment": experiments, "run": run, "variant": variant}
+    asked |= {"task": task, "task_aware": task_aware, "key": key, "reference_run": reference_run}
+    asked |= {"width": width, "title": title, "format": format}
     with connected() as client:
         write(client.request("GET", f"/v1/figures/{kind}", params=asked).content, output)
 
@@ -92,6 +94,8 @@ def sql(
     chosen = "json" if as_json else format or _format_of(output, endings, "table")
     if chosen == "parquet" and output is None:
         raise StabgapError("Parquet is not text; add --output FILE.")
+    if chosen == "table" and output:
+        raise StabgapError("the table format is not for files; choose another --format.")
     body = {"query": sys.stdin.read() if query == "-" else query}
     with connected() as client:
         response = client.request(

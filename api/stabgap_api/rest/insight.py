@@ -11,19 +11,13 @@ from stabgap_api.rest.common import NO_NUL, READER, Body, Json, Ours, takes
 from stabgap_api.rest.experiments import Ids
 from stabgap_api.rest.runs import Number
 from stabgap_service.db.query import run_query
-from stabgap_service.errors import ConflictError
-from stabgap_service.figures.data import groups
+from stabgap_service.figures.data import Subject, groups
+from stabgap_service.figures.draw import draw, render
+from stabgap_service.figures.style import Theme
 from stabgap_service.reports.render import as_csv
 
 router = APIRouter(prefix="/v1", tags=["results"], dependencies=READER)
-_NEEDS = {
-    "steps": "set evaluation.first_steps",
-    "sweep": "it needs a sweep with a succeeded run",
-    "probe": "run `stabgap analyze` with probe",
-    "probe-tasks": "run `stabgap analyze` with probe",
-    "cka": "run `stabgap analyze` with cka",
-    "tsne": "run `stabgap analyze` with tsne",
-}
+_MEDIA_TYPES = {"svg": "image/svg+xml", "png": "image/png", "pdf": "application/pdf"}
 
 
 class Sql(Section):
@@ -50,31 +44,17 @@ def figure(
     task: Number = None,
     task_aware: bool = False,
     key: Annotated[str | None, Query(pattern=NO_NUL, description="Of `sweep`.")] = None,
+    reference_run: Number = None,
     format: Literal["json", "svg", "png", "pdf"] = "json",
-    theme: Literal["light", "dark"] = "light",
+    theme: Theme = "light",
+    title: bool = True,
     width: Annotated[int, Query(ge=240, le=2400)] = 780,
 ) -> Response:
     """A figure of experiments or of one run. `json` is its Vega-Lite spec, and may be empty."""
-    from stabgap_service.figures.kinds import Figure  # Altair is slow to import
-
     with service.database.read() as conn:
         chosen = groups(conn, experiment, run, variant)
-        spec = Figure(conn, chosen, task, task_aware, key, width).draw(kind, theme)
+        subject = Subject(conn, chosen, task, task_aware, key, reference_run)
+        spec = draw(kind, subject, width, theme, titled=title)
     if format == "json":
         return Json(spec)
-    if not spec["datasets"]["rows"]:
-        fix = _NEEDS.get(kind, "check the task, or wait for training to reach it")
-        raise ConflictError(f"there are no rows for the {kind} figure; {fix}.")
-    import vl_convert
-
-    if format == "svg":
-        return Response(
-            vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]), media_type="image/svg+xml"
-        )
-    if format == "png":
-        return Response(
-            vl_convert.vegalite_to_png(spec, scale=2, allowed_base_urls=[]), media_type="image/png"
-        )
-    return Response(
-        vl_convert.vegalite_to_pdf(spec, allowed_base_urls=[]), media_type="application/pdf"
-    )
+    return Response(render(spec, format), media_type=_MEDIA_TYPES[format])

@@ -11,14 +11,14 @@ from sqlalchemy import ColumnElement, Connection, Table, func, select
 from stabgap.errors import SpecError, suggest
 from stabgap.events import Row
 from stabgap_service.reports.layout import CLASSIFIER_NAMES
-from stabgap_service.reports.report import variant_label
-from stabgap_service.store import experiments
+from stabgap_service.reports.report import experiment_names, variant_label
 from stabgap_service.store import runs as run_store
 from stabgap_service.tables import RUNNING, SUCCEEDED, runs
 
 MOST_VARIANTS = 10
-MOST_POINTS = 600
-"""In one curve."""
+"""As many as can be told apart by colour."""
+Bounds = tuple[float, float]
+ANY: Bounds = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True)
@@ -33,90 +33,99 @@ class Group:
         return [run["id"] for run in self.runs]
 
 
+@dataclass(frozen=True)
+class Subject:
+    """What a figure is asked to show."""
+
+    conn: Connection
+    everything: list[Group]
+    task: int | None = None
+    task_aware: bool = False
+    key: str | None = None
+    reference_run: int | None = None
+
+    @property
+    def groups(self) -> list[Group]:
+        return self.everything[:MOST_VARIANTS]
+
+    def accuracy(self, table: Table) -> ColumnElement[Any]:
+        return table.c.acc_task_aware if self.task_aware else table.c.acc
+
+    def panel(self, group: Group, name: str) -> str:
+        return f"{group.label}, {name}" if len(self.groups) > 1 else name
+
+
 def groups(
     conn: Connection, experiment_ids: Sequence[int], run_id: int | None, variants: Sequence[str]
 ) -> list[Group]:
-    """Of experiments, succeeded runs; running ones stand in only until a variant has one."""
+    """Of experiments, succeeded runs; others stand in only until a variant has one."""
+    if (run_id is None) == (not experiment_ids):
+        raise SpecError("experiment", "say which experiments to draw, or else which run.")
     if run_id is not None:
         run = run_store.require(conn, run_id)
         return [Group(run["variant"], [run])]
-    if not experiment_ids:
-        raise SpecError("experiment", "say which experiment or run to draw.")
-    names = {number: experiments.require(conn, number)["name"] for number in experiment_ids}
-    if len(set(names.values())) < len(names):
-        names = {number: f"{name} #{number}" for number, name in names.items()}
-    query = select(
-        *(runs.c[c] for c in ("id", "experiment_id", "variant", "status", "progress", "split"))
-    )
+    names = experiment_names(conn, experiment_ids)
+    wanted = ("id", "experiment_id", "variant", "status", "attempt", "progress", "split")
+    query = select(*(runs.c[name] for name in wanted)).where(runs.c.experiment_id.in_(names))
+    rows = run_store.rows_of(conn, query)
+    rows.sort(key=lambda run: (experiment_ids.index(run["experiment_id"]), run["id"]))
     found: dict[str, list[Row]] = defaultdict(list)
-    rows = run_store.rows_of(conn, query.where(runs.c.experiment_id.in_(names)).order_by(runs.c.id))
+    known = set()
     for run in rows:
-        label = variant_label(
-            names[run["experiment_id"]] if len(names) > 1 else None, run["variant"]
-        )
+        label = variant_label(names, run["experiment_id"], run["variant"])
+        known |= {label, run["variant"]}
         if not variants or label in variants or run["variant"] in variants:
             found[label].append(run)
-    known = {run["variant"] for run in rows} | set(found)
     if unknown := [name for name in variants if name not in known]:
         raise SpecError("variant", f"no variant is {unknown[0]!r}; {suggest(unknown[0], known)}")
 
-    def having(status: str, own: list[Row]) -> list[Row]:
-        return [run for run in own if run["status"] == status]
+    def best(own: list[Row]) -> list[Row]:
+        by_status = ([run for run in own if run["status"] == s] for s in (SUCCEEDED, RUNNING))
+        return next(filter(None, by_status), [run for run in own if run["attempt"]])
 
-    usable = (Group(k, having(SUCCEEDED, own) or having(RUNNING, own)) for k, own in found.items())
-    return [group for group in usable if group.runs]
+    return [Group(label, usable) for label, own in found.items() if (usable := best(own))]
 
 
 def over_seeds(
     conn: Connection,
-    chosen: Sequence[Group],
+    group: Group,
     table: Table,
     value: ColumnElement[Any],
     keys: Sequence[str],
     *where: ColumnElement[bool],
-    scale: float = 100,
+    bounds: Bounds = (0, 100),
 ) -> list[Row]:
-    """For each variant and key: the mean, and a band of one sample standard deviation."""
+    """For each key, in order: the mean of `value` over the variant's runs, with its band."""
     points = []
     columns = [table.c[key] for key in keys]
-    sums = (func.avg(value), func.avg(value * value), func.count(value))
-    for group in chosen:
-        query = select(*columns, *sums).where(
-            table.c.run_id.in_(group.ids), value.is_not(None), *where
-        )
-        for *key, mean, square, n in conn.execute(query.group_by(*columns).order_by(*columns)):
-            mean = float(mean)
-            std = math.sqrt(max(float(square) - mean**2, 0) * n / (n - 1)) if n > 1 else 0
-            point = dict(zip(keys, key, strict=True)) | {"variant": group.label, "seeds": n}
-            if "classifier" in point:
-                point["classifier"] = CLASSIFIER_NAMES[point["classifier"]]
-            band = {"mean": mean, "low": mean - std, "high": mean + std}
-            points.append(point | {name: round(scale * v, 5) for name, v in band.items()})
+    query = select(*columns, func.avg(value), func.avg(value * value), func.count(value))
+    query = query.where(table.c.run_id.in_(group.ids), value.is_not(None), *where)
+    for *key, mean, square, n in conn.execute(query.group_by(*columns).order_by(*columns)):
+        variance = max(float(square) - float(mean) ** 2, 0) * n / (n - 1) if n > 1 else 0
+        point = dict(zip(keys, key, strict=True)) | {"variant": group.label, "seeds": n}
+        if "classifier" in point:
+            point["classifier"] = CLASSIFIER_NAMES[point["classifier"]]
+        points.append(point | band(float(mean), math.sqrt(variance), bounds))
     return points
 
 
-def along_tasks(points: list[Row], chosen: Sequence[Group], series: str) -> list[Row]:
-    """Add `x`, on which every task is one unit long, and thin each curve."""
-    lengths: dict[tuple[str, int], int] = defaultdict(int)
-    for group in chosen:
-        for progress in (run["progress"] for run in group.runs if run["progress"]):
-            lengths[group.label, progress["task"]] = progress.get("epochs", 0)
-    for point in points:
-        key = (point["variant"], point["task"])
-        lengths[key] = max(lengths[key], point["epoch"])
-    curves: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for point in points:
-        length = lengths[point["variant"], point["task"]]
-        x = point["task"] - 1 + (point["epoch"] / length if length else 1)
-        curves[point["variant"], point[series]].append(point | {"x": x})
-    return [point for curve in curves.values() for point in thin(curve)]
+def band(mean: float, std: float, bounds: Bounds = (0, 100)) -> Row:
+    """One sample standard deviation either way, cut at what the measure cannot pass."""
+    low, high = max(mean - std, bounds[0]), min(mean + std, bounds[1])
+    return {"mean": round(mean, 5), "low": round(low, 5), "high": round(high, 5)}
 
 
-def thin(curve: list[Row], most: int = MOST_POINTS) -> list[Row]:
+def last_task(subject: Subject, group: Group, table: Table) -> int | None:
+    """The task that was asked for, or else the last that the table has."""
+    newest = select(func.max(table.c.task)).where(table.c.run_id.in_(group.ids))
+    return subject.task or subject.conn.scalar(newest)
+
+
+def thin(curve: list[Row], most: int) -> list[Row]:
     """Keep each stretch's lowest and highest point, since the dips are the subject."""
     if len(curve) <= most:
         return curve
-    stretch = math.ceil(len(curve) / (most // 2 - 1))
+    stretch = math.ceil(len(curve) / max(most // 2 - 1, 1))
     kept = {0, len(curve) - 1}
     for start in range(0, len(curve), stretch):
         places = range(start, min(start + stretch, len(curve)))

@@ -1,98 +1,162 @@
-"""How figures look, and the marks that they share."""
+"""How figures look, and the marks that they share, as Vega-Lite."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
-
-import altair as alt
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from stabgap.events import Row
 
-Chart = Any
+Spec = dict[str, Any]
+Theme = Literal["light", "dark"]
 CLASSIFIER_ORDER = ["head", "NMC", "oracle NMC"]
-# Told apart with the common forms of colour blindness, on white and on near-black.
-_CLASSIFIER_COLOURS = ["#e2622b", "#2a7fd4", "#1fa187"]
-COLOURS = ["#2a7fd4", "#e2622b", "#1fa187", "#b569c9", "#d9a400"]
-COLOURS += ["#56b4e9", "#d6457d", "#8a6d4b", "#7f8a99", "#7fb83f"]
-_INKS = {"light": ("#1c2330", "#5d6878", "#e6e9ee"), "dark": ("#e6e9ef", "#9aa4b4", "#2b323e")}
-DATA = alt.NamedData("rows")
+# After Okabe and Ito's colours for colour-blind readers, adjusted to show on near-black too.
+_BLUE, _ORANGE, _GREEN = "#2a7fd4", "#e2622b", "#1fa187"
+_CLASSIFIER_COLOURS = dict(zip(CLASSIFIER_ORDER, (_ORANGE, _BLUE, _GREEN), strict=True))
+_COLOURS = [_BLUE, _ORANGE, _GREEN, "#b569c9", "#d9a400"]
+_COLOURS += ["#56b4e9", "#d6457d", "#8a6d4b", "#7f8a99", "#7fb83f"]
+_INKS = {"light": ("#1c2330", "#5d6878", "#e9ecf0"), "dark": ("#e6e9ef", "#9aa4b4", "#2b323e")}
+_FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
+_PADDING, _AXIS_WIDTH, _SPACING, _LETTER = 10, 72, 18, 6.6
 
 
-def colour(field: str, values: Sequence[Any], title: str | None = None) -> alt.Color:
-    palette = COLOURS
-    if field == "classifier":
-        values = [name for name in CLASSIFIER_ORDER if name in values]
-        palette = [_CLASSIFIER_COLOURS[CLASSIFIER_ORDER.index(name)] for name in values]
-    scale = alt.Scale(domain=list(values), range=palette)
-    return alt.Color(f"{field}:N", scale=scale, legend=alt.Legend(title=title))
+@dataclass
+class Chart:
+    """A figure before it is given a size and a theme."""
+
+    title: str
+    rows: list[Row]
+    layers: list[Spec]
+    panel: str | None = None
+    """The field that has a small chart for each of its values."""
+    columns: int | None = None
+    """Of panels, where a row of them has a meaning."""
+    square: bool = False
+    framed: bool = False
+    notes: list[str] = field(default_factory=list)
+    more: Spec = field(default_factory=dict)
 
 
-def distinct(rows: Sequence[Row], field: str) -> list[Any]:
-    return list(dict.fromkeys(row[field] for row in rows))
+def distinct(rows: Sequence[Row], name: str) -> list[Any]:
+    return list(dict.fromkeys(row[name] for row in rows))
+
+
+def channel(name: str, kind: str, title: str | None = None, **more: Any) -> Spec:
+    return {"field": name, "type": kind, "title": title, **more}
+
+
+def tips(*names: str) -> list[Spec]:
+    return [channel(name, "nominal", name.replace("_", " ")) for name in names]
+
+
+def colour(rows: Sequence[Row], name: str, title: str | None = None) -> Spec:
+    values, palette = distinct(rows, name), _COLOURS
+    if name == "classifier":
+        palette = [_CLASSIFIER_COLOURS[value] for value in values]
+    legend: Spec = {"legend": None} if values == ["default"] else {}
+    return channel(name, "nominal", title, scale={"domain": values, "range": palette}, **legend)
+
+
+def by_classifier(rows: list[Row]) -> tuple[Spec, str | None]:
+    """The colour and the panel: classifiers by colour for one variant, else a panel for each."""
+    if len(distinct(rows, "variant")) > 1:
+        return colour(rows, "variant"), "classifier"
+    return colour(rows, "classifier"), None
+
+
+def counting_axis(name: str, title: str, rows: Sequence[Row]) -> Spec:
+    """Whole numbers, from the first to the last."""
+    values = sorted(distinct(rows, name))
+    ticks = {"values": values} if len(values) <= 8 else {"tickMinStep": 1}
+    axis = {"grid": False, "format": "d", **ticks}
+    scale = {"nice": False, "zero": False, "padding": 8}
+    return channel(name, "quantitative", title, axis=axis, scale=scale)
 
 
 def banded(
-    x: alt.X, y_title: str, hue: alt.Color, tips: Sequence[str], *, dots: bool
-) -> list[Chart]:
-    """A mean line in a band of one standard deviation over seeds."""
-    base = alt.Chart().encode(x=x, color=hue)
-    y = alt.Y("mean:Q", title=y_title, scale=alt.Scale(zero=False))
-    tooltip = [
-        *map(alt.Tooltip, tips),
-        alt.Tooltip("mean:Q", format=".3~f"),
-        alt.Tooltip("seeds:Q"),
-    ]
+    x: Spec, y_title: str, hue: Spec, told: Sequence[str], *, dots: bool, **shared: Spec
+) -> list[Spec]:
+    """A mean line in a band of one standard deviation over seeds. `told` is for the tooltip."""
+    base = {"x": x, "color": hue, **shared}
+    y = channel("mean", "quantitative", y_title, scale={"zero": False}, axis={"tickCount": 6})
+    tooltip = [*tips(*told), channel("mean", "quantitative", y_title, format=".3~f")]
     return [
-        base.mark_area(opacity=0.16).encode(y=alt.Y("low:Q", title=y_title), y2="high:Q"),
-        base.mark_line(strokeWidth=1.8, strokeJoin="round").encode(y=y),
-        base.mark_circle(size=36, opacity=1 if dots else 0).encode(y=y, tooltip=tooltip),
+        {
+            "mark": {"type": "area", "opacity": 0.15},
+            "encoding": base | {"y": y | {"field": "low"}, "y2": {"field": "high"}},
+        },
+        {
+            "mark": {"type": "line", "strokeWidth": 1.8, "strokeJoin": "round"},
+            "encoding": base | {"y": y},
+        },
+        {
+            "mark": {"type": "circle", "size": 26 if dots else 120, "opacity": int(dots)},
+            "encoding": base | {"y": y, "tooltip": [*tooltip, *tips("seeds")]},
+        },
     ]
 
 
-def panels(layers: Sequence[Chart], field: str | None, order: Sequence[Any], width: int) -> Chart:
-    """One chart, or a small one for each value of `field`, within about `width` pixels."""
-    layered = alt.layer(*layers, data=DATA)
-    if field is None or len(order) < 2:
-        fit = alt.AutoSizeParams(type="fit-x", contains="padding")
-        return layered.properties(width=width, height=min(300, width * 9 // 20), autosize=fit)
-    columns = max(1, min(len(order), width // 230, 5))
-    each = (width - 70) // columns - 22
-    facet = alt.Facet(f"{field}:N", sort=list(order), title=None)
-    return layered.properties(width=each, height=min(260, each * 4 // 5)).facet(
-        facet, columns=columns
-    )
+def ranged(x: Spec, y_title: str, hue: Spec, told: Sequence[str]) -> list[Spec]:
+    """For an `x` with no order, which a line would suggest: a dot on a bar of one deviation."""
+    bar, _, dot = banded(x | {"scale": {"paddingInner": 0.6}}, y_title, hue, told, dots=True)
+    beside = {"xOffset": channel(hue["field"], "nominal", sort=hue["scale"]["domain"])}
+    return [
+        {"mark": {"type": "rule", "strokeWidth": 1.8}, "encoding": bar["encoding"] | beside},
+        {"mark": dot["mark"] | {"size": 60}, "encoding": dot["encoding"] | beside},
+    ]
 
 
-def finish(chart: Chart, rows: list[Row], title: str, subtitle: str, theme: str) -> dict[str, Any]:
+def arrange(chart: Chart, width: int) -> Spec:
+    """One chart, or a small one for each panel, within about `width` pixels."""
+    order = distinct(chart.rows, chart.panel) if chart.panel else []
+    if len(order) < 2:
+        if chart.square:
+            side = min(width - _AXIS_WIDTH, 360)
+            return {"layer": chart.layers, "width": side, "height": side}
+        fit = {"type": "fit-x", "contains": "padding"}
+        height = min(300, max(200, width * 9 // 20))
+        return {"layer": chart.layers, "width": width, "height": height, "autosize": fit}
+    most = max(1, min((width - _AXIS_WIDTH) // 150, chart.columns or 5))
+    columns = math.ceil(len(order) / math.ceil(len(order) / most))  # even rows
+    each = (width - _AXIS_WIDTH - _SPACING * (columns - 1)) // columns - 2
+    each = min(each, 280) if chart.square else each
+    height = each if chart.square else min(260, max(150, each * 4 // 5))
+    header = {"labelLimit": each}
+    return {
+        "facet": channel(chart.panel or "", "nominal", sort=order, header=header),
+        "spec": {"layer": chart.layers, "width": each, "height": height},
+        "columns": columns,
+        "spacing": _SPACING,
+        **chart.more,
+    }
+
+
+def config(chart: Chart, width: int, theme: Theme) -> Spec:
     ink, soft, line = _INKS[theme]
-    font = "Inter, 'Helvetica Neue', Helvetica, Arial, 'Liberation Sans', sans-serif"
-    config = {
-        "font": font,
+    labels = {"labelFontSize": 11, "titleFontSize": 12, "titleFontWeight": "normal"}
+    return {
+        "font": _FONT,
         "background": "white" if theme == "light" else "transparent",
-        "view": {"stroke": None},
-        "title": {
-            "anchor": "start",
-            "color": ink,
-            "subtitleColor": soft,
-            "fontSize": 14,
-            "offset": 12,
-        },
-        "axis": {"labelColor": soft, "titleColor": soft, "gridColor": line, "domainColor": line}
-        | {
-            "tickColor": line,
-            "labelFontSize": 11,
-            "titleFontSize": 12,
-            "titleFontWeight": "normal",
-        },
-        "legend": {"orient": "bottom", "labelColor": ink, "titleColor": soft, "labelFontSize": 12}
-        | {"labelLimit": 320, "symbolOpacity": 1, "columns": 4, "titleFontWeight": "normal"},
-        "header": {
-            "labelColor": ink,
-            "labelFontSize": 12,
-            "labelFontWeight": "bold",
-            "labelLimit": 260,
-        },
+        "padding": _PADDING,
+        "view": {"stroke": line if chart.framed else None},
+        "title": {"anchor": "start", "fontSize": 14, "offset": 12, "limit": width - 2 * _PADDING}
+        | {"color": ink, "subtitleColor": soft},
+        "axis": labels
+        | {"labelColor": soft, "titleColor": soft, "titlePadding": 8, "labelPadding": 4}
+        | {"gridColor": line, "domainColor": line, "tickColor": line},
+        "axisY": {"domain": False, "ticks": False, "labelPadding": 7},
+        "legend": labels
+        | {"orient": "bottom", "offset": 12, "labelColor": ink, "titleColor": soft}
+        | {"labelFontSize": 12, "labelLimit": width - 90, "columnPadding": 14, "symbolOpacity": 1}
+        | {"layout": {"bottom": {"margin": 28, "offset": 12}}}
+        | {"columns": _legend_columns(chart, width - _AXIS_WIDTH)},
+        "header": {"labelColor": ink, "labelFontSize": 12, "labelFontWeight": "bold"}
+        | {"labelBaseline": "bottom", "labelPadding": 8},
         "rule": {"color": soft},
     }
-    spec: dict[str, Any] = chart.to_dict(validate=False)
-    heading = {"text": title, "subtitle": subtitle}
-    return spec | {"title": heading, "config": config, "datasets": {"rows": rows}}
+
+
+def _legend_columns(chart: Chart, room: int) -> int:
+    hue = chart.layers[-1]["encoding"]["color"]
+    widths = [len(str(name)) * _LETTER + 32 for name in hue.get("scale", {}).get("domain", ())]
+    return max(1, len(widths) if sum(widths) <= room else int(room // max(widths)))

@@ -1,0 +1,97 @@
+"""Figures of the analyses: probes, CKA and t-SNE."""
+
+from sqlalchemy import ColumnElement, func, select
+
+from stabgap.events import Row
+from stabgap_service import tables
+from stabgap_service.figures.data import Subject, last_task, over_seeds
+from stabgap_service.figures.style import (
+    Chart,
+    Spec,
+    banded,
+    channel,
+    colour,
+    counting_axis,
+    distinct,
+    tips,
+)
+from stabgap_service.store.runs import rows_of
+from stabgap_service.tables import probes
+
+_X_MARK = "M-0.9,-0.9L0.9,0.9M-0.9,0.9L0.9,-0.9"
+
+
+def probe(subject: Subject) -> Chart:
+    return _probe(subject, "Probe accuracy on all classes, Acc(M′)", probes.c.eval_task == 0)
+
+
+def probe_tasks(subject: Subject) -> Chart:
+    return _probe(subject, "Probe accuracy on each task's classes", probes.c.eval_task > 0)
+
+
+def cka(subject: Subject) -> Chart:
+    table, own, rows = tables.cka, tables.cka.c, []
+    against, keys = "the first stage", ("branch", "layer_index", "layer")
+    for group in subject.groups:
+        where = [own.reference_run_id == own.run_id, own.reference_task == 1]
+        if subject.reference_run is not None:
+            where = [own.reference_run_id == subject.reference_run]
+            newest = select(func.max(own.reference_task)).where(own.run_id.in_(group.ids), *where)
+            if stage := subject.conn.scalar(newest):
+                against = f"stage {stage} of run {subject.reference_run}"
+            where.append(own.reference_task == stage)
+        where.append(own.task == last_task(subject, group, table))
+        points = over_seeds(subject.conn, group, table, own.cka, keys, *where, bounds=(-1, 1))
+        points.sort(key=lambda point: (len(point["branch"]), point["branch"]))  # 2 before 10
+        branches = distinct(points, "branch")
+        if len(branches) > 1 and len(subject.groups) > 1:  # a comparison has a curve a variant
+            last = "fused" if "fused" in branches else branches[-1]
+            points = [point for point in points if point["branch"] == last]
+        for point in points:
+            branch = f"branch {point['branch']}" if point["branch"].isdigit() else point["branch"]
+            series = subject.panel(group, branch) if len(branches) > 1 else group.label
+            rows.append(point | {"series": series})
+    x = counting_axis("layer_index", "Layer, from input to output", rows)
+    layers = banded(x, "CKA", colour(rows, "series"), ("series", "layer"), dots=True)
+    when = f"stage {subject.task}" if subject.task else "the last stage"
+    return Chart(f"CKA of {when} with {against}", rows, layers)
+
+
+def tsne(subject: Subject) -> Chart:
+    table = tables.tsne
+    rows: list[Row] = []
+    for group in subject.groups:  # embeddings cannot be averaged, so one run stands for each
+        first = select(func.min(table.c.run_id)).where(table.c.run_id.in_(group.ids))
+        query = select(table).where(table.c.run_id == first.scalar_subquery())
+        points = rows_of(subject.conn, query.order_by(table.c.task, table.c.class_name))
+        rows += [p | {"variant": group.label, "stage": f"after task {p['task']}"} for p in points]
+    place = {"axis": None, "scale": {"zero": False, "nice": False, "padding": 12}}
+    shapes = {"domain": distinct(rows, "stage"), "range": ["circle", _X_MARK]}
+    grey = {"symbolStrokeColor": "#7f8a99", "symbolStrokeWidth": 1.4}
+    dots: Spec = {
+        "mark": {"type": "point", "size": 40, "strokeWidth": 1.4, "opacity": 0.9},
+        "encoding": {
+            "x": channel("x", "quantitative", **place),
+            "y": channel("y", "quantitative", **place),
+            "color": colour(rows, "class_name", "Class"),
+            "shape": channel("stage", "nominal", "Extractor", scale=shapes, legend=grey),
+            # A tooltip would load a value that is titled "image" as a picture.
+            "tooltip": [*tips("class_name", "stage"), channel("image", "nominal", "image number")],
+        },
+    }
+    apart = {"resolve": {"scale": {"x": "independent", "y": "independent"}}}
+    title = "t-SNE of the last task's classes, before and after"
+    notes = ["one seed"] if any(len(group.runs) > 1 for group in subject.groups) else []
+    return Chart(title, rows, [dots], "variant", square=True, notes=notes, more=apart, framed=True)
+
+
+def _probe(subject: Subject, title: str, which: ColumnElement[bool]) -> Chart:
+    keys = ("eval_task", "task")
+    rows = [
+        point | {"panel": f"task {point['eval_task']}"}
+        for group in subject.groups
+        for point in over_seeds(subject.conn, group, probes, 100 * probes.c.acc, keys, which)
+    ]
+    x = counting_axis("task", "Extractor after task", rows)
+    layers = banded(x, "Accuracy (%)", colour(rows, "variant"), ("variant", "task"), dots=True)
+    return Chart(title, rows, layers, "panel")
