@@ -34,7 +34,7 @@ def markdown(report: Row) -> str:
     for table in report["tables"]:
         rule = [":--" if n < table["labels"] else "--:" for n in range(len(table["header"]))]
         header, *rows = (line(map(_markdown, row)) for row in (table["header"], *table["rows"]))
-        parts += [f"{table['title']}:", "\n".join([header, line(rule), *rows])]
+        parts += [f"{_markdown(table['title'])}:", "\n".join([header, line(rule), *rows])]
     return "\n\n".join([*parts, *map(_markdown, _remarks(report))]) + "\n"
 
 
@@ -51,6 +51,7 @@ def latex(report: Row) -> str:
         ]
         align = "l" * table["labels"] + "r" * (len(table["header"]) - table["labels"])
         lines += [r"\begin{table}", r"\centering", rf"\caption{{{_latex(' '.join(caption))}}}"]
+        lines += [r"\small", r"\setlength{\tabcolsep}{4pt}"]
         lines += [rf"\begin{{tabular}}{{{align}}}", r"\toprule", header, r"\midrule", *rows]
         lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
     return "\n".join(lines) + "\n"

@@ -4,21 +4,32 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Column, ColumnElement, Connection, func, select
 
 from stabgap.errors import SpecError, suggest
 from stabgap.events import Row
 from stabgap.metrics import CLASSIFIERS, COLUMNS
+from stabgap_service.reports.layout import CLASSIFIER_NAMES
 from stabgap_service.reports.statistics import paired, spread
 from stabgap_service.store import experiments
 from stabgap_service.store.runs import result_rows
-from stabgap_service.tables import CANCELLED, FAILED, QUEUED, RUNNING, attempts, runs
+from stabgap_service.tables import (
+    CANCELLED,
+    FAILED,
+    QUEUED,
+    RUNNING,
+    attempts,
+    confusion,
+    run_classes,
+    runs,
+)
 
 Minima = Literal["in_task", "whole_run"]
 _MEASURES = (*COLUMNS, "avg_inc_acc", "probe_first", "probe_last", "probe_delta")
 _LEAST_GAP = 0.01
+_UNEQUAL_IMAGES = 1.25
 
 
 @dataclass
@@ -27,7 +38,6 @@ class _Variant:
     name: str
     label: str
     split: str
-    first_run: int
     statuses: Counter[str] = field(default_factory=Counter)
     rows: dict[str, dict[int, Row]] = field(default_factory=lambda: defaultdict(dict))
     """Results by classifier, then seed."""
@@ -40,7 +50,7 @@ def build_report(
     conn: Connection, ids: Sequence[int], minima: Minima = "in_task", compare: Sequence[str] = ()
 ) -> Row:
     shown = [experiments.require(conn, number) for number in dict.fromkeys(ids)]
-    variants = _variants(conn, shown)
+    variants = _variants(conn, experiment_names(conn, ids))
     suffix = "_in_task" if minima == "in_task" else ""
     compared = (f"wc_acc{suffix}", f"min_acc{suffix}", "sg", "acc")
     return {
@@ -54,26 +64,31 @@ def build_report(
     }
 
 
-def _variants(conn: Connection, shown: list[Row]) -> list[_Variant]:
-    names = {row["id"]: row["name"] for row in shown}
+def experiment_names(conn: Connection, ids: Sequence[int]) -> dict[int, str]:
+    """Names that tell the experiments apart."""
+    names = {number: experiments.require(conn, number)["name"] for number in ids}
     if len(set(names.values())) < len(names):
-        names = {number: f"{name} #{number}" for number, name in names.items()}
+        return {number: f"{name} #{number}" for number, name in names.items()}
+    return names
+
+
+def variant_label(names: dict[int, str], experiment_id: int, variant: str) -> str:
+    if len(names) == 1:
+        return variant
+    return names[experiment_id] + ("" if variant == "default" else f" / {variant}")
+
+
+def _variants(conn: Connection, names: dict[int, str]) -> list[_Variant]:
     found: dict[tuple[int, str], _Variant] = {}
     query = select(runs.c.id, runs.c.experiment_id, runs.c.variant, runs.c.split, runs.c.status)
     for run in conn.execute(query.where(runs.c.experiment_id.in_(names)).order_by(runs.c.id)):
         if (key := (run.experiment_id, run.variant)) not in found:
-            label = variant_label(names[run.experiment_id] if len(names) > 1 else None, run.variant)
-            found[key] = _Variant(*key, label, run.split, run.id)
+            label = variant_label(names, *key)
+            found[key] = _Variant(*key, label, run.split)
         found[key].statuses[run.status] += 1
     for row in result_rows(conn, list(names)):
         found[row["experiment_id"], row["variant"]].rows[row["classifier"]][row["seed"]] = row
     return sorted(found.values(), key=lambda variant: list(names).index(variant.experiment_id))
-
-
-def variant_label(experiment: str | None, variant: str) -> str:
-    if experiment is None:
-        return variant
-    return experiment if variant == "default" else f"{experiment} / {variant}"
 
 
 def _summary(variant: _Variant) -> Iterator[Row]:
@@ -106,7 +121,10 @@ def _differences(
             if sum(name == v.name for v in variants) > 1:
                 labels = [v.label for v in variants if v.name == name]
                 raise SpecError("compare", f"{name!r} is in several experiments; use {labels}.")
-        pairs = [(known[compare[0]], name, known[compare[1]], name) for name in CLASSIFIERS]
+        first, second = (known[name] for name in compare)
+        if first is second:
+            raise SpecError("compare", "both names are of one variant; name two.")
+        pairs = [(first, name, second, name) for name in CLASSIFIERS]
     for first, one, second, other in pairs:
         if one in first.rows and other in second.rows:
             row: Row = {"first": first.label, "first_classifier": one}
@@ -117,13 +135,15 @@ def _differences(
 def _verdict(variants: list[_Variant]) -> str | None:
     """How much of the gap is the head's: what an oracle NMC on the same features does not show."""
     gaps = {}
+    partial = False
     for variant in variants:
-        oracle = variant.rows.get("nmc_oracle", {})
+        heads, oracle = variant.rows.get("head", {}), variant.rows.get("nmc_oracle", {})
         pairs = [
             (row["sg"], oracle[seed]["sg"])
-            for seed, row in variant.rows.get("head", {}).items()
+            for seed, row in heads.items()
             if seed in oracle and row["sg_tasks"] == oracle[seed]["sg_tasks"] == row["task"] - 1
         ]
+        partial |= len(pairs) < len(heads)
         if pairs:
             gaps[variant.label] = (fmean(a for a, _ in pairs), fmean(b for _, b in pairs))
     if not gaps:
@@ -138,14 +158,16 @@ def _verdict(variants: list[_Variant]) -> str | None:
     def percent(label: str) -> str:
         return f"{min(max(shares[label], 0), 1):.0%}"
 
+    # Or the sentence would seem to contradict the table, whose means are over every run.
+    lead = "In the runs whose SG covers every old task, the head" if partial else "The head"
     if least != most:
         return (
-            f"The head accounts for between {percent(least)} ({least}) and {percent(most)} ({most}) "
+            f"{lead} accounts for between {percent(least)} ({least}) and {percent(most)} ({most}) "
             "of the stability gap; the rest remains under an oracle NMC on the same features."
         )
     where = f" in {most}" if len(variants) > 1 else ""
     return (
-        f"The head accounts for {percent(most)} of the stability gap{where}: its SG is "
+        f"{lead} accounts for {percent(most)} of the stability gap{where}: its SG is "
         f"{gaps[most][0]:.1%}, and an oracle NMC's on the same features is {gaps[most][1]:.1%}."
     )
 
@@ -155,9 +177,10 @@ def _shortfalls(variants: list[_Variant]) -> Iterator[str]:
         for classifier, rows in variant.rows.items():
             short = sum(r["sg_tasks"] not in (None, r["task"] - 1) for r in rows.values())
             if short:
+                where = "" if variant.label == "default" else f" of {variant.label}"
                 yield (
-                    f"{variant.label}, {classifier}: in {short} of {len(rows)} runs SG leaves out old "
-                    "tasks whose accuracy was already 0."
+                    f"in {short} of {len(rows)} runs{where}, the {CLASSIFIER_NAMES[classifier]}'s "
+                    "SG leaves out old tasks whose accuracy was already 0."
                 )
 
 
@@ -173,13 +196,26 @@ def _mixed_plugins(conn: Connection, variants: list[_Variant]) -> Iterator[str]:
     labels = {(variant.experiment_id, variant.name): variant.label for variant in variants}
     for (experiment_id, variant, plugin), digests in seen.items():
         if len(digests) > 1:
-            yield (
-                f"{labels[experiment_id, variant]}: its seeds ran {len(digests)} different versions "
-                f"of the plug-in behind the {plugin}."
-            )
+            label = labels[experiment_id, variant]
+            whose = "the runs" if label == "default" else f"the runs of {label}"
+            yield f"{whose} used {len(digests)} versions of the plug-in behind the {plugin}."
 
 
 def _has_unequal_tasks(conn: Connection, variants: list[_Variant]) -> bool:
-    """In classes or in test images; either makes the pooled accuracy differ from the mean."""
-    rows = (row for variant in variants for own in variant.rows.values() for row in own.values())
-    return any(abs(row["acc"] - row["acc_pooled"]) > 1e-9 for row in rows)
+    """In classes, or by far in images; a few images more or less leave both means alike."""
+    finals = (row for v in variants for own in v.rows.values() for row in list(own.values())[:1])
+    last_tasks = {row["run_id"]: row["task"] for row in finals}
+
+    def uneven(task: Column[int], amount: ColumnElement[int], most: float, *where: Any) -> bool:
+        run_id, sizes = task.table.c.run_id, defaultdict(list)
+        query = select(run_id, task, amount).where(run_id.in_(last_tasks), *where)
+        for run, number, size in conn.execute(query.group_by(run_id, task)):
+            if number <= last_tasks[run]:  # a run may stop early
+                sizes[run].append(size)
+        return any(max(own) > most * min(own) for own in sizes.values())
+
+    # A task's images are counted once by each classifier when it ends, so the ratios hold.
+    ended = confusion.c.task == confusion.c.true_task
+    return uneven(run_classes.c.task, func.count(), 1) or uneven(
+        confusion.c.true_task, func.sum(confusion.c.images), _UNEQUAL_IMAGES, ended
+    )
