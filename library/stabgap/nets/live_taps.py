@@ -5,11 +5,13 @@ meet padding. Leaving those out is the same function, and about three times as f
 """
 
 from itertools import product
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from stabgap.nets.small_maps import for_small_map
 
 _MOST_PIXELS = 4
 
@@ -63,7 +65,7 @@ class LiveConv(nn.Module):
 
 
 def use_live_taps(model: nn.Module, example: Tensor) -> None:
-    """Swap each convolution that meets a tiny map when the model, in eval mode, sees `example`."""
+    """Swap each convolution that meets a small map when the model, in eval mode, sees `example`."""
     met: dict[nn.Module, set[tuple[int, ...]]] = {}
 
     def note(conv: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -76,13 +78,18 @@ def use_live_taps(model: nn.Module, example: Tensor) -> None:
         hook.remove()
     for parent in list(model.modules()):
         for name, conv in parent.named_children():
-            if len(met.get(conv, ())) == 1 and (live := _live(cast(nn.Conv2d, conv), *met[conv])):
-                setattr(parent, name, live)
+            if isinstance(conv, nn.Conv2d) and len(met.get(conv, ())) == 1 and _is_plain(conv):
+                (size,) = met[conv]
+                if quicker := _live(conv, size) or for_small_map(conv, size):
+                    setattr(parent, name, quicker)
+
+
+def _is_plain(conv: nn.Conv2d) -> bool:
+    return conv.groups == 1 and conv.dilation == (1, 1) and conv.padding_mode == "zeros"
 
 
 def _live(conv: nn.Conv2d, size: tuple[int, ...]) -> LiveConv | None:
-    plain = conv.groups == 1 and conv.dilation == (1, 1) and conv.padding_mode == "zeros"
-    if not plain or isinstance(conv.padding, str) or size[0] * size[1] > _MOST_PIXELS:
+    if isinstance(conv.padding, str) or size[0] * size[1] > _MOST_PIXELS:
         return None
     axes = []
     for side, kernel, stride, pad in zip(

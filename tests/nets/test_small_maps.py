@@ -1,0 +1,36 @@
+import pytest
+import torch
+from torch import nn
+
+from stabgap.nets.small_maps import GatheredConv, WinogradConv, for_small_map
+
+
+@pytest.mark.parametrize(
+    ("side", "kernel", "stride", "form"),
+    [(side, 3, 1, WinogradConv) for side in (4, 8, 12, 16)]
+    + [(side, kernel, 2, GatheredConv) for side in (2, 7, 8) for kernel in (1, 3)],
+)
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-13), (torch.float32, 5e-6)])
+@pytest.mark.parametrize("images", [1, 5])
+def test_each_form_equals_the_convolution(side, kernel, stride, form, dtype, error, images):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(64, 80, kernel, stride, kernel // 2, bias=images == 1, dtype=dtype)
+    quick = for_small_map(plain, (side, side))
+    assert type(quick) is form
+    assert quick.state_dict().keys() == plain.state_dict().keys()
+    x = torch.randn(images, 64, side, side, dtype=dtype, requires_grad=True)
+    weights = torch.randn_like(plain(x))
+
+    def outcome(conv):
+        return [conv(x), *torch.autograd.grad(conv(x), [x, *conv.parameters()], weights)]
+
+    for ours, theirs in zip(outcome(quick), outcome(plain), strict=True):
+        assert (ours - theirs).norm() < error * theirs.norm()
+
+
+def test_other_sizes_and_bf16_take_the_plain_path():
+    plain = nn.Conv2d(64, 64, 3, padding=1)
+    quick, other, usual = for_small_map(plain, (8, 8)), *(torch.randn(2, 64, 8, n) for n in (5, 8))
+    assert torch.equal(quick(other), plain(other))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(quick(usual), plain(usual))
