@@ -8,4 +8,4 @@ training: {epochs: 100, batch_size: 128, lr: 0.1, schedule: linear, momentum: 0,
 seeds: [0, 1, 2]
 variants:
   joint: {method: joint, memory: {}}
-  script: {}
+  replay-5000: {}

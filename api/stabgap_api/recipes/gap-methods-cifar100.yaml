@@ -6,6 +6,7 @@ model: {backbone: resnet18, head_init: zeros}
 memory: {total: 2000, rounding: ceil}
 training: {epochs: 100, batch_size: 128, lr: 0.1, schedule: linear, momentum: 0, weight_decay: 0}
 seeds: [0, 1, 2]
+# LwF and SS-IL distil with strength 1. The paper's CIFAR script passes them EWC's 10,000.
 variants:
   lwf: {method: lwf, training.clip_norm: 100}
   ewc: {method: ewc, training.clip_norm: 10000}

@@ -1,13 +1,15 @@
 # Stability-plasticity paper, Figures A and C to E: the two 10-step settings.
 name: plasticity-10-steps
-data: {name: imagenet}
-scenario: {tasks: 10}
+data: imagenet
 model: resnet18
 memory: {per_class: 20}
+# The paper scores each stage's end only. Lower every_epochs to watch the stability gap too.
+evaluation: {classifiers: [head, nmc], every_epochs: 1000}
 analysis: [probe, cka, tsne]
 analysis_options: {probe_recipe: paper}
 sweep: {scenario: [{first_task_classes: 500, tasks: 11}, {tasks: 10}]}
-# DER has no published ImageNet-1K schedule; this is its ImageNet-100 one.
+# DER has no published ImageNet-1K schedule; this is its ImageNet-100 one. SS-IL shares the others'
+# class order, and PODNet and AFC go without their brightness jitter.
 variants:
   naive:
     method: finetune

@@ -1,9 +1,12 @@
 # Stability-plasticity paper, Table B: AFC and DER with a corruption for each task.
 name: plasticity-corruptions
+# The paper gives no severity; this is the default, 3.
 data: {name: imagenet, corruptions: [gaussian_noise, contrast, pixelate, impulse_noise, blur]}
 scenario: {first_task_classes: 500, tasks: 6}
 model: resnet18
 memory: {per_class: 20}
+# The paper scores each stage's end only. Lower every_epochs to watch the stability gap too.
+evaluation: {classifiers: [head, nmc], every_epochs: 1000}
 analysis: [probe, cka, tsne]
 analysis_options: {probe_recipe: paper}
 variants:

@@ -1,12 +1,15 @@
 # Stability-plasticity paper, main table and Figures 1 to 4: 500 classes, then 5 steps.
 name: plasticity-imagenet
-data: {name: imagenet}
+data: imagenet
 scenario: {first_task_classes: 500, tasks: 6}
 model: resnet18
 memory: {per_class: 20}
+# The paper scores each stage's end only. Lower every_epochs to watch the stability gap too.
+evaluation: {classifiers: [head, nmc], every_epochs: 1000}
 analysis: [probe, cka, tsne]
 analysis_options: {probe_recipe: paper}
-# DER has no published ImageNet-1K schedule; this is its ImageNet-100 one.
+# DER has no published ImageNet-1K schedule; this is its ImageNet-100 one. SS-IL shares the others'
+# class order, and PODNet and AFC go without their brightness jitter.
 variants:
   naive:
     method: finetune

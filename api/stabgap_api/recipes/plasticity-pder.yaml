@@ -1,9 +1,11 @@
 # Stability-plasticity paper, Table A: pDER at stages 2, 3 and 4.
 name: plasticity-pder
-data: {name: imagenet}
+data: imagenet
 scenario: {first_task_classes: 500, tasks: 6}
 model: resnet18
 memory: {per_class: 20}
+# The paper scores each stage's end only. Lower every_epochs to watch the stability gap too.
+evaluation: {classifiers: [head, nmc], every_epochs: 1000}
 analysis: [probe, cka, tsne]
 analysis_options: {probe_recipe: paper}
 method: {name: pder, temperature: 1, new_head: reset}

@@ -11,6 +11,7 @@ _CONTRAST = (0.4, 0.3, 0.2, 0.1, 0.05)
 _PIXELATE = (0.6, 0.5, 0.4, 0.3, 0.25)
 _IMPULSES = (0.03, 0.06, 0.09, 0.17, 0.27)
 _BLUR_AT_224 = (1, 2, 3, 4, 6)
+_LEAST_BLUR = (0.4, 0.6, 0.7, 0.8, 1.0)  # less would leave tiny images as they are
 
 
 def corrupt(pixels: Pixels, kind: str, severity: int, rng: np.random.Generator) -> Pixels:
@@ -21,8 +22,7 @@ def corrupt(pixels: Pixels, kind: str, severity: int, rng: np.random.Generator) 
     if kind in ("pixelate", "blur"):
         image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         if kind == "blur":
-            # Below half a pixel a blur would leave tiny images as they are.
-            radius = _BLUR_AT_224[level] * max(min(image.size) / 224, 0.25)
+            radius = max(_BLUR_AT_224[level] * min(image.size) / 224, _LEAST_BLUR[level])
             image = image.filter(ImageFilter.GaussianBlur(radius))
         else:
             width, height = (max(1, int(side * _PIXELATE[level])) for side in image.size)

@@ -79,7 +79,7 @@ class Dataset(Component):
     classes: ClassVar[int | None] = None
     """The number of classes if it is known without the files; splits are then checked early."""
     side: ClassVar[int | None] = None
-    """The side of its image files if they are all one small square."""
+    """The side of its images if they are all one small square."""
     needs_path: ClassVar[bool] = False
 
     class Config(DataConfig):

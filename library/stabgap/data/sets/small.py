@@ -23,7 +23,7 @@ from stabgap.registry import register
 class Digits(Dataset):
     """1,797 handwritten 8×8 digits that come with scikit-learn; needs no files."""
 
-    classes = 10
+    classes, side = 10, 8
     defaults: ClassVar[Mapping[str, Any]] = {
         "data.mean": [0.305],
         "data.std": [0.376],

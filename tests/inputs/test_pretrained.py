@@ -1,0 +1,201 @@
+"""Pretrained weights from files, torchvision's host (mocked) and the model hub."""
+
+import argparse
+import hashlib
+
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torchvision import models
+
+import stabgap
+from inputs.miniatures import split_folders
+from inputs.tools import CPU, resolved
+from stabgap.nets.backbones.pretrained import read_weights
+from stabgap.nets.net import Net
+
+IMAGENET_MEAN = [0.485, 0.456, 0.406]
+
+
+def network(backbone, pretrained, side=32):
+    model = {"backbone": backbone, "pretrained": pretrained}
+    return Net(resolved({"data": "cifar10", "model": model}).model, 3, (side, side), CPU)
+
+
+def assert_same_features(net, plain):
+    x = torch.randn(3, 3, *net.size)
+    with torch.no_grad():
+        torch.testing.assert_close(net.features([x]), plain.eval()(x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def resnet(tmp_path_factory):
+    """A ResNet-18 without its classifier, and the file of its weights with one."""
+    model = models.resnet18()
+    model(torch.randn(4, 3, 32, 32))  # gives BatchNorm statistics of its own
+    torch.save(model.state_dict(), file := tmp_path_factory.mktemp("weights") / "resnet18.pth")
+    model.fc = nn.Identity()
+    return model, file
+
+
+def test_weights_come_from_a_local_file(resnet):
+    assert_same_features(network("resnet18", str(resnet[1])), resnet[0])
+
+
+SAVED = {
+    "w.safetensors": save_file,
+    "w.PT": torch.save,
+    "parallel.pth": lambda state, file: torch.save(
+        {f"module.{k}": v for k, v in state.items()}, file
+    ),
+    "best.pth.tar": lambda state, file: torch.save({"epoch": 90, "state_dict": state}, file),
+    "last.ckpt": lambda state, file: torch.save({"model": state}, file),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_are_read_as_people_save_them(tmp_path, name):
+    state = {"conv1.weight": torch.randn(2, 2)}
+    SAVED[name](state, tmp_path / name)
+    assert resolved({"data": "digits", "model.pretrained": name}).model.weights_file == name
+    torch.testing.assert_close(read_weights(str(tmp_path / name)), state)
+
+
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        (lambda file: None, "No such file"),
+        (lambda file: file.touch(), "cannot load"),
+        (lambda file: torch.save(nn.Linear(1, 1), file), "not a plain state dict"),
+        (lambda file: torch.save({"args": argparse.Namespace()}, file), "not a plain state dict"),
+        (lambda file: torch.save(torch.ones(1), file), "cannot load"),
+    ],
+)
+def test_a_file_that_holds_no_weights_is_named(tmp_path, write, words):
+    write(tmp_path / "w.pt")
+    with pytest.raises(stabgap.DataError, match=words):
+        read_weights(str(tmp_path / "w.pt"))
+
+
+def test_another_networks_weights_are_refused_even_if_they_include_this_ones(resnet, tmp_path):
+    deeper = torch.load(resnet[1]) | {"layer1.2.conv1.weight": torch.zeros(64, 64, 3, 3)}
+    torch.save(deeper, tmp_path / "resnet34.pth")
+    with pytest.raises(stabgap.DataError, match=r"does not fit.*layer1\.2\.conv1"):
+        network("resnet18", str(tmp_path / "resnet34.pth"))
+    for backbone in ("mobilenet_v2", "timm/test_vit"):
+        with pytest.raises(stabgap.DataError, match=r"model\.pretrained"):
+            network(backbone, str(resnet[1]))
+
+
+def test_true_fetches_torchvisions_weights_or_says_what_to_do(resnet, host, tmp_path, monkeypatch):
+    name = f"resnet18-{hashlib.sha256(resnet[1].read_bytes()).hexdigest()[:8]}.pth"
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setattr(models.ResNet18_Weights.IMAGENET1K_V1.value, "url", host.url + name)
+    with pytest.raises(stabgap.DataError, match=r"could not be fetched.*name a hub model"):
+        network("resnet18", True)
+    (host.folder / name).symlink_to(resnet[1])
+    assert_same_features(network("resnet18", True), resnet[0])
+
+
+@pytest.mark.parametrize(("name", "side"), [("test_vit", 160), ("test_convnext", 32)])
+def test_a_timm_model_takes_every_weight_of_a_file_but_the_classifier(tmp_path, name, side):
+    plain = timm.create_model(name, num_classes=7)
+    with torch.no_grad():  # a norm layer that was left out would otherwise pass as loaded
+        for parameter in plain.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    save_file(plain.state_dict(), file := tmp_path / "w.safetensors")
+    plain.reset_classifier(0)
+    assert_same_features(network(f"timm/{name}", str(file), side), plain)
+
+
+def test_a_transformers_position_embedding_is_rescaled_to_the_input(tmp_path):
+    save_file(
+        state := timm.create_model("test_vit").state_dict(), file := tmp_path / "w.safetensors"
+    )
+    ours = network("timm/test_vit", str(file), 32).published_state()
+    assert ours["pos_embed"].shape[1] == 1 + 2 * 2
+    assert torch.equal(ours["cls_token"], state["cls_token"])
+
+
+def test_a_runs_own_weights_can_start_another_run_from_a_path_under_the_data_root(tmp_path):
+    data = {"name": "digits", "size": 32, "train_per_class": 4, "test_per_class": 1}
+    spec = {"data": data, "model": "timm/test_vit", "scenario.classes": 2, "training.epochs": 1}
+
+    def weights_after(spec):
+        events = stabgap.train(spec, artifacts=tmp_path, data_root=tmp_path, device="cpu")
+        return [event.data["path"] for event in events if event.kind == "artifact"][-1]
+
+    first = weights_after(spec)
+    second = weights_after(spec | {"model.pretrained": first, "seed": 1, "training.lr": 1e-9})
+    before, after = (load_file(tmp_path / path)["pos_embed"] for path in (first, second))
+    torch.testing.assert_close(after, before)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "pretrained", "size", "mean"),
+    [
+        ("resnet18", False, None, [0.4914, 0.4822, 0.4465]),
+        ("resnet18", True, 224, IMAGENET_MEAN),
+        ("resnet18", "mine.pth", 224, IMAGENET_MEAN),
+        ("resnet50", "timm/resnet50.a1_in1k", 224, IMAGENET_MEAN),
+        ("efficientnet_b4", True, 380, IMAGENET_MEAN),
+        ("timm/vit_base_patch16_384", True, 384, [0.5, 0.5, 0.5]),
+        ("timm/vit_small_patch16_224", "mine.pth", 224, [0.5, 0.5, 0.5]),
+        ("timm/vit_small_patch16_224", "timm/vit_small_patch16_224.dino", 224, IMAGENET_MEAN),
+    ],
+)
+def test_weights_bring_their_input_size_and_normalisation(backbone, pretrained, size, mean):
+    model = {"backbone": backbone, "pretrained": pretrained}
+    data = resolved({"data": "cifar10", "model": model}).data
+    assert (data.size, data.mean) == (size, mean)
+    assert resolved({"data": {"name": "cifar10", "size": 64}, "model": model}).data.size == 64
+
+
+def test_pretrained_on_a_folder_brings_the_imagenet_recipe():
+    spec = resolved("{data.path: photos, model.pretrained: true}")
+    assert (spec.data.size, spec.data.resize, spec.data.augment) == (224, 256, "resized_crop")
+    assert resolved("{data: digits, model.pretrained: true}").model.backbone == "resnet18"
+
+
+@pytest.mark.slow
+def test_a_hub_model_gives_the_features_that_timm_gives(hub_model):
+    plain = timm.create_model(hub_model.removeprefix("timm/"), pretrained=True, num_classes=0)
+    for choice in (("resnet18", hub_model), (hub_model, True), ("timm/resnet18", hub_model)):
+        assert_same_features(network(*choice, 224), plain)
+    with pytest.raises(stabgap.DataError, match="does not fit"):
+        network("resnet50", hub_model)
+
+
+@pytest.mark.slow
+def test_pretrained_resnet18_trains_through_the_service_with_and_without_slow_learner(
+    sqlite_service, hub_model, tmp_path
+):
+    options = {"train": 6, "test": 3, "suffix": "jpg", "size": (260, 340), "noise": 30}
+    folder = split_folders(sqlite_service.folder / "photographs", "abcd", **options)
+    experiment = sqlite_service.finish(
+        {
+            "data": {"path": folder.name},
+            "model": {"backbone": "resnet18", "pretrained": hub_model},
+            "memory": {"per_class": 3},
+            "training": {"epochs": 2, "batch_size": 6, "lr": 0.01},
+            "sweep": {"training.backbone_lr_factor": [1, 0.1]},
+            "resources": {"cpus": 1},
+        }
+    )
+    assert [run["status"] for run in experiment["runs"]] == ["succeeded"] * 2, experiment
+    start, moved = read_weights(hub_model)["layer4.1.conv2.weight"], []
+    for run in experiment["runs"]:
+        assert sqlite_service.client.run(run["id"])["spec"]["data"]["size"] == 224
+        rows = sqlite_service.rows(
+            f"SELECT classifier, acc FROM results WHERE run_id = {run['id']}"
+        )
+        assert {row["classifier"]: row["acc"] for row in rows}["nmc"] >= 0.75
+        export = sqlite_service.client.request("GET", f"/v1/runs/{run['id']}/export")
+        (file := tmp_path / f"{run['id']}.safetensors").write_bytes(export.content)
+        moved.append(
+            float((load_file(file)["layer4.1.conv2.weight"] - start).norm() / start.norm())
+        )
+        print(rows, moved)
+    assert 0 < 3 * moved[1] < moved[0] < 0.1
