@@ -11,7 +11,11 @@ from support import postgres as server
 from support.service import Service
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 BACKENDS = ["sqlite", "postgresql"]

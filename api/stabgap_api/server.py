@@ -42,7 +42,7 @@ def serving(
     dispatch: bool = True,
     quiet: bool = False,
 ) -> Iterator[Running]:
-    """Without `dispatch` it only answers this process, and starts no Ray. `quiet` logs to a file."""
+    """Without `dispatch` it answers only this process, with no Ray. `quiet` logs to a file."""
     log_file = settings.make_home() / "service.log" if quiet else None
     configure_logs(settings.log_level, log_file)
     with ExitStack() as stack:
@@ -81,7 +81,7 @@ def serving(
         )
         running = Running(f"http://{name}:{port}", service.token)
         if dispatch:
-            stack.enter_context(_recorded(settings.home, running.url))
+            stack.enter_context(_recorded(settings.make_home(), running.url))
             if not quiet:  # ahead of the first spec
                 threading.Thread(target=_warm, args=(submissions,), daemon=True).start()
         yield running

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stabgap_workers.actor import storable
 
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message", "_ray_timestamp_ns"}
 
 
 class _Json(logging.Formatter):

@@ -95,7 +95,7 @@ class Submissions:
 
         root = self.settings.data_root
         try:
-            # By name: a link inside the root is the administrator's, but `..` could climb out of it.
+            # By name: a link inside the root is the administrator's, but `..` could climb out.
             inside = ".." not in Path(path).parts and locate(path, root).is_relative_to(root)
         except DataError:
             inside = False

@@ -15,7 +15,7 @@ from support.processes import free_port
 def programs():
     """The folder with the server's programs, which Debian keeps off the PATH."""
     if found := shutil.which("initdb"):
-        return Path(found).parent
+        return Path(found).resolve().parent
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
     return debian[-1].parent if debian else None
 

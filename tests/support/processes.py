@@ -1,6 +1,7 @@
 """Waiting for things, and ending only what we started."""
 
 import os
+import secrets
 import socket
 import sys
 import time
@@ -23,8 +24,11 @@ def until(look, what="the condition", seconds=240):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range that the kernel hands out, where Ray might take it before we do."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def listens(port):

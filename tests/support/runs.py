@@ -84,7 +84,9 @@ def stored(service, run_id):
 
 def _comparable(rows, weights):
     def plain(row):  # SQLite has no booleans
-        return sorted((k, int(v) if k == "task_end" else v) for k, v in row.items() if k != "run_id")
+        return sorted(
+            (k, int(v) if k == "task_end" else v) for k, v in row.items() if k != "run_id"
+        )
 
     tensors = safetensors.numpy.load(weights).items()
     hashes = {name: hashlib.sha256(tensor.tobytes()).hexdigest() for name, tensor in tensors}

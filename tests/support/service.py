@@ -15,7 +15,7 @@ from stabgap_service.db.database import Database
 from stabgap_service.db.query import create_reader
 from stabgap_service.db.schema import open_database
 from stabgap_service.settings import Settings
-from support.processes import BIN, clean_environment, free_port, kill_all, listens, marked, until
+from support.processes import BIN, clean_environment, free_port, kill_all, marked, until
 
 PLUGIN = Path(__file__).with_name("gated.py")
 
@@ -48,11 +48,14 @@ class Service:
             self.process = subprocess.Popen(
                 command, env=self.env, cwd=self.folder, stdout=log, stderr=log
             )
-        until(lambda: listens(self.port) or self.process.poll() is not None, "the port")
-        with suppress(httpx.TransportError):
-            self.http.get("/healthz")
-        assert self.process.poll() is None, self.log.read_text()
+        until(self._answers, "the service to answer")
         return self
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log.read_text()
+        with suppress(httpx.TransportError):
+            return self.http.get("/healthz").is_success
+        return False
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
@@ -74,8 +77,8 @@ class Service:
         return self
 
     def dispatcher(self):
-        (child,) = psutil.Process(self.process.pid).children()
-        return child
+        children = psutil.Process(self.process.pid).children()
+        return next(child for child in children if "stabgap_service.dispatch" in child.cmdline())
 
     def submit(self, spec):
         """The id of the spec's first run."""

@@ -1,5 +1,6 @@
 """Starting a private Ray, or joining a cluster, without Ray calling on the outside world."""
 
+import logging
 import os
 import secrets
 import site
@@ -34,6 +35,8 @@ def quiet_environment(folder: Path, *, loopback: bool) -> dict[str, str]:
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # Ray's default of 15 would leave training a sliver of a CPU on a busy lab machine.
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
     }
     # Despite its name, this is what binds Ray to loopback on Linux.
     return variables | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if loopback else {})
@@ -57,7 +60,7 @@ def private_ray(
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             log_to_driver=False,
-            logging_level="error",
+            logging_level=logging.ERROR,
             _temp_dir=str(scratch),
         )
     except Exception as error:
@@ -80,7 +83,7 @@ def joined_ray(scratch: Path, namespace: str, address: str) -> Iterator[None]:
 
     with _local_node(scratch, address, port):
         try:
-            ray.init(address, namespace=namespace, log_to_driver=False, logging_level="error")
+            ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:
             raise RayUnavailableError(f"cannot join Ray at {address}: {error}") from error
         yield

@@ -71,10 +71,8 @@ def check(spec: Spec, overrides: Overrides = None, as_json: AsJson = False) -> N
     for own in () if as_json else found:
         height, width = own["size"]
         named = f", variant {own['variant']}" if len(found) > 1 else ""
-        say(
-            f"{own['dataset']}{named}: {own['classes']} classes at {height}×{width}, seed {own['seed']}\n",
-            "bold",
-        )
+        classes = f"{own['classes']} classes at {height}×{width}"
+        say(f"{own['dataset']}{named}: {classes}, seed {own['seed']}\n", "bold")
         rows = [
             (t["task"], t["train"], t["evaluated"], ", ".join(t["classes"])) for t in own["tasks"]
         ]

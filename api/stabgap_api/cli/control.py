@@ -85,9 +85,12 @@ def analyze(
 
     kinds = [kind for words in analysis or [] for kind in words.split(",")]
     pairs = (option.removeprefix("analysis_options.").partition("=") for option in options or [])
-    body = {"analysis": kinds or (["cka"] if against or against_task else ["probe", "cka", "tsne"])}
-    body |= {"options": {key: parse_value(value) for key, _, value in pairs}}  # type: ignore[dict-item]
-    body |= {"reference_run_id": against, "reference_task": against_task}  # type: ignore[dict-item]
+    body = {
+        "analysis": kinds or (["cka"] if against or against_task else ["probe", "cka", "tsne"]),
+        "options": {key: parse_value(value) for key, _, value in pairs},
+        "reference_run_id": against,
+        "reference_task": against_task,
+    }
     with connected(dispatch=wait) as client:
         found = get(client, route(experiment, run))
         ids = [
@@ -106,11 +109,10 @@ def analyze(
                 say(f"Run {own['run_id']}, {', '.join(own['kinds'])}: {own['status']}.")
     if as_json:
         print_json(queued)
-    if stopped := [own for own in queued if own["status"] in ("failed", "cancelled")]:
-        complain(
-            f"the analysis of run {stopped[0]['run_id']} {stopped[0]['status']}: {stopped[0]['reason']}"
-        )
-        raise typer.Exit(1)
+    for own in queued:
+        if own["status"] in ("failed", "cancelled"):
+            complain(f"the analysis of run {own['run_id']} {own['status']}: {own['reason']}")
+            raise typer.Exit(1)
 
 
 def _print_queued(found: Row, as_json: bool) -> None:
@@ -118,8 +120,7 @@ def _print_queued(found: Row, as_json: bool) -> None:
     if as_json:
         print_json(found)
     elif waiting:
-        say(
-            f"{count_runs(waiting)} to do. {how_to_follow(found.get('experiment_id', found['id']))}"
-        )
+        experiment = found.get("experiment_id") or found["id"]
+        say(f"{count_runs(waiting)} to do. {how_to_follow(experiment)}")
     else:
         say("Nothing to do.")

@@ -42,7 +42,7 @@ def where(run: Row) -> str:
         return "loading the data"
     if progress["phase"] == "analysis":
         return f"analysing stage {progress['task']}/{progress['tasks']}"
-    text = f"task {progress['task']}/{progress['tasks']}, epoch {progress['epoch']}/{progress['epochs']}"
+    text = "task {task}/{tasks}, epoch {epoch}/{epochs}".format_map(progress)
     left = progress["seconds_left"]
     return text if left is None else f"{text}, {_duration(left)} left"
 

@@ -59,9 +59,8 @@ def show(experiment: Experiment = None, run: Run = None, as_json: AsJson = False
         say()
         print_table(["attempt", *keys[1:]], [[a[key] for key in keys] for a in found["attempts"]])
         for own in found["analyses"]:
-            say(
-                f"Analysis {own['id']} ({', '.join(own['kinds'])}): {own['status']} {own['reason'] or ''}"
-            )
+            kinds = ", ".join(own["kinds"])
+            say(f"Analysis {own['id']} ({kinds}): {own['status']} {own['reason'] or ''}")
         say(
             "\n"
             + yaml.safe_dump(

@@ -102,9 +102,8 @@ def submit(
         print_table(["variant", "seed"], [(own["variant"], own["seed"]) for own in found["runs"]])
         say(f"\nThe spec is valid: {count_runs(len(found['runs']))}. Nothing was queued.")
     else:
-        say(
-            f"Experiment {found['id']}: {count_runs(len(found['runs']))}. {how_to_follow(found['id'])}"
-        )
+        number = found["id"]
+        say(f"Experiment {number}: {count_runs(len(found['runs']))}. {how_to_follow(number)}")
 
 
 def count_runs(count: int) -> str:

@@ -121,7 +121,7 @@ class Process:
 
 
 if __name__ == "__main__":
-    order = json.loads(sys.stdin.buffer.raw.readline())  # type: ignore[attr-defined]
+    order = json.loads(sys.stdin.readline())
     process = Process(Settings(**order["settings"]), order["holder"], Path(order["scratch"]))
     configure_logs(process.settings.log_level)
     try:

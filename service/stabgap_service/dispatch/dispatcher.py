@@ -250,7 +250,7 @@ class Dispatcher:
     def _start(self, job: queue.Waiting, slot: Slot) -> None:
         with self.database.write() as conn:
             held = jobs.claim(conn, self.holder, job.table, job.id, slot.name, slot.shape.cpus)
-            order = held and queue.describe(conn, self.database, held)
+            order = queue.describe(conn, self.database, held) if held else None
         if held:
             slot.claim, slot.job, slot.stored, slot.beats, slot.silence = held, order, 0, None, 0.0
             log.info("attempt started", extra={"run_id": held.run_id, "attempt": held.attempt})

@@ -50,7 +50,7 @@ class _Room:
 
 
 def shape_of(request: Request, nodes: Sequence[dict[str, Any]]) -> Shape:
-    """Settle `auto`. It depends on the machines and never on the load, as rows depend on threads."""
+    """Settle `auto` by the machines and never by the load, as rows depend on threads."""
     gpus = float(any(node["gpus"] for node in nodes)) if request.gpus is None else request.gpus
     if not request.cpus_auto:
         return Shape(request.cpus, gpus)

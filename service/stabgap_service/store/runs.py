@@ -1,6 +1,6 @@
 """Reading runs, and queueing analyses of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Select, Table, func, insert, select
@@ -92,7 +92,7 @@ def page(
 
 
 def metric_page(
-    conn: Connection, run_id: int, offset: int, limit: int, filters: dict[str, str | None]
+    conn: Connection, run_id: int, offset: int, limit: int, filters: Mapping[str, str | None]
 ) -> list[Row]:
     require(conn, run_id)
     wanted = (metrics.c[key] == value for key, value in filters.items() if value)

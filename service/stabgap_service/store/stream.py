@@ -36,7 +36,8 @@ def after(
 def log_lines(conn: Connection, run_id: int, cursor: int, limit: int) -> list[Row]:
     """The events that are meant for people."""
     return [
-        {"id": row["id"], "run_id": run_id, "time": row["created_at"]} | _line(row["kind"], row["data"])
+        {"id": row["id"], "run_id": run_id, "time": row["created_at"]}
+        | _line(row["kind"], row["data"])
         for row in after(conn, run_id, cursor, limit, ("log", "status", "waiting", "stage"))
     ]
 

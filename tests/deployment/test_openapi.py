@@ -1,0 +1,28 @@
+import subprocess
+
+import pytest
+
+from support.processes import BIN, free_port
+from support.runs import tiny
+
+pytestmark = pytest.mark.slow
+
+
+def test_schemathesis_finds_no_server_error(start_service, backend, tmp_path):
+    service = start_service(**backend)
+    spec = tiny("evaluation.first_steps=2", analysis=["probe"], seeds=[0, 1])
+    assert service.finish(spec)["status"] == "succeeded"
+    # Generated specs are to be checked and stored, not trained.
+    service.stop()
+    service.env["STABGAP_RAY_ADDRESS"] = f"127.0.0.1:{free_port()}"
+    service.start()
+    command = [BIN / "schemathesis", "run", f"{service.url}/openapi.json", "--seed=0", "-n", "25"]
+    command += ["-H", f"Authorization: Bearer {service.token}", "--checks=not_a_server_error"]
+    command += ["--phases=examples,coverage,fuzzing", "--request-timeout=120"]
+    command += ["--suppress-health-check=all"]
+    # The first answers 503 without Ray, as it should; the last would take the rows away too soon.
+    rounds = (["--exclude-path=/readyz", "--exclude-method=DELETE"], ["--include-method=DELETE"])
+    for chosen in rounds:
+        done = subprocess.run([*command, *chosen], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-6000:]
+    assert '"level": "error"' not in service.log.read_text()

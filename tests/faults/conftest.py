@@ -1,0 +1,33 @@
+from contextlib import closing
+
+import pytest
+
+from support.cluster import Cluster
+from support.runs import Gate
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A head that runs nothing, and two nodes of one CPU."""
+    with closing(Cluster()) as running:
+        running.start_head()
+        running.add_worker(gpus=1)
+        running.add_worker(gpus=1)
+        yield running
+
+
+@pytest.fixture
+def join(start_service, cluster):
+    """Starts a service on that cluster."""
+
+    def start(**settings):
+        return start_service(environment=cluster.secret, ray_address=cluster.address, **settings)
+
+    return start
+
+
+@pytest.fixture
+def gate(tmp_path):
+    made = Gate(tmp_path)
+    yield made
+    made.open()

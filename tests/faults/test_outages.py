@@ -1,0 +1,103 @@
+"""A database or artifact store away until it is reported. The run keeps its one attempt."""
+
+import os
+import sqlite3
+import subprocess
+import time
+from contextlib import closing, suppress
+
+import boto3
+import pytest
+from moto.server import ThreadedMotoServer
+
+from faults.checks import finishes_whole
+from support.postgres import Postgres
+from support.processes import free_port, until
+from support.runs import tiny
+
+pytestmark = pytest.mark.slow
+LIMIT = 8
+IMPATIENT = dict.fromkeys(["heartbeat_seconds", "stall_seconds", "lease_seconds"], LIMIT)
+IMPATIENT |= {"lock_seconds": 1}
+
+
+def outlast_every_limit(service):
+    time.sleep(LIMIT * 1.5)
+    assert service.http.get("/healthz").is_success
+
+
+def test_postgresql_stopped(start_service, gate, postgres):
+    with closing(Postgres()) as server:
+        service = start_service(**server.new_database(), **IMPATIENT)
+        run_id, _ = gate.hold(service)
+        server.stop()
+        gate.open()
+        until(lambda: "actors keep their events" in service.log.read_text(), "the report")
+        for path in ("/readyz", f"/v1/runs/{run_id}"):
+            answer = service.http.get(path)
+            assert answer.status_code == 503 and "database is unavailable" in answer.text
+        outlast_every_limit(service)
+        server.start()
+        finishes_whole(service, run_id, gate, ["succeeded"])
+        assert server.password not in service.log.read_text()
+
+
+def test_sqlite_locked_by_another_program(start_service, gate):
+    service = start_service(**IMPATIENT)
+    run_id, _ = gate.hold(service)
+    with closing(sqlite3.connect(service.database.file, timeout=60)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        gate.open()
+        until(lambda: "database is locked" in service.log.read_text(), "the report")
+        assert service.http.post("/v1/experiments", json=tiny()).status_code == 503
+        outlast_every_limit(service)
+        assert service.client.run(run_id)["status"] == "running"
+    finishes_whole(service, run_id, gate, ["succeeded"])
+
+
+@pytest.fixture
+def small_disk(tmp_path, need):
+    need(os.geteuid() == 0, "the right to mount a small disk")
+    (folder := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", folder], check=True)
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_full_artifact_disk(small_disk, start_service, gate):
+    service = start_service(artifacts=small_disk, **IMPATIENT)
+    run_id, _ = gate.hold(service)
+    until(lambda: not service.rows("SELECT * FROM sweeps"), "old checkpoints to go")
+    with suppress(OSError):
+        (small_disk / "ballast").write_bytes(bytes(5 << 20))
+    gate.open()
+    run = service.run_when(run_id, lambda run: run["reason"])
+    assert run["reason"] == "waiting for the artifact store: No space left on device"
+    outlast_every_limit(service)
+    (small_disk / "ballast").unlink()
+    finishes_whole(service, run_id, gate, ["succeeded"])
+
+
+@pytest.fixture
+def s3():
+    port = free_port()
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test-secret"}
+    client = boto3.client("s3", "us-east-1", endpoint_url=f"http://127.0.0.1:{port}", **keys)
+    client.create_bucket(Bucket="runs")
+    environment = {name.upper(): value for name, value in keys.items()}
+    yield client, environment | {"AWS_ENDPOINT_URL": client.meta.endpoint_url}
+    server.stop()
+
+
+def test_artifacts_in_s3(s3, start_service, gate):
+    client, environment = s3
+    service = start_service(environment=environment, artifacts="s3://runs/lab")
+    run_id, actor = gate.hold(service)
+    actor.kill()
+    finishes_whole(service, run_id, gate, ["lost", "succeeded"])
+    assert "Resumed from epoch 2 of task 2." in service.logs(run_id)
+    until(lambda: client.list_objects_v2(Bucket="runs")["KeyCount"] == 3, "only the weights")
+    service.http.delete("/v1/experiments/1").raise_for_status()
+    assert client.list_objects_v2(Bucket="runs")["KeyCount"] == 0

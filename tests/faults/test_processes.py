@@ -1,0 +1,78 @@
+"""The service on its private Ray, with its own processes killed, paused or stuck."""
+
+import signal
+
+import pytest
+
+from faults.checks import finishes_whole
+from support.processes import alive, marked, until
+from support.runs import Gate, tiny
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("how", "outcome", "retries"), [(signal.SIGKILL, "lost", 1), (signal.SIGTERM, "interrupted", 0)]
+)
+def test_a_stopped_service_leaves_no_process_and_resumes(
+    start_service, gate, how, outcome, retries
+):
+    service = start_service(max_retries=retries)
+    run_id, _ = gate.hold(service)
+    service.stop(how)
+    until(lambda: not marked(service.mark), "every process to end")
+    gate.open()
+    finishes_whole(service.start(), run_id, gate, [outcome, "succeeded"])
+
+
+def test_a_paused_actor_is_replaced_and_changes_nothing_when_woken(start_service, gate):
+    service = start_service(heartbeat_seconds=8)
+    run_id, actor = gate.hold(service)
+    actor.suspend()
+    run = service.run_when(run_id, lambda run: run["attempt"] == 2)
+    assert "stopped answering" in run["attempts"][0]["reason"]
+    gate.open()
+    if alive(actor):
+        actor.resume()
+    until(lambda: not alive(actor), "the old actor's end")
+    finishes_whole(service, run_id, gate, ["lost", "succeeded"])
+
+
+def test_a_stall_is_noticed_and_endless_crashes_give_up(start_service, tmp_path):
+    service = start_service(stall_seconds=10, max_retries=1)
+    gate = Gate(tmp_path, then="hang")
+    run_id, _ = gate.hold(service)
+    run = service.run_when(run_id, lambda run: run["attempts"][0]["outcome"])
+    assert "no progress for 10 s" in run["attempts"][0]["reason"]
+    finishes_whole(service, run_id, gate, ["lost", "succeeded"])
+
+    crash = Gate(tmp_path, "crash", then="exit", in_task=1, after_steps=1)
+    run = service.ended(service.submit(crash.spec))
+    assert (run["status"], run["attempt"]) == ("failed", 2)
+    assert "gave up" in run["reason"]
+
+
+def test_an_analysis_survives_its_actor(start_service, gate):
+    service = start_service()
+    run_id, actor = gate.hold(service)
+    finishes_whole(service, run_id, gate, ["succeeded"])
+    actor.suspend()  # it is the warm slot, so the analysis goes to it
+    path = f"/v1/runs/{run_id}/analyses"
+    service.http.post(path, json={"analysis": ["probe"]}).raise_for_status()
+    service.run_when(run_id, lambda run: run["analyses"][0]["status"] == "running")
+    actor.kill()
+    run = service.run_when(run_id, lambda run: run["analyses"][0]["status"] == "succeeded")
+    assert run["analyses"][0]["attempt"] == 2
+    assert len(service.rows("SELECT * FROM probes")) == 3 * (3 + 1)
+
+
+def test_priority_orders_the_work_and_a_large_run_is_not_starved(start_service, gate):
+    service = start_service()
+    blocker, _ = gate.hold(service)
+    large = service.submit(tiny("resources.cpus=2"))
+    small = [service.submit(tiny(seeds=[seed])) for seed in (0, 1)]
+    urgent = service.submit(tiny(priority=1))
+    assert service.ended(urgent)["status"] == "succeeded"
+    gate.open()
+    begun = {n: service.ended(n)["started_at"] for n in (blocker, large, *small, urgent)}
+    assert sorted(begun, key=begun.get) == [blocker, urgent, large, *small]
