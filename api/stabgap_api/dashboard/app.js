@@ -23,6 +23,7 @@ let current;
 /** One visit to a page: what it shows, and the polling that ends when the reader leaves. */
 class Page {
   left = false;
+  paused = false;
   #failing = false;
   #update = async () => {};
   #leaving = [];
@@ -32,6 +33,7 @@ class Page {
     if (this.left) return;
     document.title = `${title} · stabgap`;
     main.replaceChildren(...parts);
+    scrollTo(0, 0);
   }
 
   attempt = async (work) => {
@@ -57,7 +59,7 @@ class Page {
       const started = performance.now();
       await this.refresh();
       await sleep(Math.max(700, 3 * (performance.now() - started)));
-      while (document.hidden && !this.left) await sleep(500);
+      while ((document.hidden || this.paused) && !this.left) await sleep(500);
     }
   }
 
@@ -112,9 +114,8 @@ function signIn(complaint) {
 }
 
 function route() {
-  const carried =
-    new URLSearchParams(location.hash.slice(1)).get("token") ??
-    new URLSearchParams(location.search).get("token");
+  // After the #, which a browser never sends, so that no log holds it.
+  const carried = new URLSearchParams(location.hash.slice(1)).get("token");
   if (carried) {
     token.set(carried);
     history.replaceState(null, "", `${location.pathname}#/`);
@@ -131,13 +132,13 @@ function route() {
 
 async function watchHealth() {
   const health = document.getElementById("health");
-  for (; ; await sleep(3000)) {
+  for (; ; await sleep(health.hidden ? 1000 : 3000)) {
     const found =
       token.get() && !document.hidden ? await get("v1/cluster").catch(() => null) : null;
     health.hidden = !found;
     if (!found) continue;
     const { running, queued } = found.counts.runs;
-    health.className = `status ${!found.ready ? "cancelled" : running ? "running" : "succeeded"}`;
+    health.className = `status ${!found.ready ? "cancelled" : running ? "running" : "queued"}`;
     health.textContent = !found.ready
       ? "Ray is not ready"
       : running + queued

@@ -1,28 +1,19 @@
 import { download, get } from "./api.js";
-import { action, choice, el, empty } from "./ui.js";
+import { choice, el, empty, menu, region, sentence, tabs } from "./ui.js";
 
 const NAMES = {
-  accuracy: "Accuracy on one task",
+  accuracy: "Task accuracy",
   average: "Average accuracy",
   gap: "Stability gap",
   ltb: "Latest-task bias",
-  steps: "Update by update",
-  confusion: "Task confusion",
-  loss: "Training loss",
-  sweep: "Against the swept setting",
-  probe: "Probe accuracy",
-  "probe-tasks": "Probe accuracy by task",
-  cka: "CKA by layer",
+  steps: "By update",
+  confusion: "Confusion",
+  loss: "Loss",
+  sweep: "Sweep",
+  probe: "Probe",
+  "probe-tasks": "Probe by task",
+  cka: "CKA",
   tsne: "t-SNE",
-};
-const ANALYSE = "Choose Analyse on a finished run, or add it to the spec's analysis list.";
-const NEEDS = {
-  steps: "Set evaluation.first_steps in the spec. It starts with the second task.",
-  sweep: "It needs a sweep with a run that has succeeded.",
-  probe: ANALYSE,
-  "probe-tasks": ANALYSE,
-  cka: ANALYSE,
-  tsne: ANALYSE,
 };
 const BY_TASK = ["accuracy", "steps", "confusion", "cka"];
 const TASK_AWARE = ["accuracy", "average", "steps", "sweep"];
@@ -31,33 +22,46 @@ export const theme = () =>
   document.documentElement.dataset.theme ??
   (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
 
-/** A card with any of the service's figures. Its `refresh` fetches the rows again. */
-export function figure(page, subject, first) {
+/**
+ * A card with any of the service's figures, chosen by tabs or, if `compact`, from a list.
+ * Its `refresh` fetches the rows again.
+ */
+export function figure(page, subject, first, { compact = false } = {}) {
   const redraw = () => page.attempt(refresh);
-  const kind = choice("Figure", NAMES, redraw);
+  const names = Object.entries(NAMES).filter(([name]) => !(subject.run && name === "sweep"));
+  const kind = (compact ? choice : tabs)("Figure", new Map(names), redraw);
   kind.value = first;
   const task = el("input", {
     type: "number",
     min: 1,
+    max: 100_000,
     placeholder: "Task",
     ariaLabel: "Task",
     onchange: redraw,
   });
   const aware = el("input", { type: "checkbox", onchange: redraw });
   const awareLabel = el("label.soft", aware, " task-aware");
+  const picker = (label, all, other) =>
+    region("span", (options) => {
+      const items = new Map([["", all], ...options.map((name) => [name, other + name])]);
+      return options.length > 1 && choice(label, items, redraw);
+    });
+  const variants = picker("Variant", "All variants", "");
+  const keys = picker("Swept setting", "First swept setting", "against ");
   const canvas = el(".figure");
   const query = () => ({
     ...subject,
     task: task.hidden || !task.validity.valid ? null : task.value,
     task_aware: !awareLabel.hidden && aware.checked,
+    variant: kind.value === "sweep" ? null : variants.firstChild?.value,
+    key: kind.value === "sweep" ? keys.firstChild?.value : null,
   });
-  const saves = ["svg", "png", "pdf"].map((format) => {
-    const save = () =>
-      download(`${kind.value}.${format}`, `v1/figures/${kind.value}`, {
-        query: { ...query(), format },
-      });
-    return action(format.toUpperCase(), save, ".quiet");
-  });
+  const save = menu("Save", { svg: "SVG", png: "PNG", pdf: "PDF" }, (format) =>
+    download(`${kind.value}.${format}`, `v1/figures/${kind.value}`, {
+      query: { ...query(), format },
+    }),
+  );
+  const [byVariant, byKey] = [el("span", variants), el("span", keys)];
   let drawn, view;
   let latest = 0;
 
@@ -69,30 +73,41 @@ export function figure(page, subject, first) {
     const spec = await get(`v1/figures/${kind.value}`, { ...query(), width, theme: theme() });
     const key = JSON.stringify([kind.value, spec]);
     if (turn !== latest || key === drawn || page.left) return;
+    variants.show(spec.usermeta.variants);
+    keys.show(spec.usermeta.swept);
+    byVariant.hidden = kind.value === "sweep" || variants.hidden;
+    byKey.hidden = kind.value !== "sweep" || keys.hidden;
     const points = spec.datasets.rows.length;
     // Drawn apart and then swapped in, so that a live curve does not flicker.
-    const next = points
-      ? el("div")
-      : empty("Nothing to draw yet", NEEDS[kind.value] ?? "Rows appear as training reaches them.");
-    // `ast` interprets Vega's expressions, which the page's security policy would not let it compile.
-    const made = points
-      ? await window.vegaEmbed(next, spec, {
-          actions: false,
-          renderer: "svg",
-          ast: true,
-          tooltip: { theme: theme() },
-        })
-      : null;
-    if (turn !== latest) return made?.finalize();
+    const next = points ? el("div") : empty("Nothing to draw", sentence(spec.usermeta.empty));
+    const made = points ? await embed(next, spec) : null;
+    if (turn !== latest || page.left) return made?.finalize();
     view?.finalize();
     [drawn, view] = [key, made];
     canvas.replaceChildren(next);
-    canvas.dataset.points = points;
-    for (const save of saves) save.hidden = !points;
+    Object.assign(canvas.dataset, { points, kind: kind.value });
+    save.disabled = !points;
   }
 
   page.onRestyle(redraw);
   page.onLeave(() => view?.finalize());
-  const controls = el(".row", kind, task, awareLabel, el(".grow"), el("span", saves));
-  return Object.assign(el("section.card.stack", controls, canvas), { refresh });
+  const options = el(
+    ".row",
+    compact && kind,
+    byVariant,
+    byKey,
+    task,
+    awareLabel,
+    el(".grow"),
+    save,
+  );
+  return Object.assign(el("section.card.stack", !compact && kind, options, canvas), { refresh });
+}
+
+function embed(node, spec) {
+  const font = getComputedStyle(document.body).fontFamily;
+  const own = { ...spec, config: { ...spec.config, font, background: "transparent", padding: 2 } };
+  // `ast` interprets Vega's expressions, which the page's security policy would not let it compile.
+  const options = { actions: false, renderer: "svg", ast: true, tooltip: { theme: theme() } };
+  return window.vegaEmbed(node, own, options);
 }

@@ -1,21 +1,11 @@
 // Pieces that several pages show.
-import { download, get, post } from "./api.js";
-import {
-  action,
-  bar,
-  card,
-  choice,
-  duration,
-  el,
-  link,
-  percent,
-  region,
-  status,
-  table,
-} from "./ui.js";
+import { get, post } from "./api.js";
+import { action, bar, duration, el, link, percent, region, status, table } from "./ui.js";
 
 export function whereabouts(run) {
   const at = run.progress;
+  if (run.status === "succeeded")
+    return `took ${duration((new Date(run.finished_at) - new Date(run.started_at)) / 1000)}`;
   if (run.reason || run.status !== "running") return run.reason ?? "";
   if (!at) return "loading the data";
   if (at.phase === "analysis") return `analysing stage ${at.task} of ${at.tasks}`;
@@ -29,15 +19,16 @@ export function runTable(runs) {
       ["head", "nmc"].map((name) => percent(run.latest?.[name]?.[key])),
     );
   const rows = runs.map((run) => [
-    link(`#/runs/${run.id}`, `Run ${run.id}`),
-    run.variant,
+    link(`#/runs/${run.id}`, `Run\u00a0${run.id}`),
+    el(".label", run.variant),
     run.seed,
     status(run.status),
     ...scores(run),
-    [
+    el(
+      ".note",
       run.status === "running" && bar({ running: run.progress?.fraction ?? 0 }),
       el(run.status === "failed" ? "span.error" : "span.soft", whereabouts(run)),
-    ],
+    ),
   ]);
   const header = [
     "Run",
@@ -48,7 +39,7 @@ export function runTable(runs) {
     "NMC ACC",
     "Head SG",
     "NMC SG",
-    "",
+    "Progress",
   ];
   return table(header, rows, (n) => n >= 4 && n < 8);
 }
@@ -91,66 +82,7 @@ export const specCard = (title, spec) =>
     ),
   );
 
-/** The report on one or several experiments. Its `refresh` fetches it again. */
-export function report(page, [first, ...also]) {
-  const path = `v1/experiments/${first}/report`;
-  const redraw = () => page.attempt(refresh);
-  const minima = choice(
-    "Window of the minima",
-    { in_task: "Minima over the last task", whole_run: "Minima over the whole run" },
-    redraw,
-  );
-  const pair = region(
-    "span.row",
-    (labels) =>
-      labels.length > 1 &&
-      ["Compare…", "with…"].map((name) =>
-        choice(name, new Map([["", name], ...labels.map((label) => [label, label])]), redraw),
-      ),
-  );
-  const query = () => {
-    const compare = [...pair.children].map((select) => select.value).filter(Boolean);
-    return { also, minima: minima.value, compare: compare.length === 2 ? compare : [] };
-  };
-  const saves = Object.entries({ Markdown: "md", LaTeX: "tex", CSV: "csv" }).map(([name, ending]) =>
-    action(
-      name,
-      () =>
-        download(`report.${ending}`, path, { query: { ...query(), format: name.toLowerCase() } }),
-      ".quiet",
-    ),
-  );
-  const body = region(".stack", (found) => [
-    found.verdict && el("p.verdict", found.verdict),
-    found.tables.map((own) => [
-      el("p.soft", own.title),
-      el(
-        ".scroll",
-        table(own.header, own.rows, (n) => n >= own.labels),
-      ),
-    ]),
-    found.notes.map((note) => el("p.soft", note)),
-    found.warnings.slice(0, 5).map((warning) => el("p.warning", warning)),
-    found.warnings.length > 5 &&
-      el("p.warning", `${found.warnings.length - 5} more warnings are in the downloaded report.`),
-  ]);
-  const node = card(
-    null,
-    el(".row", el("h2.grow", "Results"), pair, minima, el("span", saves)),
-    body,
-  );
-  node.hidden = true;
-
-  async function refresh() {
-    const found = await get(path, query());
-    node.hidden = !found.summary.some((row) => row.n);
-    pair.show([...new Set(found.summary.map((row) => row.label))]);
-    body.show(found);
-  }
-  return Object.assign(node, { refresh });
-}
-
-/** Previous and Next over a list route. `load` fetches the present page. */
+/** Previous and Next over a list route. `load` fetches the present page and shows it. */
 export function pager(page, path, query) {
   let cursors = [null];
   const go = (change) => () => {
@@ -179,10 +111,13 @@ export function pager(page, path, query) {
       ],
   );
   node.rewind = go(() => (cursors = [null]));
-  node.load = async () => {
+  let latest = 0;
+  node.load = async (show) => {
+    const turn = ++latest;
     const found = await get(path, { ...query(), cursor: cursors.at(-1) });
+    if (turn !== latest) return; // a slow answer to an earlier search
     node.show(cursors.length, found.next);
-    return found.items;
+    show(found.items);
   };
   return node;
 }

@@ -23,7 +23,14 @@ export const isActive = (item) => item.status === "queued" || item.status === "r
 export const when = (time) =>
   new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
+export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
+
+const DOTS = { head: "head", NMC: "nmc", "oracle NMC": "oracle", oracle: "oracle" };
+/** A classifier's name, beside its colour in the figures. */
+export const classifier = (name) => (DOTS[name] ? el(`span.dot.${DOTS[name]}`, name) : name);
+
 export function duration(seconds) {
+  if (seconds < 10) return `${seconds.toFixed(1)} s`;
   if (seconds < 90) return `${Math.round(seconds)} s`;
   return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
@@ -49,6 +56,44 @@ export function choice(label, options, onchange) {
     ([value, text]) => el("option", { value }, text),
   );
   return el("select", { ariaLabel: label, onchange }, items);
+}
+
+/** A row of buttons, one of them pressed. Like a `choice`, it has a `value`. */
+export function tabs(label, options, onchange) {
+  const buttons = [...options].map(([value, text]) => {
+    const onclick = () => {
+      node.value = value;
+      onchange();
+    };
+    return el("button", { value, onclick }, text);
+  });
+  const node = el(".tabs", { role: "group", ariaLabel: label }, buttons);
+  return Object.defineProperty(node, "value", {
+    get: () => buttons.find((button) => button.ariaPressed === "true").value,
+    set: (value) => buttons.forEach((button) => (button.ariaPressed = button.value === value)),
+  });
+}
+
+/** A list of things to do, which goes back to its label after each. */
+export function menu(label, options, work) {
+  const node = choice(label, { "": `${label}…`, ...options }, async () => {
+    const chosen = node.value;
+    node.value = "";
+    await work(chosen).catch((error) => notify(error.message));
+  });
+  node.options[0].hidden = true;
+  return node;
+}
+
+/** Runs `work` when `data` differs from what it last succeeded with. */
+export function onChange() {
+  let seen;
+  return async (data, work) => {
+    const key = JSON.stringify(data);
+    if (key === seen) return;
+    await work();
+    seen = key;
+  };
 }
 
 export function notify(message) {

@@ -11,7 +11,7 @@ from stabgap_api.rest.common import NO_NUL, READER, Body, Json, Ours, takes
 from stabgap_api.rest.experiments import Ids
 from stabgap_api.rest.runs import Number
 from stabgap_service.db.query import run_query
-from stabgap_service.figures.data import Subject, groups
+from stabgap_service.figures.data import Subject, choose
 from stabgap_service.figures.draw import draw, render
 from stabgap_service.figures.style import Theme
 from stabgap_service.reports.render import as_csv
@@ -52,8 +52,8 @@ def figure(
 ) -> Response:
     """A figure of experiments or of one run. `json` is its Vega-Lite spec, and may be empty."""
     with service.database.read() as conn:
-        chosen = groups(conn, experiment, run, variant)
-        subject = Subject(conn, chosen, task, task_aware, key, reference_run)
+        chosen, labels = choose(conn, experiment, run, variant)
+        subject = Subject(conn, chosen, labels, task, task_aware, key, reference_run)
         spec = draw(kind, subject, width, theme, titled=title)
     if format == "json":
         return Json(spec)

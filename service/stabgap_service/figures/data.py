@@ -39,6 +39,8 @@ class Subject:
 
     conn: Connection
     everything: list[Group]
+    variants: list[str]
+    """Every label, chosen or not."""
     task: int | None = None
     task_aware: bool = False
     key: str | None = None
@@ -55,27 +57,27 @@ class Subject:
         return f"{group.label}, {name}" if len(self.groups) > 1 else name
 
 
-def groups(
+def choose(
     conn: Connection, experiment_ids: Sequence[int], run_id: int | None, variants: Sequence[str]
-) -> list[Group]:
-    """Of experiments, succeeded runs; others stand in only until a variant has one."""
+) -> tuple[list[Group], list[str]]:
+    """The groups to draw, and every variant's label.
+
+    Of experiments, succeeded runs are drawn; others stand in only until a variant has one.
+    """
     if (run_id is None) == (not experiment_ids):
         raise SpecError("experiment", "say which experiments to draw, or else which run.")
     if run_id is not None:
         run = run_store.require(conn, run_id)
-        return [Group(run["variant"], [run])]
+        return [Group(run["variant"], [run])], [run["variant"]]
     names = experiment_names(conn, experiment_ids)
     wanted = ("id", "experiment_id", "variant", "status", "attempt", "progress", "split")
     query = select(*(runs.c[name] for name in wanted)).where(runs.c.experiment_id.in_(names))
     rows = run_store.rows_of(conn, query)
     rows.sort(key=lambda run: (experiment_ids.index(run["experiment_id"]), run["id"]))
     found: dict[str, list[Row]] = defaultdict(list)
-    known = set()
     for run in rows:
-        label = variant_label(names, run["experiment_id"], run["variant"])
-        known |= {label, run["variant"]}
-        if not variants or label in variants or run["variant"] in variants:
-            found[label].append(run)
+        found[variant_label(names, run["experiment_id"], run["variant"])].append(run)
+    known = {*found, *(run["variant"] for run in rows)}
     if unknown := [name for name in variants if name not in known]:
         raise SpecError("variant", f"no variant is {unknown[0]!r}; {suggest(unknown[0], known)}")
 
@@ -83,7 +85,12 @@ def groups(
         by_status = ([run for run in own if run["status"] == s] for s in (SUCCEEDED, RUNNING))
         return next(filter(None, by_status), [run for run in own if run["attempt"]])
 
-    return [Group(label, usable) for label, own in found.items() if (usable := best(own))]
+    chosen = [
+        Group(label, usable)
+        for label, own in found.items()
+        if (not variants or {label, own[0]["variant"]} & set(variants)) and (usable := best(own))
+    ]
+    return chosen, list(found)
 
 
 def over_seeds(

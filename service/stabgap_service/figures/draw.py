@@ -15,7 +15,7 @@ _OLD_TASKS = "it starts with the second task"
 
 
 def _analysis(name: str) -> str:
-    return f"add {name} to the spec's `analysis`, or run `stabgap analyze` once a run has succeeded"
+    return f"add {name} to the spec's analysis list, or analyze a run that has succeeded"
 
 
 KINDS: dict[str, tuple[Callable[[Subject], Chart], str]] = {
@@ -36,14 +36,15 @@ KINDS: dict[str, tuple[Callable[[Subject], Chart], str]] = {
 
 
 def draw(kind: str, subject: Subject, width: int, theme: Theme, *, titled: bool = True) -> Spec:
-    """Its dataset `rows` may be empty; `usermeta` then says why."""
+    """Its dataset `rows` may be empty; `usermeta` says why, and what else can be chosen."""
     make, why = KINDS[kind]
     chart = make(subject)
     spec = arrange(chart, width) | {
         "data": {"name": "rows"},
         "datasets": {"rows": chart.rows},
         "config": config(chart, width, theme),
-        "usermeta": {} if chart.rows else {"empty": why},
+        "usermeta": {"variants": subject.variants, "swept": outcomes.swept(subject)}
+        | ({} if chart.rows else {"empty": f"{why}."}),
     }
     if titled:
         spec["title"] = {"text": chart.title, "subtitle": "; ".join(_notes(kind, subject, chart))}
@@ -54,7 +55,7 @@ def render(spec: Spec, format: Format) -> bytes:
     import vl_convert
 
     if why := spec["usermeta"].get("empty"):
-        raise ConflictError(f"there is nothing to draw: {why}.")
+        raise ConflictError(f"there is nothing to draw: {why}")
     spec = _for_paper(spec)
     if format == "svg":
         return vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]).encode()

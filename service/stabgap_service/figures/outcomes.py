@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from functools import partial
+from statistics import median
 
 from sqlalchemy import select
 
@@ -97,10 +98,14 @@ def sweep(subject: Subject) -> Chart:
     return Chart(title, rows, layers, panel, notes=notes)
 
 
+def swept(subject: Subject) -> list[str]:
+    return list(dict.fromkeys(key for label in subject.variants for key in _SWEPT.findall(label)))
+
+
 def _key(subject: Subject) -> str:
-    swept = [key for group in subject.everything for key in _SWEPT.findall(group.label)]
-    if subject.key is None or subject.key in swept or not subject.everything:
-        return subject.key or next(iter(swept), "")
+    keys = swept(subject)
+    if subject.key is None or subject.key in keys or not subject.everything:
+        return subject.key or next(iter(keys), "")
     firsts = [group.ids[0] for group in subject.everything]
     query = select(run_params.c.key).where(run_params.c.run_id.in_(firsts)).distinct()
     if subject.key not in (known := set(subject.conn.scalars(query))):
@@ -143,7 +148,8 @@ def _setting_axis(key: str, rows: list[Row]) -> Spec:
             row["value"] = f"{row['value']:g}" if isinstance(row["value"], float) else row["value"]
         order = distinct(rows, "value")
         return channel("value", "nominal", key, sort=order, axis={"labelAngle": 0})
-    wide = min(values) > 0 and max(values) / min(values) >= 10
+    low, high = min(values), max(values)
+    wide = 0 < 10 * low <= high and median(values) < low + (high - low) / 3  # bunched at the start
     scale = {"type": "log" if wide else "linear", "nice": False, "padding": 12}
     scale |= {} if wide else {"zero": False}
     axis = {"values": sorted(values), "format": "~g", "grid": False, "labelOverlap": "greedy"}

@@ -82,7 +82,7 @@ def banded(
     tooltip = [*tips(*told), channel("mean", "quantitative", y_title, format=".3~f")]
     return [
         {
-            "mark": {"type": "area", "opacity": 0.15},
+            "mark": {"type": "area", "opacity": 0.15 if len(hue["scale"]["domain"]) <= 4 else 0.05},
             "encoding": base | {"y": y | {"field": "low"}, "y2": {"field": "high"}},
         },
         {

@@ -149,17 +149,17 @@ def _verdict(variants: list[_Variant]) -> str | None:
     if not gaps:
         if not any(variant.rows for variant in variants):
             return None
-        return "The head's share of the gap needs SG over all old tasks for head and nmc_oracle."
+        return "The head's share of the gap needs its SG and an oracle NMC's over every old task."
     shares = {label: 1 - low / top for label, (top, low) in gaps.items() if top >= _LEAST_GAP}
+    # Or the sentence would seem to contradict the table, whose means are over every run.
+    lead = "In the runs whose SG covers every old task, the head" if partial else "The head"
     if not shares:
-        return "The head's stability gap is under 1%, so there is none to apportion."
+        return f"{lead}'s stability gap is under 1%, so there is none to apportion."
     least, most = min(shares, key=shares.__getitem__), max(shares, key=shares.__getitem__)
 
     def percent(label: str) -> str:
         return f"{min(max(shares[label], 0), 1):.0%}"
 
-    # Or the sentence would seem to contradict the table, whose means are over every run.
-    lead = "In the runs whose SG covers every old task, the head" if partial else "The head"
     if least != most:
         return (
             f"{lead} accounts for between {percent(least)} ({least}) and {percent(most)} ({most}) "

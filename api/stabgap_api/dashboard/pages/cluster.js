@@ -17,10 +17,6 @@ export function cluster(page) {
       usage(node.gpus_used, node.gpus),
     ]);
     return [
-      el(
-        "p.soft",
-        found.address ? `The Ray cluster at ${found.address}` : "A private Ray on this machine",
-      ),
       found.reason && el(".card.error", `No run can start: ${found.reason}`),
       el(
         ".tiles",
@@ -35,15 +31,19 @@ export function cluster(page) {
   const lists = ["Nothing is running.", "Nothing is waiting."].map((none) =>
     region(".scroll", (runs) => (runs.length ? runTable(runs) : el("p.soft", none))),
   );
+  const where = region("p.soft", (address) =>
+    address ? `The Ray cluster at ${address}` : "A private Ray on this machine",
+  );
   page.show(
     "Cluster",
-    el("h1", "Cluster"),
+    el(".heading", el("h1", "Cluster"), where),
     state,
     card("Running", lists[0]),
     card("Next in the queue", lists[1]),
   );
   page.poll(async () => {
     const { running, queue, ...rest } = await get("v1/cluster");
+    where.show(rest.address);
     state.show(rest);
     lists[0].show(running);
     lists[1].show(queue);

@@ -1,6 +1,7 @@
 import { get, request } from "../api.js";
 import { figure } from "../figure.js";
-import { controls, pager, progressOf, report, runTable, specCard, tally } from "../parts.js";
+import { controls, pager, progressOf, runTable, specCard, tally } from "../parts.js";
+import { report } from "../report.js";
 import {
   action,
   card,
@@ -10,13 +11,14 @@ import {
   empty,
   isActive,
   link,
+  onChange,
   region,
   status,
   table,
   when,
 } from "../ui.js";
 
-const tags = (experiment) => experiment.tags.map((tag) => el("span.tag", tag));
+const tags = (experiment) => experiment.tags.map((tag) => [el("span.tag", tag), " "]);
 
 export function list(page) {
   const chosen = new Set();
@@ -28,7 +30,11 @@ export function list(page) {
   });
   const compare = el(
     "button",
-    { disabled: true, onclick: () => (location.hash = `#/compare/${[...chosen].join(",")}`) },
+    {
+      disabled: true,
+      title: "Tick two or more experiments",
+      onclick: () => (location.hash = `#/compare/${[...chosen].join(",")}`),
+    },
     "Compare",
   );
   const pages = pager(page, "v1/experiments", () => ({ limit: 25, search: search.value }));
@@ -61,10 +67,10 @@ export function list(page) {
     const rows = items.map((own) => [
       tick(own),
       el("span.soft", own.id),
-      [link(`#/experiments/${own.id}`, el("b", own.name)), tags(own)],
+      el(".label", link(`#/experiments/${own.id}`, el("b", own.name)), " ", tags(own)),
       status(own.status),
       progressOf(own),
-      el("span.soft", tally(own.counts)),
+      el(".note.soft", tally(own.counts)),
       el("span.soft", when(own.created_at)),
     ]);
     return table(["", "Id", "Name", "Status", "Progress", "Runs", "Created"], rows, (n) => n === 6);
@@ -74,14 +80,20 @@ export function list(page) {
     el(".row", el("h1.grow", "Experiments"), search, compare),
     card(null, body, pages),
   );
-  page.poll(async () => body.show(await pages.load(), Boolean(search.value)));
+  page.poll(() => pages.load((items) => body.show(items, Boolean(search.value))));
 }
 
 export function one(page, id) {
   const path = `v1/experiments/${id}`;
   const remove = async () => {
     if (!confirm("Delete this experiment, with its rows and files?")) return;
-    await request(path, { method: "DELETE" });
+    page.paused = true; // or the next poll would ask for what is gone
+    try {
+      await request(path, { method: "DELETE" });
+    } catch (error) {
+      page.paused = false;
+      throw error;
+    }
     location.hash = "#/";
   };
   const head = region(".row", (own, can) => [
@@ -113,9 +125,18 @@ export function one(page, id) {
   const results = report(page, [id]);
   const curves = figure(page, { experiment: id }, "accuracy");
   const runsCard = card(null, el(".row", el("h2.grow", "Runs"), filter), runs, pages);
-  page.show(`Experiment ${id}`, head, state, results, curves, runsCard, spec);
+  const failure = region(
+    "section.card.stack.error",
+    (failed, [first]) =>
+      first && [
+        el("h2", `${count(failed, "run")} failed`),
+        el("pre", link(`#/runs/${first.id}`, `Run ${first.id}`), `: ${first.reason}`),
+      ],
+  );
+  const top = el(".heading", head, state);
+  page.show(`Experiment ${id}`, top, failure, results.verdict, curves, results, runsCard, spec);
 
-  let seen;
+  const [ended, moved] = [onChange(), onChange()];
   page.poll(async () => {
     const own = await get(path, { with_runs: false });
     const { counts } = own;
@@ -125,11 +146,14 @@ export function one(page, id) {
     );
     state.show(own);
     spec.show(own.spec);
-    runs.show(await pages.load());
-    const changed = seen !== (seen = JSON.stringify(counts));
     await Promise.all([
-      changed && results.refresh(),
-      (changed || counts.running) && curves.refresh(),
+      pages.load(runs.show),
+      moved(own, curves.refresh),
+      ended(counts, async () => {
+        const failed = await get("v1/runs", { experiment_id: id, status: "failed", limit: 1 });
+        failure.show(counts.failed, failed.items);
+        await results.refresh();
+      }),
     ]);
   });
 }
@@ -143,21 +167,16 @@ export function compare(page, listed) {
     ]),
   );
   const results = report(page, ids);
-  const figures = ["accuracy", "average"].map((kind) => figure(page, { experiment: ids }, kind));
-  page.show(
-    "Comparison",
-    el("h1", `Comparing ${count(ids.length, "experiment")}`),
-    names,
-    results,
-    ...figures,
-  );
-  let seen;
+  const curves = figure(page, { experiment: ids }, "accuracy");
+  const top = el(".heading", el("h1", `Comparing ${count(ids.length, "experiment")}`), names);
+  page.show("Comparison", top, results.verdict, curves, results);
+  const [ended, moved] = [onChange(), onChange()];
   page.poll(async () => {
     const found = await Promise.all(
       ids.map((id) => get(`v1/experiments/${id}`, { with_runs: false })),
     );
     names.show(found.map(({ id, name }) => ({ id, name })));
-    if (seen !== (seen = JSON.stringify(found)))
-      await Promise.all([results, ...figures].map((part) => part.refresh()));
+    const counts = found.map((own) => own.counts);
+    await Promise.all([moved(found, curves.refresh), ended(counts, results.refresh)]);
   });
 }

@@ -5,10 +5,12 @@ import {
   action,
   bar,
   card,
+  classifier,
   duration,
   el,
   isActive,
   link,
+  onChange,
   percent,
   region,
   status,
@@ -26,7 +28,7 @@ const CLASSIFIERS = { head: "head", nmc: "NMC", nmc_oracle: "oracle" };
 
 export function run(page, id) {
   const path = `v1/runs/${id}`;
-  const analyse = () =>
+  const analyze = () =>
     post(`${path}/analyses`, { analysis: ["probe", "cka", "tsne"] }).then(page.refresh);
   const head = region(".row", (name, analysing, weights) => [
     el("h1", `Run ${id}`),
@@ -35,7 +37,7 @@ export function run(page, id) {
       active: isActive({ status: name }) || analysing,
       stopped: ["failed", "cancelled"].includes(name),
     }),
-    name === "succeeded" && weights && !analysing && action("Analyse", analyse),
+    name === "succeeded" && weights && !analysing && action("Analyze", analyze),
     name === "succeeded" &&
       weights &&
       action("Export model", () => download(`run-${id}.safetensors`, `${path}/export`)),
@@ -44,10 +46,14 @@ export function run(page, id) {
     el(
       "p.soft",
       link(`#/experiments/${own.experiment_id}`, `Experiment ${own.experiment_id}`),
-      ` · ${own.variant} · seed ${own.seed} · ${own.method} on ${own.dataset} with ${own.backbone}`,
+      own.variant !== "default" && ` · ${own.variant}`,
+      ` · seed ${own.seed} · ${own.method} on ${own.dataset} · ${own.backbone} backbone`,
+      own.status === "succeeded" && ` · ${whereabouts(own)}`,
     ),
     own.status === "running" && bar({ running: own.progress?.fraction ?? 0 }),
-    own.status !== "failed" && whereabouts(own) && el("p.soft", whereabouts(own)),
+    !["failed", "succeeded"].includes(own.status) &&
+      whereabouts(own) &&
+      el("p.soft", whereabouts(own)),
     own.analyses
       .filter((job) => job.status !== "succeeded")
       .map((job) =>
@@ -75,13 +81,15 @@ export function run(page, id) {
           el(
             ".row",
             scores.map(([name, label]) =>
-              el("div", el("b", percent(latest[name][key])), el("small", label)),
+              el("div", el("b", percent(latest[name][key])), el("small", classifier(label))),
             ),
           ),
         );
       }),
   );
-  const figures = ["accuracy", "average"].map((kind) => figure(page, { run: id }, kind));
+  const figures = ["accuracy", "average"].map((kind) =>
+    figure(page, { run: id }, kind, { compact: true }),
+  );
   const stages = region(
     "section.card.stack",
     (rows) =>
@@ -124,21 +132,34 @@ export function run(page, id) {
       ],
   );
   const lines = el("pre.scroll");
+  const log = Object.assign(card("Log", lines), { hidden: true });
   const spec = region("div", (resolved) => specCard("Resolved spec", resolved));
   page.show(
     `Run ${id}`,
-    head,
-    state,
+    el(".heading", head, state),
     failure,
     tiles,
     el(".columns", figures),
     el(".columns", stages, attempts),
-    card("Log", lines),
+    log,
     spec,
   );
 
-  let seen;
   let cursor = 0;
+  async function readLog() {
+    const found = await get(`${path}/logs`, { cursor });
+    for (const line of found.items.filter((line) => line.id > cursor)) {
+      cursor = line.id;
+      lines.append(
+        el("span.soft", new Date(line.time).toLocaleTimeString(), "  "),
+        el(`span.${line.level}`, `${line.message}\n`),
+      );
+    }
+    log.hidden = !cursor;
+    if (found.next != null) await readLog();
+  }
+
+  const moved = onChange();
   page.poll(async () => {
     const own = await get(path);
     head.show(own.status, own.analyses.some(isActive), own.spec.keep_weights !== "none");
@@ -148,16 +169,6 @@ export function run(page, id) {
     stages.show(own.stages);
     attempts.show(own.attempts);
     spec.show(own.spec);
-    if (seen === (seen = JSON.stringify(own))) return;
-    for (const line of (await get(`${path}/logs`, { cursor })).items.filter(
-      (line) => line.id > cursor,
-    )) {
-      cursor = line.id;
-      lines.append(
-        el("span.soft", new Date(line.time).toLocaleTimeString(), "  "),
-        el(`span.${line.level}`, `${line.message}\n`),
-      );
-    }
-    await Promise.all(figures.map((own) => own.refresh()));
+    await moved(own, () => Promise.all([readLog(), ...figures.map((one) => one.refresh())]));
   });
 }

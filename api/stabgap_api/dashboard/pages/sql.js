@@ -1,5 +1,5 @@
 import { download, post } from "../api.js";
-import { action, card, choice, count, el, table } from "../ui.js";
+import { action, card, count, el, table } from "../ui.js";
 
 const DRAFT = "stabgap-query";
 const SHOWN = 500;
@@ -13,8 +13,9 @@ const EXAMPLES = {
   "Why runs failed":
     "SELECT id, experiment_id, variant, seed, reason\nFROM runs\nWHERE status = 'failed'",
 };
-const TABLES =
-  "results summary head_vs_nmc experiments runs run_params run_classes attempts metrics task_metrics confusion losses stages probes cka tsne";
+const VIEWS = ["results", "summary", "head_vs_nmc"];
+const TABLES = `experiments runs run_params run_classes attempts analyses artifacts metrics
+  task_metrics confusion losses stages probes cka tsne`.split(/\s+/);
 
 export function sql(page) {
   const editor = el("textarea", {
@@ -47,25 +48,27 @@ export function sql(page) {
   editor.onkeydown = (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) run.click();
   };
-  const examples = choice(
-    "Examples",
-    new Map([["", "Examples…"], ...Object.keys(EXAMPLES).map((name) => [name, name])]),
-    () => examples.value && ask(EXAMPLES[examples.value]),
-  );
-  const tables = choice(
-    "Tables",
-    new Map([["", "Tables…"], ...TABLES.split(" ").map((name) => [name, name])]),
-    () => tables.value && ask(`SELECT * FROM ${tables.value} LIMIT 100`),
-  );
+  const entry = (name, query) => el("button.quiet", { onclick: () => ask(query) }, name);
+  const peek = (name) => entry(el("code", name), `SELECT * FROM ${name} LIMIT 100`);
+  const examples = Object.entries(EXAMPLES).map((pair) => entry(...pair));
+  const group = (title, entries) => [el("h3", title), el(".entries", entries)];
   page.show(
     "SQL",
     el("h1", "SQL"),
-    card(
-      null,
-      editor,
-      el(".row", run, el("span.soft.grow", "Read-only. Ctrl+Enter runs it."), tables, examples),
+    el(
+      ".with-side",
+      el(
+        ".stack",
+        card(null, editor, el(".row", run, el("span.soft", "Read-only. Ctrl+Enter runs it."))),
+        answer,
+      ),
+      card(
+        null,
+        group("Examples", examples),
+        group("Views", VIEWS.map(peek)),
+        group("Tables", TABLES.map(peek)),
+      ),
     ),
-    answer,
   );
 }
 
@@ -93,7 +96,7 @@ function shown({ columns, rows, truncated }, query) {
       action("CSV", save, ".quiet"),
     ),
     el(
-      ".scroll",
+      ".scroll.data",
       table(
         columns,
         rows.slice(0, SHOWN).map((row) => row.map(text)),

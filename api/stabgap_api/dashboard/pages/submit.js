@@ -17,7 +17,10 @@ export async function submit(page) {
     "Recipe",
     new Map([["", "Start from a recipe…"], ...items.map(({ name }) => [name, name])]),
     () => {
-      if (recipes.value) editor.value = texts.get(recipes.value);
+      if (!recipes.value) return;
+      editor.value = texts.get(recipes.value);
+      editor.oninput();
+      outcome.replaceChildren();
     },
   );
   const outcome = el(".stack", { role: "status" });
