@@ -51,7 +51,8 @@ def gradients(net):
         ("resnet18", "imagenet", (28, 50), True),
         ("resnet18", "imagenet", (64, 64), True),
         ("resnet18", "cifar", (8, 8), True),
-        ("resnet18", "cifar", (32, 32), False),
+        ("resnet18", "cifar", (16, 16), True),
+        pytest.param("resnet18", "cifar", (32, 32), False, marks=slow),
         pytest.param("resnet18", "imagenet", (224, 224), False, marks=slow),
         pytest.param("resnet34", "imagenet", (32, 32), True, marks=slow),
         pytest.param("resnet50", "imagenet", (32, 32), True, marks=slow),
@@ -102,7 +103,7 @@ def test_the_other_torchvision_models_are_unchanged_but_for_their_classifier(nam
 def test_a_timm_model_is_unchanged_but_for_its_classifier(name):
     net, x = network(f"timm/{name}"), torch.randn(4, 3, 32, 32)
     plain = timm.create_model(name, num_classes=0, **{"img_size": 32} if "vit" in name else {})
-    plain.load_state_dict(weights(net))
+    plain.load_state_dict({k.removeprefix("stage1."): v for k, v in weights(net).items()})
     with torch.no_grad():
         torch.testing.assert_close(net.embed(x)[0], plain(x), rtol=1e-3, atol=1e-4)
 

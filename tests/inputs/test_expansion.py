@@ -202,6 +202,8 @@ def test_set_without_a_value_says_how_to_write_one():
         ("training.epochs: 2.5", "training.epochs", "should be a valid integer"),
         ("training.epochs: true", "training.epochs", "a number, not true or false"),
         ("training.schedule: cos", "training.schedule", "'cosine'"),
+        ("training.lr: null", "training.lr", "has no value; give one, or remove the key"),
+        ("scenario.class_order: random", "scenario.class_order", "'shuffled' or 'icarl'"),
         ("seeds: [1, 1]", "seeds", "repeated"),
         ("seeds: [true]", "seeds", "a number, not true or false"),
         ("seeds: []", "seeds", "at least 1 item"),

@@ -25,12 +25,13 @@ SAVED = {
     "utf-16": TEXT.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 big-endian": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     "utf-16 unmarked": TEXT.encode("utf-16-le"),
+    "no-break spaces": TEXT.replace(" ", "\xa0").encode(),
     "exponent": TEXT.replace("0.001", "1e-3").encode(),
     "document markers": f"---\n# a note\n{TEXT}...\n".encode(),
     "json": json.dumps(DOCUMENT).encode(),
     "json with tabs": json.dumps(DOCUMENT, indent="\t").encode("utf-8-sig"),
     "json in utf-16": json.dumps(DOCUMENT, ensure_ascii=False).encode("utf-16"),
-    "json with a last comma": '{"name": "café", "data": "digits", "training": {"lr": 1e-3},}'.encode(),
+    "json with a last comma": json.dumps(DOCUMENT).replace("}}", "},}").encode(),
 }
 
 
@@ -122,6 +123,8 @@ def test_a_notebook_may_pass_numpy_values_and_ranges():
         ("data: digits\nData: mnist", "repeated"),
         ("data: digits\nseed: 1\nseeds: [2]", "repeated"),
         ("data: digits\ntraining:\n\tlr: 1", "indent with spaces"),
+        ("```yaml\ndata: digits\n```", "remove the ``` lines"),
+        ('// mine\n{\n  "data": "digits"\n}', "start comments with #"),
         ("data: [digits", "not valid JSON or YAML at line 1"),
         ("data: digits\n---\ndata: mnist", "another document"),
         ("data: digits\nname: café".encode("cp1252"), "line 2 is not UTF-8"),

@@ -40,7 +40,8 @@ class Mlp(stabgap.Backbone):
         units: int = Field(16, ge=1)
 
     def build(self, channels, size):
-        return [nn.Sequential(nn.Flatten(), nn.Linear(channels * size[0] * size[1], self.config.units))]
+        layer = nn.Linear(channels * size[0] * size[1], self.config.units)
+        return [nn.Sequential(nn.Flatten(), layer)]
 
 
 @stabgap.register("stripes")

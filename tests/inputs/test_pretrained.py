@@ -110,13 +110,11 @@ def test_a_timm_model_takes_every_weight_of_a_file_but_the_classifier(tmp_path, 
     assert_same_features(network(f"timm/{name}", str(file), side), plain)
 
 
-def test_a_transformers_position_embedding_is_rescaled_to_the_input(tmp_path):
-    save_file(
-        state := timm.create_model("test_vit").state_dict(), file := tmp_path / "w.safetensors"
-    )
-    ours = network("timm/test_vit", str(file), 32).published_state()
-    assert ours["pos_embed"].shape[1] == 1 + 2 * 2
-    assert torch.equal(ours["cls_token"], state["cls_token"])
+def test_a_transformers_position_embedding_is_rescaled_as_timm_does(tmp_path):
+    save_file(timm.create_model("test_vit").state_dict(), file := tmp_path / "w.safetensors")
+    source = {"pretrained": True, "pretrained_cfg_overlay": {"file": str(file)}}
+    plain = timm.create_model("test_vit", img_size=32, num_classes=0, **source)
+    assert_same_features(network("timm/test_vit", str(file), 32), plain)
 
 
 def test_a_runs_own_weights_can_start_another_run_from_a_path_under_the_data_root(tmp_path):
@@ -129,7 +127,8 @@ def test_a_runs_own_weights_can_start_another_run_from_a_path_under_the_data_roo
 
     first = weights_after(spec)
     second = weights_after(spec | {"model.pretrained": first, "seed": 1, "training.lr": 1e-9})
-    before, after = (load_file(tmp_path / path)["pos_embed"] for path in (first, second))
+    before, after = (read_weights(str(tmp_path / path)) for path in (first, second))
+    assert "pos_embed" in before
     torch.testing.assert_close(after, before)
 
 

@@ -97,12 +97,12 @@ def root(tmp_path_factory):
 
 
 def shrunk(name):
-    """Three tasks of two classes, a few epochs, and a tiny network unless the recipe is about it."""
+    """Three tasks of two classes, two epochs, and a tiny network unless it is the subject."""
     words = ["seeds=[0]", "scenario={tasks: 3, classes: 6}", "data.download=false"]
     words += ["training.epochs=2", "training.first_task_epochs=2", "model.pretrained=false"]
     if name != "gap-backbones":
         words += ["model.backbone=small", "model.width=4", "data.size=16"]
-    else:  # six images a class cannot hold these networks steady at the paper's rate
+    else:  # so few images cannot hold these networks steady at the paper's rate
         words += ["training.lr=0.001", "keep_weights=none"]
     if name in PLASTICITY:
         words += ["analysis_options.probe_epochs=1", "analysis_options.cka_passes=1"]

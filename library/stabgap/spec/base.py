@@ -30,7 +30,7 @@ class Section(BaseModel):
         try:
             result = handler(value)
         except ValidationError as error:
-            for spelling in _spellings(value):
+            for spelling in _spellings(value, error):
                 with suppress(ValidationError):
                     result = handler(spelling)
                     break
@@ -41,11 +41,13 @@ class Section(BaseModel):
         return result
 
 
-def _spellings(value: Any) -> list[Any]:
+def _spellings(value: Any, error: ValidationError) -> list[Any]:
     """`crop_flip` for `Crop-Flip`, and a list of one for one value."""
     if isinstance(value, list):
         return [[_word(item) for item in value]]
-    return [[]] if value is None else [_word(value), [value], [_word(value)]]
+    if error.errors()[0]["type"] != "list_type":
+        return [_word(value)]
+    return [[]] if value is None else [[value], [_word(value)]]
 
 
 def _holds_bool(value: Any) -> bool:
@@ -54,7 +56,7 @@ def _holds_bool(value: Any) -> bool:
 
 
 def _word(value: Any) -> Any:
-    is_word = isinstance(value, str) and value[:1].isalpha()
+    is_word = isinstance(value, str) and value.strip()[:1].isalpha()
     return value.strip().lower().replace("-", "_") if is_word else value
 
 
@@ -82,6 +84,8 @@ def build(model: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
             message = f"unknown key; {suggest(name, model.model_fields)}"
         elif name not in values:
             message = "this key is required; add it."
+        elif values[name] is None:
+            message = "this key has no value; give one, or remove the key for its default."
         else:
             message = f"{reprlib.repr(values[name])} is not allowed: {rule[0].lower()}{rule[1:]}."
         problems.append((f"{prefix}.{name}".strip("."), message))

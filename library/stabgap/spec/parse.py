@@ -17,6 +17,8 @@ MAX_DEPTH = 16
 MAX_VALUES = 200_000
 """Counted with YAML aliases expanded, since a few of them can stand for billions of values."""
 
+_LAYOUT = re.compile(r"(?m)^[- \xa0]*([\w.]+:[ \xa0]+)?")
+
 Document = dict[str, Any]
 SpecLike = Mapping[str, Any] | str | bytes | Path
 
@@ -85,17 +87,29 @@ def parse_value(text: str) -> Any:
             # JSON first: YAML refuses the tabs and surrogate pairs that JSON allows.
             value = json.loads(text, object_pairs_hook=_json_object)
         except json.JSONDecodeError:
+            # Text copied from a web page or a PDF has no-break spaces where YAML needs plain ones.
+            text = _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text)
             _refuse_deep(text)
             value = yaml.load(text, _Loader)
     except RecursionError:
         raise _too_deep("") from None
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = "indent with spaces" if "'\\t'" in str(error.problem) else "mend the syntax there"
+        fix = _fix_for(str(error.problem), text)
         raise SpecError("", f"not valid JSON or YAML{line}: {error.problem}; {fix}.") from None
     except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SpecError("", f"not valid JSON or YAML: {str(error)[:200]}") from None
     return _plain(value, "", 0, [MAX_VALUES])
+
+
+def _fix_for(problem: str, text: str) -> str:
+    if "'\\t'" in problem:
+        return "indent with spaces"
+    if "'`'" in problem:
+        return "remove the ``` lines"
+    if re.search(r"(?m)^[ \t]*//", text):
+        return "start comments with # and not //"
+    return "mend the syntax there"
 
 
 def _decode(raw: bytes) -> str:

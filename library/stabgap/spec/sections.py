@@ -1,4 +1,4 @@
-"""Every field of a resolved run. The descriptions are the reference in docs/spec.md."""
+"""Every field of a resolved run. docs/spec.md must list each with its default."""
 
 import re
 from typing import Annotated, Any, Literal, Self

@@ -2,7 +2,8 @@
 
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -55,13 +56,16 @@ def torchvision_model(name: str, pretrained: bool | str) -> Any:
     classifier = "fc" if hasattr(model, "fc") else f"classifier.{len(model.classifier) - 1}"
     model.set_submodule(classifier, nn.Identity())
     if isinstance(pretrained, str):
-        _load(model, pretrained, classifier)
+        load_weights(model, pretrained, [classifier])
     return model
 
 
-def _load(model: nn.Module, source: str, classifier: str) -> None:
-    own = model.state_dict()
-    stored = {k: v for k, v in read_weights(source).items() if not k.startswith(f"{classifier}.")}
+def load_weights(model: nn.Module, source: str, classifiers: Iterable[str]) -> None:
+    """Load all but the named layers, or refuse. timm's own loader lets a misfit pass."""
+    own, left_out = model.state_dict(), tuple(f"{name}." for name in classifiers)
+    stored = {k: v for k, v in read_weights(source).items() if not k.startswith(left_out)}
+    if "pos_embed" in own.keys() & stored.keys():
+        stored["pos_embed"] = _positions_for(model, stored["pos_embed"])
     wanted = [key for key in own if "num_batches" not in key]
     unfit = [key for key in wanted if key not in stored or stored[key].shape != own[key].shape]
     # ResNet-34's weights hold all of ResNet-18's, so further layers must be refused too.
@@ -73,6 +77,17 @@ def _load(model: nn.Module, source: str, classifier: str) -> None:
             f"{some(unfit, 4)}. Choose the backbone that the weights were made for."
         )
     model.load_state_dict({key: stored[key] for key in wanted}, strict=False)
+
+
+def _positions_for(transformer: Any, stored: Tensor) -> Tensor:
+    """A position embedding, rescaled to this model's grid of patches where it can be."""
+    from timm.layers.pos_embed import resample_abs_pos_embed
+
+    with suppress(AttributeError, TypeError, RuntimeError):  # the caller then reports the misfit
+        rows, columns = transformer.patch_embed.grid_size
+        others = transformer.pos_embed.shape[1] - rows * columns
+        stored = resample_abs_pos_embed(stored, [rows, columns], num_prefix_tokens=others)
+    return stored
 
 
 def read_weights(source: str) -> dict[str, Tensor]:
@@ -94,9 +109,11 @@ def read_weights(source: str) -> dict[str, Tensor]:
         ) from None
     except Exception as error:  # the hub client and each file format have errors of their own
         raise DataError(f"model.pretrained: cannot load {source}: {str(error)[:300]}") from None
-    # `fc` and `nmc` are the classifiers of a model that stabgap exported.
-    return {
+    # A model that stabgap exported has two classifiers, and may have numbered its one stage.
+    kept = {
         key: value
         for key, value in named.items()
         if isinstance(value, Tensor) and not key.startswith(("fc.", "nmc."))
     }
+    stage = "stage1." * all(key.startswith("stage1.") for key in kept)
+    return {key.removeprefix(stage): value for key, value in kept.items()}

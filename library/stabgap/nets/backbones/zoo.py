@@ -9,8 +9,8 @@ from torch import nn
 from stabgap.errors import DataError, SpecError, suggest
 from stabgap.nets.backbone import Backbone
 from stabgap.nets.backbones.pretrained import (
+    load_weights,
     pretrained_input,
-    read_weights,
     timm_config,
     torchvision_model,
 )
@@ -66,17 +66,16 @@ class Timm(Backbone):
         backbone, source = self.config.backbone, self.config.pretrained
         usual = timm_config(backbone)
         options: dict[str, Any] = {"img_size": size} if usual and usual.fixed_input_size else {}
-        if isinstance(source, str):
-            # Through timm's loader, which also rescales position embeddings to our size.
-            weights = {"state_dict": read_weights(source), "custom_load": False}
-            options["pretrained_cfg_overlay"] = weights
         name = backbone.removeprefix("timm/")
         try:
-            model = timm.create_model(name, pretrained=bool(source), num_classes=0, **options)
+            model = timm.create_model(name, pretrained=source is True, num_classes=0, **options)
         except Exception as error:  # the hub client's, or any of a thousand models' own
-            field = "model.pretrained" if source else "model.backbone"
+            field = "model.pretrained" if source is True else "model.backbone"
             cause = " ".join(str(error).split())[:300]
             raise DataError(f"{field}: timm cannot make {name} as stated: {cause}") from None
+        if isinstance(source, str):
+            last = (usual and usual.classifier) or "head"
+            load_weights(model, source, [last] if isinstance(last, str) else last)
         try:
             with torch.no_grad():
                 model.eval()(torch.zeros(1, channels, *size))
