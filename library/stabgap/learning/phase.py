@@ -45,7 +45,7 @@ class Phase:
     training: Training
     """Epochs, optimiser and schedule."""
     loss: Loss | None = None
-    """In place of the method's own."""
+    """In place of the method's own. The teacher is not run for it."""
     begin: Callable[[], None] | None = None
     """A one-off change, skipped when a run resumes inside the phase."""
     span: int | None = None
@@ -56,5 +56,7 @@ class Phase:
 
 def shuffled(indices: Indices, batch_size: int, rng: np.random.Generator) -> list[Draw]:
     """One pass. BatchNorm cannot train on one image, so a last one joins the batch before."""
+    if not len(indices):
+        return []
     order = rng.permutation(indices if len(indices) > 1 else np.repeat(indices, 2))
     return [Draw(part) for part in np.split(order, range(batch_size, len(order) - 1, batch_size))]

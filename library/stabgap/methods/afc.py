@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stabgap.learning.losses import nca, unit_distance
 from stabgap.learning.phase import shuffled
 from stabgap.learning.task import Task
-from stabgap.methods.podnet import ProxyMethod
+from stabgap.methods.podnet import ProxyMethod, energy
 from stabgap.nets.net import Net, Output, evaluating
 from stabgap.registry import register
 
@@ -32,7 +32,10 @@ class AFC(ProxyMethod):
 
     def distil(self, out: Output, teacher: Output) -> dict[str, Tensor]:
         stages = zip(self.importance.split(self.widths), out.maps, teacher.maps, strict=True)
-        drifts = [(weight * unit_distance(energy(a), energy(b))).mean() for weight, a, b in stages]
+        drifts = [
+            (weight * unit_distance(energy(a).flatten(2), energy(b).flatten(2))).mean()
+            for weight, a, b in stages
+        ]
         return {"channels": self.config.strength * torch.stack(drifts).mean()}
 
     def end_task(self, task: Task) -> None:
@@ -42,10 +45,6 @@ class AFC(ProxyMethod):
             for batch in task.batches(draws, "importance"):
                 out = self.net(batch.x)
                 slopes = torch.autograd.grad(nca(out.logits, batch.y) * len(batch.y), out.maps)
-                squares += torch.cat([slope.float().square().sum((0, 2, 3)) for slope in slopes])
+                squares += torch.cat([energy(slope).sum((0, 2, 3)) for slope in slopes])
         stages = (squares + 1e-30).split(self.widths)  # a perfect fit counts all channels alike
         self.importance.copy_(torch.cat([stage / stage.mean() for stage in stages]))
-
-
-def energy(maps: Tensor) -> Tensor:
-    return maps.float().square().flatten(2)

@@ -1,7 +1,8 @@
 """Elastic Weight Consolidation (Kirkpatrick et al., 2017), as the stability-gap paper runs it.
 
 The Fisher is that code's: the squared gradient of a whole batch, so `strength` depends on the batch
-size. Departure: the pass runs in eval mode, so it leaves BatchNorm's statistics alone.
+size. Departures: the pass runs in eval mode, so it leaves BatchNorm's statistics alone, and the
+Fisher is capped, as in PyCIL.
 """
 
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from stabgap.learning.phase import Batch, shuffled
 from stabgap.learning.task import Task
 from stabgap.nets.net import Net, Output, evaluating
 from stabgap.registry import register
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.sections import Positive, RunSpec
 
 
 @register("ewc")
@@ -27,6 +28,8 @@ class EWC(Method):
     class Config(Method.Config):
         strength: float = Field(10000.0, ge=0, description="Weight of the penalty.")
         decay: float = Field(0.5, ge=0, le=1, description="Share of the old Fisher kept.")
+        # A step overshoots the anchor once lr × strength × Fisher passes 1, and soon diverges.
+        fisher_cap: Positive | None = Field(1e-3, description="Its largest entry; null for no cap.")
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)
@@ -35,7 +38,7 @@ class EWC(Method):
 
     @classmethod
     def first_task_depends_on(cls, spec: RunSpec) -> Any:
-        return ["fisher", spec.method.model_dump()["decay"]] if cls is EWC else None
+        return spec.method.model_dump(exclude={"strength"}) if cls is EWC else None
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         terms = super().loss(batch, out)
@@ -55,6 +58,8 @@ class EWC(Method):
                 surprise = F.cross_entropy(logits, logits.argmax(1))
                 squares += flat(torch.autograd.grad(surprise, weights, materialize_grads=True)) ** 2
         self.fisher.lerp_(squares / len(draws), 1 - self.config.decay)
+        if self.config.fisher_cap:
+            self.fisher.clamp_(max=self.config.fisher_cap)
         self.anchor.copy_(flat(weights).detach())
 
 

@@ -93,8 +93,13 @@ class PODNet(ProxyMethod):
 
 
 def pooled(maps: Tensor) -> Tensor:
-    energy = maps.float().square()
-    return torch.cat([energy.sum(3).flatten(1), energy.sum(2).flatten(1)], 1)
+    squares = energy(maps)
+    return torch.cat([squares.sum(3).flatten(1), squares.sum(2).flatten(1)], 1)
+
+
+def energy(maps: Tensor) -> Tensor:
+    """Squared activations. A stage that gives vectors counts as maps of one pixel."""
+    return (maps if maps.ndim == 4 else maps[..., None, None]).float().square()
 
 
 def centres(features: Tensor, count: int, seed: int) -> Tensor:

@@ -14,6 +14,7 @@ from stabgap.learning.task import Task
 from stabgap.methods.finetune import PlainFirstTask
 from stabgap.nets.net import Output
 from stabgap.registry import register
+from stabgap.spec.sections import RunSpec
 
 
 class BlendedDistillation(PlainFirstTask):
@@ -38,6 +39,24 @@ class BlendedDistillation(PlainFirstTask):
 @register("wa")
 class WA(BlendedDistillation):
     """Weight Aligning: distillation, then the new rows are scaled to the old rows' length."""
+
+    class Config(BlendedDistillation.Config):
+        nonnegative: bool = Field(
+            False, description="Clamp the head's weights at 0 after each step."
+        )
+
+    @classmethod
+    def first_task_depends_on(cls, spec: RunSpec) -> Any:
+        clamps = spec.method.model_dump()["nonnegative"]
+        return (
+            "clamped cross-entropy" if clamps and cls is WA else super().first_task_depends_on(spec)
+        )
+
+    def after_step(self, batch: Batch, out: Output) -> None:
+        # Only then does a longer row mean a higher score, which is what aligning assumes.
+        if self.config.nonnegative:
+            for rows in self.net.head.weights:
+                rows.clamp_(min=0)
 
     def end_task(self, task: Task) -> None:
         if not task.first:

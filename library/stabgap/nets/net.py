@@ -128,7 +128,7 @@ class Net(nn.Module):
 def _named_apart(stages: Sequence[nn.Module]) -> Sequence[nn.Module]:
     """Stored weights drop our stage numbers, so stages whose names would clash keep theirs."""
     names = [name for stage in stages for name in stage.state_dict()]
-    if len(set(names)) == len(names) and all("." in n and not n.startswith("fc.") for n in names):
+    if len(set(names)) == len(names) and not any(name.startswith("fc.") for name in names):
         return stages
     return [nn.Sequential(OrderedDict({f"stage{n}": s})) for n, s in enumerate(stages, 1)]
 

@@ -4,18 +4,21 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stabgap import seeds
-from stabgap.errors import DivergedError
+from stabgap.errors import DivergedError, StabgapError
 from stabgap.evaluation.evaluator import Moment
 from stabgap.events import Event, log
 from stabgap.learning.losses import cross_entropy_within
 from stabgap.learning.phase import Batch, Phase
 from stabgap.learning.task import Task
+from stabgap.nets.net import Net
+from stabgap.training.compiled import compiled_forward, usual_size
 from stabgap.training.optimiser import Optimiser, train_only
 from stabgap.training.state import Place, State, within
 
@@ -36,6 +39,7 @@ class Loop:
         self.tasks = self.spec.scenario.stop_after_task or len(state.data.sizes)
         self._checkpoint = checkpoint
         self._epochs = 0
+        self._compiled_size: int | None = None
         self._reported = 0.0
         self._pace: tuple[float, float] | None = None
 
@@ -51,7 +55,7 @@ class Loop:
             yield log(
                 f"Task {number} has one class, so its head warm-up has no loss and is skipped."
             )
-        epochs = self._schedule(task)
+        epochs = self.schedule(task)
         self._epochs = sum(epoch.phase.counted for epoch in epochs)
         for epoch in epochs[place.epochs_run :]:
             yield from self._epoch(task, epoch)
@@ -98,10 +102,15 @@ class Loop:
         own = phase.name != HEAD_WARMUP
         if own:
             method.before_step(batch)
-        out = method.net(batch.x)
+        forward = Net.__call__
+        if len(batch.x) == self._compiled_size:
+            # The last step's CUDA graph outputs may now be overwritten.
+            torch.compiler.cudagraph_mark_step_begin()
+            forward = compiled_forward
+        out = forward(method.net, batch.x)
         if teacher is not None and phase.loss is None:
             with torch.no_grad():
-                out.teacher = teacher(batch.x)
+                out.teacher = forward(teacher, batch.x)
         terms = (phase.loss or method.loss)(batch, out)
         optimiser.step(torch.stack(list(terms.values())).sum())
         if own:
@@ -109,7 +118,7 @@ class Loop:
                 method.after_step(batch, out)
         return {name: term.detach() for name, term in terms.items()}
 
-    def _schedule(self, task: Task) -> list[Epoch]:
+    def schedule(self, task: Task) -> list[Epoch]:
         done: Counter[str] = Counter()
         epochs = []
         for phase in (*self._head_warmup(task), *self.method.phases(task)):
@@ -122,9 +131,9 @@ class Loop:
         training = self.spec.training
         if task.first or len(task.new) == 1:
             return
-        recipe = {"epochs": training.head_warmup_epochs, "lr": training.head_warmup_lr}
-        recipe |= {"optimizer": "sgd", "momentum": 0, "weight_decay": 0}  # type: ignore[dict-item]
-        recipe |= {"schedule": "cosine", "warmup_epochs": 0}  # type: ignore[dict-item]
+        recipe: dict[str, Any] = {"optimizer": "sgd", "momentum": 0, "weight_decay": 0}
+        recipe |= {"epochs": training.head_warmup_epochs, "lr": training.head_warmup_lr}
+        recipe |= {"schedule": "cosine", "warmup_epochs": 0}
         yield replace(
             task.phase(self.method.net.head.newest(), task.data, HEAD_WARMUP, **recipe),
             loss=lambda batch, out: {"ce": cross_entropy_within(out.logits, batch.y, task.new)},
@@ -140,6 +149,12 @@ class Loop:
         optimiser = self._optimiser(phase)
         optimiser.begin_epoch(epoch.number)
         draws = phase.plan(task.rng(*purpose, "order"))
+        if not draws:
+            raise StabgapError(
+                f"the phase {phase.name!r} of {self.spec.method.name} has no images in task "
+                f"{task.number}; give it some, or leave the phase out."
+            )
+        self._compiled_size = usual_size(draws) if self.spec.training.compile else None
         train_only(self.method, optimiser.parameters)
         place.epoch += phase.counted
         before, losses = place.step, []

@@ -51,7 +51,7 @@ class Optimiser:
         for key, value in state.items():
             number, name = key.split(".")
             parameter = self.parameters[int(number)]
-            # The parameter's own strides: another layout takes other kernels, which round otherwise.
+            # The parameter's own strides: other layouts take kernels that round otherwise.
             restored = value if name == "step" else torch.empty_like(parameter).copy_(value)
             self.inner.state[parameter][name] = restored
 

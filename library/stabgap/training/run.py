@@ -63,7 +63,7 @@ def execute(job: Job) -> Generator[Event, None, None]:
     events, device = attempt.events(), torch.device(job.device)
     own = None
     while True:
-        with _settings(job.threads, attempt.spec.training.deterministic):
+        with run_settings(job.threads, attempt.spec.training.deterministic):
             theirs = _random_state(device)
             try:
                 _set_random_state(own or theirs, device)
@@ -77,7 +77,8 @@ def execute(job: Job) -> Generator[Event, None, None]:
 
 
 @contextmanager
-def _settings(threads: int | None, strict: bool) -> Iterator[None]:
+def run_settings(threads: int | None, strict: bool) -> Iterator[None]:
+    """torch's process-wide settings as a run needs them, and then back as they were."""
     cudnn = torch.backends.cudnn
     before = (
         torch.get_num_threads(),
@@ -119,7 +120,7 @@ def _cores() -> int:
 
 @cache
 def _keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel at once, and every step would fault them in again."""
+    """glibc returns large blocks to the kernel at once, so every step would fault them in anew."""
     trim_threshold, mmap_max = -1, -4
     with suppress(OSError, AttributeError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt

@@ -1,0 +1,246 @@
+"""`check_method`: the checks that every built-in method passes, for use on your own."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from stabgap import registry
+from stabgap.data.images import Images
+from stabgap.data.prepare import RunData, prepare
+from stabgap.data.source import Indices
+from stabgap.errors import StabgapError
+from stabgap.events import Event
+from stabgap.learning.memory import Memory
+from stabgap.learning.method import Method
+from stabgap.learning.phase import Batch, Phase
+from stabgap.resolve.catalog import load_plugins
+from stabgap.resolve.runs import resolve_one
+from stabgap.spec.expand import nest
+from stabgap.spec.sections import Evaluation, RunSpec
+from stabgap.training.files import pack, unpack
+from stabgap.training.loop import Loop
+from stabgap.training.optimiser import Optimiser, train_only
+from stabgap.training.run import run_settings
+from stabgap.training.stages import pack_stage, rebuild
+from stabgap.training.state import State
+
+__all__ = ["check_method"]
+
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+_TINY = {
+    "data.name": "digits",
+    "data.train_per_class": 40,
+    "data.test_per_class": 20,
+    "scenario.sizes": [4, 3, 3],
+    "training.epochs": 4,
+    "training.batch_size": 32,
+    "evaluation.first_steps": 1,
+}
+_Stretch = tuple[int, str]
+"""A task's number and a phase's name."""
+
+
+def check_method(method: str | type[Method], settings: Mapping[str, Any] | None = None) -> None:
+    """Train a registered method on three tasks of digits; raise AssertionError at its first fault.
+
+    It must learn, make no host synchronisation and mix no devices within a step, be undisturbed by
+    evaluation, read no old image outside its memory, resume exactly from the middle of every phase,
+    and be rebuilt from its stored weights. `settings` are dotted spec keys, such as its options.
+    """
+    if failures := load_plugins():
+        raise StabgapError("; ".join(failures))
+    spec = resolve_one(nest({**_TINY, "method.name": _name(method), **(settings or {})}))
+    data = prepare(spec, Path(), _CPU)
+    with torch.random.fork_rng([]), run_settings(threads=1, strict=False):
+        whole = _Run(spec, data).finish()
+        _check_learning(whole)
+        _check_steps(whole)
+        _check_evaluation_and_reading(whole)
+        _check_resuming(whole)
+        _check_rebuilding(whole)
+
+
+class _Run(Loop):
+    """The loop, keeping every epoch's checkpoint and every phase's last batch."""
+
+    def __init__(self, spec: RunSpec, data: RunData, checkpoint: bytes | None = None) -> None:
+        super().__init__(State(spec, data, _CPU), self._keep)
+        self.events: list[Event] = []
+        self.checkpoints: dict[_Stretch, list[tuple[bytes, int]]] = {}
+        """Each with the number of events before it."""
+        self.batches: dict[_Stretch, tuple[Batch, Memory]] = {}
+        self.memories = [self.state.memory.indices]
+        self._stretch: _Stretch
+        self._resumed = checkpoint is not None
+        if checkpoint is not None:
+            self.state.load(*unpack(checkpoint, "the checkpoint"))
+
+    def finish(self) -> "_Run":
+        for number in range(self.state.place.task, self.tasks + 1):
+            self.finish_task(number)
+        return self
+
+    def finish_task(self, number: int) -> None:
+        for event in self.train(number):
+            if event.kind in ("evaluation", "losses"):
+                self.events.append(event)
+        self.close()
+        self.memories.append(self.state.memory.indices)
+
+    def step(self, phase: Phase, optimiser: Optimiser, batch: Batch) -> dict[str, Tensor]:
+        self._stretch = (self.method.task.number, phase.name)
+        self.batches[self._stretch] = (replace(batch), replace(self.state.memory))
+        return super().step(phase, optimiser, batch)
+
+    def _keep(self) -> Iterator[Event]:
+        if not self._resumed:
+            kept = (pack(*self.state.save()), len(self.events))
+            self.checkpoints.setdefault(self._stretch, []).append(kept)
+        return iter(())
+
+
+def _check_learning(run: _Run) -> None:
+    rows = [row for event in run.events for row in event.data.get("task_metrics", [])]
+    newest = {
+        row["task"]: row["acc_task_aware"]
+        for row in rows
+        if (row["classifier"], row["cadence"], row["eval_task"]) == ("head", "epoch", row["task"])
+    }
+    # 0 is chance and 1 is perfect. Less is asked of later tasks, which frozen features fit poorly.
+    sizes = run.state.data.sizes
+    first, *later = ((acc * sizes[t - 1] - 1) / (sizes[t - 1] - 1) for t, acc in newest.items())
+    if first < 1 / 2 or (later and fmean(later) < 1 / 3):
+        shares = ", ".join(f"{acc:.0%}" for acc in newest.values())
+        raise AssertionError(
+            f"it does not learn: at their ends, the head tells each task's classes apart {shares} "
+            "of the time. It must get half way from chance to perfect on the first task, and a "
+            "third of the way on the others."
+        )
+
+
+class _OneDevice(TorchDispatchMode):
+    """The meta device has no values to wait for, but takes CPU operands; this refuses those."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        on_device = any(tensor.is_meta for tensor in tensors) or kwargs.get("device") == _META
+        on_host = any(tensor.is_cpu and tensor.ndim for tensor in tensors)
+        if on_device and on_host and not kwargs.get("non_blocking"):
+            raise RuntimeError(f"{func} was given a tensor on the CPU")
+        return func(*args, **kwargs)
+
+
+def _check_steps(run: _Run) -> None:
+    """Repeat a step of every phase on the meta device, which stands in for a GPU."""
+    state = State(run.spec, run.state.data, _META)
+    loop = Loop(state, lambda: iter(()))
+    for number in range(1, run.tasks + 1):
+        task = state.enter(number)
+        task.exemplars = run.memories[number]  # herding needs values
+        for (own, name), (batch, memory) in run.batches.items():
+            if own != number:
+                continue
+            task.memory = deepcopy(memory)
+            phase = next(epoch.phase for epoch in loop.schedule(task) if epoch.phase.name == name)
+            optimiser = Optimiser(state.method, phase)
+            optimiser.begin_epoch(0)
+            train_only(state.method, optimiser.parameters)
+            batch = Batch(batch.x.to(_META), batch.y.to(_META), batch.note, task.rng("check"))
+            try:
+                with _OneDevice():
+                    loop.step(phase, optimiser, batch)
+            except (RuntimeError, TypeError) as error:
+                raise AssertionError(
+                    f"a step of phase {name!r} in task {number} would wait for a GPU, or mix "
+                    f"devices: {error}"
+                ) from error
+
+
+class _Watched(Images):
+    def __init__(self, images: Images) -> None:
+        super().__init__(images.labels, images.pipeline)
+        self._images = images
+        self.read: set[int] = set()
+
+    def batches(
+        self, plan: Iterable[Indices], rng: np.random.Generator | None = None
+    ) -> Iterator[Tensor]:
+        groups = list(plan)
+        self.read.update(index for group in groups for index in group.tolist())
+        return self._images.batches(groups, rng)
+
+
+def _check_evaluation_and_reading(whole: _Run) -> None:
+    """Run again with the least evaluation, which reads no training image of its own."""
+    least = Evaluation.model_validate({"classifiers": ["head"], "every_epochs": 100_000})
+    spec = whole.spec.model_copy(update={"evaluation": least, "keep_weights": "none"})
+    data, images = whole.state.data, _Watched(whole.state.data.train)
+    run = _Run(spec, replace(data, train=images))
+    for number in range(1, run.tasks + 1):
+        allowed = {*images.of_classes(data.classes_of(number)), *run.memories[-1]}
+        images.read.clear()
+        run.finish_task(number)
+        if stray := images.read - allowed:
+            raise AssertionError(
+                f"task {number} reads {len(stray)} training images that are neither its own nor in "
+                "the memory; use task.data and task.replay."
+            )
+    if name := _difference(whole.method, run.method):
+        raise AssertionError(
+            f"{name} differs between two runs that differ only in evaluation. Either evaluating "
+            "changes a weight or buffer, or some randomness is not from task.rng or batch.rng."
+        )
+
+
+def _check_resuming(whole: _Run) -> None:
+    for (number, phase), kept in whole.checkpoints.items():
+        checkpoint, before = kept[(len(kept) - 1) // 2]
+        where = f"a resume from phase {phase!r} of task {number}"
+        advice = "keep whatever outlives a step in a buffer or submodule, made in __init__ or grow"
+        try:
+            run = _Run(whole.spec, whole.state.data, checkpoint).finish()
+        except Exception as error:  # a method can raise anything
+            raise AssertionError(f"{where} fails ({error!r}); {advice}.") from error
+        name = _difference(whole.method, run.method)
+        if name or run.events != whole.events[before:]:
+            raise AssertionError(f"{where} changes {name or 'the rows'}; {advice}.")
+
+
+def _check_rebuilding(run: _Run) -> None:
+    state = run.state
+    stored = unpack(pack_stage(state, run.spec.model_dump(mode="json")), "the stored weights")
+    advice = "analyses and stabgap.load replay `grow`, which must change structure only"
+    try:
+        _, net = rebuild(*stored, _CPU)
+    except Exception as error:
+        raise AssertionError(f"its network cannot be rebuilt ({error!r}); {advice}.") from error
+    if name := _difference(state.net, net):
+        raise AssertionError(f"{name} differs in the rebuilt network; {advice}.")
+
+
+def _difference(first: torch.nn.Module, second: torch.nn.Module) -> str | None:
+    """The name of a weight or buffer that is not bit for bit the same in both."""
+    one, other = first.state_dict(), second.state_dict()
+    for name in one | other:
+        if name not in one or name not in other or not torch.equal(one[name], other[name]):
+            return name
+    return None
+
+
+def _name(method: str | type[Method]) -> str:
+    if isinstance(method, str):
+        return method
+    for entry in registry.entries("method"):
+        if entry.component is method:
+            return entry.name
+    raise StabgapError(f"{method!r} is no registered method; decorate it with stabgap.register.")

@@ -1,0 +1,141 @@
+"""Tiny runs on digits, at the level that each test needs."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+
+import stabgap
+from stabgap import registry
+from stabgap.data.prepare import prepare
+from stabgap.resolve.runs import resolve_one
+from stabgap.spec.expand import nest
+from stabgap.training.job import Job
+from stabgap.training.loop import Loop
+from stabgap.training.run import execute
+from stabgap.training.state import State
+
+ROOT = Path(__file__).parents[2]
+REFERENCE = ROOT / "tests" / "reference"
+CPU = torch.device("cpu")
+METHODS = [entry.name for entry in registry.entries("method") if entry.file is None]
+TABLES = ("metrics", "task_metrics", "confusion", "losses")
+
+TINY = {
+    "data.name": "digits",
+    "data.train_per_class": 24,
+    "data.test_per_class": 10,
+    "scenario.sizes": [4, 3, 3],
+    "model.width": 8,
+    "training.epochs": 2,
+    "training.batch_size": 32,
+    "resources.cpus": 1,
+    "resources.gpus": 0,
+}
+_BALANCE, _FINETUNE = {"method.balance_epochs": 2}, {"method.finetune_epochs": 2}
+SHORT_PHASES = {
+    "afc": _FINETUNE,
+    "podnet": _FINETUNE,
+    "der": _BALANCE,
+    "pder": _BALANCE,
+    "bic": {"method.bias_epochs": 2, "method.bias_passes": 2},
+}
+
+
+def tiny(method="finetune", settings=None):
+    """A spec, from dotted keys. None removes one of the usual keys."""
+    keys = TINY | {"method.name": method} | SHORT_PHASES.get(method, {}) | (settings or {})
+    return nest({key: value for key, value in keys.items() if value is not None})
+
+
+def events(method="finetune", settings=None, **arguments):
+    return list(stabgap.train(tiny(method, settings), **arguments))
+
+
+def attempt(spec, **job):
+    """What an actor does with a spec."""
+    return list(execute(Job(resolve_one(spec).model_dump(mode="json"), threads=1, **job)))
+
+
+def rows(found, table, **where):
+    listed = (row for event in found for row in event.data.get(table, []))
+    return [row for row in listed if all(row[key] == value for key, value in where.items())]
+
+
+def tables(found):
+    return {table: rows(found, table) for table in TABLES}
+
+
+def artifacts(found, kind):
+    return [e.data for e in found if e.kind == "artifact" and e.data["kind"] == kind]
+
+
+def messages(found):
+    return [event.data["message"] for event in found if event.kind == "log"]
+
+
+def weights(module):
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+def changed(before, after):
+    """The names, among those in both, that are not bit for bit the same."""
+    return {name for name in before.keys() & after.keys() if not before[name].equal(after[name])}
+
+
+class Run(Loop):
+    """The real loop, driven a task at a time. `watch` is called after each step."""
+
+    def __init__(self, method="finetune", settings=None, watch=None, device=CPU):
+        spec = resolve_one(tiny(method, settings))
+        super().__init__(State(spec, prepare(spec, Path(), device), device), lambda: iter(()))
+        self.net, self.watch = self.state.net, watch
+        self.events, self.ended = [], 0
+
+    @property
+    def task(self):
+        return self.method.task
+
+    def through(self, last):
+        for number in range(self.ended + 1, last + 1):
+            self.events += [*self.train(number), self.close()]
+        self.ended = last
+        return self
+
+    def begin(self, number):
+        """Stand at the start of a task, before its first step."""
+        self.through(number - 1)
+        self.method.begin_task(self.state.enter(number))
+        return self
+
+    def step(self, phase, optimiser, batch):
+        terms = super().step(phase, optimiser, batch)
+        if self.watch:
+            self.watch(self, phase, optimiser, batch)
+        return terms
+
+    def forward(self):
+        """A batch and its output with the teacher's, all in eval mode."""
+        phase = next(iter(self.method.phases(self.task)))
+        batch = next(self.task.batches(phase.plan(self.task.rng("test")), "test"))
+        self.method.requires_grad_(True).eval()
+        out = self.net(batch.x)
+        if self.state.teacher:
+            with torch.no_grad():
+                out.teacher = self.state.teacher(batch.x)
+        return batch, out
+
+
+@cache
+def history(method):
+    """A whole tiny run, and the method's weights after each (task, phase) and at each "end"."""
+    states = {}
+
+    def watch(run, phase, optimiser, batch):
+        states[run.task.number, phase.name] = weights(run.method)
+
+    run = Run(method, watch=watch)
+    for number in (1, 2, 3):
+        states[number, "end"] = weights(run.through(number).method)
+    run.watch = None
+    return run, states

@@ -1,0 +1,66 @@
+"""What holds for every method."""
+
+import json
+
+import pytest
+
+from science import curves
+from science.runs import METHODS, SHORT_PHASES, TINY, history, rows, tiny
+from stabgap import SpecError
+from stabgap.resolve.runs import resolve_one
+from stabgap.testing import check_method
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_it_passes_the_shared_checks(method):
+    check_method(method, {"model.width": TINY["model.width"]} | SHORT_PHASES.get(method, {}))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_its_loss_curve_is_the_stored_one(method):
+    stored, found = json.loads(curves.FILE.read_text())[method], curves.curve(method)
+    assert found.keys() == stored.keys()
+    # Another processor rounds differently, and thirty steps magnify that.
+    assert found == {term: pytest.approx(own, rel=0.02, abs=2e-3) for term, own in stored.items()}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_all_three_classifiers_score_every_task(method):
+    ends = rows(history(method)[0].events, "metrics", task_end=True)
+    assert [(row["task"], row["classifier"]) for row in ends] == [
+        (task, name) for task in (1, 2, 3) for name in ("head", "nmc", "nmc_oracle")
+    ]
+
+
+def test_a_method_brings_its_defaults_and_the_spec_wins():
+    usual = resolve_one(tiny("lucir"))
+    assert (usual.model.head, usual.memory.selection) == ("cosine", "herding")
+    assert (usual.memory.per_class, usual.method.strength) == (20, 5)
+    stated = resolve_one(tiny("lucir", {"memory.selection": "random", "memory.total": 50}))
+    assert (stated.memory.selection, stated.memory.per_class) == ("random", None)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "field"),
+    [
+        (
+            "pder",
+            {"model.backbone": "lenet", "model.width": None, "data.size": 16},
+            "model.backbone",
+        ),
+        ("pder", {"model.backbone": "resnet32", "model.width": None}, "method.branch_point"),
+        ("icarl", {"memory.total": 0}, "memory"),
+        ("lucir", {"model.head": "linear"}, "model.head"),
+        ("joint", {"memory.total": 100}, "memory"),
+        ("er", {"memory.selection": "herding"}, "memory.selection"),
+        ("bic", {"memory.selection": "reservoir", "memory.total": 50}, "memory.selection"),
+        ("gdumb", {"memory.selection": "herding"}, "memory.selection"),
+        ("ssil", {"scenario.sizes": [8, 1, 1]}, "scenario.tasks"),
+        ("finetune", {"scenario.sizes": [1, 9]}, "scenario.tasks"),
+        ("lwf", {"method.strength": -1}, "method.strength"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_it_starts(method, settings, field):
+    with pytest.raises(SpecError) as refusal:
+        resolve_one(tiny(method, settings))
+    assert refusal.value.problems[0][0] == field

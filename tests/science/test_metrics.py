@@ -1,0 +1,131 @@
+"""The running metrics against their definitions, worked out from the whole history."""
+
+import json
+from dataclasses import asdict
+from statistics import fmean
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stabgap.evaluation.evaluator import count
+from stabgap.metrics import COLUMNS, Counts, Series
+
+
+@st.composite
+def histories(draw):
+    """Each task's evaluations. Few images make zero accuracies and ties common."""
+    images = draw(st.lists(st.integers(1, 6), min_size=1, max_size=5))
+
+    def evaluation(tasks):
+        given_to = [
+            draw(st.lists(st.integers(0, tasks - 1), min_size=n, max_size=n))
+            for n in images[:tasks]
+        ]
+        confusion = [[own.count(task) for task in range(tasks)] for own in given_to]
+        correct = [draw(st.integers(0, confusion[i][i])) for i in range(tasks)]
+        aware = [draw(st.integers(correct[i], images[i])) for i in range(tasks)]
+        return Counts(correct, aware, confusion)
+
+    return [
+        [evaluation(tasks) for _ in range(draw(st.integers(1, 3)))]
+        for tasks in range(1, len(images) + 1)
+    ]
+
+
+def observed(history, from_task=1, *, stored=False):
+    series = Series(from_task)
+    for task, evaluations in enumerate(history, 1):
+        for n, counts in enumerate(evaluations, 1):
+            if stored:
+                series = Series(**json.loads(json.dumps(asdict(series))))
+            yield task, n, series.observe(counts, task_end=n == len(evaluations))[0]
+
+
+def by_definition(history, task, n):
+    def acc(counts, i):
+        return counts.correct[i] / sum(counts.confusion[i])
+
+    so_far = [*history[: task - 1], history[task - 1][:n]]
+    now, old = so_far[-1][-1], range(task - 1)
+    images = [sum(row) for row in now.confusion]
+    row = dict.fromkeys(COLUMNS) | {
+        "acc": fmean(acc(now, i) for i in range(task)),
+        "acc_pooled": sum(now.correct) / sum(images),
+        "acc_task_aware": fmean(now.correct_task_aware[i] / images[i] for i in range(task)),
+    }
+    if task == 1:
+        return row
+    ever = [min(acc(c, i) for later in so_far[i + 1 :] for c in later) for i in old]
+    lately = [min(acc(c, i) for c in so_far[-1]) for i in old]
+    before = [acc(so_far[-2][-1], i) for i in old]
+    gaps = [(b - low) / b for b, low in zip(before, lately, strict=True) if b > 0]
+    best = [max(acc(ended[-1], i) for ended in so_far[i:-1]) for i in old]
+    return row | {
+        "min_acc": fmean(ever),
+        "wc_acc": acc(now, task - 1) / task + (1 - 1 / task) * fmean(ever),
+        "min_acc_in_task": fmean(lately),
+        "wc_acc_in_task": acc(now, task - 1) / task + (1 - 1 / task) * fmean(lately),
+        "sg": fmean(gaps) if gaps else None,
+        "sg_tasks": len(gaps),
+        "ltb": fmean(now.confusion[i][task - 1] / images[i] for i in old),
+        "forgetting": fmean(best[i] - acc(now, i) for i in old),
+    }
+
+
+@given(histories())
+def test_every_column_equals_its_definition(history):
+    for task, n, row in observed(history):
+        assert row == pytest.approx(by_definition(history, task, n))
+
+
+@given(histories())
+def test_worst_cases_bound_each_other(history):
+    slack = 1e-12
+    for task, _, row in observed(history):
+        assert row["acc"] <= row["acc_task_aware"] + slack
+        if task > 1:
+            assert 0 <= row["min_acc"] <= row["min_acc_in_task"] + slack
+            assert row["wc_acc"] - slack <= row["wc_acc_in_task"] <= row["acc"] + slack
+            assert row["sg"] is None or row["sg"] <= 1
+            assert 0 <= row["ltb"] <= 1
+
+
+@given(histories(), st.integers(1, 5))
+def test_a_minimum_is_null_where_from_task_left_a_hole_and_true_elsewhere(history, from_task):
+    seen = [own if task >= from_task else own[-1:] for task, own in enumerate(history, 1)]
+    for task, n, row in observed(seen, from_task):
+        expected = by_definition(history, task, n if task >= from_task else len(history[task - 1]))
+        if from_task > 2:
+            expected |= dict.fromkeys(["min_acc", "wc_acc"])
+        if from_task > task:
+            expected |= dict.fromkeys(["min_acc_in_task", "wc_acc_in_task", "sg", "sg_tasks"])
+        assert row == pytest.approx(expected)
+
+
+@given(histories())
+def test_a_series_survives_being_stored(history):
+    assert list(observed(history, stored=True)) == list(observed(history))
+
+
+def test_the_gap_is_not_clamped():
+    history = [[Counts([2], [2], [[4]])], [Counts([3, 4], [3, 4], [[4, 0], [0, 4]])]]
+    *_, (_, _, row) = observed(history)
+    assert (row["sg"], row["forgetting"]) == (-0.5, -0.25)
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.integers(0, 1000))
+def test_counting_agrees_with_a_plain_loop_for_unequal_tasks(sizes, seed):
+    rng, task_of = np.random.default_rng(seed), [t for t, n in enumerate(sizes) for _ in range(n)]
+    labels, scores = rng.integers(len(task_of), size=30), rng.normal(size=(30, len(task_of)))
+    correct, aware = [0] * len(sizes), [0] * len(sizes)
+    confusion = [[0] * len(sizes) for _ in sizes]
+    for label, own in zip(labels, scores, strict=True):
+        task = task_of[label]
+        rivals = [c for c in range(len(task_of)) if task_of[c] == task]
+        correct[task] += own.argmax() == label
+        aware[task] += max(rivals, key=own.__getitem__) == label
+        confusion[task][task_of[own.argmax()]] += 1
+    assert count(torch.tensor(scores), labels, sizes) == Counts(correct, aware, confusion)

@@ -1,0 +1,116 @@
+"""A first task is trained once, and nobody can tell from the rows."""
+
+import pytest
+
+import stabgap
+from science.runs import METHODS, Run, artifacts, attempt, messages, tables, tiny
+from stabgap.methods.lwf import LwF
+from stabgap.training.sharing import first_task_key
+
+COPIED = "Task 1 was copied from a run that trained it identically."
+ALONE = ("er", "derpp", "gdumb")
+TWO_TASKS = {"scenario.stop_after_task": 2, "evaluation.first_steps": 1}
+
+
+def run(folder, method="finetune", settings=None, shared="shared"):
+    return attempt(tiny(method, TWO_TASKS | (settings or {})), artifacts=str(folder), shared=shared)
+
+
+def key(method="finetune", settings=None):
+    return first_task_key(Run(method, settings).state)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One for all methods, so that each also meets what the others left."""
+    return tmp_path_factory.mktemp("artifacts")
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ALONE])
+def test_a_copied_first_task_gives_the_unshared_rows_and_weights(folder, method):
+    other = {"memory.total": 30} if method not in ("joint", "retrain") else {}
+    run(folder, method, other | {"training.head_warmup_epochs": 1})
+    copied, unshared = run(folder, method), run(folder, method, shared=None)
+    assert COPIED in messages(copied) and COPIED not in messages(unshared)
+    assert tables(copied) == tables(unshared)
+    assert artifacts(copied, "weights") == artifacts(unshared, "weights")
+
+
+def test_methods_share_with_each_other_where_their_first_tasks_are_the_same():
+    groups = {}
+    for method in METHODS:
+        groups.setdefault(key(method), []).append(method)
+    assert groups.pop(None) == sorted(ALONE)
+    assert [group for group in groups.values() if len(group) > 1] == [
+        ["aanet", "icarl", "lucir"],
+        ["der", "pder"],
+        ["finetune", "joint", "lwf", "retrain", "ssil", "wa"],
+    ]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"seeds": [1]},
+        {"training.lr": 0.01},
+        {"training.precision": "bf16"},
+        {"training.compile": True},
+        {"model.width": 4},
+        {"data.train_per_class": 23},
+        {"data.augment": "crop_flip"},
+        {"scenario.class_order": "icarl"},
+        {"evaluation.first_steps": 1},
+        {"method.decay": 0.1},
+    ],
+    ids=str,
+)
+def test_what_shapes_the_first_task_changes_its_key(settings):
+    assert key("ewc", settings) != key("ewc")
+    assert key("ewc", {"method.strength": 1, "name": "other"}) == key("ewc")
+
+
+def test_an_option_that_acts_in_the_first_task_changes_its_key():
+    assert key("wa", {"method.nonnegative": True}) not in (None, key("wa"))
+
+
+def test_other_pixels_or_other_code_change_the_key(monkeypatch):
+    usual, state = key(), Run().state
+    state.data.train._host = 255 - state.data.train._host
+    assert first_task_key(state) != usual
+    monkeypatch.setattr("stabgap.training.sharing._code", lambda: "another version")
+    assert key() != usual
+
+
+def test_a_plugin_shares_nothing_unless_it_says_so_and_then_only_with_itself(own_registry):
+    @stabgap.register("derived")
+    class Derived(LwF):
+        pass
+
+    @stabgap.register("declares")
+    class Declares(stabgap.Method):
+        @classmethod
+        def first_task_depends_on(cls, spec):
+            return LwF.first_task_depends_on(spec)
+
+    assert key("derived") is None
+    assert key("declares") == key("declares", {"memory.total": 10})
+    assert key("declares") not in (None, key("lwf"))
+
+
+def test_a_damaged_copy_costs_only_time(tmp_path):
+    first = run(tmp_path)
+    (file,) = (tmp_path / "shared").iterdir()
+    file.write_bytes(b"oops")
+    second = run(tmp_path)
+    assert COPIED not in messages(second)
+    assert tables(second) == tables(first)
+
+
+def test_a_run_does_not_need_the_copy_once_it_has_a_checkpoint(tmp_path):
+    run(tmp_path)
+    copied = run(tmp_path)
+    for file in (tmp_path / "shared").iterdir():
+        file.unlink()
+    checkpoint = artifacts(copied, "checkpoint")[0]["path"]
+    resumed = attempt(tiny(settings=TWO_TASKS), artifacts=str(tmp_path), checkpoints=[checkpoint])
+    assert artifacts(resumed, "weights") == artifacts(copied, "weights")[1:]
