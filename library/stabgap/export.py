@@ -19,8 +19,8 @@ from stabgap.resolve.catalog import load_plugins
 from stabgap.training.files import unpack
 from stabgap.training.stages import PROTOTYPES, rebuild
 
-Picture = str | Path | Image.Image
-Pictures = np.ndarray | Tensor | Picture | Iterable[Picture]
+Picture = str | Path | Image.Image | np.ndarray | Tensor
+Pictures = Picture | Iterable[Picture]
 _BATCH = 64
 
 
@@ -72,22 +72,32 @@ class Model:
             return [images]
         if not isinstance(images, np.ndarray | Tensor):
             return list(images)
-        array = np.asarray(images.cpu() if isinstance(images, Tensor) else images)
-        # One colour image has three axes, as a stack of grey ones does.
-        single = array.ndim == 2 or (array.ndim == 3 and 3 in (array.shape[2], self._channels))
-        if array.ndim == 3 and array.shape[1:] == self._stored:
-            single = False
+        array = images.numpy(force=True) if isinstance(images, Tensor) else images
+        if array.shape[:1] == (0,):
+            return []
+        # One image with channels has three axes, as a stack of grey ones does.
+        single = array.ndim == 2
+        if array.ndim == 3 and self._channels == 3:
+            single = bool({array.shape[0], array.shape[2]} & {1, 3})
+        elif array.ndim == 3:
+            single = array.shape[2] in (1, 3) and array.shape[1:] != self._stored
         try:
             return as_pixels(array[None] if single else array)
         except ValueError as error:
             raise DataError(f"{error}.") from None
 
-    def _pixels(self, item: Picture | Pixels) -> Pixels:
-        if isinstance(item, np.ndarray):
-            pixels = self._items(item)[0] if item.dtype != np.uint8 or item.ndim != 3 else item
+    def _pixels(self, item: Picture) -> Pixels:
+        if isinstance(item, np.ndarray | Tensor):
+            if len(stack := self._items(item)) != 1:
+                raise DataError(f"an array of shape {tuple(item.shape)} is not one image.")
+            pixels: Pixels = stack[0]
             if pixels.shape == (*self._stored, self._channels):
-                return np.asarray(pixels)
+                return pixels
             item = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        if not isinstance(item, str | Path | Image.Image):
+            raise DataError(
+                f"a {type(item).__name__} is not an image; give files, PIL images or arrays."
+            )
         image = as_rgb(item) if isinstance(item, Image.Image) else open_image(str(item))
         frame = self.preprocessing["frame"] or self._stored
         frame = frame if isinstance(frame, int) else tuple(frame)

@@ -106,7 +106,8 @@ def on_postgresql(request: Request) -> Reply:
         text = first_line(error).rstrip(".")
         if late.is_set() or isinstance(error, psycopg.errors.QueryCanceled):
             return {"late": True}
-        if error.sqlstate is None and "memory" in text:  # libpq's own
+        # Out of memory for a row, libpq drops the connection, and psycopg finds a stray result.
+        if error.sqlstate is None and ("memory" in text or "received 2 results" in text):
             return {"large": True}
         # A write is a syntax error inside DECLARE; the rest are privilege, feature and read-only.
         barred = error.sqlstate in ("42601", "42501", "42P11", "0A000", "25006")

@@ -22,6 +22,7 @@ from stabgap_service.figures.style import (
     tips,
 )
 from stabgap_service.reports.layout import CLASSIFIER_NAMES
+from stabgap_service.reports.report import of_runs
 from stabgap_service.reports.statistics import spread
 from stabgap_service.store.runs import rows_of
 from stabgap_service.tables import results, run_params
@@ -69,14 +70,10 @@ def sweep(subject: Subject) -> Chart:
     settings = _settings(subject, key)
     finals: dict[tuple[int, str], list[float]] = defaultdict(list)
     first_of = {run: group.ids[0] for group in subject.everything for run in group.ids}
-    experiments = {run["experiment_id"] for group in subject.everything for run in group.runs}
-    measure = results.c.acc_task_aware if subject.task_aware else results.c.acc
-    query = select(results.c.run_id, results.c.classifier, measure)
-    for run, name, value in subject.conn.execute(
-        query.where(results.c.experiment_id.in_(experiments))
-    ):
-        if run in first_of:
-            finals[first_of[run], name].append(100 * value)
+    measure = "acc_task_aware" if subject.task_aware else "acc"
+    query = select(results.c.run_id, results.c.classifier, results.c[measure])
+    for row in of_runs(subject.conn, query, results.c.run_id, list(first_of)):
+        finals[first_of[row["run_id"]], row["classifier"]].append(100 * row[measure])
     lines = _lines(subject, key)
     for group in subject.everything:
         for name, shown in CLASSIFIER_NAMES.items():

@@ -1,12 +1,12 @@
 """The report on one or several experiments, as data. `render` lays it out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
 
-from sqlalchemy import Column, ColumnElement, Connection, func, select
+from sqlalchemy import Column, ColumnElement, Connection, Select, func, select
 
 from stabgap.errors import SpecError, suggest
 from stabgap.events import Row
@@ -14,14 +14,16 @@ from stabgap.metrics import CLASSIFIERS, COLUMNS
 from stabgap_service.reports.layout import CLASSIFIER_NAMES
 from stabgap_service.reports.statistics import paired, spread
 from stabgap_service.store import experiments
-from stabgap_service.store.runs import result_rows
+from stabgap_service.store.runs import rows_of
 from stabgap_service.tables import (
     CANCELLED,
     FAILED,
     QUEUED,
     RUNNING,
+    SUCCEEDED,
     attempts,
     confusion,
+    results,
     run_classes,
     runs,
 )
@@ -29,6 +31,7 @@ from stabgap_service.tables import (
 Minima = Literal["in_task", "whole_run"]
 _MEASURES = (*COLUMNS, "avg_inc_acc", "probe_first", "probe_last", "probe_delta")
 _LEAST_GAP = 0.01
+_IDS_AT_ONCE = 5000
 _UNEQUAL_IMAGES = 1.25
 
 
@@ -39,6 +42,7 @@ class _Variant:
     label: str
     split: str
     statuses: Counter[str] = field(default_factory=Counter)
+    succeeded: list[int] = field(default_factory=list)
     rows: dict[str, dict[int, Row]] = field(default_factory=lambda: defaultdict(dict))
     """Results by classifier, then seed."""
 
@@ -78,6 +82,18 @@ def variant_label(names: dict[int, str], experiment_id: int, variant: str) -> st
     return names[experiment_id] + ("" if variant == "default" else f" / {variant}")
 
 
+def of_runs(
+    conn: Connection, query: Select[*tuple[Any, ...]], run_id: ColumnElement[Any], ids: list[int]
+) -> Iterator[Row]:
+    """By primary key, which no planner turns into a join over every run."""
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        yield from rows_of(conn, query.where(run_id.in_(ids[start : start + _IDS_AT_ONCE])))
+
+
+def _ids(variants: Iterable[_Variant]) -> list[int]:
+    return [run_id for variant in variants for run_id in variant.succeeded]
+
+
 def _variants(conn: Connection, names: dict[int, str]) -> list[_Variant]:
     found: dict[tuple[int, str], _Variant] = {}
     query = select(runs.c.id, runs.c.experiment_id, runs.c.variant, runs.c.split, runs.c.status)
@@ -86,7 +102,8 @@ def _variants(conn: Connection, names: dict[int, str]) -> list[_Variant]:
             label = variant_label(names, *key)
             found[key] = _Variant(*key, label, run.split)
         found[key].statuses[run.status] += 1
-    for row in result_rows(conn, list(names)):
+        found[key].succeeded += [run.id] if run.status == SUCCEEDED else []
+    for row in of_runs(conn, select(results), results.c.run_id, _ids(found.values())):
         found[row["experiment_id"], row["variant"]].rows[row["classifier"]][row["seed"]] = row
     return sorted(found.values(), key=lambda variant: list(names).index(variant.experiment_id))
 
@@ -174,7 +191,7 @@ def _verdict(variants: list[_Variant]) -> str | None:
 
 def _shortfalls(variants: list[_Variant]) -> Iterator[str]:
     for variant in variants:
-        for classifier, rows in variant.rows.items():
+        for classifier, rows in sorted(variant.rows.items()):
             short = sum(r["sg_tasks"] not in (None, r["task"] - 1) for r in rows.values())
             if short:
                 where = "" if variant.label == "default" else f" of {variant.label}"
@@ -185,18 +202,14 @@ def _shortfalls(variants: list[_Variant]) -> Iterator[str]:
 
 
 def _mixed_plugins(conn: Connection, variants: list[_Variant]) -> Iterator[str]:
-    seen: dict[tuple[int, str, str], set[str]] = defaultdict(set)
-    query = select(runs.c.experiment_id, runs.c.variant, attempts.c.plugins).join_from(
-        runs, attempts
-    )
-    own = runs.c.experiment_id.in_({variant.experiment_id for variant in variants})
-    for experiment_id, variant, plugins in conn.execute(query.where(own)):
-        for plugin, digest in (plugins or {}).items():
-            seen[experiment_id, variant, plugin].add(digest)
-    labels = {(variant.experiment_id, variant.name): variant.label for variant in variants}
-    for (experiment_id, variant, plugin), digests in seen.items():
+    labels = {run_id: variant.label for variant in variants for run_id in variant.succeeded}
+    seen: dict[tuple[str, str], set[str]] = defaultdict(set)
+    query = select(attempts.c.run_id, attempts.c.plugins)
+    for row in of_runs(conn, query, attempts.c.run_id, list(labels)):
+        for plugin, digest in (row["plugins"] or {}).items():
+            seen[labels[row["run_id"]], plugin].add(digest)
+    for (label, plugin), digests in seen.items():
         if len(digests) > 1:
-            label = labels[experiment_id, variant]
             whose = "the runs" if label == "default" else f"the runs of {label}"
             yield f"{whose} used {len(digests)} versions of the plug-in behind the {plugin}."
 
@@ -208,10 +221,10 @@ def _has_unequal_tasks(conn: Connection, variants: list[_Variant]) -> bool:
 
     def uneven(task: Column[int], amount: ColumnElement[int], most: float, *where: Any) -> bool:
         run_id, sizes = task.table.c.run_id, defaultdict(list)
-        query = select(run_id, task, amount).where(run_id.in_(last_tasks), *where)
-        for run, number, size in conn.execute(query.group_by(run_id, task)):
-            if number <= last_tasks[run]:  # a run may stop early
-                sizes[run].append(size)
+        query = select(run_id, task.label("task"), amount.label("size")).where(*where)
+        for row in of_runs(conn, query.group_by(run_id, task), run_id, list(last_tasks)):
+            if row["task"] <= last_tasks[row["run_id"]]:  # a run may stop early
+                sizes[row["run_id"]].append(row["size"])
         return any(max(own) > most * min(own) for own in sizes.values())
 
     # A task's images are counted once by each classifier when it ends, so the ratios hold.

@@ -1,0 +1,46 @@
+from functools import cache
+
+import pytest
+
+from support.runs import tiny
+
+
+@cache
+def _study(service):
+    """Three seeds of two methods with every analysis, trained once on each service."""
+    variants = {"replay": {}, "cosine": {"model.head": "cosine", "model.head_scale": 8}}
+    overrides = ("training.epochs=3", "training.checkpoint_seconds=60", "evaluation.first_steps=3")
+    spec = tiny(*overrides, name="study", variants=variants, seeds=[0, 1, 2])
+    analyses = {"analysis": ["probe", "cka", "tsne"], "analysis_options": {"tsne_images": 5}}
+    return _succeeded(service.finish(spec | analyses))
+
+
+@cache
+def _swept(service):
+    spec = tiny("training.epochs=1", name="swept", sweep={"memory.per_class": [1, 4]}, seeds=[0, 1])
+    return _succeeded(service.finish(spec))
+
+
+def _succeeded(experiment):
+    assert experiment["status"] == "succeeded", [run["reason"] for run in experiment["runs"]]
+    return experiment
+
+
+@pytest.fixture
+def study(service):
+    return _study(service)
+
+
+@pytest.fixture
+def swept(service):
+    return _swept(service)
+
+
+@pytest.fixture
+def sqlite_study(sqlite_service):
+    return _study(sqlite_service)
+
+
+@pytest.fixture
+def sqlite_swept(sqlite_service):
+    return _swept(sqlite_service)

@@ -1,0 +1,109 @@
+import json
+
+import httpx
+import pytest
+
+from stabgap import Client, ServiceError, SpecError
+from support.processes import free_port
+from support.runs import Gate
+
+
+def answered_by(handler):
+    client = Client("http://127.0.0.1:1", "token")
+    client._http = httpx.Client(base_url=client.url, transport=httpx.MockTransport(handler))
+    return client
+
+
+def test_results_metrics_and_sql_are_data_frames(service, study):
+    client, run = service.client, study["runs"][0]
+    results, metrics = client.results(study), client.metrics(run)
+    queried = client.sql(f"SELECT classifier, acc FROM results WHERE run_id = {run['id']}")
+
+    assert len(results) == 6 * 3
+    assert len(metrics) == len(service.rows(f"SELECT 1 FROM metrics WHERE run_id = {run['id']}"))
+    last = metrics.query("cadence == 'epoch' and task == 3 and task_end")
+    for frame in (results[results.run_id == run["id"]], last):
+        assert dict(frame[["classifier", "acc"]].values) == dict(queried.values)
+    assert client.run(results.run_id[0])["id"] == run["id"]  # a NumPy integer is an id too
+
+
+def test_following_yields_rows_before_the_run_ends_and_each_row_once(sqlite_service, tmp_path):
+    client, gate = sqlite_service.client, Gate(tmp_path)
+    experiment = client.submit(gate.spec)
+    run, rows = experiment["runs"][0], []
+    try:
+        for event in client.follow(run):
+            if event.kind == "evaluation":
+                rows += event.data["metrics"]
+            if rows and gate.file.exists():
+                with pytest.raises(TimeoutError, match="has not ended"):
+                    client.wait(experiment, timeout=0)
+                gate.open()
+    finally:
+        gate.open()
+
+    assert client.wait(experiment)["status"] == "succeeded"
+    assert [row["acc"] for row in rows] == list(client.metrics(run).acc)
+
+
+def test_following_resumes_where_a_connection_broke():
+    cursors = []
+
+    def handler(request):
+        cursors.append(request.headers["Last-Event-ID"])
+        if len(cursors) == 2:
+            raise httpx.ConnectError("restarting")
+        n = len(cursors)
+        stream = f": ping\n\nid: {n}\nevent: log\ndata: {json.dumps({'n': n})}\n\n"
+        return httpx.Response(200, text=stream + "event: end\ndata: {}\n\n" * (n == 3))
+
+    assert [event.data["n"] for event in answered_by(handler).follow(1)] == [1, 3]
+    assert cursors == ["0", "1", "1"]
+
+
+def test_waiting_outlasts_a_restart():
+    answers = iter([httpx.Response(503), httpx.Response(200, json={"status": "failed"})])
+    assert answered_by(lambda _: next(answers)).wait(1) == {"status": "failed"}
+
+
+def test_a_spec_may_be_text_or_a_file_and_a_key_makes_a_repeat_harmless(sqlite_service, tmp_path):
+    client, spec = sqlite_service.client, "data: digits\nresources: {cpus: 4096}"
+    (tmp_path / "spec.yaml").write_text(spec)
+    first = client.submit(spec, idempotency_key=str(tmp_path)[-200:])
+    again = client.submit(tmp_path / "spec.yaml", idempotency_key=str(tmp_path)[-200:])
+    assert client.cancel(first)["status"] == "cancelled"
+    assert again["id"] == first["id"]
+
+
+def test_a_cut_answer_warns():
+    answer = {"columns": ["a"], "rows": [[1]], "truncated": True}
+    with pytest.warns(UserWarning, match="cut at 1 rows"):
+        assert list(answered_by(lambda _: httpx.Response(200, json=answer)).sql("…").a) == [1]
+
+
+def test_refusals_are_errors_that_name_the_cause(sqlite_service):
+    client = sqlite_service.client
+    with pytest.raises(SpecError, match="did you mean") as bad:
+        client.submit({"data": "digits", "training": {"epoch": 1}})
+    assert bad.value.problems[0][0] == "training.epoch"
+    with pytest.raises(SpecError, match="no such table"):
+        client.sql("SELECT * FROM nothing_here")
+    for call in (client.wait, client.results, lambda number: next(client.follow(number))):
+        with pytest.raises(ServiceError, match="999999") as missing:
+            call(999_999)
+        assert missing.value.status == 404
+    with Client(sqlite_service.url, "wrong") as other, pytest.raises(ServiceError, match="token"):
+        other.experiment(1)
+    with Client(f"127.0.0.1:{free_port()}") as away, pytest.raises(ServiceError, match="running"):
+        away.experiment(1)
+
+
+def test_it_finds_the_service_of_the_home_folder(sqlite_service, monkeypatch, tmp_path):
+    monkeypatch.setenv("STABGAP_HOME", str(tmp_path))
+    with pytest.raises(ServiceError, match="no service is running"):
+        Client()
+    monkeypatch.setenv("STABGAP_HOME", str(sqlite_service.home))
+    monkeypatch.setenv("STABGAP_TOKEN", sqlite_service.token)
+    with Client() as found:
+        assert found.url == sqlite_service.url
+        assert found.sql("SELECT 1 AS one").one[0] == 1

@@ -1,0 +1,268 @@
+"""The dashboard in Chromium. Every test also fails on a console error or an outside request."""
+
+import json
+import re
+import shutil
+from contextlib import closing
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from sqlalchemy import insert
+
+import stabgap
+from results.written import HOSTILE, add_curve, add_experiment, add_run, run_row
+from stabgap_service import tables
+from stabgap_service.figures.draw import KINDS
+from support.runs import Gate, tiny
+from support.service import Service
+
+pytestmark = pytest.mark.slow
+PATIENCE_MS = 240_000
+OFFLINE = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync"),
+]
+
+
+@pytest.fixture(scope="module")
+def browser(need):
+    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    program = need(next(filter(None, found), None), "Chromium")
+    expect.set_options(timeout=PATIENCE_MS)
+    with (
+        sync_playwright() as playwright,
+        closing(playwright.chromium.launch(executable_path=program, args=OFFLINE)) as launched,
+    ):
+        yield launched
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens the link that `stabgap serve` prints, then a page."""
+    context, errors, requests, origins = browser.new_context(), [], [], []
+    context.set_default_timeout(PATIENCE_MS)
+    page = context.new_page()
+    page.on("console", lambda line: line.type == "error" and errors.append(line.text))
+    page.on("pageerror", lambda error: errors.append(str(error)))
+    context.on("request", lambda request: requests.append(request.url))
+
+    def go(service, place="#/", signed_in=True):
+        if service.url not in origins:
+            origins.append(service.url)
+            page.goto(f"{service.url}/#token={service.token}" if signed_in else service.url)
+            expect(page.locator("main > *").first).to_be_visible()
+        page.evaluate("place => { location.hash = place }", place)
+        return page
+
+    go.errors = errors
+    yield go
+    cookies = context.cookies()
+    context.close()
+    assert errors == []
+    assert cookies == []
+    ours = tuple(f"{scheme}{origin}/" for origin in origins for scheme in ("", "blob:"))
+    assert [url for url in requests if not url.startswith(ours) or "token=" in url] == []
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def status(page):
+    return page.locator(".heading .status").first
+
+
+def points(page):
+    return int(page.locator(".figure").first.get_attribute("data-points") or 0)
+
+
+def fits(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def saved(page, act):
+    with page.expect_download() as download:
+        act()
+    return download.value.path()
+
+
+def test_submit_watch_cancel_and_retry(visit, sqlite_service, tmp_path):
+    gate, page = Gate(tmp_path), visit(sqlite_service)
+    try:
+        page.get_by_role("link", name="New experiment").click()
+        page.get_by_label("Spec").fill(json.dumps(gate.spec))
+        button(page, "Check").click()
+        expect(page.get_by_role("status")).to_contain_text("The spec is valid: 1 run.")
+        button(page, "Submit").click()
+        page.get_by_role("link", name=re.compile(r"^Run\s\d+")).click()
+
+        # Three classifiers, after task 1's four epochs and two of task 2.
+        expect(page.locator("h1")).to_contain_text("Run")
+        expect(page.locator(".figure").first).to_have_attribute("data-points", "18")
+        expect(status(page)).to_have_text("running")
+        line = page.locator(".figure .mark-line path").first
+        short = line.bounding_box()["width"]
+        button(page, "Cancel").click()
+        expect(status(page)).to_have_text("cancelled")
+    finally:
+        gate.open()
+    button(page, "Retry").click()
+
+    expect(status(page)).to_have_text("succeeded")
+    expect(page.locator(".figure").first).to_have_attribute("data-points", "36")
+    assert line.bounding_box()["width"] > 1.5 * short
+    expect(page.locator("main")).to_contain_text("Attempt 2 started.")
+    assert len(stabgap.load(saved(page, button(page, "Export model").click)).classes) == 10
+
+
+def test_a_bad_spec_and_a_failed_run_say_why(visit, sqlite_service, tmp_path):
+    page = visit(sqlite_service, "#/new")
+    page.get_by_label("Spec").fill("data: digits\ntraining: {epoch: 3}")
+    button(page, "Submit").click()
+    expect(page.get_by_role("status")).to_contain_text("did you mean")
+    assert "422" in visit.errors.pop()  # the browser logs every refusal
+
+    experiment = sqlite_service.finish(Gate(tmp_path, then="raise").spec)
+    visit(sqlite_service, f"#/experiments/{experiment['id']}")
+    expect(page.locator(".card.error")).to_contain_text("the gate is shut")
+    page.locator(".card.error a").click()
+    page.get_by_text("Traceback", exact=True).click()
+    expect(page.locator("details pre").first).to_contain_text("after_step")
+
+    visit(sqlite_service, f"#/experiments/{experiment['id']}")
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Delete").click()
+    expect(page.locator("h1")).to_have_text("Experiments")
+    assert not sqlite_service.rows("SELECT 1 FROM experiments WHERE id = :id", id=experiment["id"])
+
+
+def test_every_figure_is_drawn_and_can_be_saved(visit, sqlite_service, sqlite_study):
+    page = visit(sqlite_service, f"#/experiments/{sqlite_study['id']}")
+    figure, tabs = page.locator(".figure"), page.locator(".tabs button")
+    expect(tabs).to_have_count(len(KINDS))
+    for kind in KINDS:
+        page.locator(f".tabs button[value='{kind}']").click()
+        expect(figure).to_have_attribute("data-kind", kind)
+        expect(figure.locator(".empty" if kind == "sweep" else "svg")).to_be_visible()
+    figure.locator(".role-mark path").last.hover(force=True)
+    expect(page.locator("#vg-tooltip-element")).to_contain_text("image number")
+
+    both = points(page)
+    page.get_by_label("Variant").select_option("cosine")
+    expect(figure).to_have_attribute("data-points", str(both // 2))
+    pdf = saved(page, lambda: page.get_by_label("Save").first.select_option("pdf"))
+    latex = saved(page, lambda: page.get_by_label("Save").last.select_option("latex"))
+    assert pdf.read_bytes().startswith(b"%PDF")
+    assert r"\toprule" in latex.read_text()
+
+
+def test_experiments_and_variants_are_compared(visit, sqlite_service, sqlite_study, sqlite_swept):
+    page = visit(sqlite_service)
+    for name in ("study", "swept"):
+        page.get_by_label("Search").fill(name)
+        page.get_by_label(f"Choose {name}", exact=True).check()
+    button(page, "Compare").click()
+
+    expect(page.locator(".figure svg")).to_contain_text("swept / memory.per_class=4")
+    page.get_by_label("Compare…").select_option("study / cosine")
+    page.get_by_label("with…").select_option("study / replay")
+    expect(page.locator("h3").last).to_contain_text("study / cosine − study / replay")
+
+
+def test_the_sql_console(visit, service, study):
+    page = visit(service, "#/sql")
+    expect(button(page, "Run query")).to_be_visible()
+    for entry in page.locator(".entries button").all():
+        with page.expect_response("**/v1/sql") as answer:
+            entry.click()
+        assert answer.value.ok, entry.inner_text()
+        expect(button(page, "Run query")).to_be_enabled()
+    assert sorted(page.locator(".entries code").all_inner_texts()) == sorted(tables.READABLE)
+
+    query = f"SELECT name, '<b>x</b>' AS bold FROM experiments WHERE id = {study['id']}"
+    page.get_by_label("Query").fill(query)
+    page.get_by_label("Query").press("Control+Enter")
+    expect(page.locator("td")).to_have_text(["study", "<b>x</b>"])
+    assert saved(page, button(page, "CSV").click).read_text() == "name,bold\nstudy,<b>x</b>\n"
+
+    page.get_by_label("Query").fill("DELETE FROM runs")
+    button(page, "Run query").click()
+    expect(page.locator("pre.error")).to_contain_text("only one SELECT")
+    assert "422" in visit.errors.pop()
+
+
+def test_hostile_names_stay_text(visit, sqlite_service):
+    spec = tiny("training.epochs=1", name=HOSTILE, tags=[HOSTILE], variants={HOSTILE: {}, "b": {}})
+    experiment = sqlite_service.finish(spec)
+    own = f"#/experiments/{experiment['id']}"
+    for place, where in [
+        ("#/", "tbody tr:first-child .tag"),
+        (f"#/runs/{experiment['runs'][0]['id']}", ".heading p"),
+        (own, "h1"),
+        (own, ".figure .role-legend"),
+    ]:
+        page = visit(sqlite_service, place)
+        expect(page.locator(where).first).to_contain_text(HOSTILE)
+        assert page.locator("main img").count() == 0
+    page.locator(".figure .mark-symbol.role-mark path").first.hover(force=True)
+    expect(page.locator("#vg-tooltip-element")).to_be_visible()
+    assert page.locator("#vg-tooltip-element img").count() == 0
+
+
+def test_signing_in(visit, sqlite_service):
+    page = visit(sqlite_service, "#/cluster", signed_in=False)
+    page.get_by_label("Token").fill("wrong")
+    button(page, "Sign in").click()
+    expect(page.locator("main")).to_contain_text("That token is not this service's.")
+    page.get_by_label("Token").fill(sqlite_service.token)
+    button(page, "Sign in").click()
+
+    expect(page.locator("main")).to_contain_text("CPUs in use")
+    page.reload()
+    expect(page.locator("main")).to_contain_text("CPUs in use")
+    assert sqlite_service.token not in page.url
+    visit.errors[:] = [error for error in visit.errors if "401" not in error]
+
+
+def test_the_theme_follows_the_system_until_it_is_chosen(visit, sqlite_service, sqlite_study):
+    page = visit(sqlite_service, f"#/experiments/{sqlite_study['id']}")
+    title = page.locator(".figure .role-title-text text")
+    expect(title).to_have_attribute("fill", "#1c2330")
+    page.emulate_media(color_scheme="dark")
+    expect(title).to_have_attribute("fill", "#e6e9ef")
+    expect(page.locator("body")).to_have_css("color", "rgb(230, 233, 239)")
+    page.get_by_label("Switch between light and dark").click()
+    page.reload()
+    expect(title).to_have_attribute("fill", "#1c2330")
+
+
+def test_empty_and_with_a_thousand_runs_on_a_phone(visit, tmp_path):
+    with closing(Service(tmp_path, cpus=1)) as service:
+        page = visit(service.start())
+        page.set_viewport_size({"width": 375, "height": 700})
+        expect(page.locator("main")).to_contain_text("No experiments yet")
+        with service.database.write() as conn:
+            experiment = add_experiment(conn, "long" * 40)
+            for n in range(20):
+                first = add_run(conn, experiment, {"head": {}, "nmc": {}}, variant=f"v{n}")
+                add_curve(conn, first, [0.5, 0.7])
+            rest = [run_row(experiment, f"v{n % 20}", 1 + n, "cancelled") for n in range(980)]
+            conn.execute(insert(tables.runs), rest)
+
+        for place, words in {
+            "#/": "20 succeeded · 980 cancelled",
+            "#/new": "finetune",
+            "#/sql": "Run query",
+            "#/cluster": "Nothing is running.",
+            f"#/runs/{first}": "Accuracy on task 1",
+            f"#/experiments/{experiment}": "the first 10 of 20 variants",
+        }.items():
+            expect(visit(service, place).locator("main")).to_contain_text(words)
+            assert fits(page), place
+        runs = page.get_by_role("link", name=re.compile(r"^Run\s"))
+        expect(runs).to_have_count(25)
+        button(page, "Next").click()
+        expect(runs.first).to_have_text("Run 26")
+        page.get_by_label("Status").select_option("succeeded")
+        expect(runs).to_have_count(20)
+        page.goto("about:blank")  # before the service goes

@@ -1,0 +1,56 @@
+"""Experiments written straight into a database, with figures that a test chooses."""
+
+from datetime import UTC, datetime
+
+from sqlalchemy import insert
+
+from stabgap_service import tables
+
+NOW = datetime(2025, 1, 1, tzinfo=UTC)
+HOSTILE = '=<img src=x onerror="alert(1)"> \\input{x} & 100% $a_b$ | [a](b) **#'
+
+
+def add_experiment(conn, name="test"):
+    row = {"name": name, "tags": [], "spec": {}, "created_at": NOW}
+    return conn.scalar(insert(tables.experiments).returning(tables.experiments.c.id), row)
+
+
+def run_row(experiment, variant="default", seed=0, status="succeeded", split="test"):
+    row = {"experiment_id": experiment, "variant": variant, "seed": seed, "status": status}
+    row |= {"method": "finetune", "dataset": "digits", "backbone": "small", "split": split}
+    return row | {"spec": {}, "created_at": NOW, "priority": 0, "cpus": 1, "cpus_auto": False}
+
+
+def add_run(conn, experiment, final=None, classes=(2, 2), images=(70, 72), plugins=None, **run):
+    """`final` maps classifiers to the values of their last row."""
+    run_id = conn.scalar(
+        insert(tables.runs).returning(tables.runs.c.id), run_row(experiment, **run)
+    )
+
+    def add(table, rows):
+        for row in rows:
+            conn.execute(insert(table), row | {"run_id": run_id})
+
+    add(tables.attempts, [{"number": 1, "started_at": NOW, "plugins": plugins}])
+    tasks = [task for task, size in enumerate(classes, 1) for _ in range(size)]
+    add(tables.run_classes, [{"label": n, "task": t, "name": str(n)} for n, t in enumerate(tasks)])
+    last = len(classes)
+    costs = ("parameters", "gmacs", "memory_images", "train_seconds", "eval_seconds")
+    add(tables.stages, [{"task": last} | dict.fromkeys(costs, 1)])
+    for classifier, values in (final or {}).items():
+        key = {"classifier": classifier, "cadence": "epoch", "task": last, "epoch": 1, "step": 9}
+        usual = {"phase": "main", "task_end": True, "acc": 0.5, "acc_pooled": 0.501}
+        add(tables.metrics, [key | usual | {"sg": 0.5, "sg_tasks": last - 1} | values])
+        cells = [
+            {"task": t, "true_task": t, "predicted_task": t, "images": n}
+            for t, n in enumerate(images, 1)
+        ]
+        add(tables.confusion, [cell | {"classifier": classifier} for cell in cells])
+    return run_id
+
+
+def add_curve(conn, run_id, accuracies, task=1):
+    """The head's accuracy on task 1 at each epoch of `task`."""
+    key = {"run_id": run_id, "classifier": "head", "cadence": "epoch", "task": task, "eval_task": 1}
+    rows = [key | {"epoch": n, "step": n, "acc": acc} for n, acc in enumerate(accuracies, 1)]
+    conn.execute(insert(tables.task_metrics), rows)
