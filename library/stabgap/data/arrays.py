@@ -30,7 +30,7 @@ def as_pixels(images: np.ndarray, layout: str = "auto") -> Pixels:
         if not (first or last):
             raise ValueError(f"shape {images.shape} has no axis of 1 or 3 channels; convert it")
         images = images.transpose(0, 2, 3, 1) if first else images
-    return np.require(to_uint8(images), requirements="CW")
+    return np.require(to_uint8(images), requirements=["C", "W"])
 
 
 def kept_warm(read: Callable[[Path], T]) -> Callable[[Path], T]:

@@ -38,4 +38,4 @@ def corrupt(pixels: Pixels, kind: str, severity: int, rng: np.random.Generator) 
     else:
         hit = rng.random(values.shape) < _IMPULSES[level]
         values[hit] = rng.integers(2, size=int(hit.sum()))
-    return np.rint(values.clip(0, 1) * 255).astype(np.uint8)
+    return np.asarray(np.rint(values.clip(0, 1) * 255), np.uint8)

@@ -6,7 +6,7 @@ from functools import cache
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stabgap.data.source import Pixels
 from stabgap.errors import DataError
@@ -29,7 +29,7 @@ def open_image(
             upright = as_rgb(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise DataError(f"{file}: over the limit of {MAX_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise DataError(f"{file}: not an image in a readable format") from None
     except MemoryError:
         raise

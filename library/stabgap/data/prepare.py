@@ -156,7 +156,7 @@ def _images(
     pixels: Pixels | None
     problems: dict[int, str] = {}
     if isinstance(split.images, np.ndarray):
-        pixels = np.require(split.images, requirements="CW")
+        pixels = np.require(split.images, requirements=["C", "W"])
         if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] not in (1, 3):
             raise DataError(f"{config.name} must give uint8 images shaped (N, H, W, 1 or 3).")
     else:

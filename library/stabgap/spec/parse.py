@@ -54,7 +54,7 @@ for _tag, _pattern in {
     "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*|(?=[eE])))([eE][-+]?[0-9]+)?|[-+]?\.(?i:inf|nan)",
     "merge": "<<",
 }.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None)  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None)
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
 
 
@@ -63,11 +63,12 @@ def read(spec: SpecLike) -> Document:
     if isinstance(spec, str) and re.fullmatch(r"[^\n{]+\.(ya?ml|json)", spec) and ": " not in spec:
         spec = Path(spec)
     if isinstance(spec, Path):
+        path = spec
         try:
-            with spec.expanduser().open("rb") as file:
+            with path.expanduser().open("rb") as file:
                 spec = file.read(MAX_BYTES + 1)
         except OSError as error:
-            raise SpecError("", f"cannot read the spec {spec}: {error.strerror}.") from None
+            raise SpecError("", f"cannot read the spec {path}: {error.strerror}.") from None
     if isinstance(spec, str | bytes) and len(spec) > MAX_BYTES:
         raise SpecError("", f"a spec may be at most {MAX_BYTES:,} bytes; shorten it.")
     if isinstance(spec, bytes):
