@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import stabgap
-from support.cluster import Cluster
+from support.cluster import RAY, Cluster
 from support.processes import clean_environment, free_port, kill_all, marked, until
 from support.runs import tiny
 
@@ -76,7 +76,8 @@ def test_the_services_run_an_experiment(compose, postgres, tmp_path):
         def start(name, *wrapper, words=None):
             own = services[name]
             env = ray.env | own["environment"] | {"STABGAP_TEST_MARK": mark}
-            command = [*wrapper, *(words or own["command"])]
+            program, *words = words or own["command"]
+            command = [*wrapper, *(RAY if program == "ray" else [program]), *words]
             log = stack.enter_context((tmp_path / f"{name}.log").open("a"))
             return subprocess.Popen(command, env=env, cwd=tmp_path, stdout=log, stderr=log)
 

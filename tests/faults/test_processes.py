@@ -5,24 +5,29 @@ import signal
 import pytest
 
 from faults.checks import finishes_whole
-from support.processes import alive, marked, until
+from support.processes import alive, kill_all, marked, until
 from support.runs import Gate, tiny
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("how", "outcome", "retries"), [(signal.SIGKILL, "lost", 1), (signal.SIGTERM, "interrupted", 0)]
-)
-def test_a_stopped_service_leaves_no_process_and_resumes(
-    start_service, gate, how, outcome, retries
-):
-    service = start_service(max_retries=retries)
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])
+def test_an_ended_service_leaves_no_process_and_costs_no_retry(start_service, gate, how):
+    service = start_service(max_retries=0)
     run_id, _ = gate.hold(service)
     service.stop(how)
     until(lambda: not marked(service.mark), "every process to end")
     gate.open()
-    finishes_whole(service.start(), run_id, gate, [outcome, "succeeded"])
+    finishes_whole(service.start(), run_id, gate, ["interrupted", "succeeded"])
+
+
+def test_every_process_killed_at_once(start_service, gate):
+    service = start_service(lease_seconds=5)
+    run_id, _ = gate.hold(service)
+    service.dispatcher().suspend()  # so that it tidies nothing
+    kill_all(lambda: marked(service.mark))
+    gate.open()
+    finishes_whole(service.start(), run_id, gate, ["lost", "succeeded"])
 
 
 def test_a_paused_actor_is_replaced_and_changes_nothing_when_woken(start_service, gate):

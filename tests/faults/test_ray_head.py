@@ -67,6 +67,9 @@ def test_the_autoscaler_goes_from_no_nodes_and_back(start_service, tmp_path):
             "gpu": node | {"min_workers": 0, "max_workers": 2},
         },
     }
+    steps = ("initialization", "setup", "head_setup", "worker_setup")
+    steps += ("head_start_ray", "worker_start_ray")
+    config |= {f"{step}_commands": [] for step in steps} | {"auth": {}, "file_mounts": {}}
     (tmp_path / "scaling.yaml").write_text(json.dumps(config))
     environment = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
     environment |= {"AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD}

@@ -4,12 +4,14 @@ import os
 import secrets
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from stabgap_workers.connect import quiet_environment
 from support.processes import BIN, clean_environment, free_port, in_session, kill_all, until
 
+RAY = [sys.executable, "-m", "stabgap_workers.ray_cli"]
 _NODE = [
     "--block",
     f"--object-store-memory={80 << 20}",
@@ -78,6 +80,6 @@ class Cluster:
 
     def _start(self, *words, environment=None):
         log = self.folder / f"node-{secrets.token_hex(3)}.log"
-        node = Node([BIN / "ray", "start", *_NODE, *words], self.env | (environment or {}), log)
+        node = Node([*RAY, "start", *_NODE, *words], self.env | (environment or {}), log)
         self.nodes.append(node)
         return node.started()

@@ -31,9 +31,9 @@ class Service:
         self.token, self.read_token = secrets.token_hex(12), secrets.token_hex(12)
         usual = {"home": self.home, "token": self.token, "read_token": self.read_token}
         usual |= {"cpus": 2, "gpus": 0, "plugins": str(PLUGIN), "retry_seconds": 0.1}
-        settings = usual | {"data_root": self.folder} | settings
+        settings = {k: str(v) for k, v in (usual | {"data_root": self.folder} | settings).items()}
         self.env = clean_environment() | (environment or {}) | {"STABGAP_TEST_MARK": self.mark}
-        self.env |= {f"STABGAP_{key.upper()}": str(value) for key, value in settings.items()}
+        self.env |= {f"STABGAP_{key.upper()}": value for key, value in settings.items()}
         self.database = Database(Settings(**settings))
         if "sql_url" in settings:
             create_reader(open_database(self.database.settings))

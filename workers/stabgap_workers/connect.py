@@ -105,15 +105,8 @@ def _local_node(scratch: Path, address: str, port: int) -> Iterator[None]:
         yield
         return
     log = scratch / "node.log"
-    command = [
-        sys.executable,
-        "-m",
-        "ray.scripts.scripts",
-        "start",
-        "--block",
-        "--address",
-        address,
-    ]
+    command = [sys.executable, "-P", "-m", "stabgap_workers.ray_cli"]
+    command += ["start", "--block", f"--address={address}"]
     command += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
     command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
     with log.open("w") as output:

@@ -30,6 +30,7 @@ def _results() -> str:
         own = "p.run_id = r.id AND p.eval_task = 0"
         return f"(SELECT p.acc FROM probes p WHERE {own} AND p.task = {task})"
 
+    # With the bare status, a planner that lacks statistics walks every succeeded run.
     return f"""
 SELECT r.id AS run_id, r.experiment_id, e.name AS experiment, r.variant, r.seed, r.method,
        r.dataset, r.backbone, r.split, m.classifier, m.cadence, m.task, m.phase, m.epoch, m.step,
@@ -44,7 +45,7 @@ SELECT r.id AS run_id, r.experiment_id, e.name AS experiment, r.variant, r.seed,
 FROM runs r
 JOIN experiments e ON e.id = r.experiment_id
 JOIN metrics m ON m.run_id = r.id AND m.cadence = 'epoch' AND m.task_end
-WHERE r.status = 'succeeded'
+WHERE r.status || '' = 'succeeded'
   AND m.task = (SELECT max(s.task) FROM stages s WHERE s.run_id = r.id)"""
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
-from sqlalchemy import Connection, Table, func, select, update
+from sqlalchemy import Connection, Select, Table, func, select, update
 
 from stabgap.training.job import Job
 from stabgap_service.db.database import Database, clock
@@ -33,21 +35,29 @@ class Waiting:
 
 def waiting(conn: Connection) -> list[Waiting]:
     """Those past their backoff: by priority, then oldest first."""
-    found = []
-    for table in JOB_TABLES:
-        own = table.c
-        request = (own.cpus, own.cpus_auto, own.gpus, own.threads)
-        rank = func.row_number().over(partition_by=request, order_by=(own.priority.desc(), own.id))
-        ranked = (
-            select(own.id, own.priority, own.created_at, own.reason, *request, rank.label("rank"))
-            .where(own.status == QUEUED, own.not_before <= clock())
-            .subquery()
+    # Runs of one submission differ in id alone; created_at orders them against analyses.
+    found = [
+        (
+            (-row.priority, row.created_at, row.id),
+            Waiting(table, row.id, Request(*row[4:8]), row.reason),
         )
-        for row in conn.execute(select(ranked).where(ranked.c.rank <= _MOST_OF_A_KIND)):
-            job = Waiting(table, row.id, Request(*row[4:8]), row.reason)
-            # Runs of one submission differ in id alone; created_at orders them against analyses.
-            found.append(((-row.priority, row.created_at, row.id), job))
+        for table in JOB_TABLES
+        for row in conn.execute(_front(table))
+    ]
     return [job for _, job in sorted(found, key=lambda pair: pair[0])]
+
+
+@cache  # asked several times a second, and dearer to build than to run
+def _front(table: Table) -> Select[*tuple[Any, ...]]:
+    own = table.c
+    request = (own.cpus, own.cpus_auto, own.gpus, own.threads)
+    rank = func.row_number().over(partition_by=request, order_by=(own.priority.desc(), own.id))
+    ranked = (
+        select(own.id, own.priority, own.created_at, own.reason, *request, rank.label("rank"))
+        .where(own.status == QUEUED, own.not_before <= clock())
+        .subquery()
+    )
+    return select(ranked).where(ranked.c.rank <= _MOST_OF_A_KIND)
 
 
 def explain(conn: Connection, reasons: Iterable[tuple[Waiting, str]]) -> None:
