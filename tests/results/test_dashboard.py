@@ -9,7 +9,6 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from sqlalchemy import insert
 
-import stabgap
 from results.written import HOSTILE, add_curve, add_experiment, add_run, run_row
 from stabgap_service import tables
 from stabgap_service.figures.draw import KINDS
@@ -112,7 +111,8 @@ def test_submit_watch_cancel_and_retry(visit, sqlite_service, tmp_path):
     expect(page.locator(".figure").first).to_have_attribute("data-points", "36")
     assert line.bounding_box()["width"] > 1.5 * short
     expect(page.locator("main")).to_contain_text("Attempt 2 started.")
-    assert len(stabgap.load(saved(page, button(page, "Export model").click)).classes) == 10
+    model = sqlite_service.http.get(f"/v1/runs/{page.url.rpartition('/')[2]}/export")
+    assert saved(page, button(page, "Export model").click).read_bytes() == model.content
 
 
 def test_a_bad_spec_and_a_failed_run_say_why(visit, sqlite_service, tmp_path):

@@ -199,6 +199,14 @@ def test_a_figure_that_cannot_be_drawn_says_why(
     assert words in response.json()["detail"]
 
 
+def test_figures_need_a_token_and_their_script_does_not(sqlite_service, sqlite_swept):
+    def get(path):
+        return sqlite_service.http.get(path, headers={"Authorization": "Bearer wrong"})
+
+    assert get(f"/v1/figures/accuracy?experiment={sqlite_swept['id']}").status_code == 401
+    assert "vegaEmbed" in get("/static/vega.js").text
+
+
 def test_the_command_saves_what_the_ending_says(sqlite_service, sqlite_study, tmp_path):
     def plot(name, *words):
         done = sqlite_service.cli("plot", sqlite_study["id"], "-o", tmp_path / name, *words)

@@ -5,7 +5,7 @@ import * as experiments from "./pages/experiments.js";
 import { run } from "./pages/run.js";
 import { sql } from "./pages/sql.js";
 import { submit } from "./pages/submit.js";
-import { el, empty, link, notify } from "./ui.js";
+import { el, empty, link, notify, sentence } from "./ui.js";
 
 const ROUTES = [
   [/^(?:#\/?)?$/, experiments.list],
@@ -44,7 +44,7 @@ class Page {
     } catch (error) {
       if (this.left) return;
       if (error.status === 401) return signIn("That token is not this service's.");
-      if (error.status === 404) return missing(error.message);
+      if (error.status === 404) return missing(`${sentence(error.message.split(";")[0])}.`);
       this.#failing = true;
       notify(error.message);
     }

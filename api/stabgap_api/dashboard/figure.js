@@ -18,6 +18,9 @@ const NAMES = {
 const BY_TASK = ["accuracy", "steps", "confusion", "cka"];
 const TASK_AWARE = ["accuracy", "average", "steps", "sweep"];
 
+// Not awaited here: a service takes seconds to build it, and pages need not wait for that.
+const vega = import("./vega.js");
+
 export const theme = () =>
   document.documentElement.dataset.theme ??
   (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
@@ -48,7 +51,7 @@ export function figure(page, subject, first, { compact = false } = {}) {
     });
   const variants = picker("Variant", "All variants", "");
   const keys = picker("Swept setting", "First swept setting", "against ");
-  const canvas = el(".figure");
+  const canvas = el(".figure", el(".empty", el("p", "Drawing…")));
   const query = () => ({
     ...subject,
     task: task.hidden || !task.validity.valid ? null : task.value,
@@ -104,7 +107,8 @@ export function figure(page, subject, first, { compact = false } = {}) {
   return Object.assign(el("section.card.stack", !compact && kind, options, canvas), { refresh });
 }
 
-function embed(node, spec) {
+async function embed(node, spec) {
+  await vega;
   const font = getComputedStyle(document.body).fontFamily;
   const own = { ...spec, config: { ...spec.config, font, background: "transparent", padding: 2 } };
   // `ast` interprets Vega's expressions, which the page's security policy would not let it compile.

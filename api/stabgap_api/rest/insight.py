@@ -1,4 +1,4 @@
-"""/v1/sql and /v1/figures"""
+"""/v1/sql and /v1/figures, and the script that draws the figures in a page."""
 
 from typing import Annotated, Literal
 
@@ -13,10 +13,11 @@ from stabgap_api.rest.runs import Number
 from stabgap_service.db.query import run_query
 from stabgap_service.figures.data import Subject, choose
 from stabgap_service.figures.draw import draw, render
+from stabgap_service.figures.script import vega_script
 from stabgap_service.figures.style import Theme
 from stabgap_service.reports.render import as_csv
 
-router = APIRouter(prefix="/v1", tags=["results"], dependencies=READER)
+router = APIRouter(tags=["results"])
 _MEDIA_TYPES = {"svg": "image/svg+xml", "png": "image/png", "pdf": "application/pdf"}
 
 
@@ -24,7 +25,7 @@ class Sql(Section):
     query: str = Field(min_length=1, max_length=100_000, examples=["SELECT * FROM summary"])
 
 
-@router.post("/sql", openapi_extra=takes(Sql))
+@router.post("/v1/sql", dependencies=READER, openapi_extra=takes(Sql))
 def sql(service: Ours, body: Body, format: Literal["json", "csv"] = "json") -> Response:
     """One read-only SELECT, under a deadline, a row cap and a size cap."""
     answer = run_query(service.database, build(Sql, body).query)
@@ -34,7 +35,7 @@ def sql(service: Ours, body: Body, format: Literal["json", "csv"] = "json") -> R
     return Response(as_csv(answer.columns, answer.rows), headers=headers, media_type="text/csv")
 
 
-@router.get("/figures/{kind}")
+@router.get("/v1/figures/{kind}", dependencies=READER)
 def figure(
     service: Ours,
     kind: FigureKind,
@@ -58,3 +59,9 @@ def figure(
     if format == "json":
         return Json(spec)
     return Response(render(spec, format), media_type=_MEDIA_TYPES[format])
+
+
+@router.get("/static/vega.js", include_in_schema=False)
+def vega() -> Response:
+    headers = {"Cache-Control": "max-age=86400"}
+    return Response(vega_script(), headers=headers, media_type="text/javascript")

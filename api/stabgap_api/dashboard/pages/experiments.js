@@ -52,7 +52,7 @@ export function list(page) {
       onchange,
     });
   }
-  const body = region(".scroll.whole", (items, searching) => {
+  const body = region(".scroll.whole.overview", (items, searching) => {
     if (!items.length && searching)
       return empty("No match", "No experiment has that in its name or tags.");
     if (!items.length) {
