@@ -226,7 +226,7 @@ def test_signing_in(visit, sqlite_service):
 
 def test_the_theme_follows_the_system_until_it_is_chosen(visit, sqlite_service, sqlite_study):
     page = visit(sqlite_service, f"#/experiments/{sqlite_study['id']}")
-    title = page.locator(".figure .role-title-text text")
+    title = page.locator(".figure text", has_text="Accuracy on task 1")
     expect(title).to_have_attribute("fill", "#1c2330")
     page.emulate_media(color_scheme="dark")
     expect(title).to_have_attribute("fill", "#e6e9ef")

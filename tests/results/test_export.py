@@ -1,6 +1,9 @@
 import json
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -138,3 +141,21 @@ def test_what_cannot_be_used_is_refused_with_the_cause(exported, tmp_path):
             attempt()
     with pytest.raises(ValueError, match="use 'head' or 'nmc'"):
         model.predict(np.zeros((8, 8)), classifier="nmc_oracle")
+
+
+def test_the_manuals_examples_run(sqlite_service, exported, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "results.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    shutil.copy(exported["plain"][1], tmp_path / "run-1.safetensors")
+    shutil.copy(exported["resnet"][1], tmp_path / "run-7.safetensors")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("STABGAP_URL", sqlite_service.url)
+    monkeypatch.setenv("STABGAP_TOKEN", sqlite_service.token)
+
+    for example in examples:
+        exec(example, {})
+
+    printed = capsys.readouterr().out
+    assert len(examples) == 3
+    assert "('nmc_oracle', " in printed
+    assert printed.count("'digit ") == 5
