@@ -8,7 +8,6 @@ from torch import Tensor
 from stabgap import pulse, seeds
 from stabgap.data.augment import upload
 from stabgap.data.prepare import RunData
-from stabgap.evaluation.evaluator import count
 from stabgap.events import Row
 from stabgap.learning.phase import shuffled
 from stabgap.learning.schedules import lr_factor
@@ -33,10 +32,11 @@ def probe(spec: RunSpec, data: RunData, net: Net, task: int) -> list[Row]:
             fitted, features = F.normalize(fitted, dim=1), F.normalize(features, dim=1)
         labels = upload(data.train.labels[train], net.device)
         scores = logistic_scores(fitted, labels, len(classes), features)
-    counts = count(scores, data.test.labels[test], data.sizes)
-    shares = [right / sum(row) for right, row in zip(counts.correct, counts.confusion, strict=True)]
-    shares.insert(0, sum(counts.correct) / len(test))
-    return [{"task": task, "eval_task": i, "acc": acc} for i, acc in enumerate(shares)]
+    truth = data.test.labels[test]
+    right = scores.argmax(1).cpu().numpy() == truth
+    task_of = np.repeat(np.arange(len(data.sizes)), data.sizes)[truth]
+    parts = [right, *(right[task_of == own] for own in range(len(data.sizes)))]
+    return [{"task": task, "eval_task": i, "acc": float(own.mean())} for i, own in enumerate(parts)]
 
 
 def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Tensor) -> Tensor:
