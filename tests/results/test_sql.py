@@ -1,5 +1,6 @@
 import json
 import sqlite3
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -12,8 +13,10 @@ from results.written import add_experiment
 from stabgap import Client, SpecError
 from stabgap_service.db.database import Database
 from stabgap_service.db.query import create_reader, run_query
+from stabgap_service.db.schema import open_database
 from stabgap_service.errors import SetupError
-from support.processes import until
+from stabgap_service.settings import Settings
+from support.processes import BIN, clean_environment, until
 from support.runs import Gate
 
 FOREVER = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n"
@@ -235,12 +238,16 @@ def test_the_command_gives_every_format(service, study, tmp_path):
     assert lines[2].split() == [str(expected.run_id[0]), "replay", f"{expected.acc[0]:.6g}"]
 
 
-def test_the_command_warns_of_a_cut_and_keeps_text_as_text(sqlite_service):
-    endless = FOREVER.replace("max(i)", "i")
-    cut = sqlite_service.cli("sql", endless, "--format", "csv")
-    assert (cut.returncode, len(cut.stdout.splitlines())) == (0, 100_001)
+def test_the_command_works_with_no_service_and_warns_of_a_cut(tmp_path):
+    open_database(Settings(home=tmp_path)).engine.dispose()
+    env = clean_environment() | {"STABGAP_HOME": str(tmp_path), "STABGAP_SQL_ROWS": "3"}
+    command = [BIN / "stabgap", "sql", FOREVER.replace("max(i)", "i"), "--format", "csv"]
+    cut = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert (cut.returncode, cut.stdout.split()) == (0, ["i", "1", "2", "3"])
     assert "warning: the answer was cut" in cut.stderr
 
+
+def test_the_command_keeps_text_as_text(sqlite_service):
     odd = "SELECT '=1+1' AS a, char(27) || '[2J[red]' AS b"
     assert sqlite_service.cli("sql", odd).stdout.split()[-2:] == ["=1+1", r"\x1b[2J[red]"]
     assert "\n'=1+1," in sqlite_service.cli("sql", odd, "-f", "csv").stdout
