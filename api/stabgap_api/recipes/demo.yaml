@@ -3,5 +3,6 @@ name: demo
 data: digits
 scenario: {tasks: 5}
 memory: {per_class: 10}
-training: {epochs: 8, batch_size: 64}
-evaluation: {first_steps: 10}
+# Gentle and long enough that the head recovers: SG is undefined for a task that ended at zero.
+training: {epochs: 12, batch_size: 32, lr: 0.02}
+evaluation: {first_steps: 24, step_train_per_class: 30}
