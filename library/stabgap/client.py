@@ -66,7 +66,7 @@ class Client:
             raise ServiceError(f"{url} is not a service's address: {error}") from None
         self._http = httpx.Client(
             base_url=self.url,
-            headers={"Authorization": f"Bearer {token.strip()}".encode()} if token else {},
+            headers={b"Authorization": f"Bearer {token.strip()}".encode()} if token else {},
             timeout=httpx.Timeout(300, connect=5),
             trust_env=not local,  # no proxy for this machine
             verify=self.url.startswith("https"),  # loading certificates takes a noticeable time

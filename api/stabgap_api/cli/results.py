@@ -101,7 +101,7 @@ def sql(
         response = client.request(
             "POST", f"/v1/sql?format={'csv' if chosen == 'csv' else 'json'}", json=body
         )
-    answer = (
+    answer: dict[str, Any] = (
         {"truncated": response.headers["Stabgap-Truncated"] == "true"}
         if chosen == "csv"
         else response.json()

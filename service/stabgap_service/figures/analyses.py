@@ -65,7 +65,7 @@ def tsne(subject: Subject) -> Chart:
         query = select(table).where(table.c.run_id == first.scalar_subquery())
         points = rows_of(subject.conn, query.order_by(table.c.task, table.c.class_name))
         rows += [p | {"variant": group.label, "stage": f"after task {p['task']}"} for p in points]
-    place = {"axis": None, "scale": {"zero": False, "nice": False, "padding": 12}}
+    place: Spec = {"axis": None, "scale": {"zero": False, "nice": False, "padding": 12}}
     shapes = {"domain": distinct(rows, "stage"), "range": ["circle", _X_MARK]}
     grey = {"symbolStrokeColor": "#7f8a99", "symbolStrokeWidth": 1.4}
     dots: Spec = {

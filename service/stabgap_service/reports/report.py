@@ -110,7 +110,8 @@ def _variants(conn: Connection, names: dict[int, str]) -> list[_Variant]:
 
 def _summary(variant: _Variant) -> Iterator[Row]:
     count = variant.statuses
-    for classifier in [name for name in CLASSIFIERS if name in variant.rows] or [None]:
+    present: list[str | None] = [name for name in CLASSIFIERS if name in variant.rows]
+    for classifier in present or [None]:
         row: Row = {"experiment_id": variant.experiment_id, "variant": variant.name}
         row |= {"label": variant.label, "split": variant.split, "classifier": classifier}
         row |= {"n": len(variant.rows.get(classifier or "", ())), "failed": count[FAILED]}
