@@ -191,10 +191,13 @@ def test_pretrained_resnet18_trains_through_the_service_with_and_without_slow_le
             f"SELECT classifier, acc FROM results WHERE run_id = {run['id']}"
         )
         assert {row["classifier"]: row["acc"] for row in rows}["nmc"] >= 0.75
+        query = "SELECT value FROM losses WHERE run_id = :id ORDER BY task, epoch"
+        losses = [row["value"] for row in sqlite_service.rows(query, id=run["id"])]
+        assert losses[1] < losses[0]
+        assert losses[3] < losses[2]
         export = sqlite_service.client.request("GET", f"/v1/runs/{run['id']}/export")
         (file := tmp_path / f"{run['id']}.safetensors").write_bytes(export.content)
         moved.append(
             float((load_file(file)["layer4.1.conv2.weight"] - start).norm() / start.norm())
         )
-        print(rows, moved)
     assert 0 < 3 * moved[1] < moved[0] < 0.1

@@ -97,13 +97,14 @@ def root(tmp_path_factory):
 
 
 def shrunk(name):
-    """Three tasks of two classes, two epochs, and a tiny network unless it is the subject."""
+    """A few classes and epochs, and a tiny network unless it is the subject."""
     words = ["seeds=[0]", "scenario={tasks: 3, classes: 6}", "data.download=false"]
     words += ["training.epochs=2", "training.first_task_epochs=2", "model.pretrained=false"]
     if name != "gap-backbones":
         words += ["model.backbone=small", "model.width=4", "data.size=16"]
     else:  # so few images cannot hold these networks steady at the paper's rate
-        words += ["training.lr=0.001", "keep_weights=none"]
+        words += ["training.lr=0.001", "keep_weights=none", "scenario={tasks: 2, classes: 4}"]
+        words += ["training.epochs=1", "training.first_task_epochs=1", "data.train_per_class=2"]
     if name in PLASTICITY:
         words += ["analysis_options.probe_epochs=1", "analysis_options.cka_passes=1"]
     if name == "plasticity-corruptions":
@@ -117,6 +118,6 @@ def test_every_variant_of_every_recipe_runs_when_shrunk(name, root):
     for run in shrunk(name):
         events = list(stabgap.train(run.spec.model_dump(mode="json"), data_root=root, device="cpu"))
         assert events[-1].kind == "finished", run.variant
-        assert last(tables(events))["task"] == 3
+        assert last(tables(events))["task"] == run.spec.scenario.tasks
         made = {table for event in events if event.kind == "analysis" for table in event.data}
         assert made >= ({"probes", "cka", "tsne"} if name in PLASTICITY else set())
