@@ -45,7 +45,7 @@ SHORT_PHASES = {
 def tiny(method="finetune", settings=None):
     """A spec, from dotted keys. None removes one of the usual keys."""
     keys = TINY | {"method.name": method} | SHORT_PHASES.get(method, {}) | (settings or {})
-    return nest({key: value for key, value in keys.items() if value is not None})
+    return nest({key: value for key, value in keys.items() if value is not None or key not in TINY})
 
 
 def events(method="finetune", settings=None, **arguments):
