@@ -157,7 +157,7 @@ def _check_steps(run: _Run) -> None:
             train_only(state.method, optimiser.parameters)
             batch = Batch(batch.x.to(_META), batch.y.to(_META), batch.note, task.rng("check"))
             try:
-                with _OneDevice():
+                with _OneDevice():  # type: ignore[no-untyped-call]
                     loop.step(phase, optimiser, batch)
             except (RuntimeError, TypeError) as error:
                 raise AssertionError(

@@ -29,3 +29,6 @@ variants:
   exploit: {method: exploit, memory: {}}
   er: {method: er, memory: {total: 250}}
   derpp: {method: derpp, memory: {total: 250}}
+  # Why wa and exploit trail plain replay here.
+  wa-nonnegative: {method: {name: wa, nonnegative: true}}
+  exploit-scale-5: {method: exploit, memory: {}, model.head_scale: 5}

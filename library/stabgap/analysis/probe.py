@@ -63,8 +63,8 @@ def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Ten
     def objective() -> Tensor:
         pulse.beat()
         solver.zero_grad()
-        loss = F.cross_entropy(F.linear(features, weight, bias), labels)
-        loss = loss + (weight.square() * penalty).sum()
+        fit = F.cross_entropy(F.linear(features, weight, bias), labels)
+        loss: Tensor = fit + (weight.square() * penalty).sum()
         loss.backward()
         return loss.detach()
 

@@ -23,6 +23,9 @@ class DERPlusPlus(ER):
     """Dark Experience Replay++: replays labels and stored logits. Unrelated to der."""
 
     replay_draws = 2
+    logits: Tensor
+    covered: Tensor
+    """For each slot, 1 at the classes that existed when its logits were stored."""
 
     class Config(Method.Config):
         alpha: float = Field(0.3, ge=0, description="Weight of matching the stored logits.")

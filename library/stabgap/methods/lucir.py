@@ -49,6 +49,7 @@ class LUCIR(PlainFirstTask):
     def ranking(self, y: Tensor, features: Tensor) -> Tensor:
         cosines, new = cast(CosineHead, self.net.head).similarity(features), self.task.new
         rivals = cosines[:, new.start :].topk(min(self.config.negatives, len(new))).values
-        hinge = (self.config.margin - cosines.gather(1, y[:, None]) + rivals).relu().mean(1)
+        margin: float = self.config.margin
+        hinge = (margin - cosines.gather(1, y[:, None]) + rivals).relu().mean(1)
         old = y < new.start
         return (hinge * old).sum() / old.sum().clamp(min=1)
