@@ -69,7 +69,8 @@ def test_the_autoscaler_goes_from_no_nodes_and_back(start_service, tmp_path):
     }
     steps = ("initialization", "setup", "head_setup", "worker_setup")
     steps += ("head_start_ray", "worker_start_ray")
-    config |= {f"{step}_commands": [] for step in steps} | {"auth": {}, "file_mounts": {}}
+    config |= {f"{step}_commands": [] for step in steps}
+    config |= {"auth": {}, "file_mounts": {}, "cluster_synced_files": []}
     (tmp_path / "scaling.yaml").write_text(json.dumps(config))
     environment = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
     environment |= {"AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD}

@@ -2,10 +2,9 @@
 
 import logging
 import time
-from functools import cache
 from pathlib import Path
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import MutableHeaders
@@ -45,22 +44,10 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/", include_in_schema=False)
     def dashboard() -> FileResponse:
-        return FileResponse(DASHBOARD / "index.html", headers={"Cache-Control": "no-cache"})
-
-    @app.get("/static/vega.js", include_in_schema=False)
-    def vega() -> Response:
-        headers = {"Cache-Control": "max-age=86400"}
-        return Response(_vega(), headers=headers, media_type="text/javascript")
+        return FileResponse(DASHBOARD / "index.html")
 
     app.mount("/static", StaticFiles(directory=DASHBOARD))
     return app
-
-
-@cache
-def _vega() -> str:
-    import vl_convert
-
-    return vl_convert.javascript_bundle()  # type: ignore[call-arg]
 
 
 class _Observed:
@@ -74,7 +61,10 @@ class _Observed:
 
         async def observed(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                # Or a browser would keep the dashboard's old files after an upgrade.
+                headers.setdefault("Cache-Control", "no-cache")
                 route = getattr(scope.get("route"), "path", None)
                 method, seconds = scope["method"], time.perf_counter() - started
                 known = route is not None and message["status"] != 405  # labels must be bounded

@@ -1,6 +1,7 @@
 """Networks for tiny images, quick on one CPU core."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from pydantic import Field
 from torch import nn
@@ -37,6 +38,8 @@ class LeNet(Backbone):
     """LeNet: two 5×5 convolutions with pooling, then 120 and 84 units."""
 
     ends_before_relu, cpus, least_size = True, 1, 16
+    # With no BatchNorm, the general rate lets a new task undo most of its features.
+    defaults: ClassVar[Mapping[str, Any]] = {"training.lr": 0.005}
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         height, width = (((side - 4) // 2 - 4) // 2 for side in size)

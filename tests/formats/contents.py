@@ -1,0 +1,25 @@
+import hashlib
+import json
+
+from sqlalchemy import text
+
+from stabgap_service.tables import READABLE
+
+
+def contents(database, like=None):
+    """Each table's and view's columns, count of rows and hash; with `like`, of its columns only."""
+    found = {}
+    with database.read() as conn:
+        if not database.is_sqlite:
+            conn.execute(text("SET LOCAL TIME ZONE 'UTC'"))
+        for name in like or (*READABLE, "events"):
+            result = conn.execute(
+                text(f"SELECT {like[name]['columns'] if like else '*'} FROM {name}")
+            )
+            columns = ", ".join(result.keys())
+            # Rounded, since a view may add in another order.
+            rows = [[round(v, 9) if isinstance(v, float) else v for v in row] for row in result]
+            lines = sorted(json.dumps(row, default=str) for row in rows)
+            digest = hashlib.sha256("".join(lines).encode()).hexdigest()[:16]
+            found[name] = {"columns": columns, "rows": len(rows), "hash": digest}
+    return found
