@@ -1,4 +1,4 @@
-"""Many runs on a cluster under seeded random kills; each must end with an undisturbed run's rows."""
+"""Many runs on a cluster under seeded random kills. Each must end as if undisturbed."""
 
 import argparse
 import random
@@ -48,7 +48,7 @@ def main():
     parser.add_argument("--kills", type=int, default=30)
     options = parser.parse_args()
     rng, kills, started = random.Random(options.seed), Counter(), time.monotonic()
-    base = runs.tiny("data.augment=crop_flip", "data.pad=1", "training.epochs=12")
+    base = runs.tiny("data.augment=crop_flip", "data.pad=1", "training.epochs=30")
     spec = base | {"sweep": {"method": METHODS}, "seeds": list(range(10))}
     with closing(Cluster()) as cluster, database_settings(options.database) as stated:
         cluster.start_head()
@@ -69,7 +69,7 @@ def main():
                 with suppress(psutil.Error, ProcessLookupError, StopIteration):  # gone already
                     strike(victim, actor, service, cluster)
                     kills[victim] += 1
-                time.sleep(rng.uniform(0, 2))
+                time.sleep(rng.uniform(0, 1))
             finished = service.client.wait(experiment)["runs"]
             seconds = time.monotonic() - started
             equal = sum(

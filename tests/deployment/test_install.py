@@ -85,6 +85,8 @@ def test_ctrl_c_cancels_and_leaves_no_process(user, moment):
     options, mark = user
     command = [BIN / "stabgap", "demo", "--set", "training.epochs=100000"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    # A shell's background job ignores SIGINT, and would pass that on.
+    options = options | {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
     with subprocess.Popen(command, start_new_session=True, **pipes, **options) as running:
         until(lambda: moment in running.stdout.readline())
         os.killpg(running.pid, signal.SIGINT)

@@ -20,8 +20,11 @@ def test_schemathesis_finds_no_server_error(start_service, backend, tmp_path):
     command += ["-H", f"Authorization: Bearer {service.token}", "--checks=not_a_server_error"]
     command += ["--phases=examples,coverage,fuzzing", "--request-timeout=120"]
     command += ["--suppress-health-check=all"]
-    # The first answers 503 without Ray, as it should; the last would take the rows away too soon.
-    rounds = (["--exclude-path=/readyz", "--exclude-method=DELETE"], ["--include-method=DELETE"])
+    # A stream ends only with its run, so streams come before anything is queued, and deleting
+    # comes last. /readyz answers 503 without Ray, as it should.
+    events = "/v1/runs/{id}/events"
+    middle = [f"--exclude-path={events}", "--exclude-path=/readyz", "--exclude-method=DELETE"]
+    rounds = ([f"--include-path={events}"], middle, ["--include-method=DELETE"])
     for chosen in rounds:
         done = subprocess.run([*command, *chosen], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-6000:]

@@ -51,7 +51,7 @@ def test_another_version_of_ray_is_named(start_service, tmp_path):
         assert service.client.run(service.submit(tiny()))["status"] == "queued"
 
 
-def test_the_autoscaler_goes_from_no_nodes_and_back(start_service, tmp_path):
+def test_the_autoscaler_goes_from_no_nodes_and_back(start_service, gate, tmp_path):
     provider = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
     node = {"resources": {"CPU": 1, "GPU": 1, "object_store_memory": 80 << 20}, "node_config": {}}
     config = {
@@ -61,9 +61,9 @@ def test_the_autoscaler_goes_from_no_nodes_and_back(start_service, tmp_path):
         "provider": {"type": "external", "module": provider, "head_node_id": FAKE_HEAD}
         | dict.fromkeys(["use_node_id_as_ip", "disable_node_updaters", "launch_multiple"], True)
         | {"disable_launch_config_check": True},
-        "head_node_type": "head",
+        "head_node_type": "ray.head.default",
         "available_node_types": {
-            "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
             "gpu": node | {"min_workers": 0, "max_workers": 2},
         },
     }
@@ -71,11 +71,12 @@ def test_the_autoscaler_goes_from_no_nodes_and_back(start_service, tmp_path):
     steps += ("head_start_ray", "worker_start_ray")
     config |= {f"{step}_commands": [] for step in steps}
     config |= {"auth": {}, "file_mounts": {}, "cluster_synced_files": []}
-    (tmp_path / "scaling.yaml").write_text(json.dumps(config))
     environment = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
     environment |= {"AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD}
     environment |= {"RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD}
     with closing(Cluster(environment)) as cluster:
+        config["provider"]["gcs_address"] = cluster.address
+        (tmp_path / "scaling.yaml").write_text(json.dumps(config))
         cluster.start_head(f"--autoscaling-config={tmp_path}/scaling.yaml")
         service = start_service(
             environment=cluster.secret, ray_address=cluster.address, idle_seconds=1
@@ -85,7 +86,10 @@ def test_the_autoscaler_goes_from_no_nodes_and_back(start_service, tmp_path):
             return service.http.get("/v1/cluster").json()["resources"]["gpus"]
 
         assert service.ready() and gpus() == 0
-        experiment = service.client.submit(tiny("resources.gpus=1", seeds=[0, 1, 2]))
-        until(lambda: gpus() == 2, "two nodes")
+        gate.spec["resources"]["gpus"] = 1
+        experiment = service.client.submit(gate.spec | {"seeds": [0, 1, 2]})
+        until(lambda: service.client.experiment(experiment)["counts"]["running"] == 2, "two nodes")
+        assert gpus() == 2
+        gate.open()
         assert service.client.wait(experiment, timeout=300)["status"] == "succeeded"
         until(lambda: gpus() == 0 and service.http.get("/readyz").is_success, "no nodes")

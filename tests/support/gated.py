@@ -25,7 +25,7 @@ class Gated(stabgap.Method):
         self.steps += self.task.number == config.in_task
         if self.steps != config.after_steps or not gate.is_file():
             return
-        draft = gate.with_suffix(".draft")
+        draft = gate.with_suffix(f".{os.getpid()}")
         draft.write_text(str(os.getpid()))
         draft.replace(gate.with_suffix(".pid"))
         if config.then == "raise":

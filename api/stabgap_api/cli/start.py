@@ -125,9 +125,9 @@ def _run(document: dict[str, Any], *, as_json: bool) -> int:
     with connected(dispatch=True) as client:
         found = client.submit(document)
         number = int(found["id"])
-        if not as_json:
-            say(f"Experiment {number}: {count_runs(len(found['runs']))}.")
         try:
+            if not as_json:
+                say(f"Experiment {number}: {count_runs(len(found['runs']))}.")
             found = follow(client, f"/v1/experiments/{number}", silent=as_json)
         except KeyboardInterrupt:
             with connected() as still:

@@ -9,5 +9,5 @@ seeds: [0, 1, 2]
 # LwF and SS-IL distil with strength 1. The paper's CIFAR script passes them EWC's 10,000.
 variants:
   lwf: {method: lwf, training.clip_norm: 100}
-  ewc: {method: ewc, training.clip_norm: 10000}
+  ewc: {method: {name: ewc, fisher_cap: null}, training.clip_norm: 10000}
   ssil: {method: ssil}

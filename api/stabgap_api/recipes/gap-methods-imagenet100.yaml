@@ -8,5 +8,5 @@ training: {epochs: 100, batch_size: 128, lr: 0.1, schedule: linear, momentum: 0,
 seeds: [0, 1, 2]
 variants:
   lwf: {method: lwf, training.clip_norm: 1}
-  ewc: {method: ewc, training.clip_norm: 10000}
+  ewc: {method: {name: ewc, fisher_cap: null}, training.clip_norm: 10000}
   ssil: {method: ssil, training.lr: 0.05}
