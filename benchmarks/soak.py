@@ -48,7 +48,9 @@ def main():
     parser.add_argument("--kills", type=int, default=30)
     options = parser.parse_args()
     rng, kills, started = random.Random(options.seed), Counter(), time.monotonic()
-    base = runs.tiny("data.augment=crop_flip", "data.pad=1", "training.epochs=30")
+    base = runs.tiny(
+        "data.augment=crop_flip", "data.pad=1", "training.epochs=30", memory={"total": 30}
+    )
     spec = base | {"sweep": {"method": METHODS}, "seeds": list(range(10))}
     with closing(Cluster()) as cluster, database_settings(options.database) as stated:
         cluster.start_head()
