@@ -1,15 +1,15 @@
 """Transactions on SQLite or PostgreSQL, and the database's own clock."""
 
-import json
 import math
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import psutil
+from pydantic_core import to_json
 from sqlalchemy import URL, Connection, Double, Engine, create_engine, event, exc, make_url, select
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
@@ -105,8 +105,12 @@ class Database:
         return create_engine(self.url, connect_args=arguments, pool_pre_ping=True, **_OPTIONS)
 
 
+def as_json(value: Any) -> str:
+    return to_json(value, inf_nan_mode="null").decode()
+
+
 _OPTIONS: dict[str, Any] = {
-    "json_serializer": partial(json.dumps, allow_nan=False, separators=(",", ":")),
+    "json_serializer": as_json,
     "hide_parameters": True,
     "pool_size": 10,
     "max_overflow": 35,

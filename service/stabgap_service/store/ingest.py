@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Table, and_, delete, insert, or_, true, update
+from sqlalchemy import Connection, Table, and_, delete, or_, true, update
 
 from stabgap.events import Row
 from stabgap_service import tables
+from stabgap_service.db.bulk import insert_rows
 from stabgap_service.settings import Settings
 from stabgap_service.store import files, jobs, stream
 from stabgap_service.store.jobs import Claim, ClaimLostError
@@ -90,7 +91,7 @@ class _Batch:
     def flush(self) -> None:
         for table, rows in self.rows.items():
             if rows:
-                self.conn.execute(insert(table), rows)
+                insert_rows(self.conn, table, rows)
         stream.append(self.conn, self.run_id, self.stream)
         self.rows.clear()
         self.stream.clear()
@@ -138,7 +139,7 @@ class _Batch:
             keys = {"probes": ("task",), "cka": ("task", "reference_run_id", "reference_task")}
             same = (table.c[key] == rows[0][key] for key in ("run_id", *keys.get(table.name, ())))
             conn.execute(delete(table).where(*same))
-            conn.execute(insert(table), rows)
+            insert_rows(conn, table, rows)
         for row in data["stages"]:
             spent = stages.c.analysis_seconds + row["analysis_seconds"]
             this = (stages.c.run_id == run_id, stages.c.task == row["task"])

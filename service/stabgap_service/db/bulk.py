@@ -1,0 +1,22 @@
+"""Many rows of numbers and text at once, without SQLAlchemy's work on each value."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+
+from sqlalchemy import Connection, Table
+
+from stabgap.events import Row
+from stabgap_service.db.database import as_json
+
+
+def insert_rows(conn: Connection, table: Table, rows: Sequence[Row]) -> None:
+    """The first row says which columns all of them have."""
+    names = [table.c[key].name for key in rows[0]]
+    columns = ", ".join(names)
+    into = f"INSERT INTO {table.name} ({columns})"
+    if conn.dialect.name == "sqlite":
+        marks = ", ".join("?" * len(names))
+        conn.exec_driver_sql(f"{into} VALUES ({marks})", list(map(itemgetter(*names), rows)))
+    else:  # one statement, where executemany would run one for each row
+        source = f"json_populate_recordset(NULL::{table.name}, %s::json)"
+        conn.exec_driver_sql(f"{into} SELECT {columns} FROM {source}", (as_json(rows),))
