@@ -99,7 +99,8 @@ class LscHead(CosineHead):
     def similarity(self, features: Tensor) -> Tensor:
         # Minus the squared distance of unit vectors, as in PODNet's code.
         near = (2 * super().similarity(features) - 2).unflatten(1, (-1, self.rows_per_class))
-        return (near.softmax(2) * near).sum(2)
+        scores: Tensor = (near.softmax(2) * near).sum(2)
+        return scores
 
     def _initialise(self, values: Tensor) -> Tensor:
         return values.copy_(torch.randn(values.shape, device="cpu") * self.dim**-0.5)

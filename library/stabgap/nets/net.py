@@ -122,7 +122,7 @@ class Net(nn.Module):
         with evaluating(chain), torch.no_grad():
             use_live_taps(chain, example)
             dim = chain(example)[0].shape[1]
-        return chain.to(memory_format=torch.channels_last), dim  # type: ignore[call-overload]
+        return chain.to(memory_format=torch.channels_last), dim
 
 
 def _named_apart(stages: Sequence[nn.Module]) -> Sequence[nn.Module]:
