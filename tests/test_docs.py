@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import subprocess
+from itertools import takewhile
 from pathlib import Path
 from typing import get_args
 
@@ -66,8 +67,8 @@ def test_links_lead_somewhere_and_commands_parse(file):
             titles = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
     blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.S)).replace("\\\n", "")
-    for line in re.findall(r"^stabgap (.*)", blocks, re.M):
-        words = shlex.split(re.split(r" [>|] ", line)[0], comments=True)
+    for line in re.findall(r'^stabgap ((?:"[^"]*"|.)*)', blocks, re.M):  # quotes may span lines
+        words = list(takewhile(lambda w: w not in ("<", ">", "|"), shlex.split(line, comments=True)))
         length = 2 if " ".join(words[:2]) in commands() else 1
         commands()[" ".join(words[:length])].make_context("stabgap", words[length:])
 

@@ -56,7 +56,7 @@ BOMB = "a: &a [x, x]\n" + "".join(
         ("data: digits\nmemory: {total: 5}", "memory.total", "10 or more"),
         ("data: digits\nsweep: {memory.totl: [20]}", "memory.totl", "did you mean total?"),
         ("data: digits\ntraining: {lr: .nan}", "training.lr", "finite"),
-        ("data: digits\nmethod: pder\nmodel: lenet", "", "stages"),
+        ("data: mnist\nmethod: pder\nmodel: lenet", "", "stages"),
         ('{"data": "digits", "name": "a\\u0000b"}', "name", ""),
         ("data: [unclosed", "", "line"),
         ("", "", ""),
