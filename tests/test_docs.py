@@ -68,7 +68,9 @@ def test_links_lead_somewhere_and_commands_parse(file):
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
     blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.S)).replace("\\\n", "")
     for line in re.findall(r'^stabgap ((?:"[^"]*"|.)*)', blocks, re.M):  # quotes may span lines
-        words = list(takewhile(lambda w: w not in ("<", ">", "|"), shlex.split(line, comments=True)))
+        words = list(
+            takewhile(lambda w: w not in ("<", ">", "|"), shlex.split(line, comments=True))
+        )
         length = 2 if " ".join(words[:2]) in commands() else 1
         commands()[" ".join(words[:length])].make_context("stabgap", words[length:])
 
