@@ -1,5 +1,6 @@
 """`stabgap`"""
 
+import gc
 import os
 import signal
 import sys
@@ -49,6 +50,9 @@ def _options(
 
 
 def main() -> None:
+    # httpx would load its own command line, which slows every quick command; it copes without.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
@@ -59,3 +63,5 @@ def main() -> None:
         sys.exit(1)
     except BrokenPipeError:
         os._exit(0)
+    finally:
+        gc.freeze()  # or exiting would first search every loaded module for garbage
