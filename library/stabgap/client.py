@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 import httpx
 
 from stabgap.errors import ServiceError, SpecError
-from stabgap.events import Event, Row
+from stabgap.events import ENDED, Event, Row
 
 if TYPE_CHECKING:
     import pandas
 
     from stabgap.spec.parse import SpecLike
 
-ENDED = ("succeeded", "failed", "cancelled")
 _PATIENCE_SECONDS = 120
 """How long waiting and following outlast a service that is restarting."""
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Row = dict[str, Any]
+ENDED = ("succeeded", "failed", "cancelled")
+"""The statuses in which nothing more happens unasked."""
 
 Kind = Literal[
     "started",

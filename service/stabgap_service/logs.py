@@ -5,7 +5,7 @@ import logging
 from datetime import UTC, datetime
 from pathlib import Path
 
-from stabgap_workers.actor import storable
+from stabgap_workers.text import storable
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message", "_ray_timestamp_ns"}
 

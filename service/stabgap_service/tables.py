@@ -34,7 +34,6 @@ QUEUED, RUNNING, SUCCEEDED, FAILED, CANCELLED = STATUSES = (
     "failed",
     "cancelled",
 )
-ENDED = (SUCCEEDED, FAILED, CANCELLED)
 
 metadata = MetaData(
     naming_convention={

@@ -3,8 +3,9 @@ import threading
 from stabgap import pulse
 from stabgap.resolve.runs import resolve_one
 from stabgap.training.job import Job
-from stabgap_workers.actor import Slot, storable
+from stabgap_workers.actor import Slot
 from stabgap_workers.outbox import Outbox
+from stabgap_workers.text import storable
 from support.processes import until
 from support.runs import tiny
 

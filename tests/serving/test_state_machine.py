@@ -23,6 +23,7 @@ from serving.events import (
     started,
     submit,
 )
+from stabgap.events import ENDED
 from stabgap_service import tables
 from stabgap_service.store import jobs
 from stabgap_service.store.jobs import ClaimLostError
@@ -107,7 +108,7 @@ class Run(RuleBasedStateMachine):
         if self.change(jobs.cancel):
             assert self.status in ("queued", "running")
             self.status = "cancelled"
-        assert self.status in tables.ENDED
+        assert self.status in ENDED
 
     @rule()
     def retry(self):
@@ -123,7 +124,7 @@ class Run(RuleBasedStateMachine):
 
         (run,) = rows(self.database, tables.runs, id=self.id)
         assert (run.status, run.attempt) == (self.status, len(self.claims))
-        assert (run.finished_at is not None) == (self.status in tables.ENDED)
+        assert (run.finished_at is not None) == (self.status in ENDED)
         assert [row.epoch for row in own(tables.metrics)] == list(range(1, self.epoch + 1))
         assert sum(row.outcome is None for row in own(tables.attempts)) == self.running()
         assert [row.id for row in own(tables.events)] == list(range(1, run.stream_position + 1))

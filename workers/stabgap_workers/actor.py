@@ -1,7 +1,6 @@
 """A slot: a process that runs one job at a time and holds its events. It knows no SQL."""
 
 import os
-import re
 import threading
 import time
 import traceback
@@ -12,9 +11,9 @@ from stabgap import pulse
 from stabgap.errors import StabgapError
 from stabgap.training.job import Job
 from stabgap_workers.outbox import Numbered, Outbox
+from stabgap_workers.text import storable
 
 _ABANDONED_SECONDS = 3600
-_LONGEST_TEXT = 20_000
 
 
 @dataclass(frozen=True)
@@ -102,11 +101,3 @@ class Slot:
         while time.monotonic() - self._polled < _ABANDONED_SECONDS:
             time.sleep(60)
         os._exit(0)
-
-
-def storable(text: str) -> str:
-    """Without passwords in URLs, and without characters that a database refuses."""
-    text = text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
-    if len(text) > _LONGEST_TEXT:
-        text = f"{text[: _LONGEST_TEXT // 2]} … {text[-_LONGEST_TEXT // 2 :]}"
-    return re.sub(r"(://[^/\s:@]*):[^\s/]*@", r"\1:***@", text)

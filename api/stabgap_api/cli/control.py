@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 from stabgap.errors import StabgapError
-from stabgap.events import Row
+from stabgap.events import ENDED, Row
 from stabgap_api.cli.output import complain, print_json, say
-from stabgap_api.cli.progress import ENDED
 from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
 from stabgap_api.cli.start import count_runs, how_to_follow
 

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from stabgap.events import Row
+from stabgap.events import ENDED, Row
 from stabgap_api.cli.output import console, say, table
 from stabgap_api.cli.session import get
 
 if TYPE_CHECKING:
     from stabgap.client import Client
 
-ENDED = ("succeeded", "failed", "cancelled")
 _MOST_ROWS = 12
 _LINE_SECONDS = 10
 

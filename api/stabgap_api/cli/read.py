@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from stabgap.errors import StabgapError, suggest
-from stabgap.events import Row
+from stabgap.events import ENDED, Row
 from stabgap_api.cli import progress
 from stabgap_api.cli.output import print_json, print_report, print_table, say
 from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
@@ -77,7 +77,7 @@ def watch(experiment: Experiment = None, run: Run = None) -> None:
     path = route(experiment, run)
     with connected() as client:
         found = get(client, path)
-    with connected(dispatch=found["status"] not in progress.ENDED) as client:
+    with connected(dispatch=found["status"] not in ENDED) as client:
         found = follow(client, path)
     if run is None and found["counts"]["succeeded"]:
         with connected() as client:

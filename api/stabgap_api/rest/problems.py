@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from stabgap.errors import SpecError, StabgapError
 from stabgap_service.db.database import describe_outage, is_outage
 from stabgap_service.errors import ConflictError, NotFoundError, SetupError
-from stabgap_workers.actor import storable
+from stabgap_workers.text import storable
 
 log = logging.getLogger("stabgap.api")
 MEDIA_TYPE = "application/problem+json"

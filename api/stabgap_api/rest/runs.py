@@ -12,7 +12,7 @@ from pydantic import Field
 from pydantic_core import to_json
 from sse_starlette import EventSourceResponse
 
-from stabgap.events import Row
+from stabgap.events import ENDED, Row
 from stabgap.spec.base import Section, build
 from stabgap.spec.sections import Analysis, Classifier
 from stabgap_api.rest.common import (
@@ -32,7 +32,7 @@ from stabgap_service import tables
 from stabgap_service.db.database import is_outage
 from stabgap_service.errors import ConflictError, NotFoundError, SetupError
 from stabgap_service.store import files, jobs, runs, stream
-from stabgap_workers.actor import storable
+from stabgap_workers.text import storable
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"], dependencies=READER)
 Number = Annotated[int | None, Query(ge=1, le=MAX_ID)]
@@ -154,7 +154,7 @@ def events(
                 yield message(row["kind"], row["data"], id=str(cursor))
             if len(rows) == _STREAM_BATCH:
                 continue
-            if run["status"] in tables.ENDED:
+            if run["status"] in ENDED:
                 yield message("end", {"status": run["status"]})
                 return
             if run["progress"] != progress:

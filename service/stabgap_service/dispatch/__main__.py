@@ -15,8 +15,8 @@ from stabgap_service.logs import configure_logs
 from stabgap_service.settings import Settings
 from stabgap_service.store import leader
 from stabgap_service.store.jobs import ClaimLostError
-from stabgap_workers.actor import storable
 from stabgap_workers.connect import RayUnavailableError, joined_ray, private_ray, unreachable
+from stabgap_workers.text import storable
 
 log = logging.getLogger("stabgap.dispatcher")
 _HUNG_SECONDS = 180

@@ -15,8 +15,9 @@ from stabgap_service.dispatch.plan import Shape, SlotView, plan, shape_of
 from stabgap_service.store import jobs, leader, queue
 from stabgap_service.store.ingest import ingest
 from stabgap_service.store.jobs import Claim, ClaimLostError
-from stabgap_workers.actor import Reply, storable
+from stabgap_workers.actor import Reply
 from stabgap_workers.pool import Call, Handle, Pool, SlotLostError, SlotSilentError
+from stabgap_workers.text import storable
 
 log = logging.getLogger("stabgap.dispatcher")
 _SCHEDULE_SECONDS = 0.2

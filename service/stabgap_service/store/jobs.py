@@ -6,12 +6,12 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, func, insert, select, update
 
+from stabgap.events import ENDED
 from stabgap_service.db.database import clock, now
 from stabgap_service.settings import Settings
 from stabgap_service.store import files, leader, stream
 from stabgap_service.tables import (
     CANCELLED,
-    ENDED,
     FAILED,
     QUEUED,
     RUNNING,
