@@ -20,6 +20,7 @@ Corruption = Literal["none", "gaussian_noise", "contrast", "pixelate", "impulse_
 Schedule = Literal["constant", "linear", "step", "cosine", "polynomial", "restarts"]
 
 WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".pth.tar", ".ckpt", ".bin")
+IMAGENET_STATISTICS = {"data.mean": [0.485, 0.456, 0.406], "data.std": [0.229, 0.224, 0.225]}
 
 
 def _each_once(items: list[Any]) -> list[Any]:

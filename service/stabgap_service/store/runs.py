@@ -53,7 +53,8 @@ _METRIC_ORDER = ("step", "task", "epoch", "cadence", "classifier")
 
 def rows_of(conn: Connection, query: Select[*tuple[Any, ...]]) -> list[Row]:
     result = conn.execute(query)
-    names = list(result.keys())
+    # Keys of SQLAlchemy's own subclass of str make encoding as JSON fifty times slower.
+    names = list(map(str, result.keys()))
     return [dict(zip(names, row, strict=True)) for row in result]
 
 

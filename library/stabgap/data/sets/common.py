@@ -13,10 +13,9 @@ from torchvision.datasets.utils import extract_archive
 from stabgap import pulse
 from stabgap.data.cache import one_at_a_time
 from stabgap.errors import DataError
-from stabgap.spec.sections import Side
+from stabgap.spec.sections import IMAGENET_STATISTICS, Side
 
 _SIDE: TypeAdapter[int] = TypeAdapter(Side)
-IMAGENET_STATISTICS = {"data.mean": [0.485, 0.456, 0.406], "data.std": [0.229, 0.224, 0.225]}
 
 
 def side_of(stated: Mapping[str, Any], default: int) -> int:

@@ -11,10 +11,11 @@ from pydantic import Field
 
 from stabgap.data.arrays import as_pixels, kept_warm
 from stabgap.data.folders import read_folders
-from stabgap.data.sets.common import IMAGENET_STATISTICS, photograph_defaults, side_of
+from stabgap.data.sets.common import photograph_defaults, side_of
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError, some
 from stabgap.registry import register
+from stabgap.spec.sections import IMAGENET_STATISTICS
 
 
 @register("image_folder")

@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from torchvision import models
 
 from stabgap.errors import DataError, some
-from stabgap.spec.sections import WEIGHT_FILES
-
-_IMAGENET = {"data.mean": [0.485, 0.456, 0.406], "data.std": [0.229, 0.224, 0.225]}
+from stabgap.spec.sections import IMAGENET_STATISTICS, WEIGHT_FILES
 
 
 def pretrained_input(stated: Mapping[str, Any], size: int = 224) -> dict[str, Any]:
@@ -28,7 +26,7 @@ def pretrained_input(stated: Mapping[str, Any], size: int = 224) -> dict[str, An
         if isinstance(name, str) and name.startswith("timm/") and (known := timm_config(name)):
             side, mean, std = known.input_size[-1], list(known.mean), list(known.std)
             return {"data.size": side, "data.mean": mean, "data.std": std}
-    return _IMAGENET | {"data.size": size}
+    return IMAGENET_STATISTICS | {"data.size": size}
 
 
 def timm_config(name: str) -> Any:
