@@ -4,6 +4,7 @@ from sqlalchemy import ColumnElement, func, select
 
 from stabgap.events import Row
 from stabgap_service import tables
+from stabgap_service.db.rows import rows_of
 from stabgap_service.figures.data import Subject, last_task, over_seeds
 from stabgap_service.figures.style import (
     Chart,
@@ -15,7 +16,6 @@ from stabgap_service.figures.style import (
     distinct,
     tips,
 )
-from stabgap_service.store.runs import rows_of
 from stabgap_service.tables import probes
 
 _X_MARK = "M-0.9,-0.9L0.9,0.9M-0.9,0.9L0.9,-0.9"

@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Table, func, select
 
 from stabgap.errors import SpecError, suggest
 from stabgap.events import Row
+from stabgap_service.db.rows import rows_of
 from stabgap_service.reports.layout import CLASSIFIER_NAMES
 from stabgap_service.reports.report import experiment_names, variant_label
 from stabgap_service.store import runs as run_store
@@ -72,7 +73,7 @@ def choose(
     names = experiment_names(conn, experiment_ids)
     wanted = ("id", "experiment_id", "variant", "status", "attempt", "progress", "split")
     query = select(*(runs.c[name] for name in wanted)).where(runs.c.experiment_id.in_(names))
-    rows = run_store.rows_of(conn, query)
+    rows = rows_of(conn, query)
     rows.sort(key=lambda run: (experiment_ids.index(run["experiment_id"]), run["id"]))
     found: dict[str, list[Row]] = defaultdict(list)
     for run in rows:

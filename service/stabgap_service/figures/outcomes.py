@@ -10,6 +10,7 @@ from sqlalchemy import select
 from stabgap.errors import SpecError, suggest
 from stabgap.events import Row
 from stabgap_service import tables
+from stabgap_service.db.rows import rows_of
 from stabgap_service.figures.data import MOST_VARIANTS, Subject, band, last_task, over_seeds
 from stabgap_service.figures.style import (
     Chart,
@@ -24,7 +25,6 @@ from stabgap_service.figures.style import (
 from stabgap_service.reports.layout import CLASSIFIER_NAMES
 from stabgap_service.reports.report import of_runs
 from stabgap_service.reports.statistics import spread
-from stabgap_service.store.runs import rows_of
 from stabgap_service.tables import results, run_params
 
 _MOST_NUMBERED = 10

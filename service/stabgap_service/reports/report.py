@@ -11,10 +11,10 @@ from sqlalchemy import Column, ColumnElement, Connection, Select, func, select
 from stabgap.errors import SpecError, suggest
 from stabgap.events import Row
 from stabgap.metrics import CLASSIFIERS, COLUMNS
+from stabgap_service.db.rows import rows_of
 from stabgap_service.reports.layout import CLASSIFIER_NAMES
 from stabgap_service.reports.statistics import paired, spread
 from stabgap_service.store import experiments
-from stabgap_service.store.runs import rows_of
 from stabgap_service.tables import (
     CANCELLED,
     FAILED,

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Text, cast, delete, func, insert, or_, select
 from stabgap.events import Row
 from stabgap.spec.expand import as_text, check_size, flatten
 from stabgap_service.db.database import now
+from stabgap_service.db.rows import rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
 from stabgap_service.store import files
 from stabgap_service.tables import (
@@ -93,9 +94,9 @@ def remove(conn: Connection, experiment_id: int) -> list[int]:
 
 def require(conn: Connection, experiment_id: int) -> Row:
     query = select(*_SHOWN, experiments.c.spec).where(experiments.c.id == experiment_id)
-    if (row := conn.execute(query).mappings().first()) is None:
+    if not (found := rows_of(conn, query)):
         raise NotFoundError(f"there is no experiment {experiment_id}; `stabgap list` shows them.")
-    return dict(row)
+    return found[0]
 
 
 def get(conn: Connection, experiment_id: int) -> Row:
@@ -110,7 +111,7 @@ def page(conn: Connection, before: int | None, limit: int, search: str | None) -
     if search:
         fields = (experiments.c.name, cast(experiments.c.tags, Text))
         query = query.where(or_(*(field.icontains(search, autoescape=True) for field in fields)))
-    return _with_status(conn, [dict(row) for row in conn.execute(query).mappings()])
+    return _with_status(conn, rows_of(conn, query))
 
 
 def _with_status(conn: Connection, rows: list[Row]) -> list[Row]:

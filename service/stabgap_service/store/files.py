@@ -4,6 +4,7 @@ from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
 
 from stabgap.events import Row
 from stabgap_service.db.database import clock
+from stabgap_service.db.rows import rows_of
 from stabgap_service.tables import artifacts, runs, sweeps
 
 SHARED_FOLDER = "first-tasks"
@@ -24,7 +25,7 @@ def listed(conn: Connection, run_id: int, kind: str | None = None) -> list[Row]:
     """Newest first."""
     query = select(artifacts).where(artifacts.c.run_id == run_id)
     query = query.where(artifacts.c.kind == kind) if kind else query
-    return [dict(r) for r in conn.execute(query.order_by(artifacts.c.position.desc())).mappings()]
+    return rows_of(conn, query.order_by(artifacts.c.position.desc()))
 
 
 def weights(conn: Connection, run_id: int) -> dict[int, str]:

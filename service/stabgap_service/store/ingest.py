@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Table, and_, delete, or_, true, update
 
 from stabgap.events import Row
 from stabgap_service import tables
-from stabgap_service.db.bulk import insert_rows
+from stabgap_service.db.rows import insert_rows
 from stabgap_service.settings import Settings
 from stabgap_service.store import files, jobs, stream
 from stabgap_service.store.jobs import Claim, ClaimLostError

@@ -10,6 +10,7 @@ from stabgap.events import Row
 from stabgap.spec.base import build
 from stabgap.spec.sections import AnalysisOptions
 from stabgap_service.db.database import now
+from stabgap_service.db.rows import rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
 from stabgap_service.store import files
 from stabgap_service.store.jobs import JOB_TABLES
@@ -49,13 +50,6 @@ _RUN = (
 )
 _ANALYSIS = (*_JOB, "run_id", "kinds", "reference_run_id", "reference_task")
 _METRIC_ORDER = ("step", "task", "epoch", "cadence", "classifier")
-
-
-def rows_of(conn: Connection, query: Select[*tuple[Any, ...]]) -> list[Row]:
-    result = conn.execute(query)
-    # Keys of SQLAlchemy's own subclass of str make encoding as JSON fifty times slower.
-    names = list(map(str, result.keys()))
-    return [dict(zip(names, row, strict=True)) for row in result]
 
 
 def _columns(table: Table, names: Sequence[str]) -> Select[*tuple[Any, ...]]:
@@ -167,4 +161,4 @@ def queue_analysis(
     values |= {"reference_run_id": reference_run_id, "reference_task": reference_task}
     statement = insert(analyses).values(status=QUEUED, created_at=now(), **values)
     shown = (analyses.c[name] for name in _ANALYSIS)
-    return dict(conn.execute(statement.returning(*shown)).mappings().one())
+    return rows_of(conn, statement.returning(*shown))[0]

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, insert, select, update
 
 from stabgap.events import Row
 from stabgap_service.db.database import now
+from stabgap_service.db.rows import rows_of
 from stabgap_service.tables import events, runs
 
 
@@ -30,7 +31,7 @@ def after(
 ) -> list[Row]:
     query = select(events).where(events.c.run_id == run_id, events.c.id > cursor)
     query = query.where(events.c.kind.in_(kinds)) if kinds else query
-    return [dict(row) for row in conn.execute(query.order_by(events.c.id).limit(limit)).mappings()]
+    return rows_of(conn, query.order_by(events.c.id).limit(limit))
 
 
 def log_lines(conn: Connection, run_id: int, cursor: int, limit: int) -> list[Row]:

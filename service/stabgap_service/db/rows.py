@@ -1,12 +1,19 @@
-"""Many rows of numbers and text at once, without SQLAlchemy's work on each value."""
+"""Rows as plain dictionaries, in and out, without SQLAlchemy's work on each value."""
 
 from collections.abc import Sequence
 from operator import itemgetter
 
-from sqlalchemy import Connection, Table
+from sqlalchemy import Connection, Executable, Table
 
 from stabgap.events import Row
 from stabgap_service.db.database import as_json
+
+
+def rows_of(conn: Connection, query: Executable) -> list[Row]:
+    result = conn.execute(query)
+    # Keys of SQLAlchemy's own subclass of str make encoding as JSON fifty times slower.
+    names = list(map(str, result.keys()))
+    return [dict(zip(names, row, strict=True)) for row in result]
 
 
 def insert_rows(conn: Connection, table: Table, rows: Sequence[Row]) -> None:
