@@ -20,10 +20,10 @@ from stabgap.learning.task import Task
 from stabgap.nets.net import Net
 from stabgap.training.compiled import compiled_forward, usual_size
 from stabgap.training.optimiser import Optimiser, train_only
+from stabgap.training.progress import Progress
 from stabgap.training.state import Place, State, within
 
 HEAD_WARMUP = "head_warmup"
-_PROGRESS_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,7 @@ class Loop:
         self._checkpoint = checkpoint
         self._epochs = 0
         self._compiled_size: int | None = None
-        self._reported = 0.0
-        self._pace: tuple[float, float] | None = None
+        self._progress = Progress(state, self.tasks)
 
     def train(self, number: int) -> Iterator[Event]:
         """Train a task, or the rest of it, up to and including its last evaluation."""
@@ -166,8 +165,9 @@ class Loop:
             early = place.steps_in_task <= self.spec.evaluation.first_steps
             if phase.counted and early and self._watched(task) and not final:
                 yield self._evaluate(task, phase.name, cadence="step")
-            if final or time.monotonic() - self._reported > _PROGRESS_SECONDS:
-                yield self._progress(phase, done / len(draws))
+            if final or self._progress.due:
+                ahead = phase.counted * (1 - done / len(draws))
+                yield self._progress.report(phase.name, place.epoch - ahead, self._epochs)
         means = _mean_losses(losses, task.number, before, phase.counted)
         place.seconds["train"] += (
             time.perf_counter() - started - (place.seconds["eval"] - evaluated)
@@ -196,20 +196,6 @@ class Loop:
         event = self.state.evaluator.evaluate(task, moment, cadence)
         place.seconds["eval"] += time.perf_counter() - started
         return event
-
-    def _progress(self, phase: Phase, share: float) -> Event:
-        self._reported, place = time.monotonic(), self.state.place
-        epochs = place.epoch - (1 - share if phase.counted else 0)
-        fraction = (place.task - 1 + epochs / max(self._epochs, 1)) / self.tasks
-        where = {"task": place.task, "tasks": self.tasks, "phase": phase.name}
-        when = {"epoch": place.epoch, "epochs": self._epochs, "step": place.step}
-        since, then = self._pace = self._pace or (self._reported, fraction)
-        left = (
-            (self._reported - since) * (1 - fraction) / (fraction - then)
-            if fraction > then
-            else None
-        )
-        return Event("progress", where | when | {"fraction": fraction, "seconds_left": left})
 
 
 def _mean_losses(

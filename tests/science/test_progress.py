@@ -1,0 +1,48 @@
+"""The share of a run that is done, which the time left is worked out from."""
+
+import pytest
+
+from science.runs import Run, events
+from stabgap.nets.net import Net
+from stabgap.training.progress import task_costs
+
+CASES = {
+    "usual": {},
+    "late evaluation": {"evaluation.from_task": 3},
+    "sparse evaluation": {"evaluation.every_epochs": 2, "training.epochs": 3},
+    "long first task": {"training.first_task_epochs": 5},
+    "no oracle": {"evaluation.classifiers": ["head", "nmc"]},
+    "head alone": {"evaluation.classifiers": ["head"], "keep_weights": "none"},
+    "no memory": {"memory.total": 0, "evaluation.classifiers": ["head", "nmc_oracle"]},
+    "whole memory": {"memory.total": 10_000},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_task_is_weighed_by_the_images_that_it_will_really_pass(case, monkeypatch):
+    passes, features = [0, 0, 0], Net.features
+
+    def count_step(run, phase, optimiser, batch):
+        passes[run.task.number - 1] += 3 * len(batch.x)
+
+    def count_features(net, batches):
+        found = features(net, batches)
+        passes[run.task.number - 1] += len(found)
+        return found
+
+    monkeypatch.setattr(Net, "features", count_features)
+    run = Run("finetune", {"memory.total": 28} | CASES[case], watch=count_step)
+    foreseen = task_costs(run.state, 3)
+    run.through(3)
+    # A stage's GMACs are counted on one more image.
+    assert [cost + 1 for cost in foreseen] == passes
+
+
+@pytest.mark.parametrize("method", ["finetune", "der"])
+def test_the_fraction_rises_to_one_and_no_time_is_left(method):
+    found = events(method, {"scenario.stop_after_task": 2, "training.head_warmup_epochs": 1})
+    reports = [event.data for event in found if event.kind == "progress"]
+    fractions = [report["fraction"] for report in reports]
+    assert fractions == sorted(fractions)
+    assert 0 < fractions[0] < 1
+    assert (fractions[-1], reports[-1]["seconds_left"], reports[-1]["tasks"]) == (1, 0, 2)
