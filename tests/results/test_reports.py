@@ -255,8 +255,8 @@ def test_users_text_is_no_command_in_latex(hostile):
     assert source.isascii()
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
-def test_latex_compiles(hostile, tmp_path):
+def test_latex_compiles(hostile, need, tmp_path):
+    need(shutil.which("pdflatex"), "pdflatex")
     preamble = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
     (tmp_path / "paper.tex").write_text(f"{preamble}\n{render.latex(hostile)}\\end{{document}}")
     command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"]
