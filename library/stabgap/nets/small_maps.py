@@ -18,6 +18,8 @@ _POINTS = (0, 1, -1, 0.5, -2)
 class _OnCpu(nn.Conv2d):
     """For square maps of one side. Anything else takes the plain path."""
 
+    suits_bf16 = True
+
     def __init__(self, conv: nn.Conv2d, side: int) -> None:
         shape = (conv.in_channels, conv.out_channels, conv.kernel_size[0], conv.stride[0])
         super().__init__(*shape, conv.padding[0], bias=False, device="meta")
@@ -25,7 +27,7 @@ class _OnCpu(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         usual = input.is_cpu and input.shape[2:] == (self.side, self.side)
-        if not usual or torch.is_autocast_enabled("cpu"):
+        if not usual or (torch.is_autocast_enabled("cpu") and not self.suits_bf16):
             return super().forward(input)
         out = self.product(input).contiguous(memory_format=torch.channels_last)
         return out if self.bias is None else out + self.bias[:, None, None]
@@ -36,6 +38,9 @@ class _OnCpu(nn.Conv2d):
 
 class WinogradConv(_OnCpu):
     """3×3 with stride 1 by minimal filtering: 36 products for a 4×4 tile, in place of 144."""
+
+    suits_bf16 = False
+    """Its transforms magnify rounding errors."""
 
     def __init__(self, conv: nn.Conv2d, side: int) -> None:
         super().__init__(conv, side)
