@@ -28,9 +28,27 @@ def test_each_form_equals_the_convolution(side, kernel, stride, form, dtype, err
         assert (ours - theirs).norm() < error * theirs.norm()
 
 
-def test_other_sizes_and_bf16_take_the_plain_path():
+def test_winograd_leaves_other_sizes_and_bf16_to_the_plain_path():
     plain = nn.Conv2d(64, 64, 3, padding=1)
     quick, other, usual = for_small_map(plain, (8, 8)), *(torch.randn(2, 64, 8, n) for n in (5, 8))
     assert torch.equal(quick(other), plain(other))
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(quick(usual), plain(usual))
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_gathering_in_bf16_rounds_about_as_the_convolution_does(kernel):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(64, 80, kernel, 2, kernel // 2, bias=False)
+    x = torch.randn(5, 64, 8, 8).bfloat16().requires_grad_()
+    weights = torch.randn(5, 80, 4, 4)
+
+    def outcome(conv, bf16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            out = conv(x if bf16 else x.float())
+        assert out.dtype == (torch.bfloat16 if bf16 else torch.float32)
+        return [out, *torch.autograd.grad((out * weights).sum(), [x, conv.weight])]
+
+    quick = for_small_map(plain, (8, 8))
+    for ours, exact in zip(outcome(quick, True), outcome(plain, False), strict=True):
+        assert (ours.float() - exact).norm() < 2**-7 * exact.norm()
