@@ -121,8 +121,10 @@ def _cores() -> int:
 @cache
 def _keep_freed_memory() -> None:
     """glibc returns large blocks to the kernel at once, so every step would fault them in anew."""
-    trim_threshold, mmap_max = -1, -4
+    trim_threshold, top_pad, mmap_max = -1, -2, -4
     with suppress(OSError, AttributeError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 1 << 30)
         mallopt(mmap_max, 0)
+        # An actor trains in a thread, whose 64 MiB heaps are unmapped unless the pad spans one.
+        mallopt(top_pad, 1 << 26)
