@@ -178,7 +178,8 @@ def test_pretrained_resnet18_trains_through_the_service_with_and_without_slow_le
             "data": {"path": folder.name},
             "model": {"backbone": "resnet18", "pretrained": hub_model},
             "memory": {"per_class": 3},
-            "training": {"epochs": 2, "batch_size": 6, "lr": 0.01},
+            # Enough to leave chance, where the CPU's rounding decides whether the loss falls.
+            "training": {"epochs": 4, "batch_size": 6, "lr": 0.1},
             "sweep": {"training.backbone_lr_factor": [1, 0.1]},
             "resources": {"cpus": 1},
         }
@@ -193,8 +194,8 @@ def test_pretrained_resnet18_trains_through_the_service_with_and_without_slow_le
         assert {row["classifier"]: row["acc"] for row in rows}["nmc"] >= 0.75
         query = "SELECT value FROM losses WHERE run_id = :id ORDER BY task, epoch"
         losses = [row["value"] for row in sqlite_service.rows(query, id=run["id"])]
-        assert losses[1] < losses[0]
-        assert losses[3] < losses[2]
+        assert losses[3] < 0.75 * losses[0]
+        assert losses[7] < 0.75 * losses[4]
         export = sqlite_service.client.request("GET", f"/v1/runs/{run['id']}/export")
         (file := tmp_path / f"{run['id']}.safetensors").write_bytes(export.content)
         moved.append(
