@@ -1,7 +1,7 @@
 """Exemplar memory: indices of training images, never copies."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -19,6 +19,12 @@ class Offer:
     images: Indices
     positions: Indices
     slots: Indices
+    counted: bool = True
+
+    @classmethod
+    def withheld(cls, images: Indices) -> "Offer":
+        """For an update whose images the memory is not shown."""
+        return cls(images, images[:0], images[:0], counted=False)
 
 
 def quota(config: MemoryConfig, classes: int) -> int | None:
@@ -35,6 +41,10 @@ class Memory:
     indices: Indices
     """Within a class, in the order chosen, so that shrinking is truncating."""
     offered: int = 0
+    labels: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Of all training images, as is `ranks`. Only a balanced reservoir reads the two."""
+    ranks: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
+    """A random order. A class keeps its earliest in it, which is a uniform sample of the class."""
 
     def quota(self, classes: int) -> int | None:
         return quota(self.config, classes)
@@ -64,8 +74,11 @@ class Memory:
     def offer(self, images: Indices, rng: np.random.Generator) -> Offer:
         """Reservoir sampling: the nth image takes a uniform slot with probability total ÷ n."""
         total = self.config.total or 0
-        before = self.offered + np.arange(len(images))
-        slots = np.where(before < total, before, rng.integers(before + 1))
+        if self.config.selection == "balanced":
+            slots = self._balanced_slots(images, total)
+        else:
+            before = self.offered + np.arange(len(images))
+            slots = np.where(before < total, before, rng.integers(before + 1))
         # Of several images drawn for one slot, the last stays.
         entering = np.flatnonzero(slots < total)[::-1]
         taken, first = np.unique(slots[entering], return_index=True)
@@ -74,10 +87,28 @@ class Memory:
         return offer
 
     def accept(self, offer: Offer) -> None:
-        self.offered += len(offer.images)
-        size = min(self.offered, self.config.total or 0)
+        self.offered += len(offer.images) * offer.counted
+        size = int(offer.slots.max(initial=len(self.indices) - 1)) + 1
         self.indices = np.pad(self.indices, (0, size - len(self.indices)))
         self.indices[offer.slots] = offer.images[offer.positions]
+
+    def _balanced_slots(self, images: Indices, total: int) -> Indices:
+        """A full memory gives up the last-ranked image of its largest classes, the new one counted."""
+        held, slots = self.indices, np.full(len(images), total)
+        for position, image in enumerate(images):
+            if image in held:
+                continue
+            held = np.append(held, image)
+            slots[position] = len(held) - 1
+            if len(held) > total:
+                labels = self.labels[held]
+                counts = np.bincount(labels)
+                slots[position] = np.where(
+                    counts[labels] == counts.max(), self.ranks[held], -1
+                ).argmax()
+                held[slots[position]] = image
+                held = held[:total]
+        return slots
 
 
 def herd(features: Tensor, count: int) -> Indices:

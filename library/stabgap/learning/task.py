@@ -86,9 +86,12 @@ class Task:
         epochs = (self.first and base.first_task_epochs) or base.epochs
         settings = phase_training(base, {"epochs": epochs} | training)
         chosen = self.with_replay if indices is None else indices
-        return Phase(
-            name, lambda rng: shuffled(chosen, settings.batch_size, rng), parameters, settings
-        )
+
+        def plan(rng: np.random.Generator) -> list[Draw]:
+            draws = shuffled(chosen, settings.batch_size, rng)
+            return [draw for draw in draws for _ in range(settings.updates_per_batch)]
+
+        return Phase(name, plan, parameters, settings)
 
     def batches(self, draws: Sequence[Draw], *purpose: int | str) -> Iterator[Batch]:
         """Augmented batches, with randomness keyed by `purpose`."""

@@ -45,7 +45,7 @@ class ER(Method):
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        if spec.memory.selection != "reservoir":
+        if not spec.memory.streams:
             raise SpecError(
                 "memory.selection", f"{spec.method.name} needs a reservoir; remove this."
             )
@@ -56,14 +56,17 @@ class ER(Method):
         def plan(rng: np.random.Generator) -> list[Draw]:
             # A reservoir ignores the weights, so a copy can run an epoch ahead for prefetching.
             ahead, draws = replace(task.memory), []
-            for fresh in stream.plan(rng):
+            for update, fresh in enumerate(stream.plan(rng), 1):
                 held = ahead.indices
                 size = min(self._replay_size(len(fresh.indices)), len(held))
                 slots = [
                     rng.choice(len(held), size, replace=False) for _ in range(self.replay_draws)
                 ]
                 indices = np.concatenate([fresh.indices, *(held[chosen] for chosen in slots)])
-                draws.append(Draw(indices, Step(ahead.offer(fresh.indices, rng), slots)))
+                offer = Offer.withheld(fresh.indices)
+                if update % stream.training.updates_per_batch == 0:
+                    offer = ahead.offer(fresh.indices, rng)
+                draws.append(Draw(indices, Step(offer, slots)))
             return draws
 
         yield replace(stream, plan=plan)

@@ -78,7 +78,7 @@ def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
             f"{name} works on a backbone's stages, and {spec.model.backbone} has none; "
             "use a ResNet or small.",
         )
-    if spec.memory.selection == "reservoir" and method.needs_memory and not method.fills_memory:
+    if spec.memory.streams and method.needs_memory and not method.fills_memory:
         raise SpecError(
             "memory.selection",
             f"a reservoir can lose a class, which {name} cannot bear; use random or herding.",
@@ -99,6 +99,8 @@ def _resolve(stated: Settings) -> RunSpec:
         settings["model.pretrained"] = _YES_OR_NO[word]
     if settings.get("training.milestones"):  # any other schedule would ignore them
         settings.setdefault("training.schedule", "step")
+    if settings.get("training.online"):
+        _fill(settings, {"training.epochs": 1, "training.schedule": "constant"})
     dataset, method = _find("dataset", settings), _find("method", settings)
     _fill(settings, method.defaults_for(settings))
     if settings.get("model.pretrained"):  # a data set's tiny default has no such weights

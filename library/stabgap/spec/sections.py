@@ -147,7 +147,7 @@ class MemoryConfig(Section):
     per_class: Whole | Literal["all"] | None = Field(
         None, description="Exemplars of each class; 20 when neither size is given."
     )
-    selection: Literal["random", "herding", "first", "reservoir"] = Field(
+    selection: Literal["random", "herding", "first", "reservoir", "balanced"] = Field(
         "random", description="How exemplars are chosen."
     )
     rounding: Literal["floor", "ceil"] = Field("floor", description="Of total ÷ classes.")
@@ -156,9 +156,14 @@ class MemoryConfig(Section):
     def _one_kind(self) -> Self:
         if self.total is not None and self.per_class is not None:
             raise ValueError("total and per_class cannot both be set; remove one.")
-        if self.selection == "reservoir" and not self.total:
+        if self.streams and not self.total:
             raise ValueError("a reservoir has a fixed size; set memory.total above 0.")
         return self
+
+    @property
+    def streams(self) -> bool:
+        """Images are offered to it as they come, where other memories are chosen at a task's end."""
+        return self.selection in ("reservoir", "balanced")
 
     @property
     def empty(self) -> bool:
@@ -169,6 +174,8 @@ class Training(Section):
     epochs: Epochs = Field(20, description="Per task.")
     first_task_epochs: Epochs | None = Field(None, description="If the first task differs.")
     batch_size: int = Field(128, ge=2, le=1_000_000, description="Images in a batch.")
+    online: bool = Field(False, description="One pass, with no use of the tasks' boundaries.")
+    updates_per_batch: Passes = Field(1, description="Each with new augmentation and replay.")
     optimizer: Literal["sgd", "adamw"] = Field("sgd", description="Made anew for every phase.")
     lr: Positive = Field(0.05, description="Peak learning rate.")
     momentum: float = Field(0.9, ge=0, lt=1, description="Of SGD.")

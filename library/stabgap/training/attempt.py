@@ -157,7 +157,7 @@ def _short_classes(spec: RunSpec, data: RunData) -> list[str]:
         classes = data.classes_of(task)
         least = quota(spec.memory, classes.stop) or 0
         short += [data.class_names[c] for c in classes if counts[c] < least]
-    if not short or spec.memory.selection == "reservoir":
+    if not short or spec.memory.streams:
         return []
     return [f"The classes {some(short)} have fewer images than their quota and are kept whole."]
 

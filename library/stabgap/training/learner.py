@@ -41,7 +41,9 @@ class Learner:
         kind = registry.find("method", spec.method.name).component
         self.method: Method = kind(spec.method, self.net)
         self.teacher: Net | None = None
-        self.memory = Memory(spec.memory, np.zeros(0, np.int64))
+        labels = data.train.labels
+        ranks = seeds.generator(spec.seed, "memory", "ranks").permutation(len(labels))
+        self.memory = Memory(spec.memory, np.zeros(0, np.int64), labels=labels, ranks=ranks)
 
     def enter(self, number: int) -> Task:
         """Keep the network so far as the teacher, and grow for task `number`."""
@@ -84,7 +86,7 @@ class Learner:
         self.method.end_task(task)
 
     def update_memory(self, task: Task) -> None:
-        if self._spec.memory.selection != "reservoir":
+        if not self._spec.memory.streams:
             self.memory.indices = task.select_exemplars()
         elif not self.method.fills_memory:
             rng = task.rng("memory")
