@@ -93,7 +93,7 @@ class Memory:
         self.indices[offer.slots] = offer.images[offer.positions]
 
     def _balanced_slots(self, images: Indices, total: int) -> Indices:
-        """A full memory gives up the last-ranked image of its largest classes, the new one counted."""
+        """A full memory drops the last-ranked image of its largest classes, maybe the new one."""
         held, slots = self.indices, np.full(len(images), total)
         for position, image in enumerate(images):
             if image in held:

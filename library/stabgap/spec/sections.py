@@ -54,6 +54,10 @@ class DataConfig(Section):
     augment: Literal["none", "crop_flip", "resized_crop"] = Field(
         "none", description="Training augmentation. Both crops also flip."
     )
+    randaugment: bool = Field(False, description="Also apply RandAugment to training images.")
+    interpolation: Literal["bilinear", "bicubic"] = Field(
+        "bilinear", description="Of all resizing."
+    )
     size: Side | None = Field(None, description="The network's input side; null: arrays as stored.")
     pad: int = Field(0, ge=0, le=4096, description="Zero padding before a training crop.")
     resize: Side | tuple[Side, Side] | None = Field(
@@ -64,7 +68,7 @@ class DataConfig(Section):
     corruptions: list[Corruption] = Field([], description="One for each task after the first.")
     severity: int = Field(3, ge=1, le=5, description="Of the corruptions, 1 to 5.")
     skip_unreadable: bool = Field(False, description="Count and skip bad files instead of failing.")
-    loading: Literal["auto", "hold", "stream"] = Field(
+    loading: Literal["auto", "hold", "stream", "prescaled"] = Field(
         "auto", description="Decode image files once, or at every use."
     )
 
@@ -85,6 +89,7 @@ class DataConfig(Section):
 
 
 class Scenario(Section):
+    name: str = Field("class", description="The scenario. Its own options stand beside it.")
     tasks: Count | None = Field(None, description="Null: 5, or half the classes if that is fewer.")
     sizes: list[Count] | None = Field(None, min_length=1, description="Classes in each task.")
     first_task_classes: Count | None = Field(None, description="A larger first of the `tasks`.")
@@ -105,6 +110,9 @@ class ModelConfig(Section):
     backbone: str = Field("resnet18", description="The feature extractor.")
     pretrained: bool | str = Field(
         False, description="True for the backbone's usual weights, a hub model, or a file."
+    )
+    weights_key: str | None = Field(
+        None, description="Which of a checkpoint's sets of weights to load, where several fit."
     )
     head: Literal["linear", "cosine", "lsc"] = Field("linear", description="The classifier head.")
     head_init: Literal["random", "zeros"] = Field("random", description="Of a linear head.")
@@ -162,7 +170,7 @@ class MemoryConfig(Section):
 
     @property
     def streams(self) -> bool:
-        """Images are offered to it as they come, where other memories are chosen at a task's end."""
+        """It is offered images as they come. Other memories are chosen at a task's end."""
         return self.selection in ("reservoir", "balanced")
 
     @property
@@ -176,7 +184,9 @@ class Training(Section):
     batch_size: int = Field(128, ge=2, le=1_000_000, description="Images in a batch.")
     online: bool = Field(False, description="One pass, with no use of the tasks' boundaries.")
     updates_per_batch: Passes = Field(1, description="Each with new augmentation and replay.")
-    optimizer: Literal["sgd", "adamw"] = Field("sgd", description="Made anew for every phase.")
+    optimizer: Literal["sgd", "adam", "adamw"] = Field(
+        "sgd", description="Made anew for every phase."
+    )
     lr: Positive = Field(0.05, description="Peak learning rate.")
     momentum: float = Field(0.9, ge=0, lt=1, description="Of SGD.")
     weight_decay: float = Field(5e-4, ge=0, description="On every trained parameter.")
@@ -222,6 +232,7 @@ class Evaluation(Section):
     every_epochs: Count = Field(1, description="A task's end is always evaluated.")
     from_task: Count = Field(1, description="Earlier tasks are evaluated at their end only.")
     first_steps: Whole = Field(0, description="Also evaluate after a task's first N updates.")
+    every_steps: Whole = Field(0, description="Also evaluate after every Nth update; 0: never.")
     step_test_per_class: Count = Field(50, description="Images scored in the step series.")
     step_train_per_class: Count | None = Field(
         None, description="Most images behind a prototype in the step series; null is all."
@@ -261,7 +272,7 @@ class RunSpec(Section):
     name: Label | None = Field(None, description="The experiment's name.")
     tags: list[Label] = Field([], max_length=100, description="Words to find it by.")
     data: SerializeAsAny[DataConfig]
-    scenario: Scenario
+    scenario: SerializeAsAny[Scenario]
     model: SerializeAsAny[ModelConfig]
     method: SerializeAsAny[MethodConfig]
     memory: MemoryConfig

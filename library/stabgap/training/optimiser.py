@@ -20,8 +20,9 @@ class Optimiser:
             if (own := [p for p in self.parameters if (p in backbone) == inside])
         ]
         self.inner: torch.optim.Optimizer
-        if training.optimizer == "adamw":
-            self.inner = torch.optim.AdamW(groups, weight_decay=training.weight_decay, foreach=True)
+        if training.optimizer != "sgd":
+            kind = torch.optim.AdamW if training.optimizer == "adamw" else torch.optim.Adam
+            self.inner = kind(groups, weight_decay=training.weight_decay, foreach=True)
         else:
             decay, momentum = training.weight_decay, training.momentum
             self.inner = torch.optim.SGD(

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from stabgap import __version__, registry
-from stabgap.data.prepare import RunData, frame_of
+from stabgap.data.loading import frame_of
+from stabgap.data.prepare import RunData
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_stored
 from stabgap.spec.sections import RunSpec

@@ -1,0 +1,34 @@
+"""Which images of a source a run trains on, and which it scores."""
+
+import numpy as np
+
+from stabgap import seeds
+from stabgap.data.source import Source, Split, first_of_each_class
+from stabgap.errors import DataError
+from stabgap.spec.sections import RunSpec
+
+
+def splits_of(spec: RunSpec, source: Source) -> tuple[Split, Split]:
+    config = spec.data
+    train, test, validation = source.train, source.test, source.validation
+    if test is None:
+        train, test = _hold_out(train, config.test_fraction, config.split_seed, "test")
+    train = train.take(first_of_each_class(train.labels, config.train_per_class))
+    if config.validation:
+        train, validation = _hold_out(train, config.validation, config.split_seed, "validation")
+    scored = test if spec.evaluation.split == "test" else validation
+    if scored is None:
+        raise DataError("evaluation.split: this data has no validation split; set data.validation.")
+    return train, scored.take(first_of_each_class(scored.labels, config.test_per_class))
+
+
+def _hold_out(split: Split, share: float, seed: int, purpose: str) -> tuple[Split, Split]:
+    """Stratified. Each side gets an image of every class that has two."""
+    held = np.zeros(len(split.labels), bool)
+    for label in np.unique(split.labels):
+        own = np.flatnonzero(split.labels == label)
+        count = min(max(1, round(share * len(own))), len(own) - 1)
+        held[seeds.generator(seed, purpose, int(label)).permutation(own)[:count]] = True
+    if not held.any():
+        raise DataError(f"every class has one image, so none can be held out for {purpose}.")
+    return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
