@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from stabgap import pulse
-from stabgap.data.decode import to_uint8
+from stabgap.data.decode import to_uint8, white_of
 from stabgap.data.source import Pixels
 
 T = TypeVar("T")
@@ -33,7 +33,8 @@ def as_pixels(images: np.ndarray, layout: str = "auto") -> Pixels:
         if not (first or last):
             raise ValueError(f"shape {images.shape} has no axis of 1 or 3 channels; convert it")
         images = images.transpose(0, 2, 3, 1) if first else images
-    return np.require(to_uint8(images), requirements=["C", "W"])
+    white = 255 if images.dtype == np.uint8 else white_of(images)
+    return np.require(to_uint8(images, white), requirements=["C", "W"])
 
 
 def content_of(pixels: Pixels) -> str:

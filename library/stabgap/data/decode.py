@@ -1,22 +1,44 @@
-"""One image file to upright 8-bit RGB pixels."""
+"""One image file to 8-bit RGB pixels."""
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import IO
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from stabgap.data.source import Pixels
 from stabgap.errors import DataError
+
+Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_OVERSHOOT = 0.01
+"""The share of the range by which rounding or resampling may leave a value outside it."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a split's files become pixels."""
+
+    as_published: bool = False
+    """As torchvision's loader does, and so papers: EXIF rotation and transparency are ignored."""
+    pixel_max: float | None = None
+    """The stored value that means white, where it is not the largest of the file's depth."""
+
+
+_USUAL = Reading()
 
 
 def open_image(
-    file: str | IO[bytes], box: Sequence[int] | None = None, *, rough: bool = False
+    file: str | IO[bytes],
+    box: Sequence[int] | None = None,
+    reading: Reading = _USUAL,
+    *,
+    rough: bool = False,
 ) -> Image.Image:
     """`rough` still reads the whole file, but decodes a JPEG small: enough to check it."""
     try:
@@ -26,7 +48,9 @@ def open_image(
                 raise Image.DecompressionBombError
             if rough and box is None:
                 image.draft(None, (1, 1))
-            upright = as_rgb(image)
+            whole = (
+                image.convert("RGB") if reading.as_published else as_rgb(image, reading.pixel_max)
+            )
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise DataError(f"{file}: over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
@@ -36,12 +60,12 @@ def open_image(
     except Exception as error:  # Pillow's parsers raise nearly anything on a damaged file
         raise DataError(f"{file}: {getattr(error, 'strerror', None) or error}") from None
     if box is None:
-        return upright
+        return whole
     left, top = max(int(box[0]), 0), max(int(box[1]), 0)
-    right, bottom = min(int(box[2]), upright.width), min(int(box[3]), upright.height)
+    right, bottom = min(int(box[2]), whole.width), min(int(box[3]), whole.height)
     if left >= right or top >= bottom:
         raise DataError(f"{file}: its bounding box lies outside the image")
-    return upright.crop((left, top, right, bottom))
+    return whole.crop((left, top, right, bottom))
 
 
 @cache
@@ -50,39 +74,61 @@ def _installed_formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image, pixel_max: float | None = None) -> Image.Image:
+    """Upright, and on white where it is transparent."""
     # 32-bit integers have no usual scale; NumPy users write 0 to 255 into them.
     unscaled = image.mode == "F" or (image.mode == "I" and image.format != "PPM")
     image = ImageOps.exif_transpose(image)
-    if unscaled:
-        image = Image.fromarray(to_uint8(np.asarray(image)))
-    elif image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits to white
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+    if unscaled or image.mode.startswith("I"):  # Pillow's own conversion clips them to white
+        values = np.asarray(image)
+        white = pixel_max or (white_of(values) if unscaled else 65535)
+        image = Image.fromarray(to_uint8(values, white)).convert("RGB")
+        image.info["white"] = white
     elif image.has_transparency_data:
         backdrop = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(backdrop, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def to_uint8(values: np.ndarray) -> Pixels:
-    """Floats in 0 to 1, or any numbers in 0 to 255. Anything else has no certain scale."""
-    if values.dtype == np.uint8:
+def white_of(*arrays: np.ndarray) -> float:
+    """One value that means white in all of these: 1 or 255, the two usual scales."""
+    return 1 if max(float(values.max()) for values in arrays) <= 1 + _OVERSHOOT else 255
+
+
+def to_uint8(values: np.ndarray, white: float) -> Pixels:
+    if values.dtype == np.uint8 and white == 255:
         return values
     low, high = float(values.min()), float(values.max())
-    if not 0 <= low <= high <= 255:
-        raise ValueError(
-            f"pixels range from {low:g} to {high:g}; store them unnormalised, in 0 to 1 or 0 to 255"
-        )
-    scale = 255 if high <= 1 else 1
-    return np.rint(values.astype(np.float32) * scale).astype(np.uint8)
+    if not -_OVERSHOOT * white <= low <= high <= (1 + _OVERSHOOT) * white:
+        fix = "set data.pixel_max to the value that means white"
+        fix = fix if low >= 0 else "store them unnormalised, in 0 to 1 or 0 to 255"
+        raise ValueError(f"pixels range from {low:g} to {high:g}, not 0 to {white:g}; {fix}")
+    scaled = values.astype(np.float32)
+    scaled *= 255 / white
+    return np.rint(scaled, out=scaled).clip(0, 255, out=scaled).astype(np.uint8)
 
 
-def fit(image: Image.Image, frame: int | tuple[int, int]) -> Pixels:
+def levels(image: Image.Image) -> tuple[float, float, float]:
+    """Its darkest and brightest value, and what white was stored as if not in 8 bits, or else 0."""
+    bands = np.array(image.getextrema())
+    return bands.min(), bands.max(), image.info.get("white", 0)
+
+
+def array_levels(pixels: Pixels) -> NDArray[np.float32]:
+    """`levels`, for each of a stack of images."""
+    flat = pixels.reshape(len(pixels), -1)
+    return np.stack([flat.min(1), flat.max(1), np.zeros(len(flat))], 1).astype(np.float32)
+
+
+def fit(
+    image: Image.Image, frame: int | tuple[int, int], interpolation: str = "bilinear"
+) -> Pixels:
     """Scale the shorter side to `frame` and keep the central square, or squash to a pair."""
+    resampling = Image.Resampling[interpolation.upper()]
     if isinstance(frame, tuple):
-        return np.asarray(image.resize(frame[::-1], Image.Resampling.BILINEAR))
+        return np.asarray(image.resize(frame[::-1], resampling))
     if image.size != (frame, frame):
-        image = ImageOps.fit(image, (frame, frame), Image.Resampling.BILINEAR)
+        image = ImageOps.fit(image, (frame, frame), resampling)
     return np.asarray(image)
 
 

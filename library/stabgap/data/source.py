@@ -1,19 +1,21 @@
 """What a data set hands over: class names, and labelled images as arrays or files."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from stabgap.errors import DataError
+from stabgap.data.decode import Pixels as Pixels
+from stabgap.data.decode import Reading, open_image
+from stabgap.errors import DataError, suggest
 from stabgap.registry import Component
 from stabgap.spec.sections import DataConfig
 
 Indices = NDArray[np.int64]
-Pixels = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -25,21 +27,31 @@ class Split:
     labels: Indices
     boxes: NDArray[np.int64] | None = None
     """Left, top, right and bottom of the part of each file to keep."""
+    domains: Indices | None = None
+    """Each image's position in `Source.domains`."""
+    reading: Reading = field(default_factory=Reading)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "labels", np.asarray(self.labels))
+        if self.domains is not None:
+            object.__setattr__(self, "domains", np.asarray(self.domains))
 
     def box(self, index: int) -> list[int] | None:
         return None if self.boxes is None else list(self.boxes[index])
 
+    def open(self, index: int, *, rough: bool = False) -> Image.Image:
+        return open_image(self.images[index], self.box(index), self.reading, rough=rough)
+
     def take(self, chosen: Indices) -> "Split":
-        if len(chosen) == len(self.labels):
+        if np.array_equal(chosen, np.arange(len(self.labels))):
             return self
         images = self.images
         return Split(
             images[chosen] if isinstance(images, np.ndarray) else [images[i] for i in chosen],
             self.labels[chosen],
             None if self.boxes is None else self.boxes[chosen],
+            None if self.domains is None else self.domains[chosen],
+            self.reading,
         )
 
 
@@ -53,6 +65,27 @@ class Source:
     validation: Split | None = None
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the files were read."""
+    domains: list[str] = field(default_factory=list)
+    """Kinds of image that show the same classes, such as photographs and sketches."""
+
+    def with_splits(self, change: Callable[[Split], Split]) -> "Source":
+        test, validation = (split and change(split) for split in (self.test, self.validation))
+        return replace(self, train=change(self.train), test=test, validation=validation)
+
+    def in_domains(self, names: Sequence[str]) -> "Source":
+        """Only the images of these domains, which are numbered anew in this order."""
+        position = np.full(len(self.domains), -1)
+        for number, name in enumerate(names):
+            if name not in self.domains:
+                fix = suggest(name, self.domains) if self.domains else "this data has none."
+                raise DataError(f"scenario.domains: no domain is named {name!r}; {fix}")
+            position[self.domains.index(name)] = number
+
+        def keep(split: Split) -> Split:
+            numbers = position[split.domains]
+            return replace(split, domains=numbers).take(np.flatnonzero(numbers >= 0))
+
+        return replace(self.with_splits(keep), domains=list(names))
 
     def check(self, name: str) -> None:
         """Refuse what would mislabel images without any other sign."""
@@ -67,9 +100,16 @@ class Source:
                 raise DataError(f"{name} has no {role} images; check data.path.")
             if labels.shape != (count,):
                 raise DataError(f"{name} has {count} {role} images but {labels.size} labels.")
-            last = len(self.classes) - 1
-            if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() > last:
-                raise DataError(f"{name}'s {role} labels must be whole numbers, 0 to {last}.")
+            _check_positions(labels, self.classes, f"{name}'s {role} labels")
+            if self.domains or split.domains is not None:
+                if split.domains is None or split.domains.shape != (count,):
+                    raise DataError(f"{name} must give a domain for each of its {role} images.")
+                _check_positions(split.domains, self.domains, f"{name}'s {role} domains")
+
+
+def _check_positions(numbers: Indices, names: list[str], what: str) -> None:
+    if numbers.dtype.kind not in "iu" or numbers.min() < 0 or numbers.max() >= len(names):
+        raise DataError(f"{what} must be whole numbers, 0 to {len(names) - 1}.")
 
 
 class Dataset(Component):
@@ -91,6 +131,13 @@ class Dataset(Component):
     def load(self, path: Path) -> Source:
         """Read the set. `path` is `data.path`, or else the set's name, under the data root."""
         raise NotImplementedError
+
+
+def locate(path: str, root: Path) -> Path:
+    try:
+        return (root / Path(path).expanduser()).absolute()
+    except RuntimeError:
+        raise DataError(f"{path} starts in an unknown user's home; give the full path.") from None
 
 
 def first_of_each_class(labels: Indices, most: int | None) -> Indices:
