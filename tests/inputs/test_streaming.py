@@ -12,7 +12,7 @@ from inputs.miniatures import save, split_folders, tinted, tints_of
 from inputs.tools import QUICK, loaded, pixels, resolved, tables, trained
 from stabgap import DataError
 from stabgap.data import cache as caching
-from stabgap.data import images, prepare
+from stabgap.data import images, loading
 from stabgap.data.images import HeldImages, StreamedImages
 from stabgap.data.source import Split
 from stabgap.training.job import Job
@@ -135,7 +135,7 @@ def test_a_full_cache_drops_what_was_used_longest_ago_and_nothing_foreign(root, 
 
 def test_a_split_too_large_to_hold_is_streamed(root, monkeypatch):
     assert isinstance(loaded(root, HERE).train, HeldImages)
-    monkeypatch.setattr(prepare, "HOLD_BYTES", 20 * 16 * 16 * 3)
+    monkeypatch.setattr(loading, "HOLD_BYTES", 20 * 16 * 16 * 3)
     data = loaded(root, HERE)
     assert (type(data.train), type(data.test)) == (StreamedImages, HeldImages)
 

@@ -28,14 +28,18 @@ class Decoded(NamedTuple):
     pixels: Pixels | None
     """Of the readable files, if they are to be held."""
     problems: Problems
-    content: str
-    """A hash of the readable files' bytes and boxes, in order. Names and dates play no part."""
+    digests: np.ndarray
+    """A hash of each readable file's bytes and box. Names and dates play no part."""
+
+    @property
+    def content(self) -> str:
+        return hashlib.sha256(self.digests.tobytes()).hexdigest()
 
 
 CACHE_BYTES = 20 << 30
 """Beyond this, the entries that were used longest ago are deleted."""
 
-_FORMAT = 2  # Raise when decoding or the report changes, to leave old entries behind.
+_FORMAT = 3  # Raise when decoding or the report changes, to leave old entries behind.
 _CHUNK = 128
 _DIGEST_BYTES = 16
 _ENTRY = "[0-9a-f]{20}-[0-9a-f]{20}"
@@ -71,20 +75,21 @@ def decode_files(split: Split, frame: Frame | None, threads: int) -> Decoded:
     try:
         with one_at_a_time(folder / f"{name}.lock"):
             with suppress(OSError, ValueError, EOFError):
-                listed, content = json.loads(report.read_text())
+                listed, hashes = json.loads(report.read_text())
+                digests = np.frombuffer(bytes.fromhex(hashes), f"V{_DIGEST_BYTES}")
                 problems = {int(i): why for i, why in listed.items()}
                 # A failure may have been the disk's or the network's, and not the file's.
                 if all(_problem(split, i) for i in problems):
                     report.touch()
                     held = np.load(pixels, mmap_mode="c") if frame else None
-                    return Decoded(held, problems, content)
+                    return Decoded(held, problems, digests)
             decoded = _decode(split, frame, threads)
             for stale in folder.glob(f"{name}-*"):
                 stale.unlink()
             if decoded.pixels is not None:
                 np.save(pixels, decoded.pixels)
             # Last, since it marks the entry as whole.
-            report.write_text(json.dumps([decoded.problems, decoded.content]))
+            report.write_text(json.dumps([decoded.problems, decoded.digests.tobytes().hex()]))
             _trim(folder)
     except OSError:  # A read-only or full cache costs time, not the run.
         pass
@@ -162,5 +167,4 @@ def _decode(split: Split, frame: Frame | None, threads: int) -> Decoded:
             list(pool.map(read, window))
     if pixels is not None and problems:
         pixels = np.delete(pixels, list(problems), axis=0)
-    content = hashlib.sha256(np.delete(digests, list(problems)).tobytes()).hexdigest()
-    return Decoded(pixels, dict(sorted(problems.items())), content)
+    return Decoded(pixels, dict(sorted(problems.items())), np.delete(digests, list(problems)))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stabgap import pulse
 from stabgap.data.augment import DRAWS, Pipeline, resized_crop_boxes, upload
-from stabgap.data.cache import Frame, fingerprint
+from stabgap.data.cache import Frame
 from stabgap.data.decode import fit, open_image
 from stabgap.data.source import Indices, Pixels, Split
 
@@ -51,7 +51,14 @@ class Images:
     def content(self, classes: range) -> bytes:
         """A hash that changes when any image of these classes does."""
         indices = self.of_classes(classes)
-        return hashlib.sha256(self.labels.tobytes() + self._content(indices)).digest()
+        return hashlib.sha256(self.labels.tobytes() + self.content_of(indices)).digest()
+
+    def content_of(self, indices: Indices) -> bytes:
+        """A hash of all that these images' unaugmented input depends on, wherever they lie."""
+        pipeline, config = self.pipeline, self.pipeline.config
+        shapes = (pipeline.stored, pipeline.stored_channels, pipeline.size, config.resize)
+        looks = repr((*shapes, config.interpolation, config.mean, config.std))
+        return hashlib.sha256(looks.encode() + self._content(indices)).digest()
 
     def _content(self, indices: Indices) -> bytes:
         raise NotImplementedError
@@ -94,15 +101,21 @@ class StreamedImages(Images):
         pipeline: Pipeline,
         frame: Frame,
         corrupt: Corrupt | None,
+        digests: np.ndarray,
         *,
         crops_originals: bool,
     ) -> None:
         super().__init__(labels, pipeline)
         self._split, self._frame, self._corrupt = split, frame, corrupt
-        self._crops_originals = crops_originals
+        self._digests, self._crops_originals = digests, crops_originals
 
     def _content(self, indices: Indices) -> bytes:
-        return "".join(fingerprint(self._split.take(indices), self._frame)).encode()
+        config, content = self.pipeline.config, self._digests[indices].tobytes()
+        if self._corrupt:
+            # An image's damage follows from its task and its position.
+            content += repr((config.corruptions, config.severity, config.split_seed)).encode()
+            content += self.labels[indices].tobytes() + indices.tobytes()
+        return repr(self._frame).encode() + content
 
     def _load(self, requests: Iterable[tuple[Indices, np.ndarray | None]]) -> Iterator[Tensor]:
         pool = ThreadPoolExecutor(torch.get_num_threads())

@@ -52,7 +52,8 @@ def load_images(
         small = len(split.labels) * stored[0] * stored[1] * 3 <= HOLD_BYTES
         hold = config.loading == "hold" or (config.loading == "auto" and small)
         held = frame if hold and not crops_originals else None
-        pixels, problems, content = decode_files(split, held, torch.get_num_threads())
+        decoded = decode_files(split, held, torch.get_num_threads())
+        pixels, problems, content = decoded.pixels, decoded.problems, decoded.content
         split = split.take(np.delete(np.arange(len(split.labels)), list(problems)))
 
     labels = position[split.labels]
@@ -60,7 +61,7 @@ def load_images(
     if pixels is None:
         pipeline = Pipeline(config, stored, 3, device)
         streamed = StreamedImages(
-            split, labels, pipeline, frame, damage, crops_originals=crops_originals
+            split, labels, pipeline, frame, damage, decoded.digests, crops_originals=crops_originals
         )
         return streamed, list(problems.values()), content
     if damage:
