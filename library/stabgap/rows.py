@@ -102,6 +102,8 @@ class StageRow(TypedDict):
     memory_images: int | None
     train_seconds: float | None
     eval_seconds: float | None
+    data_seconds: NotRequired[float | None]
+    """The part of those two that was spent waiting for images."""
 
 
 class AnalysisTimeRow(TypedDict):
@@ -140,6 +142,8 @@ class TsneRow(TypedDict):
 class ClassRow(TypedDict):
     task: int
     name: str
+    train_images: NotRequired[int | None]
+    test_images: NotRequired[int | None]
 
 
 class StartedData(TypedDict):
@@ -153,6 +157,7 @@ class StartedData(TypedDict):
     precision: NotRequired[Precision | None]
     data: NotRequired[str | None]
     """The fingerprint of the images' content."""
+    data_notes: NotRequired[list[str] | None]
 
 
 class ProgressData(TypedDict):
@@ -194,6 +199,8 @@ class RollbackData(TypedDict):
     task: int
     epoch: int
     task_end: bool
+    step: NotRequired[int | None]
+    """Only inside an epoch: the last update that counts."""
 
 
 class ArtifactData(RollbackData):

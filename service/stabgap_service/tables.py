@@ -177,7 +177,12 @@ run_params = _of_a_run(
     "run_params", _key("key", Text), Column("value", Text), Column("number", Double)
 )
 run_classes = _of_a_run(
-    "run_classes", _key("label"), _required("task", Integer), _required("name", Text)
+    "run_classes",
+    _key("label"),
+    _required("task", Integer),
+    _required("name", Text),
+    Column("train_images", Integer),
+    Column("test_images", Integer),
 )
 attempts = _of_a_run(
     "attempts",
@@ -193,6 +198,7 @@ attempts = _of_a_run(
     Column("reason", Text),
     Column("precision", Text),
     Column("data", Text),
+    Column("data_notes", Json),
 )
 metrics = _of_a_run(
     "metrics",
@@ -256,6 +262,7 @@ stages = _of_a_run(
     Column("train_seconds", Double),
     Column("eval_seconds", Double),
     _required("analysis_seconds", Double, 0),
+    Column("data_seconds", Double),
 )
 probes = _of_a_run("probes", _key("task"), _key("eval_task"), Column("acc", Double))
 cka = _of_a_run(
@@ -285,6 +292,7 @@ artifacts = _of_a_run(
     _required("task_end", Boolean),
     _required("bytes", BigInteger),
     _required("position", Integer),  # in the run's stream, which orders them
+    Column("step", Integer),
 )
 events = Table(
     "events",

@@ -47,7 +47,13 @@ def _add_columns() -> None:
             *map(flag, ("imported", "trained")),
         ],
         "analyses": [sa.Column("reason_code", sa.Text())],
-        "attempts": [sa.Column(name, sa.Text()) for name in ("precision", "data")],
+        "attempts": [
+            *(sa.Column(name, sa.Text()) for name in ("precision", "data")),
+            sa.Column("data_notes", JSON),
+        ],
+        "run_classes": [sa.Column(name, sa.Integer()) for name in ("train_images", "test_images")],
+        "stages": [sa.Column("data_seconds", sa.Double())],
+        "artifacts": [sa.Column("step", sa.Integer())],
         "service": [
             sa.Column("place", sa.Text()),
             *(sa.Column(name, JSON) for name in ("own_folders", "inherited_folders")),

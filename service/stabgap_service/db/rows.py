@@ -1,6 +1,7 @@
 """Rows as plain dictionaries, in and out, without SQLAlchemy's work on each value."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -18,7 +19,12 @@ def rows_of(conn: Connection, query: Executable) -> list[Any]:
 
 
 def insert_rows(conn: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
-    """The first row says which columns all of them have."""
+    """Rows of one table differ in their columns only where an older release wrote some."""
+    for _, alike in groupby(rows, key=len):
+        _insert_alike(conn, table, list(alike))
+
+
+def _insert_alike(conn: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
     names = [table.c[key].name for key in rows[0]]
     columns = ", ".join(names)
     into = f"INSERT INTO {table.name} ({columns})"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Table, and_, delete, or_, true, update
+from sqlalchemy import ColumnElement, Connection, Table, and_, delete, or_, true, update
 
 from stabgap.rows import RollbackData, StartedData
 from stabgap_service import tables
@@ -21,7 +21,7 @@ _BY_TASK = (tables.confusion, tables.class_metrics, stages)
 _ANALYSES = (tables.probes, tables.cka, tables.tsne)
 _TRAINING = {table.name: table for table in (*_BY_EPOCH, *_BY_TASK)}
 _LATEST = ("acc", "sg", "sg_points", "min_acc_in_task", "ltb")
-_FACTS = ("node", "device", "threads", "versions", "plugins", "precision", "data")
+_FACTS = ("node", "device", "threads", "versions", "plugins", "precision", "data", "data_notes")
 _EVENTS_AT_ONCE = 500
 
 
@@ -139,13 +139,13 @@ class _Batch:
         if checkpoint:
             file = next(row for row in files.listed(conn, run_id) if row["path"] == checkpoint)
             at = RollbackData(task=file["task"], epoch=file["epoch"], task_end=file["task_end"])
+            if (step := file["step"]) is not None:
+                at["step"] = step
             position = file["position"]
         for table in (*_BY_EPOCH, *_BY_TASK, *_ANALYSES):
             task = table.c.task
             if table in _BY_EPOCH:
-                later = or_(
-                    task > at["task"], and_(task == at["task"], table.c.epoch > at["epoch"])
-                )
+                later = or_(task > at["task"], and_(task == at["task"], _later_in_task(table, at)))
             elif table in _BY_TASK:
                 later = task > at["task"] if at["task_end"] else task >= at["task"]
             else:  # analyses follow the last checkpoint
@@ -171,3 +171,13 @@ class _Batch:
             spent = stages.c.analysis_seconds + row["analysis_seconds"]
             this = (stages.c.run_id == run_id, stages.c.task == row["task"])
             conn.execute(update(stages).where(*this).values(analysis_seconds=spent))
+
+
+def _later_in_task(table: Table, at: RollbackData) -> ColumnElement[bool]:
+    if at.get("step") is None:
+        return table.c.epoch > at["epoch"]
+    # Inside an epoch, all but the step series so far belongs to that epoch's end.
+    unfinished = table.c.epoch >= at["epoch"]
+    if table is tables.losses:
+        return unfinished
+    return and_(unfinished, or_(table.c.cadence != "step", table.c.step > at["step"]))

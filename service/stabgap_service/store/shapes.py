@@ -103,6 +103,7 @@ class Attempt(TypedDict):
     reason: str | None
     precision: rows.Precision | None
     data: str | None
+    data_notes: list[str] | None
 
 
 class TaskEnd(TypedDict):
@@ -116,6 +117,7 @@ class TaskEnd(TypedDict):
     train_seconds: float | None
     eval_seconds: float | None
     analysis_seconds: float
+    data_seconds: float | None
 
 
 class Analysis(Job):
