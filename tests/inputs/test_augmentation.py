@@ -1,5 +1,7 @@
 """Batched augmentation against torchvision's, and the corruptions."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +10,12 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 from torchvision.transforms import functional as reference
 
-from inputs.miniatures import class_folders, split_folders
-from inputs.tools import CPU, loaded, pixels
+from inputs.miniatures import class_folders, save, split_folders
+from inputs.tools import CPU, RAW, loaded, pixels
 from stabgap.data.augment import DRAWS, Pipeline, resized_crop_boxes
 from stabgap.data.corrupt import corrupt
+from stabgap.data.crops import as_image, randaugment
+from stabgap.data.framing import Framing
 from stabgap.spec.sections import DataConfig
 
 STATISTICS = {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.25, 0.3]}
@@ -103,6 +107,121 @@ def test_the_imagenet_recipe_crops_the_whole_photograph_as_torchvision_does(tmp_
         theirs = reference.resized_crop(image, *box, [28, 28])
         theirs = reference.pil_to_tensor(reference.hflip(theirs) if flip else theirs)
         assert torch.equal(ours.round().byte(), theirs)
+
+
+@pytest.mark.parametrize("stored_channels", [1, 3])
+def test_normalising_by_rows_gives_the_bits_of_normalising_by_pixels(stored_channels):
+    whole = torch.from_numpy(noise(5, 37, 37, stored_channels))
+    mean, std = (torch.tensor(STATISTICS[name]) for name in ("mean", "std"))
+    for x in (whole, whole * 0.9973):
+        expected = torch.addcmul(-mean / std, x.float(), 1 / (255 * std)).permute(0, 3, 1, 2)
+        ours = pipeline((37, 37), stored_channels).normalised(x)
+        assert torch.equal(ours, expected)
+        assert ours.stride() == expected.stride()
+
+
+def test_mean_0_and_std_1_leave_pixels_in_0_to_1(tmp_path):
+    np.savez(tmp_path / "set.npz", x=noise(20, 8, 8, 3), y=np.arange(20) % 2)
+    train = loaded(tmp_path, {"path": "set.npz", "mean": [0], "std": [1]}).train
+    raw = torch.from_numpy(pixels(loaded(tmp_path, {"path": "set.npz"}).train))
+    torch.testing.assert_close(next(train.in_order(np.arange(16))), raw.permute(0, 3, 1, 2) / 255)
+
+
+def bicubic(image, resize, size):
+    scaled = reference.resize(image, resize or size, transforms.InterpolationMode.BICUBIC)
+    return np.atleast_3d(reference.center_crop(scaled, size))
+
+
+def raw_bicubic(stored, channels, **stated):
+    config = DataConfig(name="x", interpolation="bicubic", **RAW, **stated)
+    return Pipeline(config, stored, channels, CPU)
+
+
+def differences(batch, expected):
+    return np.abs(batch.permute(0, 2, 3, 1).round().numpy() - np.stack(expected))
+
+
+@pytest.mark.parametrize(
+    ("stored", "channels", "resize", "size"),
+    [
+        ((32, 32), 3, 256, 224),
+        ((32, 32), 3, None, 224),
+        ((28, 28), 1, 45, 38),
+        ((70, 51), 3, 23, 20),
+        ((40, 40), 3, (40, 33), 30),
+        ((35, 35), 3, 35, 32),
+    ],
+    ids=str,
+)
+def test_bicubic_arrays_are_torchvisions_resize_and_centre_crop(stored, channels, resize, size):
+    images = noise(8, *stored, channels)
+    batch = raw_bicubic(stored, channels, resize=resize, size=size).plain(torch.from_numpy(images))
+    off = differences(batch, [bicubic(as_image(image), resize, size) for image in images])
+    assert off.max() <= 1
+    assert off.mean() < 1e-4
+
+
+@pytest.mark.parametrize("resize", [32, 31, 29, [32, 30]], ids=str)
+def test_bicubic_files_are_torchvisions_resize_and_centre_crop_exactly(tmp_path, resize):
+    shapes = [(32, 32), (64, 97), (50, 33), (20, 23), (41, 40), (37, 300)]
+    images = [Image.fromarray(noise(*shape, 3)) for shape in shapes]
+    for split, (n, image) in product(("train", "test"), enumerate(images)):
+        save(tmp_path / split / "ab"[n // 3] / f"{n}.png", image)
+    data = {"path": ".", "size": 28, "resize": resize, "interpolation": "bicubic"}
+    expected = np.stack([bicubic(image, resize, 28) for image in images])
+    assert np.array_equal(pixels(loaded(tmp_path, data).test), expected)
+
+
+def test_a_sliver_is_framed_without_scaling_the_whole_of_it():
+    sliver = Image.new("RGB", (3_000_000, 1))
+    sliver.paste("white", (1_499_990, 0, 1_500_010, 1))
+    assert Framing(256, 224)(sliver).min() == 255
+
+
+def test_bicubic_training_crops_are_torchvisions_for_the_same_boxes():
+    ours = raw_bicubic((32, 32), 3, augment="resized_crop", pad=4, size=24)
+    images, expected = noise(64, 32, 32, 3), []
+    for image, (*box, flip) in zip(images, ours.boxes(draws(64)).tolist(), strict=True):
+        cubic = transforms.InterpolationMode.BICUBIC
+        # The width first: from version to version, Pillow differs on which side that is.
+        x = reference.resized_crop(as_image(image), *box, [box[2], 24], cubic)
+        x = reference.resize(x, [24, 24], cubic)
+        expected.append(reference.hflip(x) if flip else x)
+    off = differences(ours.augmented(torch.from_numpy(images), draws(64)), expected)
+    assert off.max() <= 2
+    assert off.mean() < 0.005
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_randaugment_is_torchvisions_for_the_same_choices(monkeypatch, channels):
+    image, theirs = noise(40, 56, channels) // 2 + 70, transforms.RandAugment()
+    for first, negative in product(range(14), (0, 1)):
+        chosen = [first, (first + 5) % 14]
+        operations = iter(chosen)
+        monkeypatch.setattr(
+            torch,
+            "randint",
+            lambda n, _, own=operations, sign=negative: torch.tensor(
+                [next(own) if n > 2 else sign]
+            ),
+        )
+        uniform = np.array([[(own + 0.5) / 14, 0.25 + negative / 2] for own in chosen]).ravel()
+        assert np.array_equal(randaugment(image, uniform), np.atleast_3d(theirs(as_image(image))))
+
+
+@pytest.mark.parametrize("augment", ["none", "crop_flip", "resized_crop"])
+def test_randaugment_changes_training_images_alone_and_no_global_randomness(tmp_path, augment):
+    np.savez(tmp_path / "set.npz", x=noise(50, 16, 16), y=np.arange(50) % 2)
+    data = {"path": "set.npz", "augment": augment, "size": 12, "resize": 14}
+    without, with_it = (loaded(tmp_path, data | {"randaugment": on}).train for on in (False, True))
+    state = torch.get_rng_state()
+    a, b = (
+        next(own.batches([np.arange(40)], np.random.default_rng(0))) for own in (without, with_it)
+    )
+    assert a.shape == b.shape == (40, 1, 12, 12)
+    assert ((a - b).abs().amax((1, 2, 3)) > 2).sum() > 30
+    assert np.array_equal(pixels(without), pixels(with_it))
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize("channels", [1, 3])

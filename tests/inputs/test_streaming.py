@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +14,8 @@ from inputs.miniatures import save, split_folders, tinted, tints_of
 from inputs.tools import QUICK, loaded, pixels, resolved, tables, trained
 from stabgap import DataError
 from stabgap.data import cache as caching
-from stabgap.data import images, loading
+from stabgap.data import kept, loading, prefetch, source
+from stabgap.data.framing import Framing
 from stabgap.data.images import HeldImages, StreamedImages
 from stabgap.data.source import Split
 from stabgap.training.job import Job
@@ -29,21 +32,21 @@ def root(tmp_path):
     return tmp_path
 
 
-def watch(monkeypatch, module):
-    """The files that a module opens from now on."""
-    opened, real = [], module.open_image
+def watch(monkeypatch):
+    """The image files that are opened from now on."""
+    opened, real = [], source.open_image
 
     def noting(file, *more, **options):
         opened.append(file)
         return real(file, *more, **options)
 
-    monkeypatch.setattr(module, "open_image", noting)
+    monkeypatch.setattr(source, "open_image", noting)
     return opened
 
 
 @pytest.mark.parametrize("loading", ["hold", "stream"])
 def test_files_are_decoded_or_checked_once(root, monkeypatch, loading):
-    opened = watch(monkeypatch, caching)
+    opened = watch(monkeypatch)
     first = loaded(root, HERE | {"loading": loading})
     assert len(opened) == 48
     again = loaded(root, HERE | {"loading": loading}, seed=1, scenario={"class_order": "shuffled"})
@@ -63,7 +66,7 @@ def test_processes_that_start_together_share_one_decoding(root, monkeypatch):
 
     def actor():
         together.wait()
-        held = caching.decode_files(Split(files, np.zeros(48, int)), 16, 1).pixels
+        held = caching.decode_files(Split(files, np.zeros(48, int)), Framing(16), 1).pixels
         assert tints_of(held[:8]) == [0, 0, 1, 1, 2, 2, 3, 3]
 
     monkeypatch.setattr(caching, "_decode", counted)
@@ -94,7 +97,7 @@ def test_the_cache_follows_added_removed_and_rewritten_files(tmp_path):
     assert seen() == [9, 0, 5]
 
 
-@pytest.mark.parametrize("suffix", ["npy", "json"])
+@pytest.mark.parametrize("suffix", ["npy", "json", "facts"])
 def test_a_damaged_cache_entry_is_rebuilt(root, cache, suffix):
     expected = pixels(loaded(root, HERE).train)
     entries = list(cache.glob(f"*.{suffix}"))
@@ -114,7 +117,7 @@ def test_a_passing_read_error_is_not_remembered(root, monkeypatch):
         raise DataError(f"{file}: Input/output error")
 
     with monkeypatch.context() as patch, pytest.raises(DataError, match="48 unreadable"):
-        patch.setattr(caching, "open_image", unplugged)
+        patch.setattr(source, "open_image", unplugged)
         loaded(root, HERE)
     assert len(loaded(root, HERE).train.labels) == 40
 
@@ -153,6 +156,8 @@ def spec(**data):
         {"augment": "resized_crop", "resize": [20, 24]},
         {"corruptions": ["gaussian_noise"]},
         PHOTOGRAPH,
+        {"interpolation": "bicubic", "resize": 19},
+        {"randaugment": True},
     ],
     ids=str,
 )
@@ -162,12 +167,24 @@ def test_streamed_and_held_images_give_the_same_rows(root, data):
     assert held == streamed
 
 
-@pytest.mark.parametrize("data", [{}, PHOTOGRAPH], ids=["frames", "originals"])
+each_route = pytest.mark.parametrize(
+    "data",
+    [
+        {"loading": "stream"},
+        {"loading": "stream"} | PHOTOGRAPH,
+        {"loading": "prescaled"} | PHOTOGRAPH,
+        {"loading": "hold", "randaugment": True},
+    ],
+    ids=["frames", "originals", "prescaled", "randaugment"],
+)
+
+
+@each_route
 def test_streamed_batches_do_not_depend_on_the_decoding_threads(root, monkeypatch, data):
-    train = loaded(root, HERE | data | {"loading": "stream"}).train
+    train = loaded(root, HERE | data).train
 
     def epoch(threads, seed):
-        monkeypatch.setattr(images, "ThreadPoolExecutor", lambda _: ThreadPoolExecutor(threads))
+        monkeypatch.setattr(prefetch, "ThreadPoolExecutor", lambda _: ThreadPoolExecutor(threads))
         plan = np.arange(40)[::-1].reshape(5, 8)
         return torch.cat(list(train.batches(plan, np.random.default_rng(seed))))
 
@@ -175,9 +192,9 @@ def test_streamed_batches_do_not_depend_on_the_decoding_threads(root, monkeypatc
     assert not torch.equal(epoch(1, 0), epoch(1, 1))
 
 
-@pytest.mark.parametrize("data", [{}, PHOTOGRAPH], ids=["frames", "originals"])
+@each_route
 def test_a_streamed_run_resumes_exactly(root, data):
-    stated = resolved(spec(loading="stream", **data)).model_dump(mode="json")
+    stated = resolved(spec(**data)).model_dump(mode="json")
     place = {"data_root": str(root), "artifacts": str(root / "artifacts"), "threads": 1}
     whole = list(execute(Job(stated, **place)))
     cut = next(
@@ -210,3 +227,67 @@ def test_a_file_that_vanishes_during_a_run_is_named(root):
     (root / "set/train/c/4.jpg").unlink()
     with pytest.raises(DataError, match=r"c/4\.jpg: No such file"):
         pixels(train)
+
+
+@each_route
+def test_a_pass_can_start_at_any_batch_without_reading_the_earlier(root, monkeypatch, data):
+    train, plan = loaded(root, HERE | data).train, np.arange(40).reshape(5, 8)
+    whole = list(train.batches(plan, np.random.default_rng(0)))
+    opened = watch(monkeypatch)
+    rest = list(train.batches(plan, np.random.default_rng(0), 3))
+    assert torch.equal(torch.cat(rest), torch.cat(whole[3:]))
+    assert len(opened) == (16 if data["loading"] == "stream" else 0)
+
+
+@pytest.mark.parametrize(("room", "again"), [(40, 0), (25, 15), (0, 40)])
+def test_evaluation_decodes_again_only_what_it_had_no_room_for(root, monkeypatch, room, again):
+    monkeypatch.setattr(kept, "KEEP_BYTES", room * 18 * 18 * 3)
+    expected = pixels(loaded(root, HERE | PHOTOGRAPH | {"loading": "stream"}).train)
+    train, opened = loaded(root, HERE | PHOTOGRAPH).train, watch(monkeypatch)
+    for _ in range(3):
+        assert np.array_equal(pixels(train), expected)
+    assert len(opened) == 40 + 2 * again
+
+
+def test_no_frames_are_kept_on_a_disk_that_others_are_filling(root, monkeypatch):
+    train, opened = loaded(root, HERE | PHOTOGRAPH).train, watch(monkeypatch)
+    usage = shutil.disk_usage(tempfile.gettempdir())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=usage.free // 3))
+    assert np.array_equal(pixels(train), pixels(train))
+    assert len(opened) == 80
+
+
+def test_a_missing_temporary_folder_costs_only_time(root, monkeypatch):
+    expected = pixels(loaded(root, HERE | PHOTOGRAPH).train)
+    monkeypatch.setattr(tempfile, "tempdir", str(root / "gone"))
+    train = loaded(root, HERE | PHOTOGRAPH).train
+    assert np.array_equal(pixels(train), expected)
+    assert np.array_equal(pixels(train), expected)
+
+
+@pytest.mark.parametrize("way", ["hold", "stream", "prescaled"])
+def test_the_content_of_images_follows_their_input_and_not_their_place(root, way):
+    def content(**data):
+        return loaded(root, HERE | {"loading": way} | data).train.content_of(np.arange(20, 30))
+
+    before = content()
+    shutil.copytree(root / "set", root / "copy")
+    save(root / "copy/train/a/0.jpg", tinted(7))
+    assert content(path="copy", augment="none") == before
+    save(root / "copy/train/c/0.jpg", tinted(7))
+    changes = [{"path": "copy"}, {"interpolation": "bicubic"}, {"resize": 17}, {"std": [2]}]
+    changes += [{"corruptions": ["blur"]}, {"corruptions": ["blur"], "severity": 5}]
+    assert len({before, *(content(**change) for change in changes)}) == 7
+
+
+def test_images_too_large_for_the_device_give_the_same_batches(root, monkeypatch):
+    def epoch():
+        train = loaded(root, HERE).train
+        batches = list(train.batches(np.arange(40).reshape(5, 8), np.random.default_rng(0)))
+        return torch.cat(batches), train.pipeline.waited_seconds
+
+    resident, waited = epoch()
+    monkeypatch.setattr("stabgap.data.images._memory", lambda _: 1000)
+    fetched, waited_then = epoch()
+    assert torch.equal(resident, fetched)
+    assert waited == 0 < waited_then

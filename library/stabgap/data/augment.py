@@ -1,12 +1,15 @@
 """Cropping, resizing, flipping and normalising a whole batch as tensor operations."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stabgap.data.framing import margin, shorter_side_to
+from stabgap.data.resample import filtered_as_pillow, pillows_cubic, resample
 from stabgap.spec.sections import DataConfig
 
 Boxes = NDArray[np.int64]
@@ -19,10 +22,15 @@ DRAWS = 2 * _TRIES + 3
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without making the host wait."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return send(torch.from_numpy(np.ascontiguousarray(array)), device)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """`upload` for a tensor, which is not copied again if it is in pinned memory."""
     if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+        return tensor.pin_memory().to(device, non_blocking=True)
+    # Apple's GPU would read the source after it has been freed: PyTorch issue 139550.
+    return tensor.to(device)
 
 
 def resized_crop_boxes(draws: np.ndarray, height: int, width: int, pad: int) -> Boxes:
@@ -40,38 +48,6 @@ def resized_crop_boxes(draws: np.ndarray, height: int, width: int, pad: int) -> 
     return np.stack([top - pad, left - pad, h, w, draws[:, 2] < 0.5], 1).astype(np.int64)
 
 
-def resample(pixels: Tensor, boxes: Tensor, height: int, width: int, pad: int = 0) -> Tensor:
-    """Cut each image's box and scale it, as torchvision's antialiased bilinear resize does.
-
-    The resize is separable, so with padding and flip it is two batched matrix products.
-    """
-    count, in_height, in_width, channels = pixels.shape
-    rows = _weights(boxes[:, 0], boxes[:, 2], in_height, height, pad)
-    columns = _weights(boxes[:, 1], boxes[:, 3], in_width, width, pad)
-    columns = torch.where(boxes[:, 4, None, None] > 0, columns.flip(1), columns)
-    tall = (rows @ pixels.float().flatten(2)).view(count, height, in_width, channels)
-    wide = columns @ tall.transpose(1, 2).flatten(2)
-    return wide.view(count, width, height, channels).transpose(1, 2).contiguous()
-
-
-def _weights(start: Tensor, length: Tensor, source: int, target: int, pad: int) -> Tensor:
-    """Triangle filters, images × target × source. Weight that falls on padding is dropped."""
-    start, length = start[:, None, None], length[:, None, None]
-    scale = length / target
-    centres = (torch.arange(target, device=start.device)[:, None] + 0.5) * scale
-    support = scale.clamp(min=1)
-
-    def triangle(offsets: Tensor) -> Tensor:
-        inside = (offsets >= 0) & (offsets < length)
-        return (1 - (offsets + 0.5 - centres).abs() / support).clamp(min=0) * inside
-
-    # Normalise over the whole box, which holds at most this many pixels under one filter.
-    reach = 2 * math.ceil((source + 2 * pad) / target) + 3
-    near = (centres - support).floor() + torch.arange(reach, device=start.device)
-    total = triangle(near).sum(2, keepdim=True)
-    return triangle(torch.arange(source, device=start.device) - start) / total
-
-
 class Pipeline:
     """uint8 images × height × width × channels to the network's input."""
 
@@ -83,11 +59,20 @@ class Pipeline:
         self.channels = max(channels, len(config.mean), len(config.std))
         self.size = (config.size, config.size) if config.size else stored
         self.window = _window(config, stored)
+        self.waited_seconds = 0.0
+        """Spent so far waiting for threads to read images."""
+        self._cubic = config.interpolation == "bicubic"
+        self._scaled = _scaled(config, stored)
         mean, std = (torch.tensor(v).expand(self.channels) for v in (config.mean, config.std))
-        self._gain, self._offset = (1 / (255 * std)).to(device), (-mean / std).to(device)
+        gain, offset = 1 / (255 * std), -mean / std
+        if self.channels > 1:  # A CPU vectorises a whole row, and not three channels.
+            gain, offset = gain.repeat(self.size[1], 1), offset.repeat(self.size[1], 1)
+        self._gain, self._offset = gain.to(device), offset.to(device)
 
     def boxes(self, draws: np.ndarray) -> Boxes:
         (height, width), (h, w), pad = self.stored, self.window, self.config.pad
+        if self.config.augment == "none":
+            return self._centres(len(draws))
         if self.config.augment == "resized_crop":
             return resized_crop_boxes(draws, height, width, pad)
         top = np.floor(draws[:, 0] * (height + 2 * pad - h + 1)) - pad
@@ -96,20 +81,48 @@ class Pipeline:
         return np.stack(columns, 1).astype(np.int64)
 
     def augmented(self, pixels: Tensor, draws: np.ndarray) -> Tensor:
-        boxes = upload(self.boxes(draws), self.device)
-        return self.normalised(resample(pixels, boxes, *self.size, self.config.pad))
+        boxes, pad = upload(self.boxes(draws), self.device), self.config.pad
+        return self.normalised(resample(pixels, boxes, *self.size, pad, cubic=self._cubic))
 
     def plain(self, pixels: Tensor) -> Tensor:
-        (height, width), (h, w) = self.stored, self.window
-        top, left = (height - h) // 2, (width - w) // 2
+        if self._cubic:
+            return self.normalised(self._scaled_then_cropped(pixels))
         if self.window == self.size:
+            top, left, h, w, _ = self._centres(1)[0].tolist()
             return self.normalised(pixels[:, top : top + h, left : left + w])
-        boxes = upload(np.tile([top, left, h, w, 0], (len(pixels), 1)), self.device)
+        boxes = upload(self._centres(len(pixels)), self.device)
         return self.normalised(resample(pixels, boxes, *self.size))
 
     def normalised(self, pixels: Tensor) -> Tensor:
         """The permuted view is channels-last, which is the fast layout for convolutions."""
         return torch.addcmul(self._offset, pixels.float(), self._gain).permute(0, 3, 1, 2)
+
+    def _centres(self, count: int) -> Boxes:
+        (height, width), (h, w) = self.stored, self.window
+        return np.tile([(height - h) // 2, (width - w) // 2, h, w, 0], (count, 1))
+
+    def _scaled_then_cropped(self, pixels: Tensor) -> Tensor:
+        """torchvision's `Resize` and `CenterCrop` of a PIL image."""
+        if self._scaled == self.stored:
+            rows, columns = self._crop
+            return pixels[:, rows, columns]
+        return filtered_as_pillow(pixels, *self._filters)
+
+    @cached_property
+    def _crop(self) -> list[slice]:
+        starts = map(margin, self._scaled, self.size)
+        return [slice(start, start + side) for start, side in zip(starts, self.size, strict=True)]
+
+    @cached_property
+    def _filters(self) -> list[Tensor]:
+        whole = map(pillows_cubic, self.stored, self._scaled)
+        return [own[part].to(self.device) for own, part in zip(whole, self._crop, strict=True)]
+
+
+def _scaled(config: DataConfig, stored: tuple[int, int]) -> tuple[int, int]:
+    """The shape that `data.resize` gives a stored image."""
+    resize = config.resize or config.size or stored
+    return shorter_side_to(resize, stored) if isinstance(resize, int) else resize
 
 
 def _window(config: DataConfig, stored: tuple[int, int]) -> tuple[int, int]:

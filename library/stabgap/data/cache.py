@@ -15,11 +15,11 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from stabgap import pulse
-from stabgap.data.decode import fit, open_image
+from stabgap.data.decode import array_levels, levels
+from stabgap.data.framing import Framing
 from stabgap.data.source import Pixels, Split
 from stabgap.errors import DataError
 
-Frame = int | tuple[int, int]
 Problems = dict[int, str]
 """Why each unreadable file, by position, could not be read."""
 
@@ -30,6 +30,8 @@ class Decoded(NamedTuple):
     problems: Problems
     digests: np.ndarray
     """A hash of each readable file's bytes and box. Names and dates play no part."""
+    levels: np.ndarray
+    """`decode.levels` of each."""
 
     @property
     def content(self) -> str:
@@ -39,9 +41,10 @@ class Decoded(NamedTuple):
 CACHE_BYTES = 20 << 30
 """Beyond this, the entries that were used longest ago are deleted."""
 
-_FORMAT = 3  # Raise when decoding or the report changes, to leave old entries behind.
+_FORMAT = 4  # Raise when decoding or the report changes, to leave old entries behind.
 _CHUNK = 128
 _DIGEST_BYTES = 16
+_FACTS = np.dtype([("digest", f"V{_DIGEST_BYTES}"), ("levels", "<f4", 3)])
 _ENTRY = "[0-9a-f]{20}-[0-9a-f]{20}"
 
 
@@ -66,40 +69,56 @@ def one_at_a_time(lock: Path) -> Iterator[None]:
         held.release()
 
 
-def decode_files(split: Split, frame: Frame | None, threads: int) -> Decoded:
-    """Read every file. With a `frame`, also return the readable ones' pixels."""
-    name, state = fingerprint(split, frame)
+def decode_files(split: Split, framing: Framing | None, threads: int) -> Decoded:
+    """Read every file. With a `framing`, also return the readable ones' pixels."""
+    name, state = fingerprint(split, framing)
     folder = cache_folder()
-    report, pixels = folder / f"{name}-{state}.json", folder / f"{name}-{state}.npy"
-    decoded = None
+    report, decoded = folder / f"{name}-{state}.json", None
     try:
         with one_at_a_time(folder / f"{name}.lock"):
             with suppress(OSError, ValueError, EOFError):
-                listed, hashes = json.loads(report.read_text())
-                digests = np.frombuffer(bytes.fromhex(hashes), f"V{_DIGEST_BYTES}")
-                problems = {int(i): why for i, why in listed.items()}
+                stored = _read_entry(report, len(split.labels), held=framing is not None)
                 # A failure may have been the disk's or the network's, and not the file's.
-                if all(_problem(split, i) for i in problems):
+                if all(_problem(split, i) for i in stored.problems):
                     report.touch()
-                    held = np.load(pixels, mmap_mode="c") if frame else None
-                    return Decoded(held, problems, digests)
-            decoded = _decode(split, frame, threads)
+                    return stored
+            decoded = _decode(split, framing, threads)
             for stale in folder.glob(f"{name}-*"):
                 stale.unlink()
-            if decoded.pixels is not None:
-                np.save(pixels, decoded.pixels)
-            # Last, since it marks the entry as whole.
-            report.write_text(json.dumps([decoded.problems, decoded.digests.tobytes().hex()]))
+            _write_entry(report, decoded)
             _trim(folder)
     except OSError:  # A read-only or full cache costs time, not the run.
         pass
-    return decoded or _decode(split, frame, threads)
+    return decoded or _decode(split, framing, threads)
 
 
-def fingerprint(split: Split, frame: Frame | None) -> tuple[str, str]:
+def describe_arrays(pixels: Pixels) -> Decoded:
+    """What `decode_files` says of files, for a contiguous stack of images."""
+    hashes = b"".join(hashlib.sha256(image.data).digest()[:_DIGEST_BYTES] for image in pixels)
+    return Decoded(pixels, {}, np.frombuffer(hashes, _FACTS["digest"]), array_levels(pixels))
+
+
+def _read_entry(report: Path, files: int, *, held: bool) -> Decoded:
+    problems = {int(i): why for i, why in json.loads(report.read_text()).items()}
+    facts = np.frombuffer(report.with_suffix(".facts").read_bytes(), _FACTS, files - len(problems))
+    pixels = np.load(report.with_suffix(".npy"), mmap_mode="c") if held else None
+    return Decoded(pixels, problems, facts["digest"], facts["levels"])
+
+
+def _write_entry(report: Path, decoded: Decoded) -> None:
+    facts = np.empty(len(decoded.digests), _FACTS)
+    facts["digest"], facts["levels"] = decoded.digests, decoded.levels
+    report.with_suffix(".facts").write_bytes(facts.tobytes())
+    if decoded.pixels is not None:
+        np.save(report.with_suffix(".npy"), decoded.pixels)
+    # Last, since it marks the entry as whole.
+    report.write_text(json.dumps(decoded.problems))
+
+
+def fingerprint(split: Split, framing: Framing | None) -> tuple[str, str]:
     """Which selection of files this is, and the state that they are in."""
     files = split.images
-    name = hashlib.sha256(ascii((_FORMAT, frame)).encode())
+    name = hashlib.sha256(ascii((_FORMAT, framing, split.reading)).encode())
     name.update(b"" if split.boxes is None else split.boxes.tobytes())
     state = hashlib.sha256()
     for file in files:
@@ -119,13 +138,13 @@ def _trim(folder: Path) -> None:
         pixels = report.with_suffix(".npy")
         total += pixels.stat().st_size if pixels.exists() else 0
         if n and total > CACHE_BYTES and pixels.exists():
-            report.unlink(missing_ok=True)
-            pixels.unlink(missing_ok=True)
+            for file in (report, pixels, report.with_suffix(".facts")):
+                file.unlink(missing_ok=True)
 
 
 def _problem(split: Split, index: int) -> str | None:
     try:
-        open_image(split.images[index], split.box(index), rough=True)
+        split.open(index, rough=True)
     except DataError as error:
         return str(error)
     return None
@@ -142,23 +161,22 @@ def _digest(file: str, box: list[int] | None) -> bytes:
     return digest.digest()[:_DIGEST_BYTES]
 
 
-def _decode(split: Split, frame: Frame | None, threads: int) -> Decoded:
+def _decode(split: Split, framing: Framing | None, threads: int) -> Decoded:
     count = len(split.labels)
-    shape = (frame, frame) if isinstance(frame, int) else frame
-    pixels = None if shape is None else np.empty((count, *shape, 3), np.uint8)
-    digests = np.zeros(count, f"V{_DIGEST_BYTES}")
+    pixels = None if framing is None else np.empty((count, *framing.shape, 3), np.uint8)
+    facts = np.zeros(count, _FACTS)
     problems: Problems = {}
 
     def read(start: int) -> None:
         for i in range(start, min(start + _CHUNK, count)):
             try:
-                image = open_image(split.images[i], split.box(i), rough=frame is None)
-                digests[i] = _digest(split.images[i], split.box(i))
+                image = split.open(i, rough=framing is None)
+                facts[i] = _digest(split.images[i], split.box(i)), levels(image)
             except DataError as error:
                 problems[i] = str(error)
                 continue
-            if pixels is not None and frame is not None:
-                pixels[i] = fit(image, frame)
+            if pixels is not None and framing is not None:
+                pixels[i] = framing(image)
             pulse.beat()
 
     starts = iter(range(0, count, _CHUNK))
@@ -167,4 +185,5 @@ def _decode(split: Split, frame: Frame | None, threads: int) -> Decoded:
             list(pool.map(read, window))
     if pixels is not None and problems:
         pixels = np.delete(pixels, list(problems), axis=0)
-    return Decoded(pixels, dict(sorted(problems.items())), np.delete(digests, list(problems)))
+    facts = np.delete(facts, list(problems))
+    return Decoded(pixels, dict(sorted(problems.items())), facts["digest"], facts["levels"])

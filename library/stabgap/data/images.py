@@ -1,25 +1,26 @@
 """Batches by index, from images held as uint8 or streamed from their files."""
 
 import hashlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from stabgap import pulse
 from stabgap.data.augment import DRAWS, Pipeline, resized_crop_boxes, upload
-from stabgap.data.cache import Frame
-from stabgap.data.decode import fit, open_image
+from stabgap.data.crops import RANDAUGMENT_DRAWS, as_image, cut, cut_quickly, randaugment
+from stabgap.data.damage import Damage
+from stabgap.data.framing import Framing
+from stabgap.data.kept import KeptFrames
+from stabgap.data.prefetch import Draws, Request, prefetched
+from stabgap.data.prescaled import Prescaled
 from stabgap.data.source import Indices, Pixels, Split
 
-Corrupt = Callable[[Pixels, int], Pixels]
-_PREFETCH = 2
 _DEVICE_SHARE = 0.1
-"""Most of a GPU's memory that images may take; several runs can share one GPU."""
+"""Most of a run's GPU memory that a split may take."""
+_INFERENCE_PIXELS = {"cuda": 1 << 23, "mps": 1 << 21}
 
 
 class Images:
@@ -32,19 +33,21 @@ class Images:
         return np.flatnonzero((self.labels >= classes.start) & (self.labels < classes.stop))
 
     def batches(
-        self, plan: Iterable[Indices], rng: np.random.Generator | None = None
+        self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0
     ) -> Iterator[Tensor]:
-        """The network's input for each group of indices; augmented if `rng` is given."""
-        rng = None if self.pipeline.config.augment == "none" else rng
-        requests = ((i, None if rng is None else rng.random((len(i), DRAWS))) for i in plan)
-        for batch in self._load(requests):
+        """The network's input for each group of indices from `start` on; augmented, given `rng`."""
+        config = self.pipeline.config
+        rng = rng if config.augment != "none" or config.randaugment else None
+        count = DRAWS + RANDAUGMENT_DRAWS * config.randaugment
+        requests = ((i, None if rng is None else rng.random((len(i), count))) for i in plan)
+        for batch in self._load(islice(requests, start, None), augmented=rng is not None):
             pulse.beat()
             yield batch
 
     def in_order(self, indices: Indices) -> Iterator[Tensor]:
         """Unaugmented batches, sized for inference."""
         height, width = self.pipeline.size
-        budget = 1 << (23 if self.device.type == "cuda" else 18)
+        budget = _INFERENCE_PIXELS.get(self.device.type, 1 << 18)
         size = int(np.clip(budget // (height * width), 16, 2048))
         return self.batches(indices[i : i + size] for i in range(0, len(indices), size))
 
@@ -63,97 +66,116 @@ class Images:
     def _content(self, indices: Indices) -> bytes:
         raise NotImplementedError
 
-    def _load(self, requests: Iterable[tuple[Indices, np.ndarray | None]]) -> Iterator[Tensor]:
+    def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[Tensor]:
         raise NotImplementedError
 
-    def _finish(self, pixels: Tensor, draws: np.ndarray | None) -> Tensor:
+
+class _FromHost(Images):
+    """Threads fetch each image's frame, and the device augments the batch if it can."""
+
+    _crops_originals = False
+
+    def _frame(self, index: int) -> Pixels:
+        raise NotImplementedError
+
+    def _cropped(self, index: int, draws: np.ndarray) -> Pixels:
+        pipeline = self.pipeline
+        image, box = as_image(self._frame(index)), pipeline.boxes(draws[None])[0]
+        return cut(image, box, pipeline.size, pipeline.config.interpolation)
+
+    def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[Tensor]:
+        pipeline = self.pipeline
+        one_by_one = augmented and (self._crops_originals or pipeline.config.randaugment)
+
+        def read(index: int, draws: Draws) -> Pixels:
+            if draws is None or not one_by_one:
+                return self._frame(index)
+            pixels = self._cropped(index, draws[:DRAWS])
+            return randaugment(pixels, draws[DRAWS:]) if pipeline.config.randaugment else pixels
+
+        shape = pipeline.size if one_by_one else pipeline.stored
+        for pixels, draws in prefetched(requests, read, shape, pipeline):
+            yield pipeline.normalised(pixels) if one_by_one else self._finish(pixels, draws)
+
+    def _finish(self, pixels: Tensor, draws: Draws) -> Tensor:
         pipeline = self.pipeline
         return pipeline.plain(pixels) if draws is None else pipeline.augmented(pixels, draws)
 
 
-class HeldImages(Images):
+class HeldImages(_FromHost):
+    """All in memory: the device's, if they leave it enough."""
+
     def __init__(self, pixels: Pixels, labels: Indices, pipeline: Pipeline) -> None:
         super().__init__(labels, pipeline)
         self._host = pixels
         self._resident: Tensor | None = None
-        if self.device.type != "cuda" or pixels.nbytes < _DEVICE_SHARE * _memory(self.device):
+        if pixels.nbytes < _DEVICE_SHARE * _memory(self.device):
             self._resident = torch.from_numpy(pixels).to(self.device)
 
     def _content(self, indices: Indices) -> bytes:
         return hashlib.sha256(np.ascontiguousarray(self._host[indices]).data).digest()
 
-    def _load(self, requests: Iterable[tuple[Indices, np.ndarray | None]]) -> Iterator[Tensor]:
+    def _frame(self, index: int) -> Pixels:
+        return np.asarray(self._host[index])
+
+    def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[Tensor]:
+        if self._resident is None or (augmented and self.pipeline.config.randaugment):
+            yield from super()._load(requests, augmented=augmented)
+            return
         for indices, draws in requests:
-            if self._resident is None:
-                pixels = upload(self._host[indices], self.device)
-            else:
-                pixels = self._resident.index_select(0, upload(indices, self.device))
-            yield self._finish(pixels, draws)
+            yield self._finish(self._resident.index_select(0, upload(indices, self.device)), draws)
 
 
-class StreamedImages(Images):
-    """Decodes a few batches ahead in threads; Pillow releases the GIL while it works."""
+class StreamedImages(_FromHost):
+    """Decoded when asked for, from the split's files or else from a pre-scaled `copy` of them."""
 
     def __init__(
         self,
         split: Split,
         labels: Indices,
         pipeline: Pipeline,
-        frame: Frame,
-        corrupt: Corrupt | None,
-        digests: np.ndarray,
         *,
+        digests: np.ndarray,
+        framing: Framing,
+        damage: Damage | None,
+        copy: Prescaled | None,
         crops_originals: bool,
     ) -> None:
         super().__init__(labels, pipeline)
-        self._split, self._frame, self._corrupt = split, frame, corrupt
-        self._digests, self._crops_originals = digests, crops_originals
+        self._open, self._cut = (copy.open, cut_quickly) if copy else (split.open, cut)
+        self._digests, self._framing, self._damage = digests, framing, damage
+        self._decoding = repr((framing, split.reading, bool(copy))).encode()
+        self._crops_originals = crops_originals
+        self._kept: KeptFrames | None = None
+        if pipeline.config.loading != "stream":
+            self._kept = KeptFrames(len(labels), (*framing.shape, 3))
 
     def _content(self, indices: Indices) -> bytes:
-        config, content = self.pipeline.config, self._digests[indices].tobytes()
-        if self._corrupt:
-            # An image's damage follows from its task and its position.
-            content += repr((config.corruptions, config.severity, config.split_seed)).encode()
-            content += self.labels[indices].tobytes() + indices.tobytes()
-        return repr(self._frame).encode() + content
+        damage = self._damage.content_of(indices) if self._damage else b""
+        return self._decoding + damage + self._digests[indices].tobytes()
 
-    def _load(self, requests: Iterable[tuple[Indices, np.ndarray | None]]) -> Iterator[Tensor]:
-        pool = ThreadPoolExecutor(torch.get_num_threads())
-        ahead: deque[tuple[list[Future[Pixels]], np.ndarray | None]] = deque()
-        try:
-            for indices, draws in requests:
-                own = draws if self._crops_originals else None
-                reads = [
-                    pool.submit(self._read, int(index), None if own is None else own[n])
-                    for n, index in enumerate(indices)
-                ]
-                ahead.append((reads, draws))
-                if len(ahead) > _PREFETCH:
-                    yield self._collect(*ahead.popleft())
-            while ahead:
-                yield self._collect(*ahead.popleft())
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def _frame(self, index: int) -> Pixels:
+        return self._kept.get(index, self._decoded) if self._kept else self._decoded(index)
 
-    def _collect(self, reads: list[Future[Pixels]], draws: np.ndarray | None) -> Tensor:
-        pixels = upload(np.stack([read.result() for read in reads]), self.device)
-        if self._crops_originals and draws is not None:
-            return self.pipeline.normalised(pixels)
-        return self._finish(pixels, draws)
+    def _decoded(self, index: int) -> Pixels:
+        return self._damaged(self._framing(self._open(index)), index)
 
-    def _read(self, index: int, draws: np.ndarray | None) -> Pixels:
-        image = open_image(self._split.images[index], self._split.box(index))
-        if draws is None:
-            pixels = fit(image, self._frame)
-        else:
-            pad = self.pipeline.config.pad
-            box = resized_crop_boxes(draws[None], image.height, image.width, pad)[0]
-            top, left, height, width, flip = box.tolist()
-            image = image.crop((left, top, left + width, top + height))
-            pixels = np.asarray(image.resize(self.pipeline.size, Image.Resampling.BILINEAR))
-            pixels = pixels[:, ::-1] if flip else pixels
-        return self._corrupt(pixels, index) if self._corrupt else pixels
+    def _cropped(self, index: int, draws: np.ndarray) -> Pixels:
+        if not self._crops_originals:
+            return super()._cropped(index, draws)
+        image, config = self._open(index), self.pipeline.config
+        box = resized_crop_boxes(draws[None], image.height, image.width, config.pad)[0]
+        return self._damaged(self._cut(image, box, self.pipeline.size, config.interpolation), index)
+
+    def _damaged(self, pixels: Pixels, index: int) -> Pixels:
+        return self._damage(pixels, index) if self._damage else pixels
 
 
-def _memory(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).total_memory)
+def _memory(device: torch.device) -> float:
+    """How much of a GPU's memory this process may use."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    if device.type != "cuda":
+        return np.inf
+    whole: int = torch.cuda.get_device_properties(device).total_memory
+    return whole * torch.cuda.get_per_process_memory_fraction(device.index)
