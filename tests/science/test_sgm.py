@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.func import functional_call
 
 from science.runs import Run, changed, history, weights
-from stabgap.methods.lora import LowRank
+from stabgap.nets.lora import LowRank
 
 
 def test_with_every_part_off_it_is_finetuning():

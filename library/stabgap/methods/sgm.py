@@ -17,9 +17,9 @@ from stabgap.errors import SpecError
 from stabgap.learning.method import FirstTask, Method
 from stabgap.learning.phase import Batch
 from stabgap.learning.task import Task
-from stabgap.methods.lora import LowRank, dense_weights
 from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.nets.extractors import Chain
+from stabgap.nets.lora import LowRank, dense_weights
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
 from stabgap.spec.sections import Count, RunSpec

@@ -16,6 +16,10 @@ class Extractor(nn.Module):
         super().__init__()
         self.final_relu = final_relu
 
+    def plain(self) -> "Extractor | None":
+        """An unchanging network that this one also runs. `forward` then takes its features."""
+        return None
+
     def pool(self, x: Tensor) -> Tensor:
         x = x.relu() if self.final_relu else x
         return (x.mean((2, 3)) if x.ndim == 4 else x).float()

@@ -31,6 +31,13 @@ class Head(nn.Module):
         for parameter in (*self.weights, *self.biases):
             self._initialise(parameter.data)
 
+    @torch.no_grad()
+    def assign(self, rows: Tensor) -> None:
+        """Set every class's row."""
+        parts = rows.split([len(own) for own in self.weights])
+        for own, part in zip(self.weights, parts, strict=True):
+            own.copy_(part)
+
     def newest(self) -> list[nn.Parameter]:
         return [self.weights[-1], *list(self.biases)[-1:]]
 

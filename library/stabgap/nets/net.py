@@ -51,16 +51,20 @@ class Net(nn.Module):
             raise SpecError("data.size", f"{config.backbone} needs {least} pixels or more; set it.")
         self.channels, self.size = self.backbone.channels or channels, size
         self.device, self.bf16, self.speedups = device, bf16, speedups
+        self.frozen = False
+        """Set by a method's `grow`: the extractor does not change in this task."""
+        self._fixed: set[str] = set()
         self.extractor: Extractor
         self.extractor, dim = self._new_chain()
         self.head: Head = HEADS[config.head](config, dim)
         self.to(device)
 
-    def embed(self, x: Tensor) -> Features:
+    def embed(self, x: Tensor, plain: Tensor | None = None) -> Features:
+        """`plain` spares a pass, where the caller has the features of `extractor.plain()`."""
         if x.shape[1] != self.channels:
             x = x.expand(-1, self.channels, -1, -1).contiguous(memory_format=torch.channels_last)
         with torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext():
-            features: Features = self.extractor(x)
+            features: Features = self.extractor(x) if plain is None else self.extractor(x, plain)
         return features
 
     def forward(self, x: Tensor) -> Output:
@@ -71,6 +75,21 @@ class Net(nn.Module):
         """Embed in eval mode, changing nothing."""
         with evaluating(self), torch.no_grad():
             return torch.cat([self.embed(x)[0] for x in batches])
+
+    def fix(self, weights: Iterable[Tensor]) -> None:
+        """Note that no task changes these parameters or buffers, though others do change."""
+        given = set(weights)
+        self._fixed |= {
+            name for name, own in self.state_dict(keep_vars=True).items() if own in given
+        }
+
+    def frozen_weights(self) -> list[Tensor]:
+        """What no later task changes, so that a run need store it only once."""
+        whole = self.extractor if self.frozen else self.extractor.plain()
+        names = self._fixed | {
+            f"extractor.{name}" for name in (whole.state_dict() if whole else ())
+        }
+        return [weight for name, weight in self.state_dict().items() if name in names]
 
     def reset(self) -> None:
         """Start again, from random or pretrained weights."""

@@ -11,22 +11,29 @@ from stabgap.nets.live_taps import LiveConv
 
 
 class LowRank(nn.Module):
-    """The factors of one weight. A kernel counts as a matrix with a row for each output channel."""
+    """The factors of one weight, or of some `rows` of it. A kernel has a row for each channel.
 
-    def __init__(self, weight: Tensor, rank: int) -> None:
+    Keep it in the method, train `up` and `down`, and call `start` in `begin_task`,
+    `before_forward` in `before_step`, `after_backward`, and `after_update` in `after_step`.
+    """
+
+    def __init__(self, weight: Tensor, rank: int, rows: slice = slice(None)) -> None:
         super().__init__()
         self._adapted = (weight,)  # in a tuple, so that it stays the network's parameter alone
-        inputs = weight[0].numel()
-        self.base = nn.Buffer(torch.zeros(weight.shape))
+        self.rows, inputs = rows, weight[0].numel()
+        self.base = nn.Buffer(torch.zeros(weight[rows].shape))
         self.down = nn.Parameter(torch.empty(rank, inputs).uniform_(-1, 1) * inputs**-0.5)
-        self.up = nn.Parameter(torch.zeros(len(weight), rank))
+        self.up = nn.Parameter(torch.zeros(len(self.base), rank))
 
     @property
     def weight(self) -> Tensor:
         return self._adapted[0]
 
+    @torch.no_grad()
     def start(self) -> None:
-        self.base.copy_(self.weight.detach())
+        """Go on from the weight as it is now, with no change yet."""
+        self.base.copy_(self.weight[self.rows])
+        self.up.zero_()
 
     def change(self) -> Tensor:
         return (self.up @ self.down / len(self.down)).view_as(self.base)
@@ -37,12 +44,12 @@ class LowRank(nn.Module):
 
     def after_backward(self) -> None:
         if (slope := self.weight.grad) is not None:
-            torch.autograd.backward(self.change(), slope)
+            torch.autograd.backward(self.change(), slope[self.rows])
         self.weight.grad = None
 
     @torch.no_grad()
     def after_update(self) -> None:
-        self.weight.copy_(self.base + self.change())
+        self.weight[self.rows].copy_(self.base + self.change())
 
 
 def dense_weights(module: nn.Module) -> list[Tensor]:
