@@ -1,6 +1,7 @@
 """The GPU path: what the CPU can show of it. The rest is in tests/gpu."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,9 +9,13 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import stabgap
-from science.runs import Run, artifacts, attempt, events, rows, tiny
-from stabgap import Draw
-from stabgap.training.compiled import usual_size
+from science.runs import Run, artifacts, attempt, events, messages, rows, tiny
+from stabgap import Draw, grant
+from stabgap.nets.pooling import pool_by_products
+from stabgap.spec.sections import DataConfig
+from stabgap.training import devices
+from stabgap.training.compiled import may_record_graphs, usual_size
+from stabgap.training.waiting import bottleneck_notes
 
 BF16, COMPILED = {"training.precision": "bf16"}, {"training.compile": True}
 
@@ -66,6 +71,56 @@ def test_the_spec_sets_strict_determinism_for_the_run_alone(own_registry, monkey
     between = {flags() for _ in stabgap.train(tiny("looks", {"training.deterministic": strict}))}
     assert inside == {(strict, not strict)}
     assert between == {before}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "apple", "expected", "usable", "threads"),
+    [
+        (0, False, "cpu", ["cpu"], 4),
+        (0, True, "mps", ["cpu", "mps"], 16),
+        (2, False, "cuda", ["cpu", "cuda", "cuda:0", "cuda:1"], 12),
+    ],
+)
+def test_the_default_device_and_its_threads(monkeypatch, gpus, apple, expected, usable, threads):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: apple)
+    monkeypatch.setattr(grant, "cpus", lambda: 24)
+    assert (devices.default_device(), devices.usable_devices()) == (expected, usable)
+    assert devices.default_threads(expected, 4) == threads
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 3), (7, 7), (10, 14)], ids=str)
+def test_pooling_by_products_is_torchs_adaptive_pooling(shape):
+    maps, direction = torch.randn(2, 3, *shape, requires_grad=True), torch.randn(2, 3, 7, 7)
+    ours, theirs = pool_by_products(maps, 7), nn.AdaptiveAvgPool2d(7)(maps)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y, maps, direction) for y in (ours, theirs)))
+
+
+def test_cuda_graphs_are_recorded_by_one_thread_only():
+    assert may_record_graphs()
+    with ThreadPoolExecutor(1) as other:
+        assert not other.submit(may_record_graphs).result()
+    assert may_record_graphs()
+
+
+@pytest.mark.parametrize(
+    ("waited", "data", "advice"),
+    [
+        (20, {}, None),
+        (60, {}, "or set data.loading: prescaled, or copy the images to a local disk."),
+        (60, {"loading": "stream"}, "or set data.loading: auto"),
+        (60, {"loading": "prescaled", "randaugment": True}, "disk, or do without data.randaugment"),
+    ],
+)
+def test_the_log_says_what_to_do_when_images_are_the_bottleneck(waited, data, advice):
+    stage = {"task": 2, "train_seconds": 70, "eval_seconds": 30, "data_seconds": waited}
+    said = messages(bottleneck_notes(stage, DataConfig(name="x", **data), photographs=True))
+    assert len(said) == bool(advice)
+    for message in said:
+        assert message.startswith("Task 2 spent 60% of its time (60 s) waiting for images.")
+        assert advice in message
 
 
 def test_only_an_epochs_usual_batch_size_is_compiled():

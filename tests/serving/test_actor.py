@@ -6,7 +6,7 @@ import torch
 from stabgap import pulse
 from stabgap.resolve.runs import resolve_one
 from stabgap.training.job import Job
-from stabgap_workers import failures
+from stabgap_workers import failures, work
 from stabgap_workers.actor import Slot
 from stabgap_workers.outbox import Outbox
 from stabgap_workers.text import storable
@@ -48,12 +48,34 @@ def last_event(slot, spec):
 
 def test_a_stated_gpu_must_be_there_but_auto_and_a_fake_one_need_not(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     stated = tiny("resources.gpus=1", "scenario.stop_after_task=1")
     kind, data = last_event(Slot(gpus=1), stated)
     assert (kind, data["retry"]) == ("failed", False)
     assert torch.__version__ in data["reason"]
     assert last_event(Slot(gpus=1, fake_gpus=True), stated)[0] == "finished"
     assert last_event(Slot(gpus=1), tiny("scenario.stop_after_task=1"))[0] == "finished"
+
+
+def test_a_slots_jobs_all_run_in_one_thread(monkeypatch):
+    threads = []
+    monkeypatch.setattr(work, "execute", lambda _: threads.append(threading.current_thread()) or [])
+    slot, job = Slot(gpus=0), Job(resolve_one(tiny()).model_dump(mode="json"))
+    for fence in "ab":
+        until(lambda fence=fence: slot.pull(fence, 0, job).events)
+    assert threads[0] is threads[1]
+
+
+@pytest.mark.parametrize("gpu", ["cuda", "mps"])
+@pytest.mark.parametrize("share", [0, 0.25, 1])
+def test_a_job_gets_the_granted_gpu_and_that_share_of_its_memory(monkeypatch, gpu, share):
+    devices, limits = [], []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu == "cuda")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: gpu == "mps")
+    monkeypatch.setattr(getattr(torch, gpu), "set_per_process_memory_fraction", limits.append)
+    monkeypatch.setattr(work, "execute", lambda job: devices.append(job.device) or [])
+    assert last_event(Slot(gpus=share), tiny(f"resources.gpus={share}"))[0] == "finished"
+    assert (devices, limits) == ([gpu if share else "cpu"], [0.25] if share == 0.25 else [])
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,16 @@ def test_auto_follows_the_machines_and_a_retry_keeps_its_threads():
     assert shape_of(Request(4, True, None, 2), [node(64)]) == (2, 0)
 
 
+def test_a_run_on_a_gpu_gets_its_share_of_the_cpus():
+    auto = Request(4, True, None, None)
+    assert shape_of(auto, [node(48, 4), node(8, name="b")]) == (12, 1)
+    assert shape_of(auto, [node(128, 1)]) == (16, 1)
+    assert shape_of(auto, [node(64, 1), node(48, 8, name="b")]) == (6, 1)
+    assert shape_of(Request(1, True, 0.25, None), [node(48, 4)]) == (3, 0.25)
+    assert shape_of(Request(4, True, None, 4), [node(48, 4)]) == (4, 1)
+    assert shape_of(Request(2, False, 1, None), [node(48, 4)]) == (2, 1)
+
+
 @given(
     st.lists(st.tuples(st.integers(1, 5), st.sampled_from([0, 0.25, 0.5, 1])), max_size=20),
     st.lists(st.tuples(st.integers(0, 6), st.integers(0, 2)), max_size=3),

@@ -5,6 +5,7 @@ import threading
 import time
 from dataclasses import dataclass
 from functools import partial
+from queue import SimpleQueue
 
 from stabgap import pulse
 from stabgap.training.job import Job
@@ -38,6 +39,8 @@ class Slot:
         self._busy = False
         self._outbox = Outbox()
         self._polled = time.monotonic()
+        self._jobs: SimpleQueue[tuple[Job, Outbox]] = SimpleQueue()
+        threading.Thread(target=self._run_jobs, daemon=True).start()
         threading.Thread(target=self._exit_if_abandoned, daemon=True).start()
 
     def ready(self) -> str:
@@ -53,17 +56,20 @@ class Slot:
             if job and not stored and not self._busy and fence not in self._past_fences:
                 self._past_fences.add(fence)
                 self._fence, self._busy, self._outbox = fence, True, Outbox()
-                threading.Thread(target=self._run, args=(job, self._outbox), daemon=True).start()
+                self._jobs.put((job, self._outbox))
             if fence != self._fence:
                 return None
             outbox = self._outbox
         return Reply(outbox.after(stored, wait=0.5), pulse.count(), time.monotonic())
 
-    def _run(self, job: Job, outbox: Outbox) -> None:
-        last = self._work(job, outbox)
-        with self._lock:
-            self._busy = False
-        outbox.put(last.kind, last.data)
+    def _run_jobs(self) -> None:
+        """All in one thread, since torch ties its CUDA graphs to the first that records one."""
+        while True:
+            job, outbox = self._jobs.get()
+            last = self._work(job, outbox)
+            with self._lock:
+                self._busy = False
+            outbox.put(last.kind, last.data)
 
     def _exit_if_abandoned(self) -> None:
         while time.monotonic() - self._polled < _ABANDONED_SECONDS:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from stabgap.events import Event, log, typed
-from stabgap.training.devices import require_gpu
+from stabgap.training.devices import default_device, limit_memory, require_gpu
 from stabgap.training.job import Job
 from stabgap.training.run import execute
 from stabgap_workers import failures
@@ -21,7 +21,8 @@ def work(job: Job, outbox: Outbox, gpus: float, *, fake_gpus: bool) -> Event:
         if gpus and job.spec["resources"]["gpus"] != "auto" and not fake_gpus:
             require_gpu(gpus)
         # An actor granted no GPU still sees them all, so the grant decides.
-        device = "cuda" if gpus and torch.cuda.is_available() else "cpu"
+        device = default_device() if gpus else "cpu"
+        limit_memory(device, gpus)
         root = os.environ.get("STABGAP_DATA_ROOT") or job.data_root
         for event in execute(replace(job, device=device, data_root=root)):
             if event.kind == "log":

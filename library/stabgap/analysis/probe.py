@@ -1,11 +1,13 @@
 """The probe M′: a new classifier over all classes, future ones too, on a frozen extractor."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stabgap import pulse, seeds
+from stabgap import float64, pulse, seeds
 from stabgap.data.augment import upload
 from stabgap.data.prepare import RunData
 from stabgap.learning.phase import shuffled
@@ -17,6 +19,8 @@ from stabgap.spec.sections import ModelConfig, RunSpec, Training
 
 _COSINE_SCALE = 24.0
 _ITERATIONS = 500
+_PIECE = 1 << 26
+"""The most features, or logits, that a GPU holds at once: 256 MiB."""
 
 
 def probe(spec: RunSpec, data: RunData, net: Net, task: int) -> list[ProbeRow]:
@@ -27,7 +31,7 @@ def probe(spec: RunSpec, data: RunData, net: Net, task: int) -> list[ProbeRow]:
         with torch.no_grad():
             scores = _trained_head(spec, data, net, len(classes))(features)
     else:
-        fitted = net.features(data.train.in_order(train))
+        fitted = torch.cat([net.features([x]).cpu() for x in data.train.in_order(train)])
         if spec.model.head != "linear":  # a cosine head sees directions only
             fitted, features = F.normalize(fitted, dim=1), F.normalize(features, dim=1)
         labels = upload(data.train.labels[train], net.device)
@@ -40,17 +44,28 @@ def probe(spec: RunSpec, data: RunData, net: Net, task: int) -> list[ProbeRow]:
 
 
 def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Tensor) -> Tensor:
-    """Logistic regression on standardised features with an L2 penalty of ½‖W‖², by L-BFGS."""
-    mean, std = features.mean(0), features.std(0, correction=0)
+    """Logistic regression on standardised features with an L2 penalty of ½‖W‖², by L-BFGS.
+
+    It runs on the device of `queries`. Many `features` stay where they are, and visit in pieces.
+    """
+    device, (count, width) = queries.device, features.shape
+    rows = count if device.type == "cpu" else max(1, _PIECE // max(width, classes))
+    features = features.to(device) if rows >= count else features
+    mean, std = features.mean(0).to(device), features.std(0, correction=0).to(device)
     std = torch.where(std > 1e-8, std, 1)
-    features = (features - mean) / std
+
+    def standardised() -> Iterator[Tensor]:
+        return ((piece.to(device) - mean) / std for piece in features.split(rows))
+
     # Deep features are strongly correlated. Solving in whitened coordinates has the same optimum
     # and takes a fraction of the iterations.
-    variances, axes = torch.linalg.eigh((features.T @ features / len(features)).double())
-    basis = (axes / (variances.clamp(min=0) + 50 / len(features)).sqrt()).float()
-    features, penalty = features @ basis, basis.square().sum(0) / (2 * len(features))
-    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
-    bias = features.new_zeros(classes, requires_grad=True)
+    products = sum((piece.T @ piece for piece in standardised()), queries.new_zeros(width, width))
+    variances, axes = torch.linalg.eigh(float64.of(products / count))
+    basis = (axes / (variances.clamp(min=0) + 50 / count).sqrt()).float().to(device)
+    whitened = [(piece @ basis).to(features.device) for piece in standardised()]
+    penalty = basis.square().sum(0) / (2 * count)
+    weight = queries.new_zeros(classes, width, requires_grad=True)
+    bias = queries.new_zeros(classes, requires_grad=True)
     solver = torch.optim.LBFGS(
         [weight, bias],
         max_iter=_ITERATIONS,
@@ -63,10 +78,15 @@ def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Ten
     def objective() -> Tensor:
         pulse.beat()
         solver.zero_grad()
-        fit = F.cross_entropy(F.linear(features, weight, bias), labels)
-        loss: Tensor = fit + (weight.square() * penalty).sum()
+        loss = (weight.square() * penalty).sum()
         loss.backward()
-        return loss.detach()
+        for piece, own in zip(whitened, labels.split(rows), strict=True):
+            fit = F.cross_entropy(F.linear(piece.to(device), weight, bias), own) * (
+                len(own) / count
+            )
+            fit.backward()
+            loss = loss.detach() + fit.detach()
+        return loss
 
     solver.step(objective)
     return F.linear((queries - mean) / std @ basis, weight, bias).detach()

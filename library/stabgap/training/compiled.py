@@ -1,5 +1,6 @@
 """`training.compile`: the backbone's pass within a step as compiled code, or CUDA graphs."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -23,10 +24,18 @@ def usual_size(draws: Sequence[Draw]) -> int:
 def compiled_forward(net: Net, x: Tensor) -> Output:
     """The head stays eager, since it changes shape with every task."""
     with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
-        features, maps = _embed(x.is_cuda)(net, x)
+        features, maps = _embed(x.is_cuda and may_record_graphs())(net, x)
     return Output(net.head(features), features, maps)
 
 
+def may_record_graphs() -> bool:
+    """Older torch's CUDA graphs fail in any thread but their first: PyTorch issue 123177."""
+    return threading.current_thread() is _first_thread()
+
+
+_first_thread = cache(threading.current_thread)
+
+
 @cache
-def _embed(cuda: bool) -> Callable[[Net, Tensor], Features]:
-    return torch.compile(Net.embed, dynamic=False, mode="reduce-overhead" if cuda else None)
+def _embed(graphs: bool) -> Callable[[Net, Tensor], Features]:
+    return torch.compile(Net.embed, dynamic=False, mode="reduce-overhead" if graphs else None)

@@ -4,13 +4,47 @@ import os
 
 import torch
 
+from stabgap import grant
 from stabgap.errors import NoGpuError
 from stabgap.rows import Precision
+from stabgap.training.threads import beside_a_gpu
+
+
+def default_device() -> str:
+    """The type of this machine's GPU, or else "cpu"."""
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def usable_devices() -> list[str]:
+    numbered = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    return list(dict.fromkeys(["cpu", default_device(), *numbered]))
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def default_threads(device: str, usual: int) -> int:
+    """`resources.cpus: auto` in this process. `usual` is the most that the backbone can use."""
+    usual = min(usual, cpus := grant.cpus())
+    if torch.device(device).type == "cpu":
+        return usual
+    return beside_a_gpu(usual, cpus / max(1, torch.cuda.device_count()))
+
+
+def limit_memory(device: str, share: float) -> None:
+    """Keep this process to its share of the GPU, so that it cannot starve those beside it."""
+    if share < 1 and device == "cuda":
+        torch.cuda.set_per_process_memory_fraction(float(share))
+    elif share < 1 and device == "mps":
+        torch.mps.set_per_process_memory_fraction(float(share))
 
 
 def require_gpu(share: float) -> None:
     """For a run that was given `share` of a GPU, and must not fall back to the CPU unnoticed."""
-    if torch.cuda.is_available():
+    if default_device() != "cpu":
         return
     built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     facts = f"torch {torch.__version__}, built with {built}, sees none"

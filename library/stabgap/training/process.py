@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+_GPUS = ("cuda", "mps")
+
 
 @contextmanager
 def run_settings(threads: int | None, strict: bool, *, tf32: bool = False) -> Iterator[None]:
@@ -76,14 +78,16 @@ def _set_each(operations: list[Any], precision: str) -> None:
 
 
 def random_state(device: torch.device) -> list[torch.Tensor]:
-    cuda = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return [torch.get_rng_state(), *cuda]
+    state = [torch.get_rng_state()]
+    if device.type in _GPUS:
+        state.append(torch.get_device_module(device).get_rng_state(device))
+    return state
 
 
 def set_random_state(state: list[torch.Tensor], device: torch.device) -> None:
     torch.set_rng_state(state[0])
-    if device.type == "cuda":
-        torch.cuda.set_rng_state(state[1], device)
+    if device.type in _GPUS:
+        torch.get_device_module(device).set_rng_state(state[1], device)
 
 
 @cache

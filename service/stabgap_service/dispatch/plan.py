@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from stabgap.training.threads import beside_a_gpu
 from stabgap_service.reasons import Code, Reason
 from stabgap_service.store.queue import Request, Waiting
 
@@ -59,7 +60,11 @@ def shape_of(request: Request, nodes: Sequence[dict[str, Any]]) -> Shape:
     shares = [
         n["cpus"] * gpus / n["gpus"] if gpus else n["cpus"] for n in nodes if n["gpus"] >= gpus
     ]
-    return Shape(max(1, min(request.threads or request.cpus, int(max(shares, default=1)))), gpus)
+    cpus = max(1, min(request.threads or request.cpus, int(max(shares, default=1))))
+    if gpus and not request.threads:
+        # The poorest node's share, so that no node's GPUs stand idle for want of CPUs.
+        cpus = beside_a_gpu(cpus, min(shares, default=1))
+    return Shape(cpus, gpus)
 
 
 def plan(
