@@ -13,7 +13,12 @@ from typing import Any, ClassVar, TypeVar
 
 from stabgap.errors import SpecError, StabgapError, suggest
 
-NAME_FIELDS = {"method": "method.name", "dataset": "data.name", "backbone": "model.backbone"}
+NAME_FIELDS = {
+    "method": "method.name",
+    "dataset": "data.name",
+    "backbone": "model.backbone",
+    "scenario": "scenario.name",
+}
 LIST_FIELDS = {"classifier": "evaluation.classifiers", "metric": "evaluation.metrics"}
 _FIELDS = NAME_FIELDS | LIST_FIELDS
 
@@ -27,6 +32,7 @@ _RESERVED = {
     "timm/ vgg11",
     "classifier": "head nmc nmc_oracle",
     "metric": "",
+    "scenario": "class",
 }
 
 log = logging.getLogger(__name__)
@@ -72,7 +78,7 @@ C = TypeVar("C", bound=type[Component])
 
 
 def register(name: str) -> Callable[[C], C]:
-    """Class decorator that lets specs name a method, data set, backbone, classifier or metric."""
+    """Class decorator that lets specs name a component, such as a method or a scenario."""
 
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*/?", name):
         raise StabgapError(
@@ -176,7 +182,8 @@ def _check_shape(component: Any) -> None:
     bases = [base for base in getattr(component, "__mro__", ()) if "kind" in vars(base)]
     if not bases or not issubclass(component, Component):
         raise StabgapError(
-            f"{component!r} must subclass stabgap.Method, Dataset, Backbone, Classifier or Metric."
+            f"{component!r} must subclass stabgap.Method, Dataset, Backbone, Classifier, Metric "
+            "or Scenario."
         )
     if not issubclass(config, bases[-1].Config):
         raise StabgapError(

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from inputs import miniatures
 from inputs.tools import QUICK, failure, loaded, names, pixels, refusal, resolved, trained
 from stabgap import SpecError
-from stabgap.spec.split import class_order, task_sizes
+from stabgap.resolve.scenarios import outline
+from stabgap.spec.split import class_order
 
 LETTERS = list("abcdefghij")
 
@@ -34,13 +35,13 @@ def scenario(seed=0, **stated):
     ],
 )
 def test_classes_are_split_as_stated(classes, stated, sizes):
-    assert task_sizes(scenario(**stated), classes) == sizes
+    assert outline(scenario(**stated), classes) == sizes
 
 
 @given(st.integers(2, 300), st.integers(1, 299))
 def test_an_uneven_split_gives_the_earlier_tasks_the_extra_class(classes, tasks):
     tasks = min(tasks, classes - 1)
-    sizes = task_sizes(scenario(tasks=tasks), classes)
+    sizes = outline(scenario(tasks=tasks), classes)
     assert (len(sizes), sum(sizes)) == (tasks, classes)
     assert sizes == sorted(sizes, reverse=True)
     assert sizes[0] - sizes[-1] <= 1

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 import stabgap
+from science import minute
 from stabgap import registry
 from stabgap.data.prepare import prepare
 from stabgap.resolve.runs import resolve_one
@@ -39,7 +40,7 @@ SHORT_PHASES = {
     "pder": _BALANCE,
     "mas": {"method.images": 16},
     "bic": {"method.bias_epochs": 2, "method.bias_passes": 2},
-}
+} | minute.SETTINGS
 
 
 def tiny(method="finetune", settings=None):

@@ -16,8 +16,9 @@ def tsne(spec: RunSpec, data: RunData, nets: dict[int, Net]) -> list[TsneRow]:
     from threadpoolctl import threadpool_limits
 
     options, rng = spec.analysis_options, seeds.generator(spec.seed, "tsne")
-    classes = rng.permutation(data.classes_of(max(nets)))[: options.tsne_classes]
-    own = (np.flatnonzero(data.test.labels == label) for label in sorted(classes))
+    tested = data.test_of(max(nets))
+    classes = rng.permutation(np.unique(data.test.labels[tested]))[: options.tsne_classes]
+    own = (tested[data.test.labels[tested] == label] for label in sorted(classes))
     images = np.concatenate([rng.permutation(indices)[: options.tsne_images] for indices in own])
     features = [net.features(data.test.in_order(images)) for net in nets.values()]
     # A grown extractor is shown by its newest branch, which has the first one's width.

@@ -55,20 +55,28 @@ class Memory:
         new: range,
         rng: np.random.Generator,
         embed: Callable[[Indices], Tensor],
+        *,
+        fresh: Indices | None = None,
+        origins: Indices | None = None,
     ) -> Indices:
-        """The memory after a task with the classes `new`. A class below its quota is kept whole."""
+        """The memory after a task that brought the classes `new` and the images `fresh`.
+
+        A class below its quota is kept whole. One that several tasks had shares its quota evenly
+        among them, by each image's task in `origins`.
+        """
         quota = self.quota(new.stop)
         if quota == 0:
             return self.indices
-        held = labels[self.indices]
-        kept = [self.indices[held == label][:quota] for label in range(new.start)]
-        for label in new:
-            own = np.flatnonzero(labels == label)
-            if quota is not None and self.config.selection == "herding":
+        fresh = np.flatnonzero(np.isin(labels, new)) if fresh is None else fresh
+        held, offered, kept = labels[self.indices], labels[fresh], []
+        for label in range(new.stop):
+            own = fresh[offered == label]
+            if len(own) and quota is not None and self.config.selection == "herding":
                 own = own[herd(embed(own), quota)]
-            elif self.config.selection == "random":
+            elif len(own) and self.config.selection == "random":
                 own = rng.permutation(own)
-            kept.append(own[:quota])
+            own = np.concatenate([self.indices[held == label], own[:quota]])
+            kept.append((own if origins is None else _by_turns(own, origins[own], label))[:quota])
         return np.concatenate(kept)
 
     def offer(self, images: Indices, rng: np.random.Generator) -> Offer:
@@ -109,6 +117,18 @@ class Memory:
                 held[slots[position]] = image
                 held = held[:total]
         return slots
+
+
+def _by_turns(images: Indices, tasks: Indices, label: int) -> Indices:
+    """One image of each task, then a second of each, and so on.
+
+    Classes start at different tasks, so that a small quota leaves no task out altogether.
+    """
+    present, turn = np.unique(tasks, return_inverse=True)
+    order = np.argsort(turn, kind="stable")
+    rank = np.empty_like(order)
+    rank[order] = np.arange(len(order)) - np.searchsorted(turn[order], turn[order])
+    return images[np.lexsort(((turn + label) % max(len(present), 1), rank))]
 
 
 def herd(features: Tensor, count: int) -> Indices:

@@ -1,8 +1,8 @@
 """The hooks through which a method shapes the one training loop."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -12,7 +12,9 @@ from stabgap.learning.phase import Batch, Phase
 from stabgap.learning.task import Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import Component
-from stabgap.spec.sections import MethodConfig, RunSpec
+from stabgap.spec.sections import MethodConfig, RunSpec, Training
+
+Setting = Literal["task_labels", "shared_classes", "online"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Method(nn.Module, Component):
     least_stages: ClassVar[int] = 1
     first_task: ClassVar[FirstTask]
     """Lets runs share their first task. Never inherited: a subclass may have changed that task."""
+    supports: ClassVar[Collection[Setting]]
+    """Where it works besides offline tasks of new classes. Never inherited either."""
 
     class Config(MethodConfig):
         pass
@@ -85,7 +89,8 @@ class Method(nn.Module, Component):
 
     def grow(self, task: Task) -> None:
         """Change structure only. Replayed, without data, to rebuild a stored network."""
-        self.net.head.grow(len(task.new), self.net.device)
+        if task.new:
+            self.net.head.grow(len(task.new), self.net.device)
 
     def begin_task(self, task: Task) -> None:
         """One-off changes to values before training, such as imprinting or a reset."""
@@ -127,3 +132,11 @@ class Method(nn.Module, Component):
         self.grow(self.task)
         self.to(self.net.device)
         return self.task
+
+    def _images_drawn(self, training: Training, fresh: int, held: int) -> int:
+        """About how many a pass draws, from so many new images and exemplars; for time estimates."""
+        return fresh + held
+
+
+def supports(method: type[Method], settings: Iterable[Setting]) -> bool:
+    return all(setting in vars(method).get("supports", ()) for setting in settings)

@@ -18,6 +18,8 @@ def lr_factor(training: Training, epoch: int) -> float:
             return 1 - 0.99 * epoch / epochs
         case "cosine":
             return _half_cosine(epoch / epochs)
+        case "quarter_cosine":
+            return math.cos(0.495 * math.pi * epoch / max(1, epochs - 1))
         case "polynomial":
             return math.pow(1 - epoch / epochs, training.power)
         case "step":

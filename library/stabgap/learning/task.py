@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stabgap import seeds
+from stabgap import registry, seeds
 from stabgap.data.augment import upload
 from stabgap.data.images import Images
 from stabgap.data.source import Indices
@@ -21,11 +21,18 @@ from stabgap.spec.sections import RunSpec
 
 
 class Task:
-    """`number` counts from 1. Classes are numbered in the order in which the run meets them."""
+    """`number` counts from 1. Classes are numbered in the order in which the run meets them.
+
+    `new` has those that no earlier task had, so it may be empty where tasks share classes.
+    """
 
     # Absent while a stored network is rebuilt: `Method.grow` may use structure alone.
     images: Images
     memory: Memory
+    data: Indices
+    """This task's training images."""
+    origins: Indices
+    """For each training image, the first task that has it."""
 
     def __init__(self, spec: RunSpec, sizes: Sequence[int], number: int, net: Net) -> None:
         self.spec, self.number, self._net = spec, number, net
@@ -33,20 +40,16 @@ class Task:
             range(sum(sizes[:t]), sum(sizes[: t + 1])) for t in range(number)
         )
         self.old, self.seen = range(self.new.start), range(self.new.stop)
-        self.first = number == 1
+        self.first, self.tasks = number == 1, len(sizes)
+        self.gives_task = registry.find("scenario", spec.scenario.name).component.gives_task
         self.selected: Indices | None = None
         """The memory that this task will leave, once it is chosen."""
 
-    @cached_property
-    def data(self) -> Indices:
-        """This task's training images."""
-        return self.images.of_classes(self.new)
-
     @property
     def replay(self) -> Indices:
-        """The exemplars of old classes."""
+        """The exemplars of earlier tasks."""
         held = self.memory.indices
-        return held[self.images.labels[held] < self.new.start]
+        return held[self.origins[held] < self.number]
 
     @property
     def with_replay(self) -> Indices:
@@ -55,8 +58,11 @@ class Task:
     def select_exemplars(self) -> Indices:
         """Choose the memory that this task will leave, once. Herding uses the weights of now."""
         if self.selected is None:
-            rng = self.rng("memory")
-            self.selected = self.memory.select(self.images.labels, self.new, rng, self.features)
+            labels, rng = self.images.labels, self.rng("memory")
+            fresh = self.data[self.origins[self.data] == self.number]
+            self.selected = self.memory.select(
+                labels, self.new, rng, self.features, fresh=fresh, origins=self.origins
+            )
         return self.selected
 
     @property
@@ -103,18 +109,30 @@ class Task:
             yield Batch(x, upload(self.images.labels[draw.indices], x.device), draw.note, own)
 
     def cross_entropy(self, logits: Tensor, y: Tensor) -> Tensor:
-        """Over the logits that `training.softmax` names."""
+        """Over the logits that the scenario and `training.softmax` name."""
         if self.spec.training.softmax == "new" and not self.first:
             return cross_entropy_new(logits, y, self.new)
-        return F.cross_entropy(logits, y)
+        return F.cross_entropy(self.own_logits(logits, y), y)
+
+    def own_logits(self, logits: Tensor, y: Tensor) -> Tensor:
+        """Where the task is given, other tasks' classes score −∞. Elsewhere nothing changes."""
+        if not self.gives_task:
+            return logits
+        return logits.masked_fill(self._homes != self._homes[y, None], -torch.inf)
+
+    @cached_property
+    def _homes(self) -> Tensor:
+        sizes = [len(classes) for classes in (*self.earlier, self.new)]
+        return upload(np.repeat(np.arange(self.number), sizes), self._net.device)
 
     def features(self, indices: Indices) -> Tensor:
         """In eval mode, without augmentation or gradient."""
         return self._net.features(self.images.in_order(indices))
 
     def class_features(self) -> list[Tensor]:
-        """The features of each new class's training images."""
-        return [self.features(self.images.of_classes(range(c, c + 1))) for c in self.new]
+        """The features of each new class's images in this task."""
+        labels = self.images.labels[self.data]
+        return [self.features(self.data[labels == c]) for c in self.new]
 
     def class_directions(self) -> Tensor:
         """Each new class's mean of normalised features."""

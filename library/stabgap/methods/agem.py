@@ -4,17 +4,17 @@ With `stream_weight` below 1 it projects the gradient of weighted replay, as Hes
 Departure: the reference pass runs in eval mode, so it leaves BatchNorm's statistics alone.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
 from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch, Phase
-from stabgap.learning.task import Task
-from stabgap.methods.aside import refuse_compile, set_aside, with_groups
+from stabgap.learning.phase import Batch
+from stabgap.methods.aside import refuse_compile
+from stabgap.methods.er import ER
 from stabgap.methods.gradients import gradient_of, set_step_gradient, step_gradient, trained
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
@@ -22,11 +22,13 @@ from stabgap.spec.sections import BatchSize, RunSpec
 
 
 @register("agem")
-class AGEM(Method):
+class AGEM(ER):
     """Removes the part of each gradient that would raise the loss on a batch of exemplars."""
 
-    needs_memory = True
+    supports = ("task_labels", "shared_classes", "online")
     first_task = FirstTask("cross-entropy")
+    _reference: tuple[Tensor, Tensor]
+    """Within a step: the exemplars that were drawn with the batch, and their labels."""
 
     class Config(Method.Config):
         reference_size: BatchSize = Field(256, description="Most exemplars in a reference batch.")
@@ -35,35 +37,33 @@ class AGEM(Method):
         )
 
     @classmethod
+    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        return cls.defaults if stated.get("training.online") else {}
+
+    @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
         refuse_compile(spec)
 
-    def phases(self, task: Task) -> Iterable[Phase]:
-        stream = task.phase(self.trainable(task), task.data)
-        yield with_groups(stream, [task.replay], self.config.reference_size)
+    def _replay_size(self, fresh: int) -> int:
+        size: int = self.config.reference_size
+        return size
 
     def before_step(self, batch: Batch) -> None:
-        whole = batch.x, batch.y
-        set_aside(batch)
-        if self.config.stream_weight < 1:
-            batch.x, batch.y = whole
+        fresh = len(batch.note.offer.images)
+        self._reference = batch.x[fresh:], batch.y[fresh:]
+        if self.config.stream_weight == 1:
+            batch.x, batch.y = batch.x[:fresh], batch.y[:fresh]
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
-        if (weight := self.config.stream_weight) == 1 or not batch.note:
-            return super().loss(batch, out)
-        ((_, y),) = batch.note
-        fresh = len(batch.y) - len(y)
-        return {
-            "ce": weight * self.task.cross_entropy(out.logits[:fresh], batch.y[:fresh]),
-            "replay": (1 - weight) * F.cross_entropy(out.logits[fresh:], y),
-        }
+        weight = self.config.stream_weight if len(self._reference[1]) else 1
+        return self._weighted(batch, out, stream=weight, replay=1 - weight)
 
     def after_backward(self, batch: Batch, out: Output) -> None:
-        if not batch.note:
+        (x, y), weights = self._reference, trained(self)
+        if not len(y):
             return
-        ((x, y),), weights = batch.note, trained(self)
         with evaluating(self):
-            reference = gradient_of(F.cross_entropy(self.net(x).logits, y), weights)
+            reference = gradient_of(self.task.cross_entropy(self.net(x).logits, y), weights)
         gradient = step_gradient(weights)
         self.log("projected", gradient @ reference < 0)
         set_step_gradient(weights, project(gradient, reference))

@@ -4,24 +4,29 @@ Departures: the head grows, so stored logits are compared on the classes that th
 three batches of a step go through the network together.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
 from stabgap.data.augment import upload
+from stabgap.errors import SpecError
 from stabgap.learning.method import Method
 from stabgap.learning.phase import Batch
 from stabgap.learning.task import Task
 from stabgap.methods.er import ER
 from stabgap.nets.net import Output
 from stabgap.registry import register
+from stabgap.spec.sections import RunSpec
 
 
 @register("derpp")
 class DERPlusPlus(ER):
     """Dark Experience Replay++: replays labels and stored logits. Unrelated to der."""
 
+    supports = ("task_labels", "shared_classes", "online")
     replay_draws = 2
     logits: Tensor
     covered: Tensor
@@ -30,6 +35,13 @@ class DERPlusPlus(ER):
     class Config(Method.Config):
         alpha: float = Field(0.3, ge=0, description="Weight of matching the stored logits.")
         beta: float = Field(0.5, ge=0, description="Weight of the replayed labels.")
+
+    @classmethod
+    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
+        if not spec.memory.streams:
+            raise SpecError(
+                "memory.selection", f"{spec.method.name} needs a reservoir; remove this."
+            )
 
     def grow(self, task: Task) -> None:
         super().grow(task)
@@ -46,6 +58,8 @@ class DERPlusPlus(ER):
         if len(dark):
             slots = upload(batch.note.replayed[0], dark.device)
             covered = self.covered[slots]
+            if self.task.gives_task:
+                covered = covered * self.task.own_logits(torch.zeros_like(dark), y[1]).exp()
             error = ((dark - self.logits[slots]).square() * covered).sum() / covered.sum()
             terms["logits"] = self.config.alpha * error
             terms["replay"] = self.config.beta * self.task.cross_entropy(labelled, y[2])

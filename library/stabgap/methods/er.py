@@ -1,9 +1,9 @@
 """Experience Replay (Chaudhry et al., 2019) from a reservoir that is updated after every step.
 
-`stream_weight` gives the loss of De Lange et al. (2023), whose memory is updated at a task's end.
+With `stream_weight` and a memory chosen at each task's end, it is that of De Lange et al. (2023).
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -12,14 +12,13 @@ from pydantic import Field
 from torch import Tensor
 
 from stabgap.data.source import Indices
-from stabgap.errors import SpecError
 from stabgap.learning.memory import Offer
-from stabgap.learning.method import Method
+from stabgap.learning.method import FirstTask, Method
 from stabgap.learning.phase import Batch, Draw, Phase
 from stabgap.learning.task import Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
-from stabgap.spec.sections import RunSpec, Share
+from stabgap.spec.sections import RunSpec, Share, Training
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,12 @@ class Step:
 
 @register("er")
 class ER(Method):
-    """Experience Replay: every batch is doubled with images from a reservoir."""
+    """Experience Replay: every batch is doubled with images from the memory."""
 
     needs_memory = fills_memory = True
     defaults: ClassVar[Mapping[str, Any]] = {"memory.total": 500, "memory.selection": "reservoir"}
+    supports = ("task_labels", "shared_classes", "online")
+    first_task = FirstTask("cross-entropy", options=("stream_weight",))
     replay_draws = 1
 
     class Config(Method.Config):
@@ -44,11 +45,9 @@ class ER(Method):
         )
 
     @classmethod
-    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        if not spec.memory.streams:
-            raise SpecError(
-                "memory.selection", f"{spec.method.name} needs a reservoir; remove this."
-            )
+    def first_task_depends_on(cls, spec: RunSpec) -> Any:
+        # A reservoir is filled and replayed within the first task.
+        return None if spec.memory.streams else super().first_task_depends_on(spec)
 
     def phases(self, task: Task) -> Iterable[Phase]:
         stream = task.phase(self.trainable(task), task.data)
@@ -64,7 +63,7 @@ class ER(Method):
                 ]
                 indices = np.concatenate([fresh.indices, *(held[chosen] for chosen in slots)])
                 offer = Offer.withheld(fresh.indices)
-                if update % stream.training.updates_per_batch == 0:
+                if ahead.config.streams and update % stream.training.updates_per_batch == 0:
                     offer = ahead.offer(fresh.indices, rng)
                 draws.append(Draw(indices, Step(offer, slots)))
             return draws
@@ -74,6 +73,10 @@ class ER(Method):
     def _replay_size(self, fresh: int) -> int:
         """Exemplars to draw beside so many images of the stream."""
         return fresh
+
+    def _images_drawn(self, training: Training, fresh: int, held: int) -> int:
+        size = training.batch_size
+        return fresh + fresh * self.replay_draws * min(self._replay_size(size), held) // size
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         # A subclass's Config need not derive from this one.

@@ -18,9 +18,11 @@ from stabgap.spec.sections import Share
 class ERACE(ER):
     """Replay in which new images compete only among the classes of their own batch."""
 
+    supports = ("task_labels", "shared_classes", "online")
+
     class Config(ER.Config):
         stream_weight: Share = Field(0.5, description="Of the stream's loss; the rest is replay's.")
 
     def _stream_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         absent = (y[:, None] != torch.arange(logits.shape[1], device=y.device)).all(0)
-        return F.cross_entropy(logits.masked_fill(absent, -torch.inf), y)
+        return F.cross_entropy(self.task.own_logits(logits, y).masked_fill(absent, -torch.inf), y)

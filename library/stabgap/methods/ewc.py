@@ -27,6 +27,7 @@ from stabgap.spec.sections import Positive
 class EWC(Method):
     """Pulls the backbone towards its earlier weights, in proportion to their Fisher information."""
 
+    supports = ("task_labels", "shared_classes")
     first_task = FirstTask("cross-entropy, then a Fisher", options=("decay", "fisher_cap"))
 
     class Config(Method.Config):
@@ -58,7 +59,7 @@ class EWC(Method):
         weights, squares = list(self.net.extractor.parameters()), torch.zeros_like(self.fisher)
         with evaluating(self):
             for batch in task.batches(draws, "fisher"):
-                logits = self.net(batch.x).logits
+                logits = task.own_logits(self.net(batch.x).logits, batch.y)
                 surprise = F.cross_entropy(logits, logits.argmax(1))
                 squares += gradient_of(surprise, weights) ** 2
         self.fisher.lerp_(squares / len(draws), 1 - self.config.decay)

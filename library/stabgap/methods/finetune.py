@@ -8,4 +8,5 @@ from stabgap.registry import register
 class Finetune(Method):
     """Cross-entropy on the new task's images and the exemplars."""
 
+    supports = ("task_labels", "shared_classes", "online")
     first_task = FirstTask("cross-entropy")

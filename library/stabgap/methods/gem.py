@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from pydantic import Field
 from scipy.optimize import nnls
 from torch import Tensor
@@ -33,6 +32,7 @@ class GEM(Method):
     """Turns each gradient so that it raises the loss on no earlier task's exemplars."""
 
     needs_memory = True
+    supports = ("task_labels", "shared_classes")
     first_task = FirstTask("cross-entropy")
     defaults: ClassVar[Mapping[str, Any]] = {"memory.selection": "first"}
 
@@ -46,7 +46,7 @@ class GEM(Method):
 
     def phases(self, task: Task) -> Iterable[Phase]:
         stream, held = task.phase(self.trainable(task), task.data), task.replay
-        by_task = [held[np.isin(task.images.labels[held], classes)] for classes in task.earlier]
+        by_task = [held[task.origins[held] == number] for number in range(1, task.number)]
         yield with_groups(stream, by_task, self.config.reference_size)
 
     def before_step(self, batch: Batch) -> None:
@@ -57,7 +57,7 @@ class GEM(Method):
             return
         weights = trained(self)
         with evaluating(self):
-            losses = (F.cross_entropy(self.net(x).logits, y) for x, y in batch.note)
+            losses = (self.task.cross_entropy(self.net(x).logits, y) for x, y in batch.note)
             old = torch.stack([gradient_of(loss, weights) for loss in losses])
         gradient = step_gradient(weights)
         self.log("projected", (old @ gradient < 0).any())

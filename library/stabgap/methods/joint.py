@@ -14,6 +14,7 @@ from stabgap.spec.sections import RunSpec
 class Joint(Method):
     """Goes on from the previous weights, on all images so far."""
 
+    supports = ("task_labels", "shared_classes")
     first_task = FirstTask("cross-entropy")
     defaults: ClassVar[Mapping[str, Any]] = {"memory.per_class": "all"}
 
@@ -31,6 +32,7 @@ class Joint(Method):
 class Retrain(Joint):
     """A new network at every task, on all images so far; the second paper's Oracle."""
 
+    supports = ("task_labels", "shared_classes")
     first_task = FirstTask("cross-entropy")
 
     def begin_task(self, task: Task) -> None:

@@ -19,6 +19,7 @@ class LwF(Method):
     """Distils each old task's outputs from the previous network."""
 
     uses_teacher = True
+    supports = ("task_labels", "shared_classes")
     first_task = FirstTask("cross-entropy")
 
     class Config(Method.Config):
@@ -35,6 +36,6 @@ class LwF(Method):
     def distil(self, out: Output) -> dict[str, Tensor]:
         if out.teacher is None:
             return {}
-        tasks, temperature = self.task.earlier, self.config.temperature
+        tasks, temperature = filter(None, self.task.earlier), self.config.temperature
         kd = taskwise_distillation(out.logits, out.teacher.logits, tasks, temperature)
         return {"kd": self.config.strength * kd}

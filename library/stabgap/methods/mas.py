@@ -20,6 +20,7 @@ from stabgap.spec.sections import Count
 class MAS(Anchored):
     """Holds each backbone weight in proportion to how much the logits depend on it."""
 
+    supports = ("task_labels", "shared_classes")
     first_task = FirstTask("cross-entropy, then the logits' sensitivity", options=("images",))
 
     class Config(Method.Config):
@@ -31,6 +32,7 @@ class MAS(Anchored):
         weights, total = list(self.net.extractor.parameters()), torch.zeros_like(self.importance)
         with evaluating(self):
             for x in task.images.batches(chosen[:, None]):
-                total += gradient_of(self.net(x).logits.square().sum(), weights).abs()
+                logits = self.net(x).logits[:, task.new.start if task.gives_task else 0 :]
+                total += gradient_of(logits.square().sum(), weights).abs()
         self.importance.lerp_(total / len(chosen), 1 if task.first else 1 / 2)
         self.anchor.copy_(self.position().detach())

@@ -27,6 +27,8 @@ from stabgap.spec.sections import BatchSize, RunSpec
 class MIR(ER):
     """Replays the exemplars whose loss the coming update would raise the most."""
 
+    supports = ("task_labels", "shared_classes", "online")
+
     class Config(Method.Config):
         candidates: BatchSize = Field(200, description="Exemplars scored in each step.")
 
@@ -64,7 +66,8 @@ class MIR(ER):
         x, y = batch.x[fresh:], batch.y[fresh:]
         with evaluating(self), torch.no_grad():
             passes = self.net(x), functional_call(self.net, ahead, (x,))
-            before, after = (F.cross_entropy(out.logits, y, reduction="none") for out in passes)
+            scores = (self.task.own_logits(out.logits, y) for out in passes)
+            before, after = (F.cross_entropy(own, y, reduction="none") for own in scores)
         return after - before
 
     def virtual_step(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ from stabgap.spec.sections import Positive
 class SI(Anchored):
     """Holds each backbone weight in proportion to how much its moves have lowered the loss."""
 
+    supports = ("task_labels", "shared_classes")
     first_task = FirstTask("cross-entropy, with a path integral", options=("damping",))
     _departure: tuple[Tensor, Tensor]
     """Within a step: the weights before the update, and the cross-entropy's gradient there."""

@@ -6,7 +6,8 @@ from typing import Any
 
 import stabgap.data.sets
 import stabgap.methods
-import stabgap.nets.backbones  # noqa: F401
+import stabgap.nets.backbones
+import stabgap.scenarios  # noqa: F401
 from stabgap import registry
 from stabgap.measurement.classifier import Classifier
 from stabgap.measurement.entries import classifier_entries, metric_entries
@@ -15,11 +16,12 @@ from stabgap.resolve.loading import load_plugins as load_plugins
 from stabgap.resolve.loading import require_plugins as require_plugins
 from stabgap.spec.sections import SECTIONS, RunSpec
 
-SECTION_OF = {"dataset": "data", "backbone": "model", "method": "method"}
+SECTION_OF = {"dataset": "data", "backbone": "model", "method": "method", "scenario": "scenario"}
 
 
 def components(spec: RunSpec) -> list[tuple[str, registry.Entry]]:
     names = {"dataset": spec.data.name, "backbone": spec.model.backbone, "method": spec.method.name}
+    names["scenario"] = spec.scenario.name
     return [(kind, registry.find(kind, name)) for kind, name in names.items()]
 
 

@@ -18,6 +18,9 @@ def check_classifiers(spec: RunSpec, sizes: Sequence[int] | None) -> None:
     backbone, scenario = spec.model.backbone, spec.scenario
     stages = registry.find("backbone", backbone).component.stages
     one_task = 1 in (scenario.stop_after_task, len(sizes) if sizes else scenario.tasks)
+    all_at_hand = (
+        one_task or registry.find("scenario", scenario.name).component.task_classes == "same"
+    )
     for config in classifier_entries(spec.evaluation.classifiers):
         field = f"{registry.LIST_FIELDS['classifier']}.{config.name}"
         if config.layer and config.layer > stages:
@@ -26,7 +29,7 @@ def check_classifiers(spec: RunSpec, sizes: Sequence[int] | None) -> None:
                 f"{backbone} has no stage {config.layer}; its last is {stages}. "
                 "Lower it, or remove it for the final features.",
             )
-        copes = one_task or registry.find("classifier", config.name).component.keeps_classes
+        copes = all_at_hand or registry.find("classifier", config.name).component.keeps_classes
         if config.fit_on == "available" and spec.memory.empty and not copes:
             raise SpecError(
                 f"{field}.fit_on",

@@ -1,21 +1,33 @@
 """Filling in defaults, and refusing what cannot work."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from stabgap import registry
 from stabgap.errors import SpecError
 from stabgap.resolve.catalog import SECTION_OF, components
 from stabgap.resolve.classifiers import check_classifiers, with_full_entries
+from stabgap.resolve.scenarios import (
+    ONLINE_DEFAULTS,
+    check_scenario,
+    check_support,
+    fitting_defaults,
+    outline,
+)
 from stabgap.spec.base import Section, build
 from stabgap.spec.expand import MEMORY_SIZES, Overrides, Settings, check_size, expand, flatten, nest
 from stabgap.spec.parse import Document
-from stabgap.spec.sections import SECTIONS, RunSpec
-from stabgap.spec.split import task_sizes
+from stabgap.spec.sections import SECTIONS, RunSpec, Training
 
 _YES_OR_NO = dict.fromkeys(("true", "yes", "on", "1"), True)
 _YES_OR_NO |= dict.fromkeys(("false", "no", "off", "0", "none", ""), False)
+
+
+class _Switch(Section):
+    on: bool
 
 
 @dataclass(frozen=True)
@@ -25,13 +37,13 @@ class Run:
     overrides: Overrides
 
 
-def resolve(document: Document) -> list[Run]:
+def resolve(document: Document, root: Path | None = None) -> list[Run]:
     """Every run of a posted spec, seed by seed, so that a first result covers all variants."""
     variants, seeds = expand(document)
     specs, spec_bytes = [], 0
     for variant in variants:
         try:
-            specs.append(_resolve(variant.settings))
+            specs.append(_resolve(variant.settings, root))
         except SpecError as error:
             if len(variants) == 1:
                 raise
@@ -46,8 +58,8 @@ def resolve(document: Document) -> list[Run]:
     ]
 
 
-def resolve_one(document: Document) -> RunSpec:
-    runs = resolve(document)
+def resolve_one(document: Document, root: Path | None = None) -> RunSpec:
+    runs = resolve(document, root)
     if len(runs) > 1:
         raise SpecError(
             "seeds",
@@ -87,22 +99,29 @@ def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
     check_classifiers(spec, sizes)
 
 
-def _resolve(stated: Settings) -> RunSpec:
+def _resolve(stated: Settings, root: Path | None) -> RunSpec:
     settings = dict(stated)
     if "data.name" not in settings:
         if not (path := settings.get("data.path")):
             raise SpecError("data", "name a data set, as in `data: digits`, or give data.path.")
         settings["data.name"] = "npz" if str(path).lower().endswith(".npz") else "image_folder"
     settings.setdefault("method.name", "finetune")
+    settings.setdefault("scenario.name", "class")
     # Any other text names weights, and the defaults below already depend on which it is.
     if (word := str(settings.get("model.pretrained", "unstated")).lower()) in _YES_OR_NO:
         settings["model.pretrained"] = _YES_OR_NO[word]
     if settings.get("training.milestones"):  # any other schedule would ignore them
         settings.setdefault("training.schedule", "step")
-    if settings.get("training.online"):
-        _fill(settings, {"training.epochs": 1, "training.schedule": "constant"})
-    dataset, method = _find("dataset", settings), _find("method", settings)
-    _fill(settings, method.defaults_for(settings))
+    dataset, method, scenario = (
+        _find(kind, settings) for kind in ("dataset", "method", "scenario")
+    )
+    online = _settle(settings, "training.online", Training) is True
+    for option in scenario.Config.model_fields:
+        _settle(settings, f"scenario.{option}", scenario.Config)
+    check_support(method, settings["method.name"], scenario, online)
+    _fill(settings, ONLINE_DEFAULTS if online else {})
+    _fill(settings, fitting_defaults(method.defaults_for(settings), scenario, online=online))
+    _fill(settings, scenario.defaults_for(settings))
     if settings.get("model.pretrained"):  # a data set's tiny default has no such weights
         settings.setdefault("model.backbone", "resnet18")
     # The data set may choose the model, but pretrained weights set the input before it does.
@@ -112,10 +131,11 @@ def _resolve(stated: Settings) -> RunSpec:
     backbone = _find("backbone", settings)
     _fill(settings, backbone.defaults_for(settings))
     _fill(settings, dataset.defaults_for(settings))
-    _fill(settings, {"memory.per_class": 20})
+    _fill(settings, {"memory.per_class": 0 if online else 20})
 
     models: dict[str, type[Section]] = SECTIONS | {
-        SECTION_OF[component.kind]: component.Config for component in (dataset, backbone, method)
+        SECTION_OF[component.kind]: component.Config
+        for component in (dataset, backbone, method, scenario)
     }
     document, problems = nest(settings), []
     for name, model in models.items():
@@ -141,6 +161,15 @@ def _find(kind: str, settings: Settings) -> Any:
     return entry.component
 
 
+def _settle(settings: Settings, key: str, section: type[Section]) -> Any:
+    """Read a yes or no before defaults depend on it, since "false" is true to Python."""
+    option = key.partition(".")[2]
+    if key in settings and section.model_fields[option].annotation is bool:
+        with suppress(SpecError):  # reported with the spec's other problems
+            settings[key] = build(_Switch, {"on": settings[key]}).on
+    return settings.get(key)
+
+
 def _fill(settings: Settings, defaults: Mapping[str, Any]) -> None:
     sized = any(settings.get(key) is not None for key in MEMORY_SIZES)
     for key, value in defaults.items():
@@ -151,7 +180,7 @@ def _fill(settings: Settings, defaults: Mapping[str, Any]) -> None:
 
 
 def _check(spec: RunSpec) -> None:
-    dataset, backbone, _ = (entry.component for _, entry in components(spec))
+    dataset, backbone, *_ = (entry.component for _, entry in components(spec))
     data, model = spec.data, spec.model
     if dataset.needs_path and not data.path:
         raise SpecError("data.path", f"{data.name} reads your own files; say where they are.")
@@ -164,6 +193,5 @@ def _check(spec: RunSpec) -> None:
         raise SpecError("model.pretrained", f"{model.backbone} has no such weights; remove this.")
     if model.pretrained and getattr(model, "stem", None) == "cifar":
         raise SpecError("model.stem", "pretrained weights fit the imagenet stem; remove this.")
-    check_method(
-        spec, task_sizes(spec, dataset.classes) if dataset.classes else spec.scenario.sizes
-    )
+    check_scenario(spec)
+    check_method(spec, outline(spec, dataset.classes))

@@ -20,7 +20,7 @@ MAX_STORED = 64 << 20
 """Bytes of JSON in the specs of an experiment's runs, each of which stores its own."""
 MAX_LABEL = 500
 MEMORY_SIZES = ("memory.total", "memory.per_class")
-_BARE_NAME = {"data": "name", "method": "name", "model": "backbone"}
+_BARE_NAME = {"data": "name", "scenario": "name", "method": "name", "model": "backbone"}
 _PER_EXPERIMENT = ("name", "tags", "seeds", "variants")
 
 Settings = dict[str, Any]

@@ -13,7 +13,10 @@ ICARL_SEED = 1993
 
 
 def task_sizes(spec: RunSpec, available: int) -> list[int]:
-    """Classes in every task of the scenario, those after `stop_after_task` included."""
+    return split_classes(spec, classes_used(spec, available))
+
+
+def classes_used(spec: RunSpec, available: int) -> int:
     scenario = spec.scenario
     if isinstance(order := scenario.class_order, list):
         _check_numbers(order, available)
@@ -23,12 +26,31 @@ def task_sizes(spec: RunSpec, available: int) -> list[int]:
         raise SpecError(
             "scenario.classes", f"{classes} exceeds the {available} classes at hand; lower it."
         )
-    sizes = _split(scenario, classes)
+    return classes
+
+
+def split_classes(spec: RunSpec, classes: int) -> list[int]:
+    """How many of them each task has, those after `stop_after_task` included."""
+    sizes = _split(spec.scenario, classes)
     if sizes[0] < 2:
         raise SpecError(
             "scenario.tasks",
             "a first task of one class has zero loss and learns nothing; "
             "use fewer tasks or set scenario.first_task_classes to 2 or more.",
+        )
+    if spec.data.corruptions and len(spec.data.corruptions) != len(sizes) - 1:
+        raise SpecError(
+            "data.corruptions", f"list one for each task after the first: {len(sizes) - 1} in all."
+        )
+    return sizes
+
+
+def check_tasks(spec: RunSpec, sizes: Sequence[int]) -> None:
+    """The rest of the spec, against the number of classes that each task brings."""
+    scenario = spec.scenario
+    if sizes[0] < 2:
+        raise SpecError(
+            "scenario", "a first task of one class has zero loss and learns nothing; give it two."
         )
     if (scenario.stop_after_task or 0) > len(sizes):
         raise SpecError("scenario.stop_after_task", f"there are {len(sizes)} tasks; lower it.")
@@ -40,11 +62,6 @@ def task_sizes(spec: RunSpec, available: int) -> list[int]:
             "memory.total",
             f"{total} cannot cover {sum(trained)} classes; use {sum(trained)} or more, or 0.",
         )
-    if spec.data.corruptions and len(spec.data.corruptions) != len(sizes) - 1:
-        raise SpecError(
-            "data.corruptions", f"list one for each task after the first: {len(sizes) - 1} in all."
-        )
-    return sizes
 
 
 def class_order(spec: RunSpec, names: Sequence[str]) -> list[int]:

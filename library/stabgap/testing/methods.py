@@ -189,7 +189,7 @@ def _check_evaluation_and_reading(whole: _Run) -> None:
     data, images = whole.data, _Watched(whole.data.train)
     run = _Run(spec, replace(data, train=images))
     for number in range(1, run.tasks + 1):
-        allowed = {*images.of_classes(data.classes_of(number)), *run.memories[-1]}
+        allowed = {*data.train_of(number), *run.memories[-1]}
         images.read.clear()
         run.finish_task(number)
         if stray := images.read - allowed:

@@ -60,7 +60,7 @@ def analyse(
         if "probe" in kinds:
             tables["probes"] = probe(spec, data, net, task)
         if "cka" in kinds:
-            rows = compare(spec, net, against, inputs, data.test.of_classes(data.classes_of(1)))
+            rows = compare(spec, net, against, inputs, data.test_of(1))
             tables["cka"] = [
                 {
                     "task": task,

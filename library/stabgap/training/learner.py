@@ -52,6 +52,7 @@ class Learner:
         torch.manual_seed(seeds.key(self._spec.seed, number, "grow"))
         task = self.method.enter(self._spec, self._data.sizes, number)
         task.images, task.memory = self._data.train, self.memory
+        task.data, task.origins = self._data.train_of(number), self._data.train_tasks
         return task
 
     def step(

@@ -39,7 +39,7 @@ class Loop:
         self.evaluator = Evaluator(
             spec.evaluation, data, self.learner.method, keeps_means=keeps_means
         )
-        self.progress = Progress(task_costs(spec, data, self.tasks))
+        self.progress = Progress(task_costs(spec, data, self.learner.method, self.tasks))
         self._optimisers = Optimisers()
         self._compiled_size: int | None = None
 

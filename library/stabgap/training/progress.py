@@ -11,6 +11,7 @@ import numpy as np
 from stabgap.data.prepare import RunData
 from stabgap.events import Event, typed
 from stabgap.learning.memory import quota
+from stabgap.learning.method import Method
 from stabgap.measurement.entries import classifier_entries
 from stabgap.rows import ProgressData
 from stabgap.spec.sections import RunSpec
@@ -20,16 +21,18 @@ _TRAINING_COST = 3
 """An update costs about three forward passes."""
 
 
-def task_costs(spec: RunSpec, data: RunData, tasks: int) -> list[int]:
-    """Each task's work, in forward passes of one image, as if it were plain fine-tuning."""
-    training, evaluation = spec.training, spec.evaluation
-    counts = np.bincount(data.train.labels, minlength=sum(data.sizes))
+def task_costs(spec: RunSpec, data: RunData, method: Method, tasks: int) -> list[int]:
+    """Each task's work, in forward passes of one image."""
+    training, evaluation, memory = spec.training, spec.evaluation, spec.memory
     entries, costs = classifier_entries(evaluation.classifiers), []
     for task in range(1, tasks + 1):
-        new = data.classes_of(task)
-        replay = counts[: new.start].clip(0, quota(spec.memory, max(new.start, 1)))
-        trained = int(counts[new].sum() + replay.sum())
-        seen, tested = int(counts[: new.stop].sum()), int((data.test.labels < new.stop).sum())
+        earlier = np.bincount(data.train.labels[data.train_through(task - 1)])
+        fresh, seen = len(data.train_of(task)), len(data.train_through(task))
+        held = int(earlier.clip(0, quota(memory, max(len(earlier), 1))).sum())
+        if memory.streams and method.fills_memory:
+            held = min(memory.total or 0, seen)
+        trained, tested = min(fresh + held, seen), len(data.test_through(task))
+        drawn = method._images_drawn(training, fresh, held) * training.updates_per_batch
         fitted_on = {None: 0, "stored": trained, "available": trained, "seen": seen}
         embedded = sum(
             tested + max(fitted_on[entry.fit_on] for entry in entries if entry.weights == weights)
@@ -37,7 +40,7 @@ def task_costs(spec: RunSpec, data: RunData, tasks: int) -> list[int]:
         )
         epochs = (task == 1 and training.first_task_epochs) or training.epochs
         evaluations = -(-epochs // evaluation.every_epochs) if task >= evaluation.from_task else 1
-        costs.append(_TRAINING_COST * epochs * trained + evaluations * embedded)
+        costs.append(_TRAINING_COST * epochs * drawn + evaluations * embedded)
     return costs
 
 

@@ -18,6 +18,7 @@ from stabgap.resolve.runs import resolve_one
 from stabgap.spec.expand import spec_warnings
 from stabgap.spec.parse import SpecLike, read
 from stabgap.spec.sections import RunSpec
+from stabgap.training import grant
 from stabgap.training.attempt import Attempt
 from stabgap.training.devices import require_gpu
 from stabgap.training.job import Job
@@ -41,7 +42,7 @@ def train(
     if failures := load_plugins():
         raise StabgapError("; ".join(failures))
     document = read(spec)
-    resolved = resolve_one(document)
+    resolved = resolve_one(document, None if data_root is None else Path(data_root))
     for warning in spec_warnings(document):
         warnings.warn(f"{warning['field']}: {warning['message']}", stacklevel=2)
     job = local_job(resolved, data_root=data_root, device=device)
@@ -64,11 +65,12 @@ def local_job(
     gpus, cpus = spec.resources.gpus, spec.resources.cpus
     if not device and gpus not in ("auto", 0):
         require_gpu(float(gpus))
-    usual = min(registry.find("backbone", spec.model.backbone).component.cpus, _cores())
+    usual = min(registry.find("backbone", spec.model.backbone).component.cpus, grant.cpus())
+    has_gpu = gpus != 0 and grant.gpus() != 0 and torch.cuda.is_available()
     return Job(
         spec.model_dump(mode="json"),
         data_root=str(data_root or os.environ.get("STABGAP_DATA_ROOT", ".")),
-        device=device or ("cuda" if gpus != 0 and torch.cuda.is_available() else "cpu"),
+        device=device or ("cuda" if has_gpu else "cpu"),
         threads=usual if cpus == "auto" else cpus,
     )
 
@@ -92,7 +94,3 @@ def execute(job: Job) -> Generator[Event, None, None]:
         if event is None:
             return
         yield event
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -72,8 +72,10 @@ def first_task_key(loop: Loop, data: RunData) -> str | None:
     digest = hashlib.sha256(
         json.dumps([settings, names, numerics, plugin_digests(spec), _code()]).encode()
     )
-    for images in (data.train, data.test):
-        digest.update(images.content(data.classes_of(1)))
+    # Where tasks share classes, the first task already scores the later ones' test images.
+    scored = data.test_through(1 if data.split_by_class else len(data.sizes))
+    for images, own in ((data.train, data.train_of(1)), (data.test, scored)):
+        digest.update(images.labels.tobytes() + own.tobytes() + images.content_of(own))
     if spec.model.pretrained:  # a file or a hub model can change under its name
         for tensor in learner.net.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
