@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from stabgap import registry
 from stabgap.data.arrays import as_pixels
 from stabgap.data.augment import Pipeline
 from stabgap.data.decode import as_rgb, fit, open_image
@@ -23,6 +24,7 @@ from stabgap.training.weights import PROTOTYPES, rebuild
 
 Picture = str | Path | Image.Image | np.ndarray | Tensor
 Pictures = Picture | Iterable[Picture]
+Stored = Literal["head", "nmc"]
 _BATCH = 64
 
 
@@ -41,25 +43,35 @@ class Model:
         self.classes: list[str] = header["classes"]
         self.spec: dict[str, Any] = header["spec"]
         self.preprocessing: dict[str, Any] = header["preprocessing"]
+        gives_task = registry.find("scenario", spec.scenario.name).component.gives_task
+        self._sizes: list[int] | None = header["sizes"] if gives_task else None
         self._tf32 = spec.training.precision == "tf32"
         self._means = tensors[PROTOTYPES].to(device)
         self._stored: tuple[int, int] = tuple(self.preprocessing["stored"])
         self._channels: int = self.preprocessing["stored_channels"]
         self._pipeline = Pipeline(spec.data, self._stored, self._channels, self._net.device)
 
-    def predict(self, images: Pictures, classifier: Literal["head", "nmc"] = "head") -> list[str]:
-        """The class name of each image: files, PIL images, or a stack of unnormalised arrays."""
-        return [self.classes[best] for best in self.scores(images, classifier).argmax(1)]
+    def predict(
+        self, images: Pictures, classifier: Stored = "head", *, task: int | None = None
+    ) -> list[str]:
+        """The class name of each image: files, PIL images, or a stack of unnormalised arrays.
 
-    def scores(self, images: Pictures, classifier: Literal["head", "nmc"] = "head") -> np.ndarray:
-        """Images × classes; higher is likelier."""
+        A model of the scenario `task` must be told the images' `task`, from 1.
+        """
+        return [self.classes[best] for best in self.scores(images, classifier, task=task).argmax(1)]
+
+    def scores(
+        self, images: Pictures, classifier: Stored = "head", *, task: int | None = None
+    ) -> np.ndarray:
+        """Images × classes; higher is likelier. Classes outside a given `task` score −∞."""
         if classifier not in ("head", "nmc"):
             raise ValueError(f"classifier={classifier!r} is not stored; use 'head' or 'nmc'.")
+        outside = self._outside(task)
         features = torch.from_numpy(self.features(images)).to(self._net.device)
         head, means = self._net.head, self._means
         with self._precision():
             scores = head(features) if classifier == "head" else nmc_scores(features, means)
-        return np.asarray(scores.cpu())
+        return np.where(outside, -np.inf, scores.cpu().numpy())
 
     def features(self, images: Pictures) -> np.ndarray:
         items = self._items(images)
@@ -70,6 +82,21 @@ class Model:
         inputs = (self._pipeline.plain(stack.to(self._net.device)) for stack in stacks)
         with self._precision():
             return self._net.features(inputs).cpu().numpy()
+
+    def _outside(self, task: int | None) -> np.ndarray:
+        """Which classes an image of this task cannot be."""
+        if self._sizes is None:
+            if task is not None:
+                raise ValueError(
+                    f"task={task!r} has no use: this model is told no task; remove it."
+                )
+            return np.zeros(len(self.classes), bool)
+        if isinstance(task, bool) or task not in range(1, len(self._sizes) + 1):
+            raise ValueError(
+                f"task={task!r}: this model tells only the classes of one task apart; "
+                f"pass the images' task, from 1 to {len(self._sizes)}."
+            )
+        return np.asarray(np.repeat(np.arange(len(self._sizes)) + 1, self._sizes) != task)
 
     def _precision(self) -> AbstractContextManager[None]:
         """The settings are the whole process's, so a model on the CPU leaves them alone."""

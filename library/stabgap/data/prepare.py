@@ -13,8 +13,7 @@ from stabgap.data.dealing import Part, Pool, copies, first_groups, positions
 from stabgap.data.images import Images
 from stabgap.data.loading import load_split
 from stabgap.data.run_data import RunData as RunData
-from stabgap.data.source import Dataset, Indices, Source, Split
-from stabgap.data.source import locate as locate
+from stabgap.data.source import Dataset, Indices, Source, Split, locate
 from stabgap.data.splits import splits_of
 from stabgap.data.views import Views
 from stabgap.errors import DataError, StabgapError, some

@@ -1,6 +1,7 @@
 """Exemplar memory: indices of training images, never copies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -99,6 +100,13 @@ class Memory:
         size = int(offer.slots.max(initial=len(self.indices) - 1)) + 1
         self.indices = np.pad(self.indices, (0, size - len(self.indices)))
         self.indices[offer.slots] = offer.images[offer.positions]
+
+    @contextmanager
+    def as_it_was(self, earlier: "Memory") -> Iterator[None]:
+        now = self.indices, self.offered
+        self.indices, self.offered = earlier.indices.copy(), earlier.offered
+        yield
+        self.indices, self.offered = now
 
     def _balanced_slots(self, images: Indices, total: int) -> Indices:
         """A full memory drops the last-ranked image of its largest classes, maybe the new one."""

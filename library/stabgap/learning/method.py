@@ -134,7 +134,7 @@ class Method(nn.Module, Component):
         return self.task
 
     def _images_drawn(self, training: Training, fresh: int, held: int) -> int:
-        """About how many a pass draws, from so many new images and exemplars; for time estimates."""
+        """For time estimates: about how many a pass draws, given new images and exemplars."""
         return fresh + held
 
 

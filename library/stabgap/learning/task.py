@@ -99,13 +99,15 @@ class Task:
 
         return Phase(name, plan, parameters, settings)
 
-    def batches(self, draws: Sequence[Draw], *purpose: int | str) -> Iterator[Batch]:
-        """Augmented batches, with randomness keyed by `purpose`."""
+    def batches(
+        self, draws: Sequence[Draw], *purpose: int | str, start: int = 0
+    ) -> Iterator[Batch]:
+        """Augmented batches, with randomness keyed by `purpose`, from the draw `start` on."""
         own = self.rng(*purpose, "method")
         inputs = self.images.batches(
-            (draw.indices for draw in draws), self.rng(*purpose, "augment")
+            (draw.indices for draw in draws), self.rng(*purpose, "augment"), start
         )
-        for draw, x in zip(draws, inputs, strict=True):
+        for draw, x in zip(draws[start:], inputs, strict=True):
             yield Batch(x, upload(self.images.labels[draw.indices], x.device), draw.note, own)
 
     def cross_entropy(self, logits: Tensor, y: Tensor) -> Tensor:

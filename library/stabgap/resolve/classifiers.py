@@ -18,9 +18,8 @@ def check_classifiers(spec: RunSpec, sizes: Sequence[int] | None) -> None:
     backbone, scenario = spec.model.backbone, spec.scenario
     stages = registry.find("backbone", backbone).component.stages
     one_task = 1 in (scenario.stop_after_task, len(sizes) if sizes else scenario.tasks)
-    all_at_hand = (
-        one_task or registry.find("scenario", scenario.name).component.task_classes == "same"
-    )
+    task_classes = registry.find("scenario", scenario.name).component.task_classes
+    all_at_hand = one_task or task_classes == "same"
     for config in classifier_entries(spec.evaluation.classifiers):
         field = f"{registry.LIST_FIELDS['classifier']}.{config.name}"
         if config.layer and config.layer > stages:

@@ -34,7 +34,7 @@ class Scenario(Component):
         """Raise `SpecError` for a spec that cannot work. Runs at submission, without the data."""
 
     def outline(self, classes: int | None) -> list[int] | None:
-        """How many classes each task brings, if that is known at submission, as `classes` may be."""
+        """How many classes each task brings, where submission can tell. `classes` may be None."""
         return None
 
     def deal(self, pool: Pool) -> Iterable[Part]:

@@ -175,11 +175,11 @@ class _Watched(Images):
         self.read: set[int] = set()
 
     def batches(
-        self, plan: Iterable[Indices], rng: np.random.Generator | None = None
+        self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0
     ) -> Iterator[Tensor]:
         groups = list(plan)
         self.read.update(index for group in groups for index in group.tolist())
-        return self._images.batches(groups, rng)
+        return self._images.batches(groups, rng, start)
 
 
 def _check_evaluation_and_reading(whole: _Run) -> None:

@@ -11,15 +11,16 @@ import torch
 import torchvision
 
 from stabgap import __version__
-from stabgap.data.prepare import RunData, locate, prepare
+from stabgap.data.prepare import RunData, prepare
+from stabgap.data.source import Indices, locate
 from stabgap.errors import SpecError, StabgapError, some
 from stabgap.events import Event, log, typed
 from stabgap.learning.memory import quota
 from stabgap.resolve.catalog import load_plugins, plugin_digests
 from stabgap.resolve.runs import check_method, resolve_stored
-from stabgap.rows import ArtifactData, ArtifactKind, StartedData
+from stabgap.rows import ArtifactData, ArtifactKind, ClassRow, StartedData
 from stabgap.spec.sections import RunSpec
-from stabgap.training import sharing
+from stabgap.training import notice, sharing
 from stabgap.training.analyses import analyse
 from stabgap.training.devices import precision_on
 from stabgap.training.files import DamagedError, Files, Saved, pack
@@ -27,7 +28,6 @@ from stabgap.training.fingerprints import check_same_data, fingerprints
 from stabgap.training.job import Job
 from stabgap.training.loop import Loop, Pause
 from stabgap.training.outages import patiently
-from stabgap.training.progress import Place
 from stabgap.training.weights import pack_weights
 
 T = TypeVar("T")
@@ -64,6 +64,9 @@ class Attempt:
         checkpoint, notes = yield from self._resume(loop, data)
         yield _started(spec, data, checkpoint)
         yield from notes
+        yield log(_summary(spec, data))
+        if files and job.resumable:
+            loop.wants_pause = self._checkpoint_due if spec.training.online else notice.given
         yield from (log(note, "warning") for note in data.notes + _short_classes(spec, data))
         for number in range(loop.place.task + loop.place.ended, loop.tasks + 1):
             if number == 1 and checkpoint is None and files and job.shared:
@@ -73,14 +76,14 @@ class Attempt:
             for item in training:
                 if not isinstance(item, Pause):
                     yield item
-                elif time.monotonic() - self._saved_at >= spec.training.checkpoint_seconds:
+                elif self._checkpoint_due():
                     yield from self._checkpoint(loop, data)
             yield loop.close()
             keep, last = spec.keep_weights, number == loop.tasks
             if files and (keep == "all" or (keep == "last" and last) or spec.analysis):
                 net, means = loop.learner.net, loop.evaluator.means
                 content = pack_weights(spec, data, number, net, means, posted=job.spec)
-                self._weights[number] = yield from self._store("weights", content, loop.place)
+                self._weights[number] = yield from self._store("weights", content, loop)
             yield from self._checkpoint(loop, data)
 
     def _resume(
@@ -96,18 +99,25 @@ class Attempt:
             check_same_data(header, self.spec, data, since="this run's checkpoint")
             loop.load_state_dict(tensors, header)
             where = "the end" if loop.place.ended else f"epoch {loop.place.epoch}"
+            where = f"step {loop.place.step}, inside {where}" if loop.underway else where
             return path, [*notes, log(f"Resumed from {where} of task {loop.place.task}.")]
         return None, notes and [*notes, log("No checkpoint is usable; starting again.", "warning")]
+
+    def _checkpoint_due(self) -> bool:
+        unsaved = time.monotonic() - self._saved_at
+        return notice.given() or unsaved >= self.spec.training.checkpoint_seconds
 
     def _checkpoint(self, loop: Loop, data: RunData) -> Iterator[Event]:
         if self._files and self._job.resumable:
             tensors, header = loop.state_dict()
             content = pack(tensors, header | fingerprints(data))
-            yield from self._store("checkpoint", content, loop.place)
+            yield from self._store("checkpoint", content, loop)
             self._saved_at = time.monotonic()
 
-    def _store(self, kind: ArtifactKind, content: bytes, at: Place) -> Generator[Event, None, str]:
+    def _store(self, kind: ArtifactKind, content: bytes, loop: Loop) -> Generator[Event, None, str]:
+        at = loop.place
         name = f"{kind}-task{at.task}" + ("" if at.ended else f"-epoch{at.epoch}")
+        name += f"-step{at.step}" if loop.underway else ""
         stem = f"{self._job.folder}/{name}".removeprefix("./")
         path = yield from self._with_files(lambda files: files.write(stem, content))
         stored = ArtifactData(
@@ -118,6 +128,8 @@ class Attempt:
             epoch=at.epoch,
             task_end=at.ended,
         )
+        if loop.underway:
+            stored["step"] = at.step
         yield typed("artifact", stored)
         return path
 
@@ -134,12 +146,11 @@ class Attempt:
 
 def _started(spec: RunSpec, data: RunData, checkpoint: str | None) -> Event:
     device = data.train.device
-    tasks = np.repeat(np.arange(len(data.sizes)) + 1, data.sizes).tolist()
     versions = {"stabgap": __version__, "python": platform.python_version()}
     versions |= {"torch": str(torch.__version__), "torchvision": torchvision.__version__}
     facts = StartedData(
         checkpoint=checkpoint,
-        classes=[{"task": t, "name": n} for t, n in zip(tasks, data.class_names, strict=True)],
+        classes=_classes(data),
         node=platform.node(),
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         threads=torch.get_num_threads(),
@@ -147,12 +158,42 @@ def _started(spec: RunSpec, data: RunData, checkpoint: str | None) -> Event:
         plugins=plugin_digests(spec),
         precision=precision_on(device, spec.training.precision),
         data=data.content,
+        data_notes=data.notes,
     )
     return typed("started", facts)
 
 
+def _classes(data: RunData) -> list[ClassRow]:
+    """A class that several tasks test is listed under the first that trains on it."""
+    met = np.repeat(np.arange(len(data.sizes)) + 1, data.sizes)
+    train, test = _counts(data)
+    return [
+        ClassRow(task=int(task), name=name, train_images=int(train[n]), test_images=int(test[n]))
+        for n, (task, name) in enumerate(
+            zip(met if data.homes is None else data.homes, data.class_names, strict=True)
+        )
+    ]
+
+
+def _counts(data: RunData) -> tuple[Indices, Indices]:
+    """Each class's training and evaluated images, over all tasks."""
+    return (
+        np.bincount(data.train.labels[data.train_tasks > 0]),
+        np.bincount(data.test.labels[data.test_tasks > 0]),
+    )
+
+
+def _summary(spec: RunSpec, data: RunData) -> str:
+    (train, test), tasks = _counts(data), len(data.sizes)
+    return (
+        f"{len(data.class_names)} classes ({some(data.class_names)}) in {tasks} "
+        f"task{'s' * (tasks > 1)}, with {train.sum():,} training and {test.sum():,} "
+        f"{spec.evaluation.split} images."
+    )
+
+
 def _short_classes(spec: RunSpec, data: RunData) -> list[str]:
-    counts, short = np.bincount(data.train.labels), []
+    counts, short = _counts(data)[0], []
     for task in range(1, len(data.sizes) + 1):
         classes = data.classes_of(task)
         least = quota(spec.memory, classes.stop) or 0

@@ -1,18 +1,17 @@
 """The one training loop: a task's epochs, steps and evaluations, told as events."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from stabgap import seeds
+from stabgap import registry, seeds
 from stabgap.data.prepare import RunData
-from stabgap.errors import DivergedError, StabgapError
+from stabgap.errors import StabgapError
 from stabgap.events import Event, log, typed
-from stabgap.learning.phase import Batch, Phase
+from stabgap.learning.method import supports
+from stabgap.learning.phase import Batch, Draw, Phase
 from stabgap.learning.task import Task
 from stabgap.measurement.observation import Moment
 from stabgap.rows import Cadence, LossesData, ScalarRow, StageRow
@@ -24,10 +23,11 @@ from stabgap.training.learner import Learner
 from stabgap.training.optimiser import Optimiser, Optimisers, train_only
 from stabgap.training.progress import Place, Progress, task_costs
 from stabgap.training.schedule import Epoch, schedule
+from stabgap.training.underway import Underway
 
 
 class Pause:
-    """The loop stands between two epochs, where `state_dict()` is enough to go on from."""
+    """The loop stands where `state_dict()` is enough to go on from."""
 
 
 class Loop:
@@ -39,7 +39,17 @@ class Loop:
         self.evaluator = Evaluator(
             spec.evaluation, data, self.learner.method, keeps_means=keeps_means
         )
-        self.progress = Progress(task_costs(spec, data, self.learner.method, self.tasks))
+        pipelines = (data.train.pipeline, data.test.pipeline)
+        self.progress = Progress(
+            task_costs(spec, data, self.learner.method, self.tasks),
+            waited=lambda: sum(pipeline.waited_seconds for pipeline in pipelines),
+        )
+        self.wants_pause: Callable[[], bool] = lambda: False
+        """Asked after each update, for a pause inside the epoch. One between epochs is free."""
+        self.underway: Underway | None = None
+        # A resume plans the epoch again, and a released plug-in's plan may read the weights.
+        kind = type(self.learner.method)
+        self._plans_alike = registry.is_built_in(kind) or supports(kind, ["online"])
         self._optimisers = Optimisers()
         self._compiled_size: int | None = None
 
@@ -53,10 +63,10 @@ class Loop:
         resumed = self.place.task == number and self.place.epochs_run > 0
         task = method.task if resumed else self.begin_task(number)
         yield from _one_class_notes(task)
-        with method.logbook.ignoring() if resumed else nullcontext():
+        with self._again(resumed):
             epochs = schedule(method, task)
         counted = [epoch.phase.name for epoch in epochs if epoch.phase.counted]
-        for epoch in epochs[self.place.epochs_run :]:
+        for epoch in epochs[self.place.epochs_run - (self.underway is not None) :]:
             yield from self._epoch(task, epoch, len(counted))
             # The last epoch is evaluated below, after whatever ends the task.
             if self.place.epoch < len(counted):
@@ -65,7 +75,7 @@ class Loop:
                     yield self._evaluate(task, epoch.phase.name)
                 yield Pause()
 
-        self._optimisers = Optimisers()
+        self._optimisers.end_task(method, carry=self.spec.training.online)
         with self.progress.timing("train"):
             self.learner.end_task(task)
         if scalars := self._scalars():
@@ -94,6 +104,7 @@ class Loop:
             memory_images=len(learner.memory.indices),
             train_seconds=progress.seconds["train"],
             eval_seconds=progress.seconds["eval"],
+            data_seconds=progress.seconds["data"],
         )
         return typed("stage", {"stages": [row]})
 
@@ -106,7 +117,11 @@ class Loop:
         learned, learner = self.learner.state_dict(task_ended=self.place.ended)
         measured, evaluator = self.evaluator.state_dict()
         tensors = learned | measured | under("optimiser", self._optimisers.state_dict())
-        return tensors, learner | evaluator | {"place": self.progress.state_dict()}
+        header = learner | evaluator | {"place": self.progress.state_dict()}
+        if self.underway:
+            own, header["underway"] = self.underway.state_dict()
+            tensors |= under("underway", own)
+        return tensors, header
 
     def load_state_dict(self, tensors: Tensors, header: Header) -> None:
         self.progress.load_state_dict(header["place"])
@@ -114,38 +129,36 @@ class Loop:
         self.learner.load_state_dict(tensors, header, task=place.task, task_ended=place.ended)
         self.evaluator.load_state_dict(tensors, header)
         self._optimisers.load_state_dict(within("optimiser", tensors))
+        if "underway" in header:
+            own = within("underway", tensors)
+            self.underway = Underway.load(own, header["underway"], self.learner.memory)
 
-    def _epoch(self, task: Task, epoch: Epoch, epochs: int) -> Iterator[Event]:
-        """`epochs` is how many counted ones the task has."""
-        phase, progress, method = epoch.phase, self.progress, self.learner.method
+    def _epoch(self, task: Task, epoch: Epoch, epochs: int) -> Iterator[Event | Pause]:
+        """Or the rest of it. `epochs` is how many counted ones the task has."""
+        phase, progress, device = epoch.phase, self.progress, self.learner.net.device
         with progress.timing("train"):
-            torch.manual_seed(seeds.key(self.spec.seed, task.number, *epoch.purpose))
-            if phase.begin and epoch.number == 0:
-                phase.begin()
-            optimiser = self._optimisers.get(epoch.optimiser, method, phase)
-            optimiser.begin_epoch(epoch.number)
-            draws = phase.plan(task.rng(*epoch.purpose, "order"))
-            if not draws:
-                raise StabgapError(
-                    f"the phase {phase.name!r} of {self.spec.method.name} has no images in task "
-                    f"{task.number}; give it some, or leave the phase out."
-                )
-            self._compiled_size = usual_size(draws) if self.spec.training.compile else None
-            train_only(method, optimiser.parameters)
-            progress.begin_epoch(counted=phase.counted)
-            before, last, losses = self.place.step, self.place.epoch == epochs, []
-            for done, batch in enumerate(task.batches(draws, *epoch.purpose), 1):
-                losses.append(self.step(phase, optimiser, batch))
-                final = last and done == len(draws)
+            optimiser, draws, underway = self._begin_epoch(task, epoch)
+            last, start = self.place.epoch == epochs, underway.done
+            for batch in task.batches(draws, *epoch.purpose, start=start):
+                if start and underway.done == start:
+                    underway.restore_randomness(batch.rng, device)
+                underway.add(self.step(phase, optimiser, batch))
+                ahead = len(draws) - underway.done
+                final = last and not ahead
                 if phase.counted:
                     progress.count_step()
                     early = self.place.steps_in_task <= self.spec.evaluation.first_steps
                     if early and self._watched(task) and not final:
                         yield self._evaluate(task, phase.name, cadence="step")
                 if final or progress.due:
-                    ahead = phase.counted * (1 - done / len(draws))
-                    yield progress.report(phase.name, self.place.epoch - ahead, epochs)
-            means = _mean_losses(losses, task.number, before, phase.counted)
+                    done = self.place.epoch - phase.counted * ahead / len(draws)
+                    yield progress.report(phase.name, done, epochs)
+                if ahead and phase.counted and self._plans_alike and self.wants_pause():
+                    underway.mean_losses(task.number, self.place.step, counted=True)
+                    underway.hold_randomness(batch.rng, device)
+                    yield Pause()
+            means = underway.mean_losses(task.number, self.place.step, counted=phase.counted)
+        self.underway = None
         if phase.counted:
             data = LossesData(
                 losses=[
@@ -157,6 +170,37 @@ class Loop:
             if not last and (scalars := self._scalars()):
                 data["scalars"] = scalars
             yield typed("losses", data)
+
+    def _begin_epoch(self, task: Task, epoch: Epoch) -> tuple[Optimiser, Sequence[Draw], Underway]:
+        phase, method, resumed = epoch.phase, self.learner.method, self.underway
+        torch.manual_seed(seeds.key(self.spec.seed, task.number, *epoch.purpose))
+        if phase.begin and epoch.number == 0 and not resumed:
+            phase.begin()
+        optimiser = self._optimisers.get(epoch.optimiser, method, phase)
+        optimiser.begin_epoch(epoch.number)
+        self.underway = resumed or Underway.begin(task.memory)
+        with self._again(resumed is not None):
+            draws = phase.plan(task.rng(*epoch.purpose, "order"))
+        if not draws:
+            raise StabgapError(
+                f"the phase {phase.name!r} of {self.spec.method.name} has no images in task "
+                f"{task.number}; give it some, or leave the phase out."
+            )
+        self._compiled_size = usual_size(draws) if self.spec.training.compile else None
+        train_only(method, optimiser.parameters)
+        if not resumed:
+            self.progress.begin_epoch(counted=phase.counted)
+        return optimiser, draws, self.underway
+
+    @contextmanager
+    def _again(self, resumed: bool) -> Iterator[None]:
+        """Hooks that a resume calls again log nothing more, and see the memory that they saw."""
+        with ExitStack() as stack:
+            if resumed:
+                stack.enter_context(self.learner.method.logbook.ignoring())
+            if resumed and self.underway:
+                stack.enter_context(self.learner.memory.as_it_was(self.underway.memory))
+            yield
 
     def _scalars(self) -> list[ScalarRow]:
         at = self.place
@@ -194,17 +238,3 @@ def _one_class_notes(task: Task) -> Iterator[Event]:
             f"{start} under `training.softmax: new` its images have no cross-entropy; use `seen`.",
             "warning",
         )
-
-
-def _mean_losses(
-    losses: list[dict[str, Tensor]], task: int, before: int, counted: bool
-) -> dict[str, float]:
-    """The epoch's one wait for the device. It also finds the step at which a loss broke."""
-    values = iter(torch.stack([term for terms in losses for term in terms.values()]).tolist())
-    by_term = defaultdict(list)
-    for step, terms in enumerate(losses, 1):
-        for name in terms:
-            by_term[name].append(value := next(values))
-            if not np.isfinite(value):
-                raise DivergedError(f"the loss term {name!r}", task, before + step * counted)
-    return {name: float(np.mean(own)) for name, own in by_term.items()}

@@ -1,5 +1,8 @@
 """A phase's optimiser: what it trains, at which rate, and its state for a checkpoint."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -7,6 +10,8 @@ from stabgap.learning.method import Method
 from stabgap.learning.phase import Phase
 from stabgap.learning.schedules import lr_factor
 from stabgap.training.files import Tensors, under
+
+_CARRIED = "#carried"
 
 
 class Optimiser:
@@ -69,8 +74,19 @@ class Optimisers:
     def get(self, name: str, method: Method, phase: Phase) -> Optimiser:
         if name not in self._made:
             self._made[name] = Optimiser(name, method, phase)
-            self._made[name].load_state_dict(self._loaded.pop(name, {}))
+            carried, names = self._loaded.pop(_CARRIED, {}), _names(method)
+            numbers = {names.get(own): n for n, own in enumerate(phase.parameters)}
+            self._made[name].load_state_dict(self._loaded.pop(name, _renamed(carried, numbers)))
         return self._made[name]
+
+    def end_task(self, method: Method, *, carry: bool) -> None:
+        """With `carry`, the next task's first optimiser goes on with the momentum of this one's."""
+        made, self._made, self._loaded = self._made, {}, {}
+        if carry and made:
+            last, names = list(made.values())[-1], _names(method)
+            # By name, since the parameters' order changes as the head grows.
+            keys = {str(n): names.get(own) for n, own in enumerate(last.parameters)}
+            self._loaded[_CARRIED] = _renamed(last.state_dict(), keys)
 
     def state_dict(self) -> Tensors:
         states = self._loaded | {name: own.state_dict() for name, own in self._made.items()}
@@ -80,6 +96,16 @@ class Optimisers:
         for key, tensor in tensors.items():
             name, _, own = key.rpartition("/")
             self._loaded.setdefault(name, {})[own] = tensor
+
+
+def _names(method: Method) -> dict[nn.Parameter, str]:
+    return {parameter: name for name, parameter in method.named_parameters()}
+
+
+def _renamed(state: Tensors, owners: Mapping[Any, object]) -> Tensors:
+    """The state of the parameters in `owners`, under their other keys."""
+    keys = ((*key.rsplit(".", 1), tensor) for key, tensor in state.items())
+    return {f"{owners[own]}.{part}": t for own, part, t in keys if owners.get(own) is not None}
 
 
 def train_only(method: nn.Module, parameters: list[nn.Parameter]) -> None:

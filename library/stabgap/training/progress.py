@@ -1,7 +1,7 @@
 """How far a run has come, and how long the rest should take."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
@@ -58,10 +58,13 @@ class Place:
 
 
 class Progress:
-    def __init__(self, costs: list[int]) -> None:
+    def __init__(self, costs: list[int], waited: Callable[[], float]) -> None:
+        """`waited` tells how long this process has waited for images so far."""
         self.place = Place()
-        self.seconds = {"train": 0.0, "eval": 0.0}
-        """Spent on the task at hand."""
+        self.seconds = {"train": 0.0, "eval": 0.0, "data": 0.0}
+        """Spent on the task at hand. The wait for data is part of the other two."""
+        self._waited, self._booked = waited, (time.perf_counter(), waited())
+        self._work: list[str] = []
         self._costs = costs
         self._reported = 0.0
         self._first: tuple[float, float] | None = None
@@ -85,10 +88,17 @@ class Progress:
     @contextmanager
     def timing(self, work: Literal["train", "eval"]) -> Iterator[None]:
         """Time that is counted within the block is not counted twice."""
-        started, counted = time.perf_counter(), sum(self.seconds.values())
+        self._book()
+        self._work.append(work)
         yield
-        inner = sum(self.seconds.values()) - counted
-        self.seconds[work] += time.perf_counter() - started - inner
+        self._book()
+        self._work.pop()
+
+    def _book(self) -> None:
+        (then, before), self._booked = self._booked, (time.perf_counter(), self._waited())
+        if self._work:
+            self.seconds[self._work[-1]] += self._booked[0] - then
+            self.seconds["data"] += self._booked[1] - before
 
     @property
     def due(self) -> bool:
@@ -115,6 +125,7 @@ class Progress:
         return typed("progress", data)
 
     def state_dict(self) -> dict[str, Any]:
+        self._book()
         return asdict(self.place) | {"seconds": dict(self.seconds)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from stabgap import registry
+from stabgap import grant, registry
 from stabgap.errors import StabgapError
 from stabgap.events import Event
 from stabgap.resolve.catalog import load_plugins
@@ -18,7 +18,6 @@ from stabgap.resolve.runs import resolve_one
 from stabgap.spec.expand import spec_warnings
 from stabgap.spec.parse import SpecLike, read
 from stabgap.spec.sections import RunSpec
-from stabgap.training import grant
 from stabgap.training.attempt import Attempt
 from stabgap.training.devices import require_gpu
 from stabgap.training.job import Job
