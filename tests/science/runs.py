@@ -32,6 +32,15 @@ TINY = {
     "resources.cpus": 1,
     "resources.gpus": 0,
 }
+_UNSPLIT = {"scenario.sizes": None}
+SCENARIOS = {
+    "class": {},
+    "task": {"scenario.name": "task"},
+    "domain": _UNSPLIT | {"scenario.name": "domain", "scenario.rotations": [0, 90, 180]},
+    "homogeneous": _UNSPLIT | {"scenario.name": "homogeneous", "scenario.tasks": 3},
+    "blurry": _UNSPLIT | {"scenario.name": "blurry", "scenario.tasks": 3, "scenario.blur": 0.3},
+}
+ONLINE = {"training.online": True, "training.epochs": None, "training.batch_size": 10}
 _BALANCE, _FINETUNE = {"method.balance_epochs": 2}, {"method.finetune_epochs": 2}
 SHORT_PHASES = {
     "afc": _FINETUNE,

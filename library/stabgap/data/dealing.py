@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import numpy as np
 from torch import Tensor
 
 from stabgap import seeds
 from stabgap.data.source import Indices
-from stabgap.errors import StabgapError
+from stabgap.errors import StabgapError, suggest
+from stabgap.spec.sections import Corruption
 
 Transform = Callable[[Tensor], Tensor]
 L = TypeVar("L", bound=Hashable)
@@ -44,6 +45,11 @@ class Part:
     """Of a batch of images × channels × height × width in 0 to 1, after any augmentation."""
     corruption: str = "none"
     """Of the stored pixels; one of the kinds of `data.corruptions`."""
+
+    def __post_init__(self) -> None:
+        if self.corruption not in (kinds := get_args(Corruption)):
+            fix = suggest(str(self.corruption), kinds)
+            raise StabgapError(f"there is no corruption named {self.corruption!r}; {fix}")
 
 
 def positions(chosen: Indices | None, count: int, what: str) -> Indices:

@@ -39,11 +39,14 @@ _TINY = {
     "data.name": "digits",
     "data.train_per_class": 40,
     "data.test_per_class": 20,
-    "scenario.sizes": [4, 3, 3],
     "training.epochs": 4,
     "training.batch_size": 32,
     "evaluation.first_steps": 1,
 }
+_ONLINE = {"data.train_per_class": 120, "training.epochs": 1, "training.batch_size": 10}
+_SPLITS = {"scenario.sizes": [4, 3, 3], "scenario.tasks": 3}
+_PAUSE_EVERY = 10
+"""Updates, in an online run."""
 _Stretch = tuple[int, str]
 """A task's number and the name of a phase's optimiser."""
 
@@ -53,11 +56,12 @@ def check_method(method: str | type[Method], settings: Mapping[str, Any] | None 
 
     It must learn, make no host synchronisation and mix no devices within a step, be undisturbed by
     evaluation, read no old image outside its memory, resume exactly from the middle of every phase,
-    and be rebuilt from its stored weights. `settings` are dotted spec keys, such as its options.
+    and be rebuilt from its stored weights. `settings` are dotted spec keys, such as its options,
+    or a scenario or `training.online`, to check what it lists in `supports`.
     """
     if failures := load_plugins():
         raise StabgapError("; ".join(failures))
-    spec = resolve_one(nest({**_TINY, "method.name": _name(method), **(settings or {})}))
+    spec = _spec({"method.name": _name(method), **(settings or {})})
     data = prepare(spec, Path(), _CPU)
     with torch.random.fork_rng([]), run_settings(threads=1, strict=False):
         whole = _Run(spec, data).finish()
@@ -66,6 +70,14 @@ def check_method(method: str | type[Method], settings: Mapping[str, Any] | None 
         _check_evaluation_and_reading(whole)
         _check_resuming(whole)
         _check_rebuilding(whole)
+
+
+def _spec(settings: Mapping[str, Any]) -> RunSpec:
+    usual = _TINY | (_ONLINE if settings.get("training.online") else {})
+    reads = registry.find("scenario", settings.get("scenario.name", "class")).component.reads
+    if "scenario.shares" not in settings:
+        usual |= dict([split for split in _SPLITS.items() if split[0] in reads][:1])
+    return resolve_one(nest({**usual, **settings}))
 
 
 class _Run(Loop):
@@ -81,6 +93,8 @@ class _Run(Loop):
         self.memories = [self.learner.memory.indices]
         self._stretch: _Stretch
         self._resumed = checkpoint is not None
+        if spec.training.online:
+            self.wants_pause = lambda: self.place.steps_in_task % _PAUSE_EVERY == 0
         if checkpoint is not None:
             self.load_state_dict(*unpack(checkpoint, "the checkpoint"))
 
@@ -117,8 +131,10 @@ def _check_learning(run: _Run) -> None:
         if (row["classifier"], row["cadence"], row["eval_task"]) == ("head", "epoch", row["task"])
     }
     # 0 is chance and 1 is perfect. Less is asked of later tasks, which frozen features fit poorly.
-    sizes = run.data.sizes
-    first, *later = ((acc * sizes[t - 1] - 1) / (sizes[t - 1] - 1) for t, acc in newest.items())
+    sizes = {t: len(np.unique(run.data.test.labels[run.data.test_of(t)])) for t in newest}
+    first, *later = (
+        (acc * sizes[t] - 1) / (sizes[t] - 1) for t, acc in newest.items() if sizes[t] > 1
+    )
     if first < 1 / 2 or (later and fmean(later) < 1 / 3):
         shares = ", ".join(f"{acc:.0%}" for acc in newest.values())
         raise AssertionError(
@@ -180,6 +196,9 @@ class _Watched(Images):
         groups = list(plan)
         self.read.update(index for group in groups for index in group.tolist())
         return self._images.batches(groups, rng, start)
+
+    def content_of(self, indices: Indices) -> bytes:
+        return self._images.content_of(indices)
 
 
 def _check_evaluation_and_reading(whole: _Run) -> None:
