@@ -1,4 +1,4 @@
-"""Class-incremental learning experiments that measure what happens during training.
+"""Continual-learning experiments that measure what happens during training.
 
 Only the names in `__all__`, `stabgap.testing` and `stabgap.integrations` are public.
 """
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stabgap.client import Client
+    from stabgap.data.dealing import Part, Pool
     from stabgap.data.source import Dataset, Source, Split
     from stabgap.errors import DataError, ServiceError, SpecError, StabgapError
     from stabgap.events import Event
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from stabgap.nets.backbone import Backbone
     from stabgap.nets.net import Output
     from stabgap.registry import register
+    from stabgap.scenarios.scenario import Scenario
     from stabgap.training.run import train
 
 __version__ = "0.1.0"
@@ -39,7 +41,10 @@ __all__ = [
     "Metric",
     "Monitor",
     "Output",
+    "Part",
     "Phase",
+    "Pool",
+    "Scenario",
     "ServiceError",
     "Source",
     "SpecError",
@@ -54,6 +59,7 @@ __all__ = [
 # Loaded on first use, so that `import stabgap` does not pay for torch.
 _HOMES = {
     "client": ["Client"],
+    "data.dealing": ["Part", "Pool"],
     "data.source": ["Dataset", "Source", "Split"],
     "errors": ["DataError", "ServiceError", "SpecError", "StabgapError"],
     "events": ["Event"],
@@ -67,6 +73,7 @@ _HOMES = {
     "nets.backbone": ["Backbone"],
     "nets.net": ["Output"],
     "registry": ["register"],
+    "scenarios.scenario": ["Scenario"],
     "training.run": ["train"],
 }
 

@@ -8,9 +8,9 @@ import stabgap
 from inputs import miniatures
 from inputs.tools import last, runs, tables
 from stabgap.data.sets.imagenet import CMC_CLASSES
+from stabgap.resolve.scenarios import outline
 from stabgap.spec.expand import spec_warnings, with_overrides
 from stabgap.spec.parse import read
-from stabgap.spec.split import task_sizes
 from stabgap_api.recipes import recipes
 
 RECIPES = recipes()
@@ -79,8 +79,8 @@ def test_the_plasticity_recipes_follow_its_protocol():
         assert spec.memory.per_class == expected
         assert ("probe" in spec.analysis, spec.analysis_options.probe_recipe) == (True, "paper")
     main, longer = specs("plasticity-imagenet"), specs("plasticity-10-steps")
-    assert {tuple(task_sizes(spec, 1000)) for spec in main} == {(500, *[100] * 5)}
-    assert {tuple(task_sizes(spec, 1000)) for spec in longer} == {(500, *[50] * 10), (100,) * 10}
+    assert {tuple(outline(spec, 1000)) for spec in main} == {(500, *[100] * 5)}
+    assert {tuple(outline(spec, 1000)) for spec in longer} == {(500, *[50] * 10), (100,) * 10}
     assert len({spec.method.name for spec in main}) == 11
     recipe = [{repr((s.method, s.model, s.training)) for s in own} for own in (main, longer)]
     assert recipe[0] == recipe[1]

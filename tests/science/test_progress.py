@@ -36,7 +36,7 @@ def test_a_task_is_weighed_by_the_images_that_it_will_really_pass(case, monkeypa
 
     monkeypatch.setattr(Net, "embed", count_embedded)
     run = Run("finetune", {"memory.total": 28} | CASES[case], watch=count_step)
-    foreseen = task_costs(run.spec, run.data, 3)
+    foreseen = task_costs(run.spec, run.data, run.method, 3)
     run.through(3)
     # A task's GMACs are counted on one more image.
     assert [cost + 1 for cost in foreseen] == passes

@@ -24,8 +24,8 @@ _PIECE = 1 << 26
 
 
 def probe(spec: RunSpec, data: RunData, net: Net, task: int) -> list[ProbeRow]:
-    classes = range(sum(data.sizes))
-    train, test = data.train.of_classes(classes), data.test.of_classes(classes)
+    classes, tasks = range(sum(data.sizes)), len(data.sizes)
+    train, test = data.train_through(tasks), data.test_through(tasks)
     features = net.features(data.test.in_order(test))
     if spec.analysis_options.probe_recipe == "paper":
         with torch.no_grad():
@@ -37,9 +37,11 @@ def probe(spec: RunSpec, data: RunData, net: Net, task: int) -> list[ProbeRow]:
         labels = upload(data.train.labels[train], net.device)
         scores = logistic_scores(fitted, labels, len(classes), features)
     truth = data.test.labels[test]
+    if data.gives_task:
+        homes = np.repeat(np.arange(tasks), data.sizes)
+        scores = scores.masked_fill(upload(homes != homes[truth, None], net.device), -torch.inf)
     right = scores.argmax(1).cpu().numpy() == truth
-    task_of = np.repeat(np.arange(len(data.sizes)), data.sizes)[truth]
-    parts = [right, *(right[task_of == own] for own in range(len(data.sizes)))]
+    parts = [right, *(right[np.isin(test, own)] for own in data.test_parts)]
     return [{"task": task, "eval_task": i, "acc": float(own.mean())} for i, own in enumerate(parts)]
 
 
@@ -109,7 +111,7 @@ def _trained_head(spec: RunSpec, data: RunData, net: Net, classes: int) -> Head:
     for epoch in range(recipe.epochs):
         optimiser.param_groups[0]["lr"] = 0.1 * lr_factor(recipe, epoch)
         rng = seeds.generator(spec.seed, "probe", epoch)
-        plan = [draw.indices for draw in shuffled(data.train.of_classes(range(classes)), 512, rng)]
+        plan = [draw.indices for draw in shuffled(data.train_through(len(data.sizes)), 512, rng)]
         for indices, x in zip(plan, data.train.batches(plan, rng), strict=True):
             labels = upload(np.asarray(data.train.labels[indices]), net.device)
             optimiser.zero_grad()

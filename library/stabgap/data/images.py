@@ -51,11 +51,6 @@ class Images:
         size = int(np.clip(budget // (height * width), 16, 2048))
         return self.batches(indices[i : i + size] for i in range(0, len(indices), size))
 
-    def content(self, classes: range) -> bytes:
-        """A hash that changes when any image of these classes does."""
-        indices = self.of_classes(classes)
-        return hashlib.sha256(self.labels.tobytes() + self.content_of(indices)).digest()
-
     def content_of(self, indices: Indices) -> bytes:
         """A hash of all that these images' unaugmented input depends on, wherever they lie."""
         pipeline, config = self.pipeline, self.pipeline.config

@@ -104,19 +104,3 @@ def _checked(config: DataConfig, images: np.ndarray) -> tuple[Decoded, str]:
     if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] not in (1, 3):
         raise DataError(f"{config.name} must give uint8 images shaped (N, H, W, 1 or 3).")
     return describe_arrays(pixels), content_of(pixels)
-
-
-def load_images(
-    spec: RunSpec,
-    dataset: Dataset,
-    role: str,
-    split: Split,
-    position: Indices,
-    sizes: list[int],
-    device: torch.device,
-) -> tuple[Images, list[str], str]:
-    kinds = None
-    if spec.data.corruptions:
-        tasks = np.searchsorted(np.cumsum(sizes), position[split.labels], side="right")
-        kinds = [["none", *spec.data.corruptions, "none"][task] for task in tasks]
-    return load_split(spec, dataset, role, split, position, kinds, device)[:3]

@@ -85,7 +85,6 @@ def prepare(spec: RunSpec, root: Path, device: torch.device, *, lenient: bool = 
         unreadable=unreadable,
         from_files=not isinstance(source.train.images, np.ndarray),
         split_contents=train.contents + test.contents,
-        available_classes=len(source.classes),
     )
     _check_parts(scenario, data)
     return data

@@ -31,8 +31,6 @@ class RunData:
     from_files: bool
     split_contents: list[str]
     """Hashes of the images of `train` and `test`, and of their transforms."""
-    available_classes: int = 0
-    """In the data set, whether or not the scenario uses them."""
 
     @cached_property
     def fingerprint(self) -> str:

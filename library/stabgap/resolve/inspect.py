@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from typing_extensions import TypedDict
 
@@ -9,7 +10,7 @@ from stabgap.data.prepare import RunData, prepare
 from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.runs import Run, check_method, resolve
 from stabgap.spec.parse import Document
-from stabgap.spec.split import task_sizes
+from stabgap.spec.split import check_tasks
 
 
 class TaskCounts(TypedDict):
@@ -37,14 +38,15 @@ def inspect_data(document: Document, root: Path) -> list[DataSummary]:
     require_plugins()
     runs = resolve(document)
     found: dict[str, DataSummary] = {}
-    available: dict[str, int] = {}
+    sizes: dict[str, list[int]] = {}
     for run in (run for run in runs if run.spec.seed == runs[0].spec.seed):
         spec = run.spec
         key = repr((spec.data, spec.scenario, spec.evaluation.split))
         if key not in found:
             data = prepare(spec, root, torch.device("cpu"), lenient=True)
-            found[key], available[key] = _entry(run, data), data.available_classes
-        check_method(spec, task_sizes(spec, available[key]))
+            found[key], sizes[key] = _entry(run, data), data.sizes
+        check_tasks(spec, sizes[key])
+        check_method(spec, sizes[key])
     return list(found.values())
 
 
@@ -52,11 +54,11 @@ def _entry(run: Run, data: RunData) -> DataSummary:
     tasks: list[TaskCounts] = [
         {
             "task": number,
-            "classes": [data.class_names[label] for label in classes],
-            "train": len(data.train.of_classes(classes)),
-            "evaluated": len(data.test.of_classes(classes)),
+            "classes": [data.class_names[label] for label in np.unique(data.train.labels[train])],
+            "train": len(train),
+            "evaluated": len(data.test_of(number)),
         }
-        for number, classes in enumerate(map(data.classes_of, range(1, len(data.sizes) + 1)), 1)
+        for number, train in enumerate(data.train_parts, 1)
     ]
     return {
         "variant": run.variant,

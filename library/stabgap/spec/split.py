@@ -12,10 +12,6 @@ from stabgap.spec.sections import RunSpec, Scenario
 ICARL_SEED = 1993
 
 
-def task_sizes(spec: RunSpec, available: int) -> list[int]:
-    return split_classes(spec, classes_used(spec, available))
-
-
 def classes_used(spec: RunSpec, available: int) -> int:
     scenario = spec.scenario
     if isinstance(order := scenario.class_order, list):
