@@ -30,6 +30,7 @@ def test_every_field_is_listed_with_its_default_and_no_other():
     models = [*SECTIONS.items()]
     models += [("data", entry.component.Config) for entry in built_in("dataset")]
     models += [("model", entry.component.Config) for entry in built_in("backbone")]
+    models += [("scenario", entry.component.Config) for entry in built_in("scenario")]
     fields = {k: field for k, field in RunSpec.model_fields.items() if k not in SECTIONS}
     fields |= {f"{s}.{k}": field for s, model in models for k, field in model.model_fields.items()}
     listed = rows(SPEC, 3)
