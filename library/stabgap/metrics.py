@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from math import fsum
 from statistics import fmean
-from typing import Any, Self, cast
+from typing import Any, Self
 
-from stabgap.rows import MetricValues, TaskValues
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Columns = dict[str, Array]
+"""Each has a row for each evaluation. NaN stands for NULL."""
 
 CLASSIFIERS = ("head", "nmc", "nmc_oracle")
 """Those that are scored unless others are named."""
@@ -35,12 +41,14 @@ COLUMNS = (
 
 @dataclass(frozen=True)
 class Counts:
-    """One classifier's outcome at one evaluation, by true task."""
+    """One classifier's outcomes: a row for each evaluation, and a column for each task."""
 
-    correct: Sequence[int]
-    correct_task_aware: Sequence[int]
-    confusion: Sequence[Sequence[int]]
-    """Images of each true task (rows) that were given a class of each task (columns)."""
+    correct: Array
+    correct_task_aware: Array
+    given_latest: Array | None
+    """Images that were given a class of the current task; None where that has no meaning."""
+    images: Array
+    """Of each task."""
 
 
 @dataclass
@@ -64,88 +72,123 @@ class Series:
     swings: dict[str, list[float]] = field(default_factory=dict)
     """The largest falls and rises, by column."""
 
+    # One value for each task from the second, where a task can be scored before its training.
+    untrained: list[float] = field(default_factory=list)
+    early: list[float] = field(default_factory=list)
+    """Its accuracy at the end of the task before."""
+
     step: int = 0
     evaluations: int = 0
-    anytime: float = 0.0
+    area: float = 0.0
+    """The sum of the pooled accuracies, each times the updates before it, if there was any."""
     whole: bool = True
     """False if it began in a release that remembered only the baselines and minima."""
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:
+        stored = dict(stored)
+        if "anytime" in stored:  # the mean, which was stored before the sum was
+            stored["area"] = stored.pop("anytime") * (stored["step"] or stored["evaluations"])
         # Of the tasks that such a release ended, only the last has left its own accuracy.
         return cls(**{"whole": False, "learned": stored["baseline"][-1:]} | stored)
 
-    def observe(
-        self, counts: Counts, *, task_end: bool, step: int | None = None, hole: bool = False
-    ) -> tuple[MetricValues, list[TaskValues]]:
-        """Take in an evaluation; return its values for `metrics` and `task_metrics`.
+    def extend(
+        self, counts: Counts, steps: Sequence[int], *, task_end: bool, hole: bool = False
+    ) -> tuple[Columns, Columns]:
+        """Take in a task's next evaluations; return the columns of `metrics` and `task_metrics`.
 
-        `step` is by default one update on. `hole` says that evaluations were skipped before it.
+        No value depends on how a series is cut into calls. `task_end` is said of the last
+        evaluation, and `hole` says that some were skipped before the first.
         """
-        images = [sum(row) for row in counts.confusion]
-        acc = [right / n for right, n in zip(counts.correct, images, strict=True)]
-        aware = [right / n for right, n in zip(counts.correct_task_aware, images, strict=True)]
-        task, old = len(acc), acc[:-1]
+        acc, aware = counts.correct / counts.images, counts.correct_task_aware / counts.images
+        task, old = acc.shape[1], acc[:, :-1]
         watched = self.from_task <= task
-        self.lowest = [min(pair) for pair in zip(self.lowest, old, strict=True)]
-        self.lowest_in_task = [min(pair) for pair in zip(self.lowest_in_task, old, strict=True)]
+        lowest, lately = (
+            np.minimum(np.minimum.accumulate(old), so_far)
+            for so_far in (self.lowest, self.lowest_in_task)
+        )
+        self.lowest, self.lowest_in_task = lowest[-1].tolist(), lately[-1].tolist()
 
-        row: dict[str, float | None] = dict.fromkeys(COLUMNS)
-        row["acc"], row["acc_task_aware"] = fmean(acc), fmean(aware)
-        row["acc_pooled"] = pooled = sum(counts.correct) / sum(images)
-        gaps: dict[int, float] = {}
-        if old:
-            row["ltb"] = fmean(counts.confusion[i][-1] / images[i] for i in range(task - 1))
-            row["forgetting"] = fmean(b - a for b, a in zip(self.best, old, strict=True))
-        if old and len(self.learned) == len(old):
-            row["bwt"] = fmean(a - b for a, b in zip(old, self.learned, strict=True))
+        found: Columns = dict.fromkeys(COLUMNS, np.full(len(acc), np.nan))
+        found["acc"], found["acc_task_aware"] = _means(acc), _means(aware)
+        found["acc_pooled"] = counts.correct.sum(1) / counts.images.sum()
+        gaps = np.full_like(acc, np.nan)
+        if task > 1:
+            found |= self._against_earlier_ends(old)
+            if counts.given_latest is not None:
+                found["ltb"] = _means((counts.given_latest / counts.images)[:, :-1])
         # Task 1's window opens with task 2, so any later start leaves a hole in it.
-        if old and self.from_task <= 2:
-            row["min_acc"], row["wc_acc"] = _worst_case(self.lowest, acc[-1])
-        if old and watched:
-            worst = _worst_case(self.lowest_in_task, acc[-1])
-            row["min_acc_in_task"], row["wc_acc_in_task"] = worst
-            drops = [b - low for b, low in zip(self.baseline, self.lowest_in_task, strict=True)]
-            gaps = {i: drops[i] / b for i, b in enumerate(self.baseline) if b}
-            row["sg"], row["sg_tasks"] = fmean(gaps.values()) if gaps else None, len(gaps)
-            row["sg_points"] = fmean(drops)
-        self._average(pooled, self.step + 1 if step is None else step)
-        self._slide(acc, hole=hole or not watched)
+        if task > 1 and self.from_task <= 2:
+            found["min_acc"], found["wc_acc"] = _worst_case(lowest, acc)
+        if task > 1 and watched:
+            found["min_acc_in_task"], found["wc_acc_in_task"] = _worst_case(lately, acc)
+            drops, alive = self.baseline - lately, np.flatnonzero(self.baseline)
+            gaps[:, alive] = drops[:, alive] / np.array(self.baseline)[alive]
+            found["sg_points"], found["sg_tasks"] = _means(drops), np.full(len(acc), len(alive))
+            if len(alive):
+                found["sg"] = _means(gaps[:, alive])
+        anytime = self._average(found["acc_pooled"], np.array(steps))
+        swings = self._slide(acc, hole=hole or not watched)
         if self.whole:
-            row["aaa"] = self.anytime
-        if self.whole and watched:
-            row |= {column: fmean(largest) for column, largest in self.swings.items()}
+            found |= {"aaa": anytime} | (swings if watched else {})
 
         if task_end:
-            self.baseline = acc
-            self.best = [max(pair) for pair in zip([*self.best, 0.0], acc, strict=True)]
+            self.baseline = acc[-1].tolist()
+            self.best = np.maximum([*self.best, 0.0], acc[-1]).tolist()
             self.lowest = [*self.lowest, 1.0]
             self.lowest_in_task = [1.0] * task
-            self.learned = [*self.learned, acc[-1]]
-        return cast(MetricValues, row), [
-            {"eval_task": i + 1, "acc": acc[i], "acc_task_aware": aware[i], "sg": gaps.get(i)}
-            for i in range(task)
-        ]
+            self.learned = [*self.learned, self.baseline[-1]]
+        return found, {"acc": acc, "acc_task_aware": aware, "sg": gaps}
 
-    def _average(self, pooled: float, step: int) -> None:
+    def _against_earlier_ends(self, old: Array) -> Columns:
+        found, ended = {"forgetting": _means(self.best - old)}, old.shape[1]
+        if len(self.learned) == ended:
+            found["bwt"] = _means(old - self.learned)
+        if len(self.early) >= ended:
+            transfers = np.subtract(self.early[:ended], self.untrained[:ended])
+            found["fwt"] = np.full(len(old), fmean(transfers))
+        return found
+
+    def _average(self, pooled: Array, steps: Array) -> Array:
         """Each evaluation weighs the updates since the last; all weigh alike until there is one."""
-        self.evaluations += 1
-        share = (step - self.step) / step if step else 1 / self.evaluations
-        self.anytime = (1 - share) * self.anytime + share * pooled
-        self.step = step
+        idle = np.count_nonzero(steps == 0)
+        before = _running_sum(self.area, pooled[:idle])
+        weighted = (pooled * np.diff(steps, prepend=self.step))[idle:]
+        areas = np.concatenate([before, _running_sum(self.area if self.step else 0.0, weighted)])
+        weights = np.where(steps, steps, self.evaluations + 1 + np.arange(len(steps)))
+        self.area, self.step = float(areas[-1]), int(steps[-1])
+        self.evaluations += len(steps)
+        means: Array = areas / weights
+        return means
 
-    def _slide(self, acc: list[float], *, hole: bool) -> None:
+    def _slide(self, acc: Array, *, hole: bool) -> Columns:
+        reach, tasks = max(self.windows), acc.shape[1]
         earlier = [] if hole else self.recent
-        earlier = earlier + [[]] * (len(acc) - len(earlier))
-        reach = max(self.windows)
-        self.recent = [[*own, now][-reach:] for own, now in zip(earlier, acc, strict=True)]
+        # A short history is filled with its first value, which changes no window's extremes.
+        earlier = earlier + [[first] for first in acc[0, len(earlier) :].tolist()]
+        curves = np.hstack([[own[:1] * (reach - len(own)) + own for own in earlier], acc.T])
+        self.recent = curves[:, -reach:].tolist()
+        found = {}
         for width in self.windows:
-            falls = [max(own[-width:]) - own[-1] for own in self.recent]
-            rises = [own[-1] - min(own[-width:]) for own in self.recent]
+            windows = sliding_window_view(curves, width, axis=1)[:, -len(acc) :]
+            falls, rises = windows.max(2).T - acc, acc - windows.min(2).T
             for column, now in ((f"wf{width}", falls), (f"wp{width}", rises)):
-                pairs = zip_longest(self.swings.get(column, []), now, fillvalue=0.0)
-                self.swings[column] = [max(pair) for pair in pairs]
+                so_far = self.swings.get(column, [])
+                so_far = so_far + [0.0] * (tasks - len(so_far))
+                largest = np.maximum(np.maximum.accumulate(now), so_far)
+                self.swings[column], found[column] = largest[-1].tolist(), _means(largest)
+        return found
 
 
-def _worst_case(minima: list[float], newest: float) -> tuple[float, float]:
-    return fmean(minima), fmean([*minima, newest])
+def _means(values: Array) -> Array:
+    """Of each row. The sums are exact, so they cannot depend on the array's shape."""
+    means: Array = np.fromiter(map(fsum, values.tolist()), float) / values.shape[1]
+    return means
+
+
+def _running_sum(start: float, values: Array) -> Array:
+    return np.cumsum(np.concatenate([[start], values]))[1:]
+
+
+def _worst_case(minima: Array, acc: Array) -> tuple[Array, Array]:
+    return _means(minima), _means(np.hstack([minima, acc[:, -1:]]))

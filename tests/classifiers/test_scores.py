@@ -16,7 +16,8 @@ LABELS = torch.tensor([0, 0, 0, 1])
 
 
 def measured(*metrics, scores=SCORES):
-    return measure_all(build_metrics(metrics), scores, LABELS, scores)
+    values = measure_all(build_metrics(metrics), scores, LABELS, scores)
+    return {name: float(value) for name, value in values.items()}
 
 
 def test_ece_and_loss_by_hand():

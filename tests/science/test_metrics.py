@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from science.runs import REFERENCE
-from stabgap.measurement.counting import count
-from stabgap.metrics import COLUMNS, Counts, Series
+from science.series import Outcome, counted, counts_of, observe
+from stabgap.measurement.recording import rows_of
+from stabgap.metrics import COLUMNS, Series
 
 WINDOWED = ["wf10", "wf100", "wp10", "wp100"]
 GOLDEN = json.loads((REFERENCE / "continual-evaluation.json").read_text())["cases"]
@@ -31,7 +32,7 @@ def histories(draw):
         confusion = [[own.count(task) for task in range(tasks)] for own in given_to]
         correct = [draw(st.integers(0, confusion[i][i])) for i in range(tasks)]
         aware = [draw(st.integers(correct[i], images[i])) for i in range(tasks)]
-        return Counts(correct, aware, confusion)
+        return Outcome(correct, aware, confusion)
 
     return [
         [evaluation(tasks) for _ in range(draw(st.integers(1, 3)))]
@@ -45,7 +46,7 @@ def observed(history, from_task=1, *, stored=False):
         for n, counts in enumerate(evaluations, 1):
             if stored:
                 series = Series.restored(json.loads(json.dumps(asdict(series))))
-            yield task, n, series.observe(counts, task_end=n == len(evaluations))[0]
+            yield task, n, observe(series, counts, task_end=n == len(evaluations))[0]
 
 
 def by_definition(history, task, n):
@@ -144,14 +145,32 @@ def test_a_series_from_the_first_release_gives_each_column_truly_or_not_at_all(h
         if done == stop:
             series = Series.restored({key: getattr(series, key) for key in released})
             ended = task - 1
-        row, _ = series.observe(history[task - 1][n - 1], task_end=n == len(history[task - 1]))
+        row, _ = observe(series, history[task - 1][n - 1], task_end=n == len(history[task - 1]))
         lost = [] if ended is None else ["aaa", *WINDOWED, *["bwt"] * (ended > 1)]
         assert row == truth | dict.fromkeys(lost)
 
 
+@given(histories(), st.integers(1, 3))
+def test_no_value_depends_on_how_many_evaluations_come_at_once(history, from_task):
+    series, found = Series(from_task), []
+    for task, evaluations in enumerate(history, 1):
+        if task < from_task:
+            history[task - 1] = evaluations = evaluations[-1:]
+        steps = series.step + 1 + np.arange(len(evaluations))
+        found += rows_of(series.extend(counts_of(evaluations), steps, task_end=True)[0])
+    assert found == [row for *_, row in observed(history, from_task)]
+
+
+def test_a_stored_mean_is_carried_on_as_a_sum():
+    stored = asdict(Series(step=4, evaluations=2))
+    del stored["area"]
+    row, _ = observe(Series.restored(stored | {"anytime": 0.5}), outcome(200), task_end=False)
+    assert row["aaa"] == pytest.approx(0.6)
+
+
 def outcome(*correct, images=200):
     confusion = (images * np.eye(len(correct), dtype=int)).tolist()
-    return Counts(correct, correct, confusion)
+    return Outcome(correct, correct, confusion)
 
 
 @pytest.mark.parametrize("case", GOLDEN, ids=lambda case: case["name"])
@@ -159,7 +178,7 @@ def test_the_continual_evaluation_papers_values_are_reproduced(case):
     series, tasks = Series(windows=[int(width) for width in case["wf"]]), [*case["task"], None]
     for n, correct in enumerate(case["correct"]):
         counts = outcome(*correct, images=case["images_per_task"])
-        row, _ = series.observe(counts, task_end=tasks[n + 1] != tasks[n])
+        row, _ = observe(series, counts, task_end=tasks[n + 1] != tasks[n])
         theirs = {f"wf{width}": own[n] for width, own in case["wf"].items()}
         theirs |= {f"wp{width}": own[n] for width, own in case["wp_definition"].items()}
         theirs |= {"min_acc": case["min_acc"][n]}
@@ -170,7 +189,7 @@ def test_the_continual_evaluation_papers_values_are_reproduced(case):
 def test_a_window_never_spans_a_hole():
     series = Series()
     for correct, hole in [(100, False), (90, False), (20, True), (50, False)]:
-        row, _ = series.observe(outcome(correct), task_end=False, hole=hole)
+        row, _ = observe(series, outcome(correct), task_end=False, hole=hole)
     assert (row["wf100"], row["wp100"]) == pytest.approx((0.05, 0.15))
 
 
@@ -186,12 +205,12 @@ def test_a_task_seen_only_at_its_end_is_a_hole():
 def test_the_anytime_average_weighs_evaluations_by_the_updates_before_them(steps, expected):
     series = Series()
     for correct, step in zip((40, 120, 200), steps, strict=True):
-        row, _ = series.observe(outcome(correct), task_end=False, step=step)
+        row, _ = observe(series, outcome(correct), task_end=False, step=step)
     assert row["aaa"] == pytest.approx(expected)
 
 
 def test_the_gap_is_not_clamped():
-    history = [[Counts([2], [2], [[4]])], [Counts([3, 4], [3, 4], [[4, 0], [0, 4]])]]
+    history = [[Outcome([2], [2], [[4]])], [Outcome([3, 4], [3, 4], [[4, 0], [0, 4]])]]
     *_, (_, _, row) = observed(history)
     assert (row["sg"], row["forgetting"]) == (-0.5, -0.25)
 
@@ -208,4 +227,4 @@ def test_counting_agrees_with_a_plain_loop_for_unequal_tasks(sizes, seed):
         correct[task] += own.argmax() == label
         aware[task] += max(rivals, key=own.__getitem__) == label
         confusion[task][task_of[own.argmax()]] += 1
-    assert count(torch.tensor(scores), labels, sizes) == Counts(correct, aware, confusion)
+    assert counted(torch.tensor(scores), labels, sizes) == Outcome(correct, aware, confusion)

@@ -12,8 +12,9 @@ import stabgap
 from science.runs import REFERENCE, rows
 from stabgap.analysis.cka import full_batch_cka
 from stabgap.measurement.classifiers.nmc import nmc_scores, prototypes
-from stabgap.measurement.counting import count
-from stabgap.metrics import Counts, Series
+from science.series import Outcome, counts_of, observe
+from stabgap.measurement.recording import rows_of
+from stabgap.metrics import Series
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
@@ -34,7 +35,7 @@ def test_metrics_reproduce_a_trace(name):
         correct = [round(acc * images) for acc in epoch["accuracy"]]
         confusion = [[round(share * images) for share in row] for row in epoch["task_confusion"]]
         last = epoch["epoch"] == trace["epochs_per_task"] - 1
-        row, by_task = series.observe(Counts(correct, correct, confusion), task_end=last)
+        row, by_task = observe(series, Outcome(correct, correct, confusion), task_end=last)
         assert row["acc"] == near(fmean(epoch["accuracy"]))
         assert row["min_acc_in_task"] == near(epoch["min_acc"])
         assert row["wc_acc_in_task"] == near(epoch["wc_acc"])

@@ -1,6 +1,7 @@
 """One entry of `evaluation.classifiers` through a run: what it is fitted on, and what it keeps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 from stabgap import registry
 from stabgap.errors import StabgapError, some
 from stabgap.measurement.classifier import Classifier
+from stabgap.measurement.classifiers.means import ClassMeans, Parts
 from stabgap.measurement.isolation import isolated
-from stabgap.measurement.tensors import widened
+from stabgap.measurement.tensors import sent, widened
 
 Drift = tuple[Tensor, Tensor]
 """Features of the same training images of the task at hand: before it began, and now."""
@@ -19,7 +21,7 @@ _STORED = "stored/"
 
 
 class Fitter:
-    """Labels are positions in the class order, so a task's classes follow all earlier ones."""
+    """Labels are positions in the class order. Where tasks share classes, `parts` are given too."""
 
     def __init__(self, config: Classifier.Config) -> None:
         self.config = config
@@ -30,27 +32,36 @@ class Fitter:
         )
         """The training features to give it. With none, it scores the head's logits."""
         self._stored: dict[str, Tensor] = {}
-        """How many classes have ended, and their features unless the classifier keeps classes."""
+        """How many classes or parts have ended, and their features unless it keeps classes."""
 
     def fit(
-        self, features: Tensor, labels: Tensor, classes: int, drift: Drift | None = None
+        self,
+        features: Tensor,
+        labels: Tensor,
+        classes: int,
+        drift: Drift | None = None,
+        parts: Parts | None = None,
     ) -> None:
-        features, labels = self._fitted_on(features, labels)
+        """Labels on the host spare it a wait for the device."""
+        features, labels = self._fitted_on(features, labels.cpu(), parts)
         self._require_every_class(labels, classes)
-        self._follow(drift)
-        isolated(self.classifier.fit, features, labels, classes)
+        self._call(self.classifier.fit, features, labels, classes, drift)
 
     def scores(self, features: Tensor) -> Tensor:
         return isolated(self.classifier.scores, features)
 
     def end_task(
-        self, features: Tensor, labels: Tensor, classes: int, drift: Drift | None = None
+        self,
+        features: Tensor,
+        labels: Tensor,
+        classes: int,
+        drift: Drift | None = None,
+        parts: Parts | None = None,
     ) -> None:
-        features, labels = self._fitted_on(features, labels)
-        self._follow(drift)
-        isolated(self.classifier.end_task, features, labels, classes)
+        features, labels = self._fitted_on(features, labels.cpu(), parts)
+        self._call(self.classifier.end_task, features, labels, classes, drift)
         if self.config.fit_on == "stored":
-            self._stored = {"classes": torch.tensor(classes)}
+            self._stored = {"classes": torch.tensor(len(parts.classes) if parts else classes)}
             if not self.classifier.keeps_classes:
                 self._stored |= {"features": features, "labels": labels}
 
@@ -66,19 +77,24 @@ class Fitter:
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.classifier.state = {k: v for k, v in state.items() if not k.startswith(_STORED)}
         self._stored = {
-            key.removeprefix(_STORED): value
+            key.removeprefix(_STORED): value if key.endswith("features") else value.cpu()
             for key, value in state.items()
             if key.startswith(_STORED)
         }
 
-    def _fitted_on(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        if self.config.fit_on != "stored":
-            return features, labels
-        new = labels >= int(self._stored.get("classes", 0))
-        features, labels = features[new], labels[new]
+    def _fitted_on(
+        self, features: Tensor, labels: Tensor, parts: Parts | None
+    ) -> tuple[Tensor, Tensor]:
+        if self.config.fit_on == "stored":
+            # A task's classes, and its parts, are numbered after all earlier ones.
+            new = (parts.of_images if parts else labels) >= self._stored.get("classes", 0)
+            features, labels = features[sent(new.nonzero()[:, 0], features.device)], labels[new]
+            parts = parts and replace(parts, of_images=parts.of_images[new])
         if "features" in self._stored:
             features = torch.cat([widened(self._stored["features"], features), features])
-            labels = torch.cat([self._stored["labels"].to(labels), labels])
+            labels = torch.cat([self._stored["labels"], labels])
+        if isinstance(self.classifier, ClassMeans):
+            self.classifier.parts = parts
         return features, labels
 
     def _require_every_class(self, labels: Tensor, classes: int) -> None:
@@ -91,7 +107,17 @@ class Fitter:
                 "keep exemplars of every class, or set its fit_on to stored or seen."
             )
 
-    def _follow(self, drift: Drift | None) -> None:
+    def _call(
+        self,
+        hook: Callable[[Tensor, Tensor, int], None],
+        features: Tensor,
+        labels: Tensor,
+        classes: int,
+        drift: Drift | None,
+    ) -> None:
         if self.follows_drift and drift is not None:
             before, now = drift
             isolated(self.classifier.drift, widened(before, now), now)
+        if not isinstance(self.classifier, ClassMeans):
+            labels = sent(labels, features.device)
+        isolated(hook, features, labels, classes)

@@ -1,16 +1,15 @@
 """A user's numbers, labels and features, checked and put in the form that measuring takes."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stabgap.errors import DataError, some
-from stabgap.measurement.observation import ByLayer, Labels, Layer, Sample
+from stabgap.errors import DataError
+from stabgap.measurement.observation import ByLayer, Labels, Layer
 
 _LARGEST = 2**31 - 1
 """What the tables' integer columns hold."""
@@ -75,81 +74,11 @@ def features_of(name: str, given: Any, rows: int, layers: Iterable[Layer]) -> By
                 f"{what} are missing, and a classifier or metric needs them; give {form}."
             )
         checked[layer] = matrix = matrix_of(what, by_layer[layer], rows).float()
-        _refuse_rows(what, ~matrix.isfinite())
+        refuse_rows(what, ~matrix.isfinite())
     return checked
 
 
-def _refuse_rows(what: str, bad: Tensor) -> None:
+def refuse_rows(what: str, bad: Tensor) -> None:
     if bad.any():
         row = int(bad.any(1).nonzero()[0])
         raise DataError(f"{what} hold NaN or infinity, first in row {row}; has training diverged?")
-
-
-@dataclass(frozen=True, eq=False)
-class Classes:
-    """The user's labels, numbered from 0 in the order in which tasks brought them."""
-
-    labels: Labels = field(default_factory=lambda: np.zeros(0, np.int64))
-    sizes: tuple[int, ...] = ()
-
-    @property
-    def newest(self) -> range:
-        return range(sum(self.sizes[:-1]), len(self.labels))
-
-    @property
-    def names(self) -> list[str]:
-        return [str(label) for label in self.labels.tolist()]
-
-    def and_task(self, classes: Any) -> "Classes":
-        if isinstance(classes, Set):
-            classes = list(np.sort(labels_of("classes", list(classes))))
-        elif isinstance(classes, Iterable) and not isinstance(classes, Tensor | np.ndarray | str):
-            classes = list(classes)
-        new = labels_of("classes", classes)
-        if not len(new):
-            raise DataError("classes is empty; give the labels that this task brings.")
-        labels = np.concatenate([self.labels, new])
-        distinct, counts = np.unique(labels, return_counts=True)
-        if len(repeated := distinct[counts > 1]):
-            raise DataError(
-                f"classes repeats {_listed(repeated)}, from this task or an earlier one; "
-                "give each label once, in the task that brings it."
-            )
-        return Classes(labels, (*self.sizes, len(new)))
-
-    def sample(self, name: str, pair: Any, layers: Sequence[Layer], needed: range) -> Sample:
-        """`pair` is features and labels, among which every class in `needed` must be."""
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise DataError(f"{name} must be a pair: (features, labels).")
-        own = labels_of(f"{name}'s labels", pair[1])
-        features = features_of(name, pair[0], len(own), layers)
-        if len(foreign := np.setdiff1d(own, self.labels)):
-            raise DataError(
-                f"{name} has the labels {_listed(foreign)}, which are in no task begun so far; "
-                "leave those images out, or call begin_task first."
-            )
-        if len(absent := np.setdiff1d(self.labels[needed.start : needed.stop], own)):
-            scope = "every task so far" if needed.start == 0 else "the current task"
-            raise DataError(
-                f"{name} has no images of the classes {_listed(absent)}; "
-                f"give some of each class of {scope}."
-            )
-        order = np.argsort(self.labels)
-        return Sample({"live": features}, order[np.searchsorted(self.labels, own, sorter=order)])
-
-    def logits(self, given: Any, rows: int) -> Tensor:
-        """The columns of the classes so far, in our order."""
-        logits = matrix_of("logits", given, rows)
-        columns = logits.shape[1]
-        if len(absent := self.labels[(self.labels < 0) | (self.labels >= columns)]):
-            raise DataError(
-                f"logits have {columns} columns, and so none for the labels {_listed(absent)}; "
-                "column c must score label c."
-            )
-        logits = logits[:, torch.as_tensor(self.labels, device=logits.device)]
-        _refuse_rows("logits", ~(logits < torch.inf))  # minus infinity is a common mask
-        return logits
-
-
-def _listed(labels: Labels) -> str:
-    return some(map(str, labels))

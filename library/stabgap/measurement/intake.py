@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from stabgap.errors import DataError, some
-from stabgap.measurement.inputs import Classes, features_of
+from stabgap.measurement.classes import Classes
+from stabgap.measurement.inputs import features_of
 from stabgap.measurement.measurer import Measurer
 from stabgap.measurement.observation import Layer, Observation, Sample
 
@@ -17,7 +18,7 @@ def require(measurer: Measurer, classes: Classes, **given: object) -> None:
     """Refuse those of these arguments that are None, but that a classifier uses."""
     for fitter in measurer.fitters:
         needed: list[str] = [fitter.source or "logits"]
-        if fitter.follows_drift and len(classes.sizes) > 1:
+        if fitter.follows_drift and classes.tasks > 1:
             needed += ["available", "before"]
         for name in needed:
             if name in given and given[name] is None:
@@ -32,8 +33,8 @@ def observation_of(
 ) -> Observation:
     """`ended` is how wide the features were at the last task's end."""
     require(measurer, classes, **given)
-    layers, every = measurer.layers, range(classes.newest.stop)
-    tested = classes.sample("test", test, layers("test"), every)
+    layers = measurer.layers
+    tested = classes.sample("test", test, layers("test"))
     widths = widths_of(tested)
     for layer, width in ended.items():
         if widths[layer] < width:
@@ -42,20 +43,20 @@ def observation_of(
                 "end; features may be added at the end of each row, but never taken away."
             )
 
-    drifting = layers("drift") if len(classes.sizes) > 1 else []
+    drifting = layers("drift") if classes.tasks > 1 else []
     available = seen = drift = None
     if wanted := layers("available") + drifting:
-        available = classes.sample("available", given["available"], wanted, classes.newest)
+        available = classes.sample("available", given["available"], wanted)
         _match("available", available, widths, "test's are")
         _require_old_classes(measurer, classes, available)
     if wanted := layers("seen"):
-        seen = classes.sample("seen", given["seen"], wanted, every)
+        seen = classes.sample("seen", given["seen"], wanted)
         _match("seen", seen, widths, "test's are")
     if available and drifting:
         features = features_of("before", given["before"], len(available.labels), drifting)
         before = Sample({"live": features}, available.labels)
         _match("before", before, ended, "those at the last task's end were")
-        new = available.labels >= classes.newest.start
+        new = classes.of_current_task(available)
         drift = before.where(new), available.where(new)
     logits = {}
     if measurer.reads_logits:

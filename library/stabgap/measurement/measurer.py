@@ -1,9 +1,8 @@
 """Observations to rows. Our loop and `Monitor` both measure through this class."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,25 +12,16 @@ from torch import Tensor
 from stabgap import pulse, registry
 from stabgap.errors import StabgapError
 from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.counting import class_accuracies, count
+from stabgap.measurement.classifiers.means import Parts
 from stabgap.measurement.fitter import Drift, Fitter
 from stabgap.measurement.metric import Metric, measure_all
-from stabgap.measurement.observation import Layer, Moment, Observation
-from stabgap.metrics import Counts, Series
-from stabgap.rows import Cadence, ConfusionRow, EvaluationData, EvaluationKey
+from stabgap.measurement.observation import Layer, Layout, Moment, Observation, Sample
+from stabgap.measurement.recording import record
+from stabgap.measurement.stretch import Outcomes, Stretch
+from stabgap.metrics import Series
+from stabgap.rows import Cadence, EvaluationData
 
 Role = Literal["test", "available", "seen", "drift"]
-DENSE_TASKS = 100
-"""After this task `confusion` leaves out its zeros, or it would grow with the cube of the tasks."""
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    label: str
-    cadence: Cadence
-    counts: Counts
-    by_class: list[float] | None
-    scalars: dict[str, float]
 
 
 class Measurer:
@@ -42,9 +32,11 @@ class Measurer:
         classifiers: Sequence[Classifier.Config],
         metrics: Sequence[Metric],
         from_task: int = 1,
+        stride: int = 1,
     ) -> None:
+        """Step evaluations more than `stride` updates apart have a hole between them."""
         self.fitters = [Fitter(config) for config in classifiers]
-        self._metrics = metrics
+        self._metrics, self._stride = metrics, stride
         self._series = {
             f"{config.label}/{cadence}": Series(from_task)
             for config in classifiers
@@ -71,23 +63,44 @@ class Measurer:
     def measure(
         self,
         at: Moment,
-        sizes: Sequence[int],
+        layout: Layout,
         class_names: Sequence[str],
         observations: Sequence[Observation],
     ) -> EvaluationData:
-        """`sizes` are the tasks' so far. The first observation is the fullest, and ends a task."""
+        """One evaluation, as rows. The first observation is the fullest, and ends a task."""
         # All is scored before anything is remembered, so a refusal leaves no trace.
-        outcomes = [
-            self._score(fitter, observation, at, sizes)
-            for observation in observations
-            for fitter in self.fitters
-        ]
+        scored = [self._outcomes(at, layout, observation) for observation in observations]
         if at.task_end:
-            self._end_task(observations[0], at, sizes)
+            self._end_task(observations[0], at, layout)
         tables: EvaluationData = {"metrics": [], "task_metrics": [], "confusion": []}
-        for outcome in outcomes:
-            self._record(tables, outcome, at, class_names)
+        for outcomes in scored:
+            record(tables, outcomes, self._series_of(outcomes.cadence), self._stride, class_names)
         return tables
+
+    def stretch(self, layout: Layout, observation: Observation, most: int) -> Stretch:
+        """Room for up to `most` evaluations of this observation's test images."""
+        return Stretch([fitter.config.label for fitter in self.fitters], layout, observation, most)
+
+    @torch.no_grad()
+    def score(self, stretch: Stretch, at: Moment, observation: Observation) -> None:
+        """Add an evaluation. It waits for the device only where a classifier or metric does."""
+        for n, fitter in enumerate(self.fitters):
+            self._score(fitter, n, stretch, at, observation)
+            pulse.beat()
+        stretch.moments.append(at)
+
+    def rows(self, outcomes: Outcomes) -> EvaluationData:
+        """Of a stretch within a task."""
+        tables: EvaluationData = {"metrics": [], "task_metrics": [], "confusion": []}
+        record(tables, outcomes, self._series_of(outcomes.cadence), self._stride, ())
+        return tables
+
+    def look_ahead(self, at: Moment, layout: Layout, observation: Observation, tasks: int) -> None:
+        """Score the next `tasks`, for `fwt`: all before any training, and one at a task's end."""
+        outcomes = self._outcomes(at, replace(layout, tasks=at.task + tasks), observation)
+        for series, counts in zip(self._series_of(outcomes.cadence), outcomes.counts, strict=True):
+            kept = series.early if at.task_end else series.untrained
+            kept += (counts.correct[0, at.task :] / counts.images[at.task :]).tolist()
 
     def state_dict(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The classifiers' tensors, and the series as JSON."""
@@ -104,76 +117,65 @@ class Measurer:
             fitter.load_state_dict({name.partition("/")[2]: tensors[name] for name in mine})
         self._series = {name: Series.restored(own) for name, own in series.items()}
 
+    def _series_of(self, cadence: Cadence) -> list[Series]:
+        return [self._series[f"{fitter.config.label}/{cadence}"] for fitter in self.fitters]
+
+    def _outcomes(self, at: Moment, layout: Layout, observation: Observation) -> Outcomes:
+        stretch = self.stretch(layout, observation, 1)
+        self.score(stretch, at, observation)
+        return stretch.take()
+
     def _score(
-        self, fitter: Fitter, observation: Observation, at: Moment, sizes: Sequence[int]
-    ) -> _Outcome:
-        config, test, who = fitter.config, observation.test, f"the classifier {fitter.config.label}"
-        features = test.features[config.weights].get(config.layer)
+        self, fitter: Fitter, n: int, stretch: Stretch, at: Moment, observation: Observation
+    ) -> None:
+        config, layout, who = fitter.config, stretch.layout, f"the classifier {fitter.config.label}"
+        features = observation.test.features[config.weights].get(config.layer)
         if fitter.source is None:
             scores = observation.logits[config.weights]
         else:
             assert features is not None
             with _blaming(who, at):
-                fitter.fit(*_fitted_on(fitter, observation, sizes))
-                scores = _checked(who, fitter.scores(features), (len(features), sum(sizes)))
-        scalars = {}
+                fitter.fit(*_fitted_on(fitter, observation, layout))
+                scores = _checked(who, fitter.scores(features), (len(features), layout.classes))
+        scores = stretch.note(n, scores)
         if self._metrics:
-            labels = torch.as_tensor(test.labels, device=scores.device)
             features = scores[:, :0] if features is None else features.to(scores.device)
             with _blaming(f"a metric of {who}", at):
-                scalars = measure_all(self._metrics, scores, labels, features)
-        ending = at.task_end and observation.cadence == "epoch"
-        by_class = class_accuracies(scores, test.labels) if ending else None
-        pulse.beat()
-        counts = count(scores, test.labels, sizes)
-        return _Outcome(config.label, observation.cadence, counts, by_class, scalars)
+                stretch.note_values(n, measure_all(self._metrics, scores, stretch.labels, features))
 
-    def _end_task(self, observation: Observation, at: Moment, sizes: Sequence[int]) -> None:
+    def _end_task(self, observation: Observation, at: Moment, layout: Layout) -> None:
         """For every classifier or for none, since ending a task twice would move means twice."""
         with ExitStack() as undo:
             for fitter in self.fitters:
                 if fitter.source:
                     undo.callback(fitter.load_state_dict, fitter.state_dict())
                     with _blaming(f"the classifier {fitter.config.label}", at):
-                        fitter.end_task(*_fitted_on(fitter, observation, sizes))
+                        fitter.end_task(*_fitted_on(fitter, observation, layout))
             undo.pop_all()
 
-    def _record(
-        self, tables: EvaluationData, outcome: _Outcome, at: Moment, class_names: Sequence[str]
-    ) -> None:
-        label, cadence = outcome.label, outcome.cadence
-        series = self._series[f"{label}/{cadence}"]
-        hole = cadence == "step" and at.step > series.step + 1
-        row, by_task = series.observe(outcome.counts, task_end=at.task_end, step=at.step, hole=hole)
-        key = EvaluationKey(
-            classifier=label, cadence=cadence, task=at.task, epoch=at.epoch, step=at.step
-        )
-        tables["metrics"].append({**key, "phase": at.phase, "task_end": at.task_end, **row})
-        tables["task_metrics"] += [{**key, **own} for own in by_task]
-        for name, value in outcome.scalars.items():
-            number = value if math.isfinite(value) else None
-            tables.setdefault("scalars", []).append({**key, "name": name, "value": number})
-        if outcome.by_class is not None:
-            tables["confusion"] += _confusion(label, outcome.counts)
-            tables.setdefault("class_metrics", []).extend(
-                {"classifier": label, "task": at.task, "class_name": name, "acc": acc}
-                for name, acc in zip(class_names, outcome.by_class, strict=False)
-            )
+
+def parts_of(sample: Sample, layout: Layout) -> Parts | None:
+    if (trained := layout.trained) is None:
+        return None
+    assert sample.tasks is not None
+    tasks, classes = trained.nonzero()
+    numbers = (trained > 0).cumsum().reshape(trained.shape) - 1
+    shares = trained[tasks, classes] / trained.sum(0)[classes]
+    return Parts(*map(torch.tensor, (numbers[sample.tasks, sample.labels], classes, shares)))
 
 
 def _fitted_on(
-    fitter: Fitter, observation: Observation, sizes: Sequence[int]
-) -> tuple[Tensor, Tensor, int, Drift | None]:
+    fitter: Fitter, observation: Observation, layout: Layout
+) -> tuple[Tensor, Tensor, int, Drift | None, Parts | None]:
     weights, layer = fitter.config.weights, fitter.config.layer
     device = observation.test.features[weights][layer].device
     sample = observation.seen if fitter.source == "seen" else observation.available
     assert sample is not None
-    features = sample.features[weights][layer].to(device)
-    labels, drift = torch.as_tensor(sample.labels, device=device), None
+    features, drift = sample.features[weights][layer].to(device), None
     if fitter.follows_drift and observation.drift:
         before, now = (own.features[weights][layer].to(device) for own in observation.drift)
         drift = before, now
-    return features, labels, sum(sizes), drift
+    return features, torch.as_tensor(sample.labels), layout.classes, drift, parts_of(sample, layout)
 
 
 def _checked(who: str, scores: object, shape: tuple[int, int]) -> Tensor:
@@ -185,14 +187,7 @@ def _checked(who: str, scores: object, shape: tuple[int, int]) -> Tensor:
             f"return one for each image and class, {shape}."
         )
     checked = torch.as_tensor(scores)
-    checked = checked if checked.is_floating_point() else checked.double()
-    if checked.isnan().any():
-        position = int(checked.isnan().any(0).nonzero()[0])
-        raise StabgapError(
-            f"{who} gave NaN scores, first for the class at position {position}; "
-            "check how it fits a class with one image or none, and features that never vary."
-        )
-    return checked
+    return checked if checked.is_floating_point() else checked.double()
 
 
 @contextmanager
@@ -205,13 +200,3 @@ def _blaming(who: str, at: Moment) -> Iterator[None]:
         raise StabgapError(
             f"{who} failed in task {at.task} at step {at.step}: {type(error).__name__}: {error}"
         ) from error
-
-
-def _confusion(label: str, counts: Counts) -> list[ConfusionRow]:
-    task = len(counts.confusion)
-    return [
-        {"classifier": label, "task": task, "true_task": i, "predicted_task": j, "images": n}
-        for i, given in enumerate(counts.confusion, 1)
-        for j, n in enumerate(given, 1)
-        if n or task <= DENSE_TASKS
-    ]

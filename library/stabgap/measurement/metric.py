@@ -35,8 +35,9 @@ class Metric(Component):
 
 def measure_all(
     metrics: Iterable[Metric], scores: Tensor, labels: Tensor, features: Tensor
-) -> dict[str, float]:
-    values: dict[str, float] = {}
+) -> dict[str, Tensor | float]:
+    """A tensor stays on its device, so that nothing here waits for it."""
+    values: dict[str, Tensor | float] = {}
     for metric in metrics:
         who = f"the metric {metric.config.name}"
         given: Any = isolated(metric.measure, scores, labels, features)
@@ -54,7 +55,9 @@ def measure_all(
     return values
 
 
-def _number(value: Any, where: str) -> float:
+def _number(value: Any, where: str) -> Tensor | float:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        return value.detach().reshape(()).clone()
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):

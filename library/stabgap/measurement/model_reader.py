@@ -28,6 +28,12 @@ class Reading:
     logits: Tensor | None
     before: ByLayer
     """The same images through an earlier model, if one was given."""
+    tasks: Labels | None
+
+    @property
+    def sample(self) -> tuple[ByLayer, Labels] | tuple[ByLayer, Labels, Labels]:
+        pair = self.features, self.labels
+        return pair if self.tasks is None else (*pair, self.tasks)
 
 
 @dataclass(frozen=True)
@@ -67,16 +73,26 @@ class ModelReader:
 
     @torch.no_grad()
     def read(
-        self, name: str, batches: Any, *, logits: bool = False, earlier: Self | None = None
+        self,
+        name: str,
+        batches: Any,
+        has_tasks: bool,
+        *,
+        logits: bool = False,
+        earlier: Self | None = None,
     ) -> Reading:
+        form = "(images, labels, tasks)" if has_tasks else "(images, labels)"
         if isinstance(batches, Tensor) or not isinstance(batches, Iterable):
-            raise DataError(f"{name} must be a loader: it yields batches of (images, labels).")
-        now, before, labels, outputs, device = [], [], [], [], self.device
+            raise DataError(f"{name} must be a loader: it yields batches of {form}.")
+        now, before, labels, tasks, outputs, device = [], [], [], [], [], self.device
         for batch in batches:
-            if not (isinstance(batch, tuple | list) and batch[1:] and isinstance(batch[0], Tensor)):
-                raise DataError(f"{name}'s batches must each begin with (images, labels).")
+            whole = isinstance(batch, tuple | list) and len(batch) >= 2 + has_tasks
+            if not (whole and isinstance(batch[0], Tensor)):
+                raise DataError(f"{name}'s batches must each begin with {form}.")
             x = batch[0].to(device)
             labels.append(labels_of(f"{name}'s labels", batch[1]))
+            if has_tasks:
+                tasks.append(labels_of(f"{name}'s tasks", batch[2]))
             if earlier:  # a copy, since a model may change its input in place
                 before.append(earlier._forward(x.clone())[0])
             features, output = self._forward(x)
@@ -86,7 +102,8 @@ class ModelReader:
         if not labels:
             raise DataError(f"{name} gave no batches; give a loader that can be read many times.")
         joined = torch.cat(outputs) if logits else None
-        return Reading(_joined(now), np.concatenate(labels), joined, _joined(before))
+        own = np.concatenate(tasks) if has_tasks else None
+        return Reading(_joined(now), np.concatenate(labels), joined, _joined(before), own)
 
     def _forward(self, x: Tensor) -> tuple[ByLayer, Any]:
         caught: dict[Layer, list[Tensor]] = defaultdict(list)

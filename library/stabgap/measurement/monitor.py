@@ -6,16 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
 from torch import nn
 
 from stabgap import __version__, registry, seeds
-from stabgap.errors import SpecError
+from stabgap.errors import SpecError, suggest
 from stabgap.events import typed
+from stabgap.measurement.classes import Classes, Scenario
 from stabgap.measurement.entries import as_stored, build_metrics, classifier_entries
-from stabgap.measurement.inputs import Classes
 from stabgap.measurement.intake import Widths, observation_of, require, widths_of
 from stabgap.measurement.measurer import Measurer
 from stabgap.measurement.model_reader import ModelReader, Part, Reading, generators_of
@@ -25,8 +25,8 @@ from stabgap.metrics import CLASSIFIERS
 from stabgap.rows import MetricsRow, StageRow, StartedData
 from stabgap.run_folder import RunFolder
 
-Pair = tuple[Any, Any]
-"""Features and labels, as tensors or arrays."""
+Given = tuple[Any, Any] | tuple[Any, Any, Any]
+"""Features and labels, as tensors or arrays; where tasks share classes, each image's task too."""
 Entries = Iterable[str | Mapping[str, Any]]
 
 
@@ -36,6 +36,10 @@ class Monitor:
     Call `begin_task` for each task, then `observe` or `observe_model` as often as you like, the
     last time with `task_end=True`. With None for the folder nothing is written. A call that is
     refused changes nothing, and can be made again.
+
+    In the `scenario` "task", a prediction chooses among the classes of the image's task. In
+    "domain" and "homogeneous", tasks share classes, and images come with their tasks, from 1;
+    but "homogeneous" has one test set for all tasks.
     """
 
     def __init__(
@@ -47,7 +51,13 @@ class Monitor:
         seed: int = 0,
         classifiers: Entries = CLASSIFIERS,
         metrics: Entries = (),
+        scenario: Scenario = "class",
     ) -> None:
+        if scenario not in (known := get_args(Scenario)):
+            raise SpecError(
+                "scenario",
+                f"a Monitor has no scenario {scenario!r}; {suggest(str(scenario), known)}",
+            )
         entries, built = classifier_entries(classifiers), build_metrics(metrics)
         if averaged := [entry.label for entry in entries if entry.weights == "ema"]:
             raise SpecError(
@@ -56,7 +66,7 @@ class Monitor:
                 "keep the average yourself, and give it a Monitor of its own.",
             )
         self._measurer = Measurer(entries, built)
-        self._classes, self._timeline = Classes(), Timeline()
+        self._classes, self._timeline = Classes(scenario), Timeline()
         self._seed = seeds.key(seed, "monitor")
         self._ended_widths: Widths = {}
         self._ended_model: ModelReader | None = None
@@ -68,29 +78,32 @@ class Monitor:
             }
             used = [("classifier", entry.name) for entry in entries]
             used += [("metric", metric.config.name) for metric in built]
+            spec: dict[str, Any] = {"evaluation": evaluation}
+            if scenario != "class":
+                spec["scenario"] = {"name": scenario}
             self._folder = RunFolder.create(
-                folder, name=name, variant=variant, seed=seed, spec={"evaluation": evaluation}
+                folder, name=name, variant=variant, seed=seed, spec=spec
             )
             self._folder.append(typed("started", _started(used)))
 
     def begin_task(self, classes: Iterable[int]) -> None:
-        """`classes` are the labels that this task brings: any whole numbers, in any order."""
+        """`classes` are the labels that this task trains on: any whole numbers, in any order."""
         timeline = self._timeline.in_next_task()
         following = self._classes.and_task(classes)
         if self._folder:
-            self._folder.add_classes(timeline.task, following.names[following.newest.start :])
+            self._folder.add_classes(timeline.task, following.names[len(self._classes.labels) :])
         self._timeline, self._classes = timeline, following
 
     def observe(
         self,
         *,
         step: int,
-        test: Pair,
+        test: Given,
         task_end: bool = False,
         epoch: int | None = None,
         logits: Any = None,
-        available: Pair | None = None,
-        seen: Pair | None = None,
+        available: Given | None = None,
+        seen: Given | None = None,
         before: Any = None,
     ) -> list[MetricsRow]:
         """Score one set of weights, and return a `metrics` row for each classifier.
@@ -107,11 +120,12 @@ class Monitor:
         )
         tensors = [*observation.test.features["live"].values(), *observation.logits.values()]
         device = tensors[0].device
+        classes = classes.counting(observation.available or observation.seen)
         with own_randomness(self._seed, device), torch.autocast(device.type, enabled=False):
             tables = self._measurer.measure(
-                timeline.moment, classes.sizes, classes.names, [observation]
+                timeline.moment, classes.layout(), classes.names, [observation]
             )
-        self._timeline = timeline
+        self._timeline, self._classes = timeline, classes
         if timeline.ended:
             self._ended_widths, self._ended_model = widths_of(observation.test), None
         if self._folder:
@@ -133,35 +147,37 @@ class Monitor:
         head: Part | None = None,
         layers: Sequence[Part] = (),
     ) -> list[MetricsRow]:
-        """As `observe`, from a model that returns logits and loaders of (images, labels).
+        """As `observe`, from a model that returns logits and loaders of (images, labels[, tasks]).
 
         The features are the input of `head`, by default the model's last linear layer. `layers`
         lists the modules whose outputs are layers 1, 2 and so on. Modes, BatchNorm statistics and
         random state are left as they were.
         """
-        measurer = self._measurer
+        measurer, has_tasks = self._measurer, self._classes.has_tasks
         self._timeline.at(step, epoch, task_end)
         require(measurer, self._classes, available=available, seen=seen)
         reader = ModelReader.of(model, head, layers, measurer.layers("test"))
-        pairs: dict[str, Pair] = {}
+        given: dict[str, Given] = {}
         with own_randomness(self._seed, reader.device, generators_of([test, available, seen])):
-            tested = reader.read("test", test, logits=measurer.reads_logits)
+            tested = reader.read("test", test, has_tasks("test"), logits=measurer.reads_logits)
             held: Reading | None = None
             if measurer.layers("available") or self._ended_model:
-                held = reader.read("available", available, earlier=self._ended_model)
-                pairs["available"] = held.features, held.labels
+                held = reader.read(
+                    "available", available, has_tasks("available"), earlier=self._ended_model
+                )
+                given["available"] = held.sample
             if measurer.layers("seen"):
-                every = held if held and seen is available else reader.read("seen", seen)
-                pairs["seen"] = every.features, every.labels
+                reused = held if seen is available else None
+                given["seen"] = (reused or reader.read("seen", seen, has_tasks("seen"))).sample
         ended = reader.copy() if task_end and measurer.layers("drift") else self._ended_model
         rows = self.observe(
             step=step,
             task_end=task_end,
             epoch=epoch,
-            test=(tested.features, tested.labels),
+            test=tested.sample,
             logits=tested.logits,
-            available=pairs.get("available"),
-            seen=pairs.get("seen"),
+            available=given.get("available"),
+            seen=given.get("seen"),
             before=(held and held.before) or None,
         )
         self._ended_model = ended

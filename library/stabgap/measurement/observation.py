@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stabgap.measurement.tensors import sent
 from stabgap.rows import Cadence
 
 Labels = NDArray[np.int64]
@@ -25,6 +25,20 @@ class Moment:
     task_end: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """How the tasks so far divide the classes. Tasks count from 0 here."""
+
+    tasks: int
+    classes: int
+    homes: Labels | None
+    """Each class's own task, by which test images are grouped. None if classes have none."""
+    trained: Labels | None = None
+    """Tasks × classes: the training images. None where no class is in two tasks."""
+    task_given: bool = False
+    """A prediction is told the image's task, and chooses among that task's classes."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """Some images' features. Classes are numbered in the order in which they were met."""
@@ -32,14 +46,16 @@ class Sample:
     features: Mapping[str, ByLayer]
     """By the weights that gave them, `live` or `ema`."""
     labels: Labels
+    tasks: Labels | None = None
+    """Each image's task, from 0, where classes are shared. None for one test set of all tasks."""
 
     def where(self, chosen: NDArray[np.bool_]) -> "Sample":
-        rows = torch.from_numpy(np.flatnonzero(chosen))
+        rows = np.flatnonzero(chosen)
         features = {
-            weights: {layer: own[rows] for layer, own in by_layer.items()}
+            weights: {layer: own[sent(rows, own.device)] for layer, own in by_layer.items()}
             for weights, by_layer in self.features.items()
         }
-        return Sample(features, self.labels[chosen])
+        return Sample(features, self.labels[rows], None if self.tasks is None else self.tasks[rows])
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,15 +11,32 @@ _BLOCK = 1 << 24
 """The most numbers in one intermediate result: 128 MiB of float64."""
 
 
+def sent(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """On the device, without making the host wait for it."""
+    tensor = torch.as_tensor(values)
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
 def unit(features: Tensor) -> Tensor:
     """Each row at length 1, in float64."""
     return F.normalize(features.double(), dim=1)
 
 
 def by_class(values: Tensor, labels: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-    """The labels present, in rising order, and the rows of each, in the order given."""
+    """The labels present, in rising order, and the rows of each, in the order given.
+
+    With the labels on the host, it does not wait for the values' device.
+    """
     present, sizes = labels.unique(return_counts=True)
-    return present, values[labels.argsort(stable=True)].split(sizes.tolist())
+    order = sent(labels.argsort(stable=True), values.device)
+    return present, values.index_select(0, order).split(sizes.tolist())
+
+
+def class_sizes(labels: Tensor, classes: int) -> Tensor:
+    """As `bincount`, which waits for the device to learn its result's length."""
+    return labels.new_zeros(classes).index_add_(0, labels, torch.ones_like(labels))
 
 
 def widened(kept: Tensor, like: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Our loop as a caller of `measurement`: which images it embeds, and through which weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -9,25 +11,24 @@ from torch import Tensor
 
 from stabgap import seeds
 from stabgap.data.prepare import RunData
-from stabgap.data.source import Indices, first_of_each_class
-from stabgap.errors import DivergedError
+from stabgap.errors import StabgapError
 from stabgap.events import Event, typed
 from stabgap.learning.method import Method
 from stabgap.learning.task import Task
 from stabgap.measurement.entries import build_metrics, classifier_entries
 from stabgap.measurement.fitter import Fitter
-from stabgap.measurement.measurer import Measurer, Role
-from stabgap.measurement.observation import ByLayer, Moment, Observation, Sample
+from stabgap.measurement.measurer import Measurer, parts_of
+from stabgap.measurement.observation import Layout, Moment
 from stabgap.measurement.untouched import own_randomness
 from stabgap.metrics import CLASSIFIERS
-from stabgap.nets.net import Net, evaluating
-from stabgap.rows import Cadence
+from stabgap.nets.net import Net
 from stabgap.spec.sections import Evaluation
 from stabgap.training.ema import Ema
 from stabgap.training.embedding import Embedder, embed
+from stabgap.training.evaluated import Chosen, all_finite, images_of, layout_of, sample_of
 from stabgap.training.files import Tensors, under, within
-
-_TRAINING_ROLES: tuple[Role, ...] = ("available", "seen", "drift")
+from stabgap.training.observer import Observer
+from stabgap.training.step_series import StepSeries
 
 
 class Evaluator:
@@ -37,7 +38,8 @@ class Evaluator:
         self._config, self._data, self._net = config, data, method.net
         entries, (plain,) = classifier_entries(config.classifiers), classifier_entries(["nmc"])
         entries.sort(key=lambda entry: (*CLASSIFIERS, entry.label).index(entry.label))
-        self._measurer = Measurer(entries, build_metrics(config.metrics), config.from_task)
+        metrics, stride = build_metrics(config.metrics), max(config.every_steps, 1)
+        self._measurer = Measurer(entries, metrics, config.from_task, stride)
         self.keeps_means = keeps_means or plain in entries
         self._exported = Fitter(plain)
 
@@ -51,8 +53,8 @@ class Evaluator:
         }
         self._ended: dict[str, Net] = {}
         """Between tasks, copies of the weights whose drift a classifier follows."""
-        self._before: dict[str, ByLayer] = {}
-        """Within a task, its training images through those copies."""
+        self._observer = Observer(config, data, self._measurer, self._embedders)
+        self._steps: StepSeries | None = None
         self._task, self._task_ended = 0, False
 
     @property
@@ -69,8 +71,10 @@ class Evaluator:
                     features = embedder.features("train", task.data)
                 else:
                     features = embed(ended, self._data.train, task.data, layers)
-                self._before[weights] = {layer: features[layer] for layer in layers}
+                self._observer.before[weights] = {layer: features[layer] for layer in layers}
         self._enter(task.number)
+        if task.first:
+            self._look_ahead(task, Moment(1, "none", 0, 0), len(self._data.sizes))
 
     def after_step(self) -> None:
         """Follows every update. Nothing here makes the host wait for the device."""
@@ -79,36 +83,59 @@ class Evaluator:
         for embedder in self._embedders.values():
             embedder.after_step()
 
-    @torch.no_grad()
-    def evaluate(self, task: Task, at: Moment, cadence: Cadence = "epoch") -> Event:
+    def is_due(self, task: int, steps_in_task: int) -> bool:
+        """Whether the step series scores the weights after this update."""
+        config = self._config
+        regular = config.every_steps > 0 and steps_in_task % config.every_steps == 0
+        return task >= config.from_task and (regular or steps_in_task <= config.first_steps)
+
+    def evaluate_step(self, task: Task, at: Moment) -> Iterator[Event]:
+        """Add to the step series. It waits for the device, and gives rows, once a stretch."""
+        if (steps := self._steps) is None:
+            whole = self._observer.images(task)
+            steps = self._steps = StepSeries(self._data, task, self._measurer, self._layout, whole)
+        try:
+            with self._apart(task, at):
+                images = steps.images()
+                embedded = self._observer.embed(images, steps.features)
+                observation = self._observer.observation(task, images, embedded, "step")
+                steps.add(at, observation, all_finite(embedded))
+        except StabgapError:
+            yield from steps.flush()  # a classifier may have failed because training diverged
+            raise
+        if steps.full:
+            yield from steps.flush()
+
+    def flush(self) -> Iterator[Event]:
+        """The step series' rows so far. It must precede a checkpoint, and a task's end."""
+        if self._steps:
+            yield from self._steps.flush()
+
+    def evaluate(self, task: Task, at: Moment) -> Event:
         """A task's end also gives the step series its baseline, from the same features."""
-        cadences = [cadence]
-        if at.task_end and self._config.first_steps:
-            cadences.append("step")
-        seed = seeds.key(task.spec.seed, at.task, at.step, "evaluate")
-        with own_randomness(seed, self._net.device):
-            whole = self._images(task, cadence)
-            logits = {weights: self._embed(weights, whole, at) for weights in self._embedders}
-            observations = [self._observation(task, own, whole["test"], logits) for own in cadences]
-            sizes, names = self._data.sizes[: at.task], self._data.class_names
-            tables = self._measurer.measure(at, sizes, names, observations)
         if at.task_end:
-            self._end_task(task, whole["available"])
-        for embedder in self._embedders.values():
-            # At a task's end nothing is frozen, and whether the next will train is not known.
-            if at.task_end or not embedder.is_training():
-                embedder.keep()
-            else:
-                embedder.forget()
+            self._look_ahead(task, at, min(task.number + 1, len(self._data.sizes)))
+        with self._apart(task, at):
+            images = self._observer.images(task)
+            if means := at.task_end and self.keeps_means:
+                images["available"] = images_of(self._data, task, "available")
+            observations = self._observer.observations(
+                task, at, images, with_steps=at.task_end, means=means
+            )
+            tables = self._measurer.measure(at, self._layout, self._data.class_names, observations)
+            if at.task_end:
+                self._end_task(images)
         return typed("evaluation", tables)
 
     def state_dict(self) -> tuple[Tensors, dict[str, Any]]:
+        assert not (self._steps and self._steps.pending), "flush before a checkpoint"
         kept, series = self._measurer.state_dict()
-        own = under("classifiers", kept)
+        own, exported = under("classifiers", kept), self._exported.state_dict()
+        own |= under("exported", {name: exported[name] for name in exported.keys() - {"means"}})
         own |= under("ema", self._ema.net.state_dict() if self._ema else {})
         for weights, embedder in self._embedders.items():
             own |= under(f"passes/{weights}", embedder.state_dict())
-        for weights, by_layer in self._before.items():
+        for weights, by_layer in self._observer.before.items():
             own |= {f"before/{weights}/{layer}": features for layer, features in by_layer.items()}
         place = {"task": self._task, "ended": self._task_ended}
         return under("evaluator", own) | {"means": self.means}, {
@@ -120,7 +147,8 @@ class Evaluator:
         """From a whole checkpoint, once the network has its structure and weights from it."""
         own, device = within("evaluator", tensors), self._net.device
         means = {"means": tensors["means"].to(device)} if len(tensors["means"]) else {}
-        self._exported.load_state_dict(means)
+        parts = {name: tensor.to(device) for name, tensor in within("exported", own).items()}
+        self._exported.load_state_dict(means | parts)
         kept = {name: tensor.to(device) for name, tensor in within("classifiers", own).items()}
         self._measurer.load_state_dict(kept, header["series"])
         if "evaluator" not in header:  # the first release had nothing else to keep
@@ -135,81 +163,58 @@ class Evaluator:
             embedder.load_state_dict(within(f"passes/{weights}", own))
             if before := within(f"before/{weights}", own):
                 layers = self._measurer.layers("drift", weights)
-                self._before[weights] = {layer: before[str(layer)].to(device) for layer in layers}
+                self._observer.before[weights] = {
+                    layer: before[str(layer)].to(device) for layer in layers
+                }
         if header["evaluator"]["ended"]:
             self._hold_ended_weights()
 
     def _enter(self, number: int) -> None:
         self._task, self._task_ended, self._ended = number, False, {}
+        self._layout: Layout = layout_of(self._data, number)
         if self._ema:
             self._ema.begin_task(number)
             self._embedders["ema"].net = self._ema.net
 
-    def _end_task(self, task: Task, available: Indices) -> None:
+    @contextmanager
+    def _apart(self, task: Task, at: Moment) -> Iterator[None]:
+        """From training's gradients and random streams, and from features that have gone stale."""
+        for embedder in self._embedders.values():
+            if not embedder.is_current():
+                embedder.forget()
+        seed = seeds.key(task.spec.seed, at.task, at.step, "evaluate")
+        with torch.no_grad(), own_randomness(seed, self._net.device):
+            yield
+        for embedder in self._embedders.values():
+            # At a task's end nothing is frozen, and whether the next will train is not known.
+            if at.task_end or not embedder.is_training():
+                embedder.keep()
+            else:
+                embedder.forget()
+
+    def _look_ahead(self, task: Task, at: Moment, last: int) -> None:
+        """Score the tasks after this one, up to `last`, if they bring no classes."""
+        data, later = self._data, range(task.number + 1, last + 1)
+        if not later or data.homes is not None or any(data.sizes[1:]):
+            return
+        images = self._observer.images(task)
+        images["test"] = np.unique(np.concatenate([data.test_of(own) for own in later]))
+        with self._apart(task, at):
+            for own in self._observer.observations(task, at, images, with_steps=True):
+                self._measurer.look_ahead(at, self._layout, own, len(later))
+
+    def _end_task(self, images: Chosen) -> None:
         if self.keeps_means:
-            features = self._embedders["live"].features("train", available)[None]
-            labels = torch.as_tensor(self._data.train.labels[available], device=features.device)
-            self._exported.end_task(features, labels, len(task.seen))
+            features = self._embedders["live"].features("train", images["available"])[None]
+            sample = sample_of(self._data, "available", images["available"], {})
+            labels, parts = torch.as_tensor(sample.labels), parts_of(sample, self._layout)
+            self._exported.end_task(features, labels, self._layout.classes, parts=parts)
         self._hold_ended_weights()
 
     def _hold_ended_weights(self) -> None:
-        self._task_ended, self._before = True, {}
+        self._task_ended, self._observer.before, self._steps = True, {}, None
         self._ended = {
             weights: deepcopy(embedder.net)
             for weights, embedder in self._embedders.items()
             if self._measurer.layers("drift", weights)
         }
-
-    def _images(self, task: Task, cadence: Cadence) -> dict[Role, Indices]:
-        config, train, test = self._config, self._data.train, self._data.test
-        images: dict[Role, Indices] = {
-            "test": test.of_classes(task.seen),
-            "available": np.unique(task.with_replay),
-            "seen": train.of_classes(task.seen),
-            "drift": task.data,
-        }
-        if cadence == "step":
-            for role, own in images.items():
-                labels, most = train.labels, config.step_train_per_class
-                if role == "test":
-                    labels, most = test.labels, config.step_test_per_class
-                images[role] = own[first_of_each_class(labels[own], most)]
-        return images
-
-    def _embed(self, weights: str, images: dict[Role, Indices], at: Moment) -> Tensor:
-        """Embed all that these weights are asked about, and return the test images' logits."""
-        embedder = self._embedders[weights]
-        if not embedder.is_current():
-            embedder.forget()
-        wanted = [images[role] for role in _TRAINING_ROLES if self._measurer.layers(role, weights)]
-        if weights == "live" and self.keeps_means and at.task_end:
-            wanted.append(images["available"])
-        test = embedder.features("test", images["test"])
-        train = embedder.features("train", np.unique(np.concatenate(wanted))) if wanted else {}
-        with evaluating(embedder.net.head):
-            logits: Tensor = embedder.net.head(test[None])
-        if not all(own.isfinite().all() for own in (logits, *test.values(), *train.values())):
-            raise DivergedError("the network's output", at.task, at.step)
-        return logits
-
-    def _observation(
-        self, task: Task, cadence: Cadence, scored: Indices, logits: dict[str, Tensor]
-    ) -> Observation:
-        images = self._images(task, cadence)
-
-        def sample(role: Role) -> Sample:
-            features = {
-                weights: embedder.features("test" if role == "test" else "train", images[role])
-                for weights, embedder in self._embedders.items()
-                if role == "test" or self._measurer.layers(role, weights)
-            }
-            split = self._data.test if role == "test" else self._data.train
-            return Sample(features, split.labels[images[role]])
-
-        drift = None
-        if self._before:
-            before = Sample(self._before, self._data.train.labels[task.data])
-            drift = before.where(np.isin(task.data, images["drift"])), sample("drift")
-        rows = torch.from_numpy(np.searchsorted(scored, images["test"]))
-        own = {weights: whole[rows] for weights, whole in logits.items()}
-        return Observation(sample("test"), own, sample("available"), sample("seen"), drift, cadence)

@@ -14,7 +14,7 @@ from stabgap.learning.method import supports
 from stabgap.learning.phase import Batch, Draw, Phase
 from stabgap.learning.task import Task
 from stabgap.measurement.observation import Moment
-from stabgap.rows import Cadence, LossesData, ScalarRow, StageRow
+from stabgap.rows import LossesData, ScalarRow, StageRow
 from stabgap.spec.sections import RunSpec
 from stabgap.training.compiled import usual_size
 from stabgap.training.evaluator import Evaluator
@@ -147,16 +147,18 @@ class Loop:
                 final = last and not ahead
                 if phase.counted:
                     progress.count_step()
-                    early = self.place.steps_in_task <= self.spec.evaluation.first_steps
-                    if early and self._watched(task) and not final:
-                        yield self._evaluate(task, phase.name, cadence="step")
+                    if not final and self.evaluator.is_due(task.number, self.place.steps_in_task):
+                        at = Moment(task.number, phase.name, self.place.epoch, self.place.step)
+                        yield from self._timed(self.evaluator.evaluate_step(task, at))
                 if final or progress.due:
                     done = self.place.epoch - phase.counted * ahead / len(draws)
                     yield progress.report(phase.name, done, epochs)
                 if ahead and phase.counted and self._plans_alike and self.wants_pause():
+                    yield from self._timed(self.evaluator.flush())
                     underway.mean_losses(task.number, self.place.step, counted=True)
                     underway.hold_randomness(batch.rng, device)
                     yield Pause()
+            yield from self._timed(self.evaluator.flush())
             means = underway.mean_losses(task.number, self.place.step, counted=phase.counted)
         self.underway = None
         if phase.counted:
@@ -220,12 +222,14 @@ class Loop:
     def _watched(self, task: Task) -> bool:
         return task.number >= self.spec.evaluation.from_task
 
-    def _evaluate(
-        self, task: Task, phase: str, *, task_end: bool = False, cadence: Cadence = "epoch"
-    ) -> Event:
+    def _timed(self, evaluating: Iterator[Event]) -> Iterator[Event]:
+        with self.progress.timing("eval"):
+            yield from evaluating
+
+    def _evaluate(self, task: Task, phase: str, *, task_end: bool = False) -> Event:
         moment = Moment(task.number, phase, self.place.epoch, self.place.step, task_end)
         with self.progress.timing("eval"):
-            return self.evaluator.evaluate(task, moment, cadence)
+            return self.evaluator.evaluate(task, moment)
 
 
 def _one_class_notes(task: Task) -> Iterator[Event]:

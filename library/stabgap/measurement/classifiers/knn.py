@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor
 
 from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.tensors import in_blocks, unit
+from stabgap.measurement.tensors import class_sizes, in_blocks, unit
 from stabgap.registry import register
 
 
@@ -18,7 +18,7 @@ class KNN(Classifier):
 
     def fit(self, features: Tensor, labels: Tensor, classes: int) -> None:
         self.fitted, self.labels = unit(features), labels
-        self.sizes = labels.bincount(minlength=classes).double()
+        self.sizes = class_sizes(labels, classes).double()
 
     def scores(self, features: Tensor) -> Tensor:
         return in_blocks(self._votes, unit(features), len(self.fitted))

@@ -16,8 +16,11 @@ from stabgap.registry import register
 class NMC(ClassMeans):
     """The nearest class mean, by cosine."""
 
-    def means_of(self, groups: list[Tensor]) -> Tensor:
-        return prototypes(groups)
+    def mean_of(self, features: Tensor) -> Tensor:
+        return F.normalize(features, dim=1).mean(0)
+
+    def finished(self, means: Tensor) -> Tensor:
+        return F.normalize(means, dim=1)
 
     def scores(self, features: Tensor) -> Tensor:
         return nmc_scores(features, self.means)

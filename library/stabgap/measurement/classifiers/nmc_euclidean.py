@@ -1,6 +1,5 @@
 """The nearest-mean classifier as the stability-gap paper writes it, in its equation 1."""
 
-import torch
 from torch import Tensor
 
 from stabgap.measurement.classifiers.means import ClassMeans
@@ -11,8 +10,8 @@ from stabgap.registry import register
 class EuclideanNMC(ClassMeans):
     """The nearest class mean, by distance between raw features."""
 
-    def means_of(self, groups: list[Tensor]) -> Tensor:
-        return torch.stack([features.double().mean(0) for features in groups])
+    def mean_of(self, features: Tensor) -> Tensor:
+        return features.double().mean(0)
 
     def scores(self, features: Tensor) -> Tensor:
         raw, means = features.double(), self.means

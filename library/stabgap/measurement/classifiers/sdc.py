@@ -31,8 +31,8 @@ class SDC(ClassMeans):
     def moved(self, kept: Tensor) -> Tensor:
         return kept + semantic_drift(kept, self.before, self.now, self.config.sigma)
 
-    def means_of(self, groups: list[Tensor]) -> Tensor:
-        return torch.stack([unit(features).mean(0) for features in groups])
+    def mean_of(self, features: Tensor) -> Tensor:
+        return unit(features).mean(0)
 
     def scores(self, features: Tensor) -> Tensor:
         return nmc_scores(features.double(), unit(self.means))

@@ -1,0 +1,43 @@
+"""A `Series` fed one evaluation at a time, from plain lists."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stabgap.measurement.recording import rows_of
+from stabgap.measurement.observation import Layout, Moment, Observation, Sample
+from stabgap.measurement.stretch import Stretch
+from stabgap.metrics import Counts
+
+
+@dataclass
+class Outcome:
+    correct: list
+    correct_task_aware: list
+    confusion: list
+
+
+def counts_of(outcomes):
+    correct, aware, confusion = (
+        np.array([getattr(own, name) for own in outcomes]) for name in vars(outcomes[0])
+    )
+    return Counts(correct, aware, confusion[..., -1], confusion[0].sum(1))
+
+
+def counted(scores, labels, sizes):
+    layout = Layout(len(sizes), sum(sizes), np.repeat(np.arange(len(sizes)), sizes))
+    stretch = Stretch(["head"], layout, Observation(Sample({}, labels), {"live": scores}), 1)
+    stretch.note(0, scores)
+    stretch.moments.append(Moment(len(sizes), "train", 1, 1))
+    taken = stretch.take()
+    (counts,), confusion = taken.counts, taken.marking.confusion(taken.last[0])
+    assert counts.given_latest.tolist() == [[row[-1] for row in confusion]]
+    assert counts.images.tolist() == [sum(row) for row in confusion]
+    return Outcome(counts.correct[0].tolist(), counts.correct_task_aware[0].tolist(), confusion)
+
+
+def observe(series, outcome, *, step=None, **keywords):
+    """The rows of `metrics` and of `task_metrics`."""
+    steps = [series.step + 1 if step is None else step]
+    whole, by_task = series.extend(counts_of([outcome]), steps, **keywords)
+    return rows_of(whole)[0], rows_of(by_task)
