@@ -1,14 +1,26 @@
 """The REST API from Python."""
 
 import json
+import math
 import os
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import httpx
+from httpx_sse import EventSource
+from tenacity import (
+    Retrying,
+    retry_if_exception,
+    retry_if_exception_type,
+    stop_after_delay,
+    stop_before_delay,
+    wait_exception,
+    wait_fixed,
+)
 
 from stabgap import rows
 from stabgap.errors import ServiceError, SpecError
@@ -81,7 +93,7 @@ class Client:
             raise ServiceError(f"{url} is not a service's address: {error}") from None
         self._http = httpx.Client(
             base_url=self.url,
-            headers={b"Authorization": f"Bearer {token.strip()}".encode()} if token else {},
+            headers=_token_headers(token.strip().encode()) if token else {},
             timeout=httpx.Timeout(300, connect=5),
             trust_env=not local,  # no proxy for this machine
             verify=self.url.startswith("https"),  # loading certificates takes a noticeable time
@@ -114,35 +126,38 @@ class Client:
 
     def wait(self, experiment: int | Answer, timeout: float | None = None) -> Answer:
         """The experiment once all its runs have ended; see its `status`. May raise TimeoutError."""
-        started = heard = time.monotonic()
         path, brief = f"/v1/experiments/{_id(experiment)}", {"with_runs": False}
-        while True:
-            try:
-                # Its runs, which may be thousands, are fetched only once they have ended.
-                if self._json("GET", path, params=brief)["status"] in ENDED and (
-                    (found := self.experiment(experiment))["status"] in ENDED
-                ):
-                    return found
-                heard = time.monotonic()
-            except ServiceError as error:
-                _outlast(error, heard)
-            if timeout is not None and time.monotonic() - started > timeout:
+        limit = time.monotonic() + (math.inf if timeout is None else timeout)
+
+        def ended() -> Answer | None:
+            # Its runs, which may be thousands, are fetched only once they have ended.
+            if self._json("GET", path, params=brief)["status"] not in ENDED:
+                return None
+            return found if (found := self.experiment(experiment))["status"] in ENDED else None
+
+        def keep_time(*_: object) -> None:
+            if time.monotonic() > limit:
                 raise TimeoutError(f"experiment {_id(experiment)} has not ended after {timeout} s")
+
+        while not (found := _outlasting(before_sleep=keep_time)(ended)):
+            keep_time()
             time.sleep(0.25)
+        return found
 
     def follow(self, run: int | Answer) -> Iterator[Event]:
         """A run's events from its start until it ends, reconnecting where it left off."""
-        cursor, heard = "0", time.monotonic()
+        path, cursor = f"/v1/runs/{_id(run)}/events", "0"
         while True:
-            try:
-                for fields in self._stream(f"/v1/runs/{_id(run)}/events", cursor):
-                    cursor, heard = fields.get("id", cursor), time.monotonic()
-                    if fields.get("event") == "end":
+            response = _outlasting()(self._open, path, headers={"Last-Event-ID": cursor})
+            with closing(response), suppress(httpx.TransportError):
+                if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
+                    raise ServiceError(f"{_shown(response.url)} sent no events; is it stabgap?")
+                for sent in EventSource(response).iter_sse():
+                    cursor = sent.id or cursor
+                    if sent.event == "end":
                         return
-                    if "event" in fields:
-                        yield Event(fields["event"], json.loads(fields["data"]))  # type: ignore[arg-type]
-            except ServiceError as error:
-                _outlast(error, heard)
+                    if sent.data:
+                        yield Event(sent.event, sent.json())  # type: ignore[arg-type]
             time.sleep(0.5)
 
     def results(self, experiment: int | Answer) -> "pandas.DataFrame":
@@ -183,25 +198,20 @@ class Client:
         """Any route, with the token and this class's errors. `options` are httpx's."""
         if parameters := options.get("params"):
             options["params"] = _given(parameters)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            try:
-                return _checked(self._http.request(method, path, **options))
-            except httpx.TransportError as error:
-                raise self._unreachable(error) from None
-            except _BusyError as busy:
-                spent = isinstance(options.get("content"), Iterator)  # it would be sent empty
-                if spent or time.monotonic() + busy.pause > deadline:
-                    raise
-                time.sleep(busy.pause)
+        spent = isinstance(options.get("content"), Iterator)  # it would be sent empty
+        while_busy = Retrying(
+            retry=retry_if_exception_type(() if spent else _BusyError),
+            wait=wait_exception(lambda busy: cast(_BusyError, busy).pause),
+            stop=stop_before_delay(_PATIENCE_SECONDS),
+            reraise=True,
+        )
+        with self._reaching():
+            return while_busy(lambda: _checked(self._http.request(method, path, **options)))
 
     def download(self, path: str, **parameters: Any) -> Iterator[bytes]:
         """The body of a GET in pieces, for one that is too large to hold."""
-        try:
-            with self._http.stream("GET", path, params=_given(parameters)) as response:
-                yield from _checked(response).iter_bytes()
-        except httpx.TransportError as error:
-            raise self._unreachable(error) from None
+        with self._reaching(), closing(self._open(path, params=_given(parameters))) as response:
+            yield from response.iter_bytes()
 
     def _measured(self, run: int | Answer, table: str, shape: type) -> "pandas.DataFrame":
         found = list(self.pages(f"/v1/runs/{_id(run)}/{table}", limit=10_000))
@@ -210,22 +220,26 @@ class Client:
     def _json(self, method: str, path: str, **options: Any) -> Answer:
         return dict(self.request(method, path, **options).json())
 
-    def _stream(self, path: str, cursor: str) -> Iterator[dict[str, str]]:
-        try:
-            with self._http.stream("GET", path, headers={"Last-Event-ID": cursor}) as response:
-                fields: dict[str, str] = {}
-                for line in _checked(response).iter_lines():
-                    if line:
-                        name, _, value = line.partition(": ")
-                        fields[name] = value
-                    else:
-                        yield fields
-                        fields = {}
-        except httpx.TransportError as error:
-            raise self._unreachable(error) from None
+    def _open(self, path: str, **options: Any) -> httpx.Response:
+        """A GET whose body is still to be read."""
+        with self._reaching():
+            request = self._http.build_request("GET", path, **options)
+            return _checked(self._http.send(request, stream=True))
 
-    def _unreachable(self, error: Exception) -> ServiceError:
-        return ServiceError(f"the service at {self.url} does not answer ({error}); is it running?")
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.TransportError as error:
+            where = _shown(httpx.URL(self.url))
+            raise ServiceError(
+                f"the service at {where} does not answer ({error}); is it running?"
+            ) from None
+
+
+def _token_headers(token: bytes) -> dict[bytes, bytes]:
+    """Both, since a proxy may take the first, and an older service knows no other."""
+    return {b"Authorization": b"Bearer " + token, b"Stabgap-Token": token}
 
 
 def _checked(response: httpx.Response) -> httpx.Response:
@@ -236,7 +250,7 @@ def _checked(response: httpx.Response) -> httpx.Response:
         problem = json.loads(response.read())
         detail = problem["detail"]
     except (ValueError, KeyError, TypeError):  # from a proxy
-        problem, detail = {}, f"{response.url} answered {status}"
+        problem, detail = {}, f"{_shown(response.url)} answered {status}"
     if fields := [(item["field"], item["message"]) for item in problem.get("errors", ())]:
         raise SpecError(*fields[0], *fields[1:])
     if status == 429:
@@ -245,10 +259,25 @@ def _checked(response: httpx.Response) -> httpx.Response:
     raise (_LastingError if lasting else ServiceError)(detail, status)
 
 
-def _outlast(error: ServiceError, heard: float) -> None:
-    passing = error.status in (None, 429, 502, 503) and not isinstance(error, _LastingError)
-    if not passing or time.monotonic() - heard > _PATIENCE_SECONDS:
-        raise error
+def _outlasting(**options: Any) -> Retrying:
+    """Tries again while the service restarts, or a proxy has lost it."""
+    return Retrying(
+        retry=retry_if_exception(_passes),
+        wait=wait_fixed(0.5),
+        stop=stop_after_delay(_PATIENCE_SECONDS),
+        reraise=True,
+        **options,
+    )
+
+
+def _passes(error: BaseException) -> bool:
+    hopeful = isinstance(error, ServiceError) and error.status in (None, 429, 502, 503, 504)
+    return hopeful and not isinstance(error, _LastingError)
+
+
+def _shown(url: httpx.URL) -> httpx.URL:
+    """Without a proxy's password."""
+    return url.copy_with(userinfo=b"")
 
 
 def _given(parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import re
 import secrets
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -25,6 +26,7 @@ class Settings(BaseSettings):
     artifacts: str | None = Field(None, description="A folder or fsspec URL that workers reach.")
     token: SecretStr | None = Field(None, description="Default: generated in the home folder.")
     read_token: SecretStr | None = Field(None, description="A second token that only reads.")
+    path_prefix: str = Field("", description="The path under which a proxy shows the service.")
     plugins: str = Field("", description="Modules or .py files to import, split by commas.")
     share_first_task: bool = Field(True, description="Train a first task once for all variants.")
     shared_bytes: int = Field(4 << 30, ge=0, description="Most that shared first tasks may take.")
@@ -58,6 +60,13 @@ class Settings(BaseSettings):
         if address and not re.fullmatch(r"[^/\s]+:\d{1,5}", address):
             raise ValueError("give the head's host:port, such as ray-head:6379, with no scheme")
         return address
+
+    @field_validator("path_prefix")
+    @classmethod
+    def _prefix(cls, path: str) -> str:
+        if re.search(r"://|[?#\s]", path):
+            raise ValueError("give the path alone, such as /node/gpu07/8000")
+        return f"/{unquote(path).strip('/')}".rstrip("/")
 
     @field_validator("artifacts")
     @classmethod

@@ -55,10 +55,21 @@ def test_following_resumes_where_a_connection_broke():
             raise httpx.ConnectError("restarting")
         n = len(cursors)
         stream = f": ping\n\nid: {n}\nevent: log\ndata: {json.dumps({'n': n})}\n\n"
-        return httpx.Response(200, text=stream + "event: end\ndata: {}\n\n" * (n == 3))
+        stream += ": ping\n\n" + "event: end\ndata: {}\n\n" * (n == 3)
+        return httpx.Response(200, text=stream, headers={"Content-Type": "text/event-stream"})
 
     assert [event.data["n"] for event in answered_by(handler).follow(1)] == [1, 3]
     assert cursors == ["0", "1", "1"]
+
+
+def test_following_a_login_page_is_an_error():
+    with pytest.raises(ServiceError, match="sent no events"):
+        next(answered_by(lambda _: httpx.Response(200, html="Sign in")).follow(1))
+
+
+def test_waiting_keeps_its_timeout_while_the_service_is_away():
+    with pytest.raises(TimeoutError):
+        answered_by(lambda _: httpx.Response(502)).wait(1, timeout=0)
 
 
 def test_waiting_outlasts_a_restart():

@@ -2,36 +2,25 @@
 
 import json
 import re
-import shutil
 from contextlib import closing
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from sqlalchemy import insert, update
 
 from results.written import HOSTILE, NOW, add_curve, add_experiment, add_run, listing, run_row
 from stabgap_service import tables
 from stabgap_service.figures.draw import KINDS
+from support.browser import PATIENCE_MS, chromium
 from support.runs import Gate, tiny
 from support.service import Service
 
 pytestmark = pytest.mark.slow
-PATIENCE_MS = 240_000
-OFFLINE = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync"),
-]
 
 
 @pytest.fixture(scope="module")
 def browser(need):
-    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
-    program = need(next(filter(None, found), None), "Chromium")
-    expect.set_options(timeout=PATIENCE_MS)
-    with (
-        sync_playwright() as playwright,
-        closing(playwright.chromium.launch(executable_path=program, args=OFFLINE)) as launched,
-    ):
+    with chromium(need) as launched:
         yield launched
 
 

@@ -139,6 +139,13 @@ def test_a_backup_taken_during_writes_is_consistent(database, tmp_path, request)
         schema.backup(database, target)
 
 
+def test_an_old_sqlite_is_refused_before_a_file_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 34, 1))
+    with pytest.raises(SetupError, match=r"SQLite 3\.34\.1, and stabgap needs 3\.35"):
+        schema.open_database(Settings(home=tmp_path))
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_sqlite_on_a_network_file_system_says_what_to_set(tmp_path, monkeypatch):
     mounts = [
         SimpleNamespace(mountpoint=p, fstype=t) for p, t in [("/", "ext4"), (str(tmp_path), "nfs4")]

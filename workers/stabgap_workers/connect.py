@@ -42,9 +42,13 @@ def quiet_environment(folder: Path, *, loopback: bool) -> dict[str, str]:
     """
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    real_home = Path(os.environ.get("STABGAP_REAL_HOME") or Path.home())
+    for name in (".pgpass", ".pg_service.conf", ".postgresql"):  # libpq reads them to reconnect
+        with suppress(FileExistsError):
+            (folder / name).symlink_to(real_home / name)
     variables = {
         "HOME": str(folder),
-        "STABGAP_REAL_HOME": os.environ.get("STABGAP_REAL_HOME") or str(Path.home()),
+        "STABGAP_REAL_HOME": str(real_home),
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",

@@ -1,6 +1,8 @@
 // The token lives in this origin's storage and travels in a header. There is no cookie, so no
 // other site, and no other port on this host, can send it or receive it.
-const KEY = "stabgap-token";
+// Behind a proxy, several services share an origin, each under its own path.
+const KEY = `stabgap-token${location.pathname.replace(/\/$/, "")}`;
+const utf8 = new TextEncoder();
 
 export class Problem extends Error {
   constructor(message, status) {
@@ -27,7 +29,8 @@ export async function request(path, { query = {}, headers = {}, ...options } = {
   try {
     response = await fetch(url, {
       ...options,
-      headers: { ...headers, Authorization: `Bearer ${token.get()}` },
+      // Not `Authorization`, which a proxy may need for its own login. A header holds bytes.
+      headers: { ...headers, "Stabgap-Token": String.fromCharCode(...utf8.encode(token.get())) },
     });
   } catch (error) {
     throw error.name === "AbortError"

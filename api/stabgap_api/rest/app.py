@@ -41,6 +41,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.lanes = make_lanes(service.database.settings)
     handle_errors(app)
     app.add_middleware(_Observed)
+    app.add_middleware(_Prefixed, prefix=service.database.settings.path_prefix)
     for module in (experiments, runs, imports, insight, system, health):
         app.include_router(module.router)
 
@@ -50,6 +51,18 @@ def create_app(service: Service) -> FastAPI:
 
     app.mount("/static", StaticFiles(directory=DASHBOARD))
     return app
+
+
+class _Prefixed:
+    """Answers under a proxy's path too. Some proxies remove it and some do not."""
+
+    def __init__(self, app: ASGIApp, prefix: str) -> None:
+        self.app, self.prefix = app, prefix
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if f"{scope['path']}/".startswith(f"{self.prefix}/"):
+            scope["root_path"] = self.prefix
+        await self.app(scope, receive, send)
 
 
 class _Observed:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Path, Query, Request
 from fastapi.responses import JSONResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
 from pydantic_core import to_json
 
@@ -40,10 +40,12 @@ async def _service(request: Request) -> Service:
 
 Ours = Annotated[Service, Depends(_service)]
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+_OwnHeader = Annotated[str | None, Depends(APIKeyHeader(name="Stabgap-Token", auto_error=False))]
+"""For use behind a proxy that keeps `Authorization` for its own login."""
 
 
-async def _may_write(service: Ours, bearer: _Bearer) -> bool:
-    given = bearer.credentials.encode("latin-1") if bearer else b""
+async def _may_write(service: Ours, bearer: _Bearer, own: _OwnHeader) -> bool:
+    given = (own or (bearer.credentials if bearer else "")).encode("latin-1")
     writes, reads = (
         bool(token) and secrets.compare_digest(given, (token or "").encode())
         for token in (service.token, service.read_token)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import PlainTextResponse
@@ -100,7 +101,8 @@ def submit(
     created = service.submissions.submit(document, idempotency_key)
     with service.database.read() as conn:
         answer = {**_whole(conn, created), "warnings": _warnings(document)}
-    return Json(answer, 201, {"Location": f"/v1/experiments/{created}"})
+    prefix = quote(service.database.settings.path_prefix)
+    return Json(answer, 201, {"Location": f"{prefix}/v1/experiments/{created}"})
 
 
 @router.get("", response_model=models.Page[shapes.ListedExperiment])

@@ -1,6 +1,5 @@
 """Bytes or text to a plain document, however an editor saved it."""
 
-import codecs
 import json
 import math
 import re
@@ -27,6 +26,7 @@ class _Loader(yaml.SafeLoader):
     """YAML 1.2 scalars: `1e-3` is a number, while `no` and a date stay text.
 
     So do `007` and `2024_01`, which may be names; a numeric field still reads them as numbers.
+    ruamel.yaml would turn those and dates into numbers and objects, and so rename things.
     """
 
     yaml_implicit_resolvers = {}  # noqa: RUF012
@@ -114,14 +114,8 @@ def _fix_for(problem: str, text: str) -> str:
 
 
 def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:  # UTF-16 without a mark
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
     try:
-        return raw.decode(encoding)
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise SpecError("", f"line {line} is not UTF-8 or UTF-16; save it as UTF-8.") from None

@@ -35,7 +35,10 @@ _BAD_CERTIFICATE = {("ssl", "SSLCertVerificationError"), ("botocore", "SSLError"
 
 
 def patiently(action: Callable[[], T]) -> Generator[Event, None, T]:
-    """Outlast a full disk or an unreachable store, saying why the run waits."""
+    """Outlast a full disk or an unreachable store, saying why the run waits.
+
+    A retry library calls back between tries, and this must yield events there.
+    """
     said = None
     while True:
         try:

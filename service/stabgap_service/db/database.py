@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlencode
 
 import psutil
 from pydantic_core import to_json
@@ -20,6 +21,12 @@ from stabgap_service.settings import Settings
 
 _NETWORK_FILE_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "lustre", "gpfs", "beegfs"}
 _NETWORK_FILE_SYSTEMS |= {"ceph", "glusterfs", "sshfs", "9p", "panfs", "wekafs", "s3fs", "gcsfuse"}
+_SCHEMA = """
+SELECT nspname FROM pg_class JOIN pg_namespace ON relnamespace = pg_namespace.oid
+WHERE pg_class.oid = 'runs'::regclass
+"""
+_OLDEST_SQLITE = (3, 35)
+"""The first with RETURNING."""
 
 
 class now(FunctionElement[Any]):
@@ -59,6 +66,7 @@ class Database:
                 conn.exec_driver_sql("BEGIN")
             else:
                 conn.execution_options(isolation_level="REPEATABLE READ")
+                conn.exec_driver_sql(self._limits)
             yield conn
 
     @contextmanager
@@ -66,6 +74,8 @@ class Database:
         with self.engine.begin() as conn:
             if self.is_sqlite:  # a read lock that is upgraded later fails instead of waiting
                 conn.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                conn.exec_driver_sql(self._limits)
             yield conn
 
     @cached_property
@@ -78,6 +88,12 @@ class Database:
         """Where new files go under the artifact root: empty, or a copy's folder and a slash."""
         with self.read() as conn:
             return str((conn.scalar(select(tables.service.c.own_folders)) or [""])[-1])
+
+    @cached_property
+    def schema(self) -> str:
+        """The PostgreSQL schema that holds the tables."""
+        with self.read() as conn:
+            return str(conn.exec_driver_sql(_SCHEMA).scalar_one())
 
     @property
     def ray_namespace(self) -> str:
@@ -93,6 +109,7 @@ class Database:
         return Path(self.url.database or "")
 
     def _sqlite(self) -> Engine:
+        refuse_old_sqlite()
         refuse_network_file_system(self.file)
         waits = {"timeout": self.settings.lock_seconds, "isolation_level": None}
         engine = create_engine(self.url, connect_args=waits, **_OPTIONS)
@@ -107,13 +124,18 @@ class Database:
         return engine
 
     def _postgresql(self) -> Engine:
+        # A pooler may give each transaction another connection, which lacks what was prepared.
+        arguments = {"connect_timeout": 5, "tcp_user_timeout": 30_000, "prepare_threshold": None}
+        return create_engine(self.url, connect_args=arguments, pool_pre_ping=True, **_OPTIONS)
+
+    @cached_property
+    def _limits(self) -> str:
+        """Set in each transaction, since a pooler keeps no settings from one to the next."""
         lock = int(self.settings.lock_seconds * 1000)
         # A paused process must not hold a run's row lock for longer than its lease.
         idle = int(max(self.settings.lease_seconds, self.settings.lock_seconds) * 1000)
-        options = f"-c lock_timeout={lock} -c idle_in_transaction_session_timeout={idle} -c jit=off"
-        options += f" {self.url.query.get('options', '')}"
-        arguments = {"connect_timeout": 5, "tcp_user_timeout": 30_000, "options": options}
-        return create_engine(self.url, connect_args=arguments, pool_pre_ping=True, **_OPTIONS)
+        limits = {"lock_timeout": lock, "idle_in_transaction_session_timeout": idle, "jit": "off"}
+        return "; ".join(f"SET LOCAL {name} = {value}" for name, value in limits.items())
 
 
 def as_json(value: Any) -> str:
@@ -142,6 +164,12 @@ def parse_url(stated: str | None, settings: Settings, name: str = "STABGAP_DATAB
     raise SetupError(f"{name}: use sqlite:///FILE or postgresql://USER:PASSWORD@HOST/DATABASE.")
 
 
+def libpq_url(url: URL) -> str:
+    # SQLAlchemy writes a space in the query as `+`, which libpq would keep.
+    base = url.set(drivername="postgresql", query={}).render_as_string(hide_password=False)
+    return f"{base}?{urlencode(url.query, doseq=True, quote_via=quote)}".rstrip("?")
+
+
 def add_sqrt(connection: sqlite3.Connection) -> None:
     """The `summary` view needs it, and some builds of SQLite leave it out."""
     connection.create_function("sqrt", 1, _sqrt, deterministic=True)
@@ -149,6 +177,15 @@ def add_sqrt(connection: sqlite3.Connection) -> None:
 
 def _sqrt(value: float | None) -> float | None:
     return None if value is None or value < 0 else math.sqrt(value)
+
+
+def refuse_old_sqlite() -> None:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        found = ".".join(map(str, sqlite3.sqlite_version_info))
+        raise SetupError(
+            f"this Python has SQLite {found}, and stabgap needs 3.35 or newer. Use a Python from "
+            "conda-forge or uv, which brings its own, or set STABGAP_DATABASE_URL to PostgreSQL."
+        )
 
 
 def refuse_network_file_system(file: Path) -> None:

@@ -11,7 +11,7 @@ from sqlalchemy import URL
 
 from stabgap.errors import SpecError
 from stabgap_service.db import query_process
-from stabgap_service.db.database import Database, parse_url
+from stabgap_service.db.database import Database, libpq_url, parse_url
 from stabgap_service.errors import SetupError
 from stabgap_service.settings import Settings
 from stabgap_service.tables import READABLE, metadata
@@ -20,6 +20,7 @@ _HOW_TO = (
     "set STABGAP_SQL_URL to postgresql://NEW_USER:PASSWORD@HOST/DATABASE and run "
     "`stabgap db upgrade`, which creates that login with the right to select the result tables."
 )
+_BRIEFLY = {"connect_timeout": "5"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ def run_query(database: Database, query: str) -> Answer:
         raise SpecError("query", "it holds a NUL character; remove it.")
     request = query_process.Request(
         query,
-        address=str(database.file) if database.is_sqlite else _libpq(_reader_url(settings)),
+        address=str(database.file) if database.is_sqlite else libpq_url(_reader_url(settings)),
+        schema=None if database.is_sqlite else database.schema,
         hidden=sorted(set(metadata.tables) - set(READABLE)),
         seconds=settings.sql_seconds,
         rows=settings.sql_rows,
@@ -58,31 +60,47 @@ def run_query(database: Database, query: str) -> Answer:
 
 
 def create_reader(database: Database) -> str:
-    """Make the login in STABGAP_SQL_URL, or renew its password and grants."""
+    """Grant the tables to the login in STABGAP_SQL_URL, first making it if it cannot connect."""
     import psycopg
     from psycopg import sql
 
     url = _reader_url(database.settings)
     if not url.username or url.username == database.url.username:
         raise SetupError(f"SQL needs a login of its own: {_HOW_TO}")
-    role = sql.Identifier(url.username)
+    role, schema = sql.Identifier(url.username), sql.Identifier(database.schema)
+    tried = psycopg.pq.PGconn.connect(libpq_url(url.update_query_dict(_BRIEFLY)).encode())
+    connects, password = tried.status == psycopg.pq.ConnStatus.OK, tried.password  # or .pgpass's
+    tried.finish()
     try:
-        with psycopg.connect(_libpq(database.url)) as conn:
-            exists = conn.execute("SELECT 1 FROM pg_roles WHERE rolname = %s", [url.username])
-            verb = sql.SQL("ALTER" if exists.fetchone() else "CREATE")
-            # Hashed here, so that the server's log cannot hold the password.
-            secret = (
-                url.password
-                and conn.pgconn.encrypt_password(
-                    str(url.password).encode(), url.username.encode()
-                ).decode()
-            )
-            conn.execute(sql.SQL("{} ROLE {} LOGIN PASSWORD {}").format(verb, role, secret))
+        with psycopg.connect(libpq_url(database.url)) as conn:
+            if not connects:
+                exists = conn.execute("SELECT 1 FROM pg_roles WHERE rolname = %s", [url.username])
+                verb = sql.SQL("ALTER" if exists.fetchone() else "CREATE")
+                conn.execute(sql.SQL("{} ROLE {} LOGIN").format(verb, role))
+            if password and not connects:
+                # Hashed here, so that the server's log cannot hold the password.
+                secret = conn.pgconn.encrypt_password(password, url.username.encode()).decode()
+                conn.execute(sql.SQL("ALTER ROLE {} PASSWORD {}").format(role, secret))
             names = sql.SQL(", ").join(map(sql.Identifier, READABLE))
             conn.execute(sql.SQL("GRANT SELECT ON {} TO {}").format(names, role))
+            # Only a schema's owner can; anyone else gets a warning, and no error.
+            conn.execute(sql.SQL("GRANT USAGE ON SCHEMA {} TO {}").format(schema, role))
+            asked = [url.username, database.schema]
+            usable = conn.execute("SELECT has_schema_privilege(%s, %s, 'USAGE')", asked).fetchall()
+    except psycopg.errors.InsufficientPrivilege:
+        raise SetupError(
+            f"the login {url.username} cannot connect, and {database.url.username} may not create "
+            f"or change logins. Check STABGAP_SQL_URL, or ask an administrator to run `CREATE ROLE "
+            f"{role.as_string()} LOGIN PASSWORD '...'`; then run `stabgap db upgrade` again."
+        ) from None
     except psycopg.Error as error:
         cause = query_process.first_line(error)
         raise SetupError(f"cannot create the login {url.username}: {cause}") from None
+    if not usable[0][0]:
+        raise SetupError(
+            f"the login {url.username} may not use the tables' schema. Ask its owner to run "
+            f"`GRANT USAGE ON SCHEMA {schema.as_string()} TO {role.as_string()}`."
+        )
     return url.username
 
 
@@ -106,7 +124,3 @@ def _reader_url(settings: Settings) -> URL:
     if settings.sql_url is None:
         raise SetupError(f"on PostgreSQL, SQL needs a login of its own: {_HOW_TO}")
     return parse_url(settings.sql_url.get_secret_value(), settings, "STABGAP_SQL_URL")
-
-
-def _libpq(url: URL) -> str:
-    return url.set(drivername="postgresql").render_as_string(hide_password=False)

@@ -25,8 +25,19 @@ _PRIVILEGED = """
 SELECT bool_or(rolsuper OR rolcreaterole OR rolname IN
            ('pg_read_server_files', 'pg_write_server_files', 'pg_execute_server_program',
             'pg_signal_backend'))
-       OR has_table_privilege('runs', 'INSERT, UPDATE, DELETE')
+       OR has_table_privilege(to_regclass('runs'), 'INSERT, UPDATE, DELETE')
 FROM pg_roles WHERE pg_has_role(oid, 'MEMBER')
+"""
+# For one transaction, since a pooler keeps no settings from one to the next.
+_PREPARE = """
+SELECT pg_backend_pid(), date_part('epoch', now()), set_config('statement_timeout', %s, true),
+       set_config('search_path', quote_ident(%s), true), set_config('jit', 'off', true),
+       set_config('TimeZone', 'UTC', true)
+"""
+# Behind a pooler, the backend may by now serve someone else.
+_TERMINATE = """
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE pid = %s AND date_part('epoch', xact_start) <= %s
 """
 Reply = dict[str, Any]
 """An answer, or one of the keys `refused`, `setup`, `late` and `large`."""
@@ -37,6 +48,7 @@ class Request:
     query: str
     address: str
     """A file, or a URL for libpq."""
+    schema: str | None
     hidden: list[str]
     seconds: float
     rows: int
@@ -77,25 +89,26 @@ def on_sqlite(request: Request) -> Reply:
 def on_postgresql(request: Request) -> Reply:
     import psycopg
 
-    timeout = math.ceil(request.seconds * 1000)
-    options = f"-c statement_timeout={timeout} -c jit=off -c TimeZone=UTC"
+    signal.setitimer(signal.ITIMER_REAL, request.seconds + _GRACE_SECONDS)
     try:
-        conn = psycopg.connect(request.address, connect_timeout=5, options=options)
+        conn = psycopg.connect(request.address, connect_timeout=5)
+        conn.read_only = True
+        limits = [str(math.ceil(request.seconds * 1000)), request.schema]
+        backend, began, *_ = conn.execute(_PREPARE, limits).fetchall()[0]
     except psycopg.Error as error:
         return {"setup": f"the SQL login cannot connect ({first_line(error)})"}
-    backend, late = conn.info.backend_pid, threading.Event()
+    late = threading.Event()
 
     def end_backend() -> None:
         # The login can lift its own statement_timeout, but cannot survive this.
         late.set()
         with suppress(psycopg.Error), psycopg.connect(request.address, connect_timeout=5) as other:
-            other.execute("SELECT pg_terminate_backend(%s)", [backend])
+            other.execute(_TERMINATE, [backend, began])
 
     timer = threading.Timer(request.seconds, end_backend)
     timer.start()
     signal.setitimer(signal.ITIMER_REAL, request.seconds + _GRACE_SECONDS)
     try:
-        conn.read_only = True
         if conn.execute(_PRIVILEGED).fetchall()[0][0]:
             return {"setup": "the SQL login can do more than select"}
         # DECLARE takes one SELECT and nothing else: no SET, DO, COPY or second statement.

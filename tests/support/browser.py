@@ -1,0 +1,24 @@
+"""The system's Chromium, kept off the network."""
+
+import shutil
+from contextlib import closing, contextmanager
+
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE_MS = 240_000
+OFFLINE = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync"),
+]
+
+
+@contextmanager
+def chromium(need):
+    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    program = need(next(filter(None, found), None), "Chromium")
+    expect.set_options(timeout=PATIENCE_MS)
+    with (
+        sync_playwright() as playwright,
+        closing(playwright.chromium.launch(executable_path=program, args=OFFLINE)) as launched,
+    ):
+        yield launched
