@@ -18,7 +18,7 @@ from stabgap.data.source import Pixels
 from stabgap.errors import DataError
 from stabgap.measurement.classifiers.nmc import nmc_scores
 from stabgap.resolve.catalog import load_plugins
-from stabgap.training.files import unpack
+from stabgap.training.files import read_file
 from stabgap.training.process import float32_math
 from stabgap.training.weights import PROTOTYPES, rebuild
 
@@ -33,7 +33,7 @@ class Model:
 
     def __init__(self, path: str | Path, device: str) -> None:
         try:
-            tensors, header = unpack(Path(path).expanduser().read_bytes(), str(path))
+            tensors, header = read_file(Path(path).expanduser())
         except OSError as error:
             raise DataError(f"cannot read {path}: {error.strerror}.") from None
         if PROTOTYPES not in tensors:

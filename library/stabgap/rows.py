@@ -10,7 +10,7 @@ from typing_extensions import TypedDict  # pydantic refuses typing's before Pyth
 Cadence = Literal["epoch", "step"]
 Precision = Literal["fp32", "tf32", "bf16"]
 Level = Literal["info", "warning", "error"]
-ArtifactKind = Literal["weights", "checkpoint"]
+ArtifactKind = Literal["weights", "checkpoint", "frozen"]
 
 
 class EvaluationKey(TypedDict):

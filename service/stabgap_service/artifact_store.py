@@ -1,11 +1,13 @@
 """The service's own access to the files that workers write."""
 
+import io
 from collections.abc import Callable
 from functools import partial
 from typing import BinaryIO
 
 import fsspec
 
+from stabgap.errors import DataError
 from stabgap_service.db.database import Database
 from stabgap_service.errors import NotFoundError, SetupError
 
@@ -27,3 +29,16 @@ def find(database: Database, path: str) -> tuple[int, Callable[[], BinaryIO]]:
         ) from None
     except OSError as error:
         raise SetupError(f"the artifact store cannot be read: {error}") from None
+
+
+def assemble(database: Database, path: str) -> tuple[int, Callable[[], BinaryIO]]:
+    """As `find`, but of the file together with its run's frozen weights."""
+    from stabgap.training.files import Files  # it loads torch
+
+    try:
+        content = Files(database.artifact_root).read_whole(path)
+    except DataError as error:
+        raise NotFoundError(str(error)) from None
+    except OSError as error:
+        raise SetupError(f"the artifact store cannot be read: {error}") from None
+    return len(content), partial(io.BytesIO, content)

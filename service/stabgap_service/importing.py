@@ -25,7 +25,7 @@ def import_folder(database: Database, folder: Path, *, weights: bool) -> tuple[i
         before = imports.standing(conn, history, weights=weights)
     if before.run_id and before.outcome == "unchanged":
         return before.run_id, before.outcome
-    lacking = [own for own in history.weights.values() if own["path"] not in before.files]
+    lacking = [own for own in history.weights_files if own["path"] not in before.files]
     sources = [history.verify(own) for own in lacking] if weights else []
     with _Staging(database, sources) as staging, database.write() as conn:
         imports.lock_experiment(conn, history)
@@ -37,7 +37,7 @@ def import_folder(database: Database, folder: Path, *, weights: bool) -> tuple[i
 
 def _store(conn: Connection, history: History, before: Standing, staging: "_Staging") -> int:
     run_id = imports.add_run(conn, history, before)
-    wanted = {own["path"] for own in history.weights.values()}
+    wanted = {own["path"] for own in history.weights_files}
     kept = {name: path for name, path in before.files.items() if name in wanted}
     new = {name: staging.place(run_id, name) for name in staging.names if name not in kept}
     imports.add_events(conn, history, run_id, kept | new)

@@ -13,7 +13,8 @@ from stabgap.spec.sections import SECTIONS, RunSpec
 
 DOCS = Path(__file__).parents[2] / "docs"
 SPEC, DATA = ((DOCS / name).read_text("utf-8") for name in ("spec.md", "data.md"))
-EXAMPLES = re.findall(r"```yaml\n(.*?)```", SPEC + DATA, re.DOTALL)
+PRETRAINED = (DOCS / "pretrained.md").read_text("utf-8")
+EXAMPLES = re.findall(r"```yaml\n(.*?)```", SPEC + DATA + PRETRAINED, re.DOTALL)
 
 
 def rows(page, columns):

@@ -1,7 +1,9 @@
 """Pretrained weights from files, torchvision's host (mocked) and the model hub."""
 
 import argparse
+import gzip
 import hashlib
+import tarfile
 
 import pytest
 import timm
@@ -13,10 +15,14 @@ from torchvision import models
 import stabgap
 from inputs.miniatures import split_folders
 from inputs.tools import CPU, resolved
-from stabgap.nets.backbones.pretrained import read_weights
+from stabgap.data.prepare import prepare
+from stabgap.nets.backbones.checkpoint_file import read_tensors
+from stabgap.nets.backbones.fitting import load_weights
+from stabgap.nets.backbones.pretrained import pretrained_input
 from stabgap.nets.net import Net
 
 IMAGENET_MEAN = [0.485, 0.456, 0.406]
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * '0'}\nsize 9\n"
 
 
 def network(backbone, pretrained, side=32):
@@ -57,10 +63,10 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_files_are_read_as_people_save_them(tmp_path, name):
-    state = {"conv1.weight": torch.randn(2, 2)}
-    SAVED[name](state, tmp_path / name)
+    SAVED[name](state := {"weight": torch.randn(2, 2)}, tmp_path / name)
     assert resolved({"data": "digits", "model.pretrained": name}).model.weights_file == name
-    torch.testing.assert_close(read_weights(str(tmp_path / name)), state)
+    load_weights(model := nn.Linear(2, 2, bias=False), str(tmp_path / name), None, [])
+    torch.testing.assert_close(model.state_dict(), state)
 
 
 @pytest.mark.parametrize(
@@ -68,15 +74,20 @@ def test_files_are_read_as_people_save_them(tmp_path, name):
     [
         (lambda file: None, "No such file"),
         (lambda file: file.touch(), "cannot load"),
-        (lambda file: torch.save(nn.Linear(1, 1), file), "not a plain state dict"),
-        (lambda file: torch.save({"args": argparse.Namespace()}, file), "not a plain state dict"),
+        (lambda file: torch.save({"args": argparse.Namespace()}, file), "no named tensors"),
         (lambda file: torch.save(torch.ones(1), file), "cannot load"),
+        (lambda file: file.write_text(LFS_POINTER), "is a Git LFS pointer.*git lfs pull"),
+        (lambda file: file.write_text("<!DOCTYPE html><title>Drive</title>"), "is a web page"),
+        (lambda file: file.write_text("Not Found"), "cannot load"),
+        (lambda file: file.write_bytes(gzip.compress(b"weights")), "is compressed"),
+        (lambda file: file.write_bytes(tarfile.TarInfo("w.pth").tobuf()), "is a tar archive"),
+        (lambda file: file.mkdir(), "Is a directory"),
     ],
 )
 def test_a_file_that_holds_no_weights_is_named(tmp_path, write, words):
     write(tmp_path / "w.pt")
     with pytest.raises(stabgap.DataError, match=words):
-        read_weights(str(tmp_path / "w.pt"))
+        read_tensors(str(tmp_path / "w.pt"))
 
 
 def test_another_networks_weights_are_refused_even_if_they_include_this_ones(resnet, tmp_path):
@@ -127,8 +138,11 @@ def test_a_runs_own_weights_can_start_another_run_from_a_path_under_the_data_roo
 
     first = weights_after(spec)
     second = weights_after(spec | {"model.pretrained": first, "seed": 1, "training.lr": 1e-9})
-    before, after = (read_weights(str(tmp_path / path)) for path in (first, second))
-    assert "pos_embed" in before
+    before, after = (
+        {k: t for k, t in load_file(tmp_path / path).items() if not k.startswith(("fc.", "nmc."))}
+        for path in (first, second)
+    )
+    assert any(name.endswith("pos_embed") for name in before)
     torch.testing.assert_close(after, before)
 
 
@@ -150,6 +164,29 @@ def test_weights_bring_their_input_size_and_normalisation(backbone, pretrained, 
     data = resolved({"data": "cifar10", "model": model}).data
     assert (data.size, data.mean) == (size, mean)
     assert resolved({"data": {"name": "cifar10", "size": 64}, "model": model}).data.size == 64
+
+
+def test_every_older_timm_name_brings_the_input_of_the_weights_that_it_stands_for():
+    older = {old: new for old, new in timm.models.get_deprecated_models().items() if new}
+    assert len(older) > 100
+    for old, new in older.items():
+        try:
+            listed = timm.models.get_pretrained_cfg(new)
+        except RuntimeError:  # timm points some at weights that it has since renamed
+            with pytest.raises(stabgap.SpecError, match="timm has no weights"):
+                resolved({"data": "cifar10", "model": f"timm/{old}"})
+            continue
+        found = pretrained_input({"model.backbone": f"timm/{old}", "model.pretrained": True})
+        expected = [listed.input_size[-1], list(listed.mean), list(listed.std)]
+        assert [found[f"data.{key}"] for key in ("size", "mean", "std")] == expected, old
+
+
+def test_an_older_name_of_a_transformer_has_its_normalisation_and_takes_another_size():
+    model = {"backbone": "timm/vit_tiny_patch16_224_in21k", "pretrained": True}
+    data = resolved({"data": "cifar10", "model": model}).data
+    assert data.mean == data.std == [0.5] * 3
+    net = network("timm/vit_tiny_patch16_224_in21k", False, 32)
+    assert net.features([torch.zeros(1, 3, 32, 32)]).shape == (1, 192)
 
 
 def test_pretrained_on_a_folder_brings_the_imagenet_recipe():
@@ -185,7 +222,7 @@ def test_pretrained_resnet18_trains_through_the_service_with_and_without_slow_le
         }
     )
     assert [run["status"] for run in experiment["runs"]] == ["succeeded"] * 2, experiment
-    start, moved = read_weights(hub_model)["layer4.1.conv2.weight"], []
+    start, moved = read_tensors(hub_model)["layer4.1.conv2.weight"], []
     for run in experiment["runs"]:
         assert sqlite_service.client.run(run["id"])["spec"]["data"]["size"] == 224
         rows = sqlite_service.rows(
@@ -202,3 +239,12 @@ def test_pretrained_resnet18_trains_through_the_service_with_and_without_slow_le
             float((load_file(file)["layer4.1.conv2.weight"] - start).norm() / start.norm())
         )
     assert 0 < 3 * moved[1] < moved[0] < 0.1
+
+
+def test_a_mean_of_0_and_a_std_of_1_give_a_pretrained_network_the_bare_pixels(tmp_path):
+    torch.save(timm.create_model("test_vit", img_size=8).state_dict(), tmp_path / "w.pt")
+    data = {"name": "digits", "size": 8, "mean": [0], "std": [1]}
+    spec = resolved({"data": data, "model": {"backbone": "timm/test_vit", "pretrained": "w.pt"}})
+    pipeline = prepare(spec, tmp_path, CPU).test.pipeline
+    pixels = torch.arange(4 * 64, dtype=torch.uint8).view(4, 8, 8, 1)
+    torch.testing.assert_close(pipeline.plain(pixels), pixels.permute(0, 3, 1, 2) / 255)

@@ -1,9 +1,11 @@
 import shutil
 from contextlib import ExitStack
 
+import fsspec
 import pytest
 
 from run_folders.commands import SPEC, Site, command, write_spec
+from support.processes import free_port
 
 
 @pytest.fixture
@@ -30,3 +32,17 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def folder(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "runs" / trained.name)
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    from moto.server import ThreadedMotoServer  # slow to import, and only slow tests need it
+
+    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
+    server.start()
+    options = {"key": "test", "secret": "test", "endpoint_url": f"http://127.0.0.1:{port}"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    store = fsspec.filesystem("s3", use_listings_cache=False)
+    store.mkdir("folders")  # moto keeps its buckets for the whole process, and others have `runs`
+    yield store
+    server.stop()

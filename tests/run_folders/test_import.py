@@ -8,6 +8,7 @@ import sys
 import tarfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -278,6 +279,51 @@ def test_a_bundle_gives_the_same_rows_elsewhere_and_adds_nothing_at_home(site, o
     assert not list((tmp_path / "again").rglob("*.safetensors"))
     assert "2 unchanged" in other.cli("import", tmp_path / "again")
     assert "2 unchanged" in site.cli("import", tmp_path / "again")
+
+
+def test_counts_notes_and_waits_survive_an_import_and_a_bundle(site, folder, open_site, tmp_path):
+    events, notes = events_of(folder), ["48 of 48 are <b>copies</b>.", "x" * 3000, "a\0.png"]
+    started = next(e["data"] for e in events if e["kind"] == "started")
+    counts = [{"train_images": 5}, {"test_images": 2}, {}, {"train_images": 7, "test_images": 3}]
+    named = [{"task": row["task"], "name": row["name"]} for row in started["classes"]]
+    started |= {"data_notes": notes, "classes": [*map(dict.__or__, named, counts), *named[4:]]}
+    for row in (e["data"]["stages"][0] for e in events if e["kind"] == "stage"):
+        row["data_seconds"] = row["task"] / 4
+    write_events(folder, events)
+    site.cli("import", folder)
+    site.cli("bundle", 1, "--out", tmp_path / "bundle")
+    (other := open_site("other")).cli("import", tmp_path / "bundle")
+    for own in (site, other):
+        assert own.client.run(1)["attempts"][0]["data_notes"] == [*notes[:2], "a\\0.png"]
+        found = own.rows("SELECT train_images, test_images FROM run_classes ORDER BY label")
+        assert [tuple(row.values()) for row in found[:4]] == [
+            *[(5, None), (None, 2), (None, None), (7, 3)]
+        ]
+        waits = own.rows("SELECT data_seconds FROM stages ORDER BY task")
+        assert [row["data_seconds"] for row in waits] == [0.25, 0.5, 0.75]
+
+
+def test_a_resume_from_inside_an_epoch_keeps_the_steps_before_it(site, folder, trained, open_site):
+    events = events_of(folder)
+    first = next(e for e in events if e["kind"] == "started")
+    after, row = next(
+        (n + 1, row)
+        for n, e in enumerate(events)
+        for row in e["data"].get("metrics", ())
+        if (row["task"], row["cadence"]) == (2, "step")
+    )
+    path = f"checkpoint-{'0' * 16}.safetensors"
+    place = {key: row[key] for key in ("task", "epoch", "step", "task_end")}
+    saved = {"kind": "artifact", "data": place | {"kind": "checkpoint", "path": path, "bytes": 1}}
+    again = {"kind": "started", "data": first["data"] | {"checkpoint": path}}
+    lost = list(takewhile(lambda e: e["kind"] != "stage", events[after:]))
+    resumed = [*events[:after], first | saved, *lost, first | again, *events[after:]]
+    write_events(folder, resumed)
+    site.cli("import", folder)
+    (unbroken := open_site("other")).cli("import", trained)
+    assert site.tables(1) == unbroken.tables(1)
+    rollback = next(e for e in site.client.events(1) if e.kind == "rollback")
+    assert rollback.data == place
 
 
 @pytest.mark.slow

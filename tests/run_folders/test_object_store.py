@@ -2,25 +2,9 @@
 
 from pathlib import Path
 
-import fsspec
 import pytest
-from moto.server import ThreadedMotoServer
-
-from support.processes import free_port
 
 STORED = Path(__file__).with_name("format-1") / "default-seed0"
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
-    server.start()
-    options = {"key": "test", "secret": "test", "endpoint_url": f"http://127.0.0.1:{port}"}
-    monkeypatch.setitem(fsspec.config.conf, "s3", options)
-    store = fsspec.filesystem("s3", use_listings_cache=False)
-    store.mkdir("folders")  # moto keeps its buckets for the whole process, and others have `runs`
-    yield store
-    server.stop()
 
 
 @pytest.mark.slow

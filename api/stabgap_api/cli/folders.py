@@ -144,7 +144,7 @@ def _send(client: "Client", folder: Path, *, weights: bool) -> dict[str, Any]:
 
     history = read(folder, limited=True)
     stored = get(client, f"/v1/imports/{history.header.uuid}")["files"]
-    lacking = [own for own in history.weights.values() if weights and own["path"] not in stored]
+    lacking = [own for own in history.weights_files if weights and own["path"] not in stored]
     try:
         sizes = {folder / HEADER: (folder / HEADER).stat().st_size, folder / EVENTS: history.size}
         sizes |= {history.locate(own): own["bytes"] for own in lacking}

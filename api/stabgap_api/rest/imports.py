@@ -90,8 +90,8 @@ def stored_files(service: Ours, uuid: UUID) -> Json:
     """The weights files that an import of this run may leave out, since they are here."""
     with service.database.read() as conn:
         run_id = conn.scalar(select(tables.runs.c.id).where(tables.runs.c.uuid == str(uuid)))
-        paths = files.weights(conn, run_id).values() if run_id else ()
-    return Json(StoredFiles(files=[PurePosixPath(path).name for path in paths]))
+        stored = files.weights_files(conn, run_id)[::-1] if run_id else []
+    return Json(StoredFiles(files=[PurePosixPath(own["path"]).name for own in stored]))
 
 
 @router.get(

@@ -157,7 +157,9 @@ def export(service: Ours, id: Id, task: Number = None) -> StreamingResponse:
     """The model at a task's end, by default the last, as a file for `stabgap.load`."""
     with service.database.read() as conn:
         task, path = runs.stored_weights(conn, id, task)
-    size, open_file = artifact_store.find(service.database, path)
+        has_frozen = bool(files.listed(conn, id, "frozen"))
+    find = artifact_store.assemble if has_frozen else artifact_store.find
+    size, open_file = find(service.database, path)
     try:  # now, since a stream that has begun cannot become an error
         file = open_file()
     except OSError as error:

@@ -13,6 +13,7 @@ from stabgap import registry, seeds
 from stabgap.data.augment import upload
 from stabgap.data.images import Images
 from stabgap.data.source import Indices
+from stabgap.learning.features import embed
 from stabgap.learning.losses import cross_entropy_new
 from stabgap.learning.memory import Memory
 from stabgap.learning.phase import UNNAMED, Batch, Draw, Phase, phase_training, shuffled
@@ -129,7 +130,7 @@ class Task:
 
     def features(self, indices: Indices) -> Tensor:
         """In eval mode, without augmentation or gradient."""
-        return self._net.features(self.images.in_order(indices))
+        return embed(self._net, self.images, indices, [None])[None]
 
     def class_features(self) -> list[Tensor]:
         """The features of each new class's images in this task."""

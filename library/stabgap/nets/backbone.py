@@ -23,6 +23,8 @@ class Backbone(Component):
     """The most threads that `resources.cpus: auto` gives it."""
     least_size: ClassVar[int] = 1
     can_be_pretrained: ClassVar[bool] = False
+    notes: Sequence[str] = ()
+    """Set by `build`, for the run's log: which weights it loaded."""
 
     class Config(ModelConfig):
         pass

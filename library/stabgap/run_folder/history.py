@@ -71,6 +71,17 @@ class History:
         tasks = [] if keep == "none" else sorted(stored)[-1 if keep == "last" else 0 :]
         return {task: stored[task] for task in tasks}
 
+    @property
+    def weights_files(self) -> list[ArtifactData]:
+        """`weights`, after the file of frozen weights that they need, if there is one."""
+        return [*self._of("frozen"), *self.weights.values()] if self.weights else []
+
+    @property
+    def needed(self) -> set[str]:
+        """Every file that still counts."""
+        files = self.weights_files if self.finished else self._artifacts
+        return {own["path"] for own in files}
+
     def add(self, line: Line) -> None:
         if self.finished:
             raise refusal(line.number, "it follows `finished`")

@@ -86,6 +86,7 @@ def check_values(line: Line) -> None:
     if line.kind in ("log", "failed"):  # messages are made fit as they are stored
         return
     tables = {name: own for name, own in line.data.items() if isinstance(own, list)}
+    tables.pop("data_notes", None)  # these are messages too
     for name, own in ({"data": [line.data]} | tables).items():
         for row in own:
             for key, value in row.items():

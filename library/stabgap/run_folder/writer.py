@@ -104,6 +104,8 @@ class RunFolder:
     def _write(self, kind: str, data: dict[str, Any]) -> None:
         if kind == "log":
             data = data | {"message": _encodable(data["message"])}
+        if notes := data.get("data_notes"):
+            data = data | {"data_notes": [*map(_encodable, notes)]}
         history = self.history
         # Times tell which copy of a run is the later, so they rise even if the clock falls.
         time = max(datetime.now(UTC), history.until + _TICK)

@@ -32,7 +32,7 @@ Analysis = Literal["probe", "cka", "tsne"]
 Corruption = Literal["none", "gaussian_noise", "contrast", "pixelate", "impulse_noise", "blur"]
 Schedule = Literal["constant", "linear", "step", "cosine", "polynomial", "restarts"]
 
-WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".pth.tar", ".ckpt", ".bin")
+WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".tar", ".ckpt", ".bin")
 IMAGENET_STATISTICS = {"data.mean": [0.485, 0.456, 0.406], "data.std": [0.229, 0.224, 0.225]}
 
 
@@ -106,6 +106,11 @@ class Scenario(Section):
         return self
 
 
+def names_file(source: str) -> bool:
+    """Whether `model.pretrained` is a file by its form alone."""
+    return source.startswith(("/", "./", "../", "~")) or source.lower().endswith(WEIGHT_FILES)
+
+
 class ModelConfig(Section):
     backbone: str = Field("resnet18", description="The feature extractor.")
     pretrained: bool | str = Field(
@@ -125,19 +130,25 @@ class ModelConfig(Section):
     @field_validator("pretrained")
     @classmethod
     def _names_weights(cls, source: bool | str) -> bool | str:
-        if isinstance(source, bool) or source.lower().endswith(WEIGHT_FILES):
+        if isinstance(source, bool) or names_file(source):
             return source
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
             raise ValueError(
                 "give true, a hub model such as timm/resnet18.a1_in1k, "
-                f"or a file that ends in one of {' '.join(WEIGHT_FILES)}"
+                f"or a file that starts with ./ or ends in one of {' '.join(WEIGHT_FILES)}"
             )
         return source
 
     @property
     def weights_file(self) -> str | None:
         source = self.pretrained
-        return source if isinstance(source, str) and source.lower().endswith(WEIGHT_FILES) else None
+        return source if isinstance(source, str) and names_file(source) else None
+
+    @model_validator(mode="after")
+    def _has_checkpoint(self) -> Self:
+        if self.weights_key is not None and not isinstance(self.pretrained, str):
+            raise ValueError("weights_key chooses within a checkpoint; name one in pretrained.")
+        return self
 
     @model_validator(mode="after")
     def _has_direction(self) -> Self:

@@ -32,7 +32,7 @@ from stabgap.training.loop import Loop, Pause
 from stabgap.training.optimiser import Optimiser, train_only
 from stabgap.training.process import run_settings
 from stabgap.training.schedule import schedule
-from stabgap.training.weights import pack_weights, rebuild
+from stabgap.training.weights import rebuild, task_weights
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _TINY = {
@@ -240,7 +240,7 @@ def _check_resuming(whole: _Run) -> None:
 def _check_rebuilding(run: _Run) -> None:
     trained, posted = run.learner.net, run.spec.model_dump(mode="json")
     means = run.evaluator.means
-    content = pack_weights(run.spec, run.data, run.tasks, trained, means, posted=posted)
+    content = pack(*task_weights(run.spec, run.data, run.tasks, trained, means, posted=posted))
     stored = unpack(content, "the stored weights")
     advice = "analyses and stabgap.load replay `grow`, which must change structure only"
     try:

@@ -12,12 +12,13 @@ import torchvision
 
 from stabgap import __version__
 from stabgap.data.prepare import RunData, prepare
-from stabgap.data.source import Indices, locate
+from stabgap.data.source import Indices
 from stabgap.errors import SpecError, StabgapError, some
 from stabgap.events import Event, log, typed
 from stabgap.learning.memory import quota
 from stabgap.resolve.catalog import load_plugins, plugin_digests
 from stabgap.resolve.runs import check_method, resolve_stored
+from stabgap.resolve.weights import with_weights_located
 from stabgap.rows import ArtifactData, ArtifactKind, ClassRow, StartedData
 from stabgap.spec.sections import RunSpec
 from stabgap.training import notice, sharing
@@ -25,10 +26,11 @@ from stabgap.training.analyses import analyse
 from stabgap.training.devices import precision_on
 from stabgap.training.files import DamagedError, Files, Saved, pack
 from stabgap.training.fingerprints import check_same_data, fingerprints
+from stabgap.training.frozen import FrozenFile
 from stabgap.training.job import Job
 from stabgap.training.loop import Loop, Pause
 from stabgap.training.outages import patiently
-from stabgap.training.weights import pack_weights
+from stabgap.training.weights import task_weights
 
 T = TypeVar("T")
 
@@ -40,6 +42,7 @@ class Attempt:
         self._job, self.spec = job, _resolved_here(job)
         self._files = Files(job.artifacts) if job.artifacts else None
         self._weights = dict(job.weights)
+        self._frozen = FrozenFile(job.folder)
         self._saved_at = time.monotonic()
 
     def events(self) -> Iterator[Event]:
@@ -67,6 +70,7 @@ class Attempt:
         yield log(_summary(spec, data))
         if files and job.resumable:
             loop.wants_pause = self._checkpoint_due if spec.training.online else notice.given
+        yield from map(log, loop.learner.net.backbone.notes)
         yield from (log(note, "warning") for note in data.notes + _short_classes(spec, data))
         for number in range(loop.place.task + loop.place.ended, loop.tasks + 1):
             if number == 1 and checkpoint is None and files and job.shared:
@@ -82,8 +86,8 @@ class Attempt:
             keep, last = spec.keep_weights, number == loop.tasks
             if files and (keep == "all" or (keep == "last" and last) or spec.analysis):
                 net, means = loop.learner.net, loop.evaluator.means
-                content = pack_weights(spec, data, number, net, means, posted=job.spec)
-                self._weights[number] = yield from self._store("weights", content, loop)
+                saved = task_weights(spec, data, number, net, means, posted=job.spec)
+                self._weights[number] = yield from self._save("weights", saved, loop)
             yield from self._checkpoint(loop, data)
 
     def _resume(
@@ -98,6 +102,7 @@ class Attempt:
                 continue
             check_same_data(header, self.spec, data, since="this run's checkpoint")
             loop.load_state_dict(tensors, header)
+            self._frozen.resume(path, header)
             where = "the end" if loop.place.ended else f"epoch {loop.place.epoch}"
             where = f"step {loop.place.step}, inside {where}" if loop.underway else where
             return path, [*notes, log(f"Resumed from {where} of task {loop.place.task}.")]
@@ -110,9 +115,14 @@ class Attempt:
     def _checkpoint(self, loop: Loop, data: RunData) -> Iterator[Event]:
         if self._files and self._job.resumable:
             tensors, header = loop.state_dict()
-            content = pack(tensors, header | fingerprints(data))
-            yield from self._store("checkpoint", content, loop)
+            yield from self._save("checkpoint", (tensors, header | fingerprints(data)), loop)
             self._saved_at = time.monotonic()
+
+    def _save(self, kind: ArtifactKind, saved: Saved, loop: Loop) -> Generator[Event, None, str]:
+        """The frozen weights go first, so that no rollback to a file can drop what it needs."""
+        if content := self._frozen.due(loop.learner.net):
+            self._frozen.path = yield from self._store("frozen", content, loop)
+        return (yield from self._store(kind, pack(*self._frozen.without(*saved)), loop))
 
     def _store(self, kind: ArtifactKind, content: bytes, loop: Loop) -> Generator[Event, None, str]:
         at = loop.place
@@ -214,7 +224,4 @@ def _resolved_here(job: Job) -> RunSpec:
             f"the worker {platform.node()} cannot run this spec. {error} "
             f"{'; '.join(failures)} Install the same plug-ins and version of stabgap there."
         ) from None
-    if spec.model.weights_file:
-        file = str(locate(spec.model.weights_file, Path(job.data_root)))
-        spec = spec.model_copy(update={"model": spec.model.model_copy(update={"pretrained": file})})
-    return spec
+    return with_weights_located(spec, Path(job.data_root))

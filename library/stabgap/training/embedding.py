@@ -1,6 +1,5 @@
 """Features for evaluation: every layer from one pass, kept while the backbone does not change."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,24 +10,10 @@ from stabgap.data.augment import upload
 from stabgap.data.images import Images
 from stabgap.data.prepare import RunData
 from stabgap.data.source import Indices
+from stabgap.learning.features import embed
 from stabgap.learning.method import Method
-from stabgap.measurement.observation import ByLayer, Layer, pooled
-from stabgap.nets.net import Net, evaluating
-
-
-def embed(net: Net, images: Images, indices: Indices, layers: Sequence[Layer]) -> ByLayer:
-    """In eval mode, changing nothing. A stage ends in a ReLU if the final features do."""
-    parts: dict[Layer, list[Tensor]] = defaultdict(list)
-    with evaluating(net), torch.no_grad():
-        for x in images.in_order(indices):
-            final, maps = net.embed(x)
-            for layer in layers:
-                if layer is None:
-                    parts[layer].append(final)
-                else:
-                    stage = maps[layer - 1]
-                    parts[layer].append(pooled(stage.relu() if net.extractor.final_relu else stage))
-    return {layer: torch.cat(parts[layer]) for layer in layers}
+from stabgap.measurement.observation import ByLayer, Layer
+from stabgap.nets.net import Net
 
 
 class _Embedded:
@@ -83,14 +68,17 @@ class Embedder:
     def forget(self) -> None:
         self._splits = {"train": _Embedded(self._data.train), "test": _Embedded(self._data.test)}
         self._kept: list[Tensor] | None = None
+        self._frozen = False
 
     def keep(self) -> None:
         """Note the present weights as those that the features came from."""
         if self._kept is None:
             self._kept = [tensor.detach().clone() for tensor in self._shaping(self.net)]
+            self._frozen = self.net.frozen
 
     def is_current(self) -> bool:
-        if self._kept is None:
+        # Frozen, the same weights embed in other batches, and a resume could not repeat a mixture.
+        if self._kept is None or self._frozen != self.net.frozen:
             return False
         now = self._shaping(self.net)
         return len(now) == len(self._kept) and all(map(torch.equal, now, self._kept))

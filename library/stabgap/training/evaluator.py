@@ -13,6 +13,7 @@ from stabgap import seeds
 from stabgap.data.prepare import RunData
 from stabgap.errors import StabgapError
 from stabgap.events import Event, typed
+from stabgap.learning.features import embed
 from stabgap.learning.method import Method
 from stabgap.learning.task import Task
 from stabgap.measurement.entries import build_metrics, classifier_entries
@@ -24,8 +25,8 @@ from stabgap.metrics import CLASSIFIERS
 from stabgap.nets.net import Net
 from stabgap.spec.sections import Evaluation
 from stabgap.training.ema import Ema
-from stabgap.training.embedding import Embedder, embed
-from stabgap.training.evaluated import Chosen, all_finite, images_of, layout_of, sample_of
+from stabgap.training.embedding import Embedder
+from stabgap.training.evaluated import Chosen, images_of, layout_of, sample_of
 from stabgap.training.files import Tensors, under, within
 from stabgap.training.observer import Observer
 from stabgap.training.step_series import StepSeries

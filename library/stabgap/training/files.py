@@ -4,6 +4,7 @@ import glob
 import hashlib
 import json
 import os
+import posixpath
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -17,10 +18,14 @@ from torch import Tensor
 
 from stabgap.errors import DataError
 
-FORMAT = 1
+FORMAT = 2
+"""That of a file which lacks its run's frozen weights. A whole file is still of format 1."""
+FROZEN, FROZEN_FILE = "frozen", "frozen_file"
+"""In a header: the key of each tensor that is in another file, and the way to that file."""
 Tensors = dict[str, Tensor]
 Header = dict[str, Any]
 Saved = tuple[Tensors, Header]
+_HASHED = re.compile(r"-([0-9a-f]{16})\.safetensors$")
 
 
 class DamagedError(DataError):
@@ -35,7 +40,8 @@ def pack(tensors: Tensors, header: Header) -> bytes:
         storage = own.untyped_storage().data_ptr()
         plain[name] = own.clone() if storage in storages else own
         storages.add(storage)
-    return safetensors.torch.save(plain, {"stabgap": json.dumps(header | {"format": FORMAT})})
+    stamped = header | {"format": FORMAT if FROZEN in header else 1}
+    return safetensors.torch.save(plain, {"stabgap": json.dumps(stamped)})
 
 
 def unpack(content: bytes, name: str) -> Saved:
@@ -48,6 +54,12 @@ def unpack(content: bytes, name: str) -> Saved:
     if header["format"] > FORMAT:
         raise DataError(f"{name} was written by a newer stabgap; upgrade to read it.")
     return tensors, header
+
+
+def read_file(file: Path) -> Saved:
+    """A file on this machine, whatever it has been renamed to."""
+    saved = unpack(file.read_bytes(), str(file))
+    return Files(str(file.parent)).completed(file.name, saved) if FROZEN in saved[1] else saved
 
 
 def under(prefix: str, tensors: Tensors) -> Tensors:
@@ -91,6 +103,37 @@ class Files:
         return sorted(path.removeprefix(f"{self.root}/") for path in found)
 
     def read(self, path: str) -> Saved:
+        """With all its tensors, also those that are in its run's file of frozen weights."""
+        return self.completed(path, self._read(path))
+
+    def read_whole(self, path: str) -> bytes:
+        """The content of a file that has the same tensors, and needs no other."""
+        tensors, header = self.read(path)
+        return pack(tensors, {k: v for k, v in header.items() if k not in (FROZEN, FROZEN_FILE)})
+
+    def completed(self, path: str, saved: Saved) -> Saved:
+        tensors, header = saved
+        if FROZEN not in header:
+            return saved
+        try:
+            frozen = self._read(self._frozen_path(path, header[FROZEN_FILE]))[0]
+            return tensors | {k: frozen[key].clone() for k, key in header[FROZEN].items()}, header
+        except DamagedError as error:
+            raise DamagedError(
+                f"{path} needs its run's frozen weights, but {error} Keep the two files together."
+            ) from None
+        except (KeyError, TypeError, AttributeError):
+            raise DamagedError(f"{path} is damaged: it misnames its frozen weights.") from None
+
+    def _frozen_path(self, path: str, stated: str) -> str:
+        """Run folders and imports have it beside the file, whichever attempt wrote it."""
+        folder, name = posixpath.dirname(path), posixpath.basename(stated)
+        if not _HASHED.search(name):
+            raise KeyError(name)
+        beside, elsewhere = (posixpath.normpath(posixpath.join(folder, p)) for p in (name, stated))
+        return beside if self.fs.exists(f"{self.root}/{beside}") else elsewhere
+
+    def _read(self, path: str) -> Saved:
         try:
             content = self.fs.cat_file(f"{self.root}/{path}")
         except FileNotFoundError as error:
@@ -99,7 +142,7 @@ class Files:
             if isinstance(reply, dict) and reply["Error"]["Code"] == "NoSuchBucket":
                 raise
             raise DamagedError(f"{path} is missing from {self.root}.") from None
-        named = re.search(r"-([0-9a-f]{16})\.safetensors$", path)
+        named = _HASHED.search(path)
         if named and named[1] != _digest(content):
             raise DamagedError(f"{path} is damaged: its content does not match its hash.")
         return unpack(content, path)

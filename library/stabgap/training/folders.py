@@ -16,7 +16,7 @@ from stabgap.spec.parse import Document
 from stabgap.training.job import Job
 from stabgap.training.run import execute, local_job
 
-_WRITTEN = ("checkpoint-task*", "weights-task*")
+_WRITTEN = ("checkpoint-task*", "weights-task*", "frozen-task*")
 
 
 @dataclass(frozen=True)
@@ -114,8 +114,7 @@ class FolderRun:
             event = Event(event.kind, event.data | {key: Path(event.data[key]).name})
         folder.append(event)
         if event.kind in ("artifact", "finished"):
-            history = folder.history
-            wanted = {*history.checkpoints, *(own["path"] for own in history.weights.values())}
+            wanted = folder.history.needed
             for file in (found for pattern in _WRITTEN for found in self.path.glob(pattern)):
                 if file.name not in wanted:
                     file.unlink()

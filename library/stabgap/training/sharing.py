@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import platform
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cache
@@ -12,6 +11,7 @@ import torch
 
 from stabgap.data.prepare import RunData
 from stabgap.events import Event, log
+from stabgap.learning.identity import processor
 from stabgap.resolve.catalog import plugin_digests
 from stabgap.training.files import Files, pack
 from stabgap.training.learner import SELECTED
@@ -66,7 +66,7 @@ def first_task_key(loop: Loop, data: RunData) -> str | None:
     settings["keep_weights"] = loop.evaluator.keeps_means
     for later in _ACT_LATER:
         del settings["training"][later]
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
     numerics = [hardware, torch.get_num_threads(), learner.precision, torch.__version__]
     names = data.class_names[: data.sizes[0]]
     digest = hashlib.sha256(
@@ -88,11 +88,3 @@ def _code() -> str:
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()
-
-
-@cache
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line for line in lines if line.startswith("model name")), platform.processor())
-    return f"{name} {torch.backends.cpu.get_cpu_capability()}"

@@ -12,11 +12,12 @@ from stabgap.data.prepare import RunData
 from stabgap.data.source import Indices
 from stabgap.errors import DivergedError
 from stabgap.events import Event, typed
+from stabgap.learning.features import embed
 from stabgap.learning.task import Task
 from stabgap.measurement.measurer import Measurer
 from stabgap.measurement.observation import ByLayer, Layout, Moment, Observation
 from stabgap.measurement.stretch import Stretch
-from stabgap.training.embedding import Embedder, embed
+from stabgap.training.embedding import Embedder
 from stabgap.training.evaluated import Chosen, for_steps, images_of
 from stabgap.training.held_inputs import HeldInputs
 

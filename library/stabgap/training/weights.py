@@ -11,15 +11,15 @@ from stabgap.data.prepare import RunData
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_stored
 from stabgap.spec.sections import RunSpec
-from stabgap.training.files import Header, Tensors, pack
+from stabgap.training.files import Header, Saved, Tensors
 from stabgap.training.fingerprints import fingerprints
 
 PROTOTYPES = "nmc.prototypes"
 
 
-def pack_weights(
+def task_weights(
     spec: RunSpec, data: RunData, task: int, net: Net, means: Tensor, *, posted: dict[str, Any]
-) -> bytes:
+) -> Saved:
     """`posted` is the spec as it is stored, without the paths of this machine."""
     pipeline = data.train.pipeline
     dataset = registry.find("dataset", spec.data.name).component
@@ -41,13 +41,13 @@ def pack_weights(
             "std": spec.data.std,
         },
     }
-    return pack(net.published_state() | {PROTOTYPES: means}, header | fingerprints(data))
+    return net.published_state() | {PROTOTYPES: means}, header | fingerprints(data)
 
 
 def rebuild(tensors: Tensors, header: Header, device: torch.device) -> tuple[RunSpec, Net]:
     """Replay the method's `grow` on a new network, then load the weights."""
     spec, shape = resolve_stored(header["spec"]), header["preprocessing"]
-    model = spec.model.model_copy(update={"pretrained": False})
+    model = spec.model.model_copy(update={"pretrained": False, "weights_key": None})
     bf16 = header["bf16"] and (device.type == "cuda" or spec.training.precision == "bf16")
     with torch.random.fork_rng([]):
         net = Net(

@@ -19,7 +19,7 @@ from stabgap_service.db.rows import rows_of
 from stabgap_service.store import files, origins, stream
 from stabgap_service.tables import FAILED, SUCCEEDED, attempts, experiments, runs
 
-_FACTS = ("node", "device", "threads", "versions", "plugins", "precision", "data")
+_FACTS = ("node", "device", "threads", "versions", "plugins", "precision", "data", "data_notes")
 _Tables = dict[str, list[dict[str, Any]]]
 _Event = tuple[str, dict[str, Any]]
 
@@ -27,7 +27,7 @@ _Event = tuple[str, dict[str, Any]]
 class Bundle:
     def __init__(self, conn: Connection, run_id: int, *, weights: bool) -> None:
         self.conn, self.run = conn, conn.execute(select(runs).where(runs.c.id == run_id)).one()
-        self.weights = files.listed(conn, run_id, "weights")[::-1] if weights else []
+        self.weights = files.weights_files(conn, run_id) if weights else []
 
     def header(self) -> Header:
         conn, run = self.conn, self.run

@@ -35,6 +35,12 @@ def weights(conn: Connection, run_id: int) -> dict[int, str]:
     return {row["task"]: row["path"] for row in listed(conn, run_id, "weights")}
 
 
+def weights_files(conn: Connection, run_id: int) -> list[Artifact]:
+    """Oldest first, with the file of frozen weights that they need, if there is one."""
+    rows = [row for row in listed(conn, run_id)[::-1] if row["kind"] != "checkpoint"]
+    return rows if any(row["kind"] == "weights" for row in rows) else []
+
+
 def record(conn: Connection, run_id: int, artifact: ArtifactData) -> None:
     own = artifacts.c.run_id == run_id
     position = (conn.scalar(select(func.max(artifacts.c.position)).where(own)) or 0) + 1
@@ -53,7 +59,9 @@ def keep_only_wanted(conn: Connection, run_id: int) -> None:
     keep = conn.execute(select(runs.c.spec).where(runs.c.id == run_id)).scalar_one()["keep_weights"]
     stored = weights(conn, run_id)
     tasks = {"all": list(stored), "last": sorted(stored)[-1:], "none": []}[keep]
-    retire(conn, run_id, artifacts.c.path.not_in([stored[task] for task in tasks]))
+    kept = [stored[task] for task in tasks]
+    kept += [row["path"] for row in listed(conn, run_id, "frozen") if kept]
+    retire(conn, run_id, artifacts.c.path.not_in(kept))
 
 
 def sweep_later(

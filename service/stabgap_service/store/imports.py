@@ -87,7 +87,7 @@ def standing(conn: Connection, history: History, *, weights: bool) -> Standing:
     # A copy replaces the run whole, so it must not undo a success or what was computed here.
     loses = (run.status == SUCCEEDED and not history.succeeded) or conn.scalar(analysed)
     changes = run.imported and (later or fuller) and not loses
-    by_name = {PurePosixPath(path).name: path for path in stored.values()}
+    by_name = {PurePosixPath(f["path"]).name: f["path"] for f in files.weights_files(conn, run_id)}
     return Standing("updated" if changes else "unchanged", experiment_id, run_id, by_name)
 
 
@@ -205,11 +205,12 @@ def _as_an_actors(
     data = line.data
     match line.kind:
         case "started":
-            classes = history.attempts[attempt - 1].classes
-            yield (
-                "started",
-                data | {"checkpoint": paths.get(data["checkpoint"]), "classes": classes},
-            )
+            counts = {"train_images": None, "test_images": None}  # a row may have only one
+            classes = [counts | row for row in history.attempts[attempt - 1].classes]
+            if notes := data.get("data_notes"):
+                data = data | {"data_notes": [*map(storable, notes)]}
+            loaded = paths.get(data["checkpoint"])
+            yield "started", data | {"checkpoint": loaded, "classes": classes}
         case "artifact":
             if data["path"] in paths:
                 yield "artifact", data | {"path": paths[data["path"]]}

@@ -61,7 +61,7 @@ class _ResNet(Backbone):
         return pretrained_input(stated)
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
-        model = torchvision_model(self.config.backbone, self.config.pretrained)
+        model = torchvision_model(self)
         stem = {"conv1": model.conv1, "bn1": model.bn1}
         if self.config.stem == "cifar":
             stem |= {"conv1": _he_conv(3, 64, 3), "relu": model.relu}

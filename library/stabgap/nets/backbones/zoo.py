@@ -8,10 +8,11 @@ from torch import nn
 
 from stabgap.errors import DataError, SpecError, suggest
 from stabgap.nets.backbone import Backbone
+from stabgap.nets.backbones.fitting import load_weights
 from stabgap.nets.backbones.pretrained import (
-    load_weights,
     pretrained_input,
     timm_config,
+    timm_name,
     torchvision_model,
 )
 from stabgap.registry import register
@@ -25,7 +26,7 @@ class _Torchvision(Backbone):
         return pretrained_input(stated)
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
-        return [torchvision_model(self.config.backbone, self.config.pretrained)]
+        return [torchvision_model(self)]
 
 
 @register("vgg11")
@@ -66,7 +67,7 @@ class Timm(Backbone):
         backbone, source = self.config.backbone, self.config.pretrained
         usual = timm_config(backbone)
         options: dict[str, Any] = {"img_size": size} if usual and usual.fixed_input_size else {}
-        name = backbone.removeprefix("timm/")
+        name = timm_name(backbone)
         try:
             model = timm.create_model(name, pretrained=source is True, num_classes=0, **options)
         except Exception as error:  # the hub client's, or any of a thousand models' own
@@ -75,7 +76,10 @@ class Timm(Backbone):
             raise DataError(f"{field}: timm cannot make {name} as stated: {cause}") from None
         if isinstance(source, str):
             last = (usual and usual.classifier) or "head"
-            load_weights(model, source, [last] if isinstance(last, str) else last)
+            left_out = [last] if isinstance(last, str) else last
+            self.notes = [load_weights(model, source, self.config.weights_key, left_out)]
+        elif source:
+            self.notes = [_loaded_by_timm(model.pretrained_cfg)]
         try:
             with torch.no_grad():
                 model.eval()(torch.zeros(1, channels, *size))
@@ -87,6 +91,15 @@ class Timm(Backbone):
         return [model.train()]
 
 
+def _loaded_by_timm(listed: Mapping[str, Any]) -> str:
+    name = ".".join(filter(None, (listed["architecture"], listed.get("tag"))))
+    return (
+        f"Loaded timm's weights {name}. It lists them with {listed['input_size'][-1]} pixels, "
+        f"{listed['interpolation']} resizing, mean {list(listed['mean'])} and std "
+        f"{list(listed['std'])}."
+    )
+
+
 def _check_installed(backbone: str) -> None:
     import timm
 
@@ -96,7 +109,7 @@ def _check_installed(backbone: str) -> None:
         raise SpecError(
             "model.backbone", f"timm has no {name!r}; {suggest(name.lower(), timm.list_models())}"
         )
-    architecture, _, tag = name.partition(".")
+    architecture, _, tag = timm_name(name).partition(".")
     if tag and timm_config(backbone) is None:
         raise SpecError(
             "model.backbone",
