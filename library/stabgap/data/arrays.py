@@ -16,7 +16,7 @@ T = TypeVar("T")
 _IMAGES_PER_BEAT = 1024
 
 
-def as_pixels(images: np.ndarray, layout: str = "auto") -> Pixels:
+def as_pixels(images: np.ndarray, layout: str = "auto", white: float | None = None) -> Pixels:
     """Raises ValueError, with the cause, for a shape or range that could be misread."""
     if images.ndim not in (3, 4) or images.dtype.kind not in "buif" or not images.size:
         raise ValueError(
@@ -30,10 +30,12 @@ def as_pixels(images: np.ndarray, layout: str = "auto") -> Pixels:
         last = images.shape[3] in (1, 3) and layout != "channels_first"
         if first and last:
             raise ValueError(f"shape {images.shape} could be read either way; set data.layout")
+        if not (first or last) and images.shape[2] in (1, 3):
+            raise ValueError(f"shape {images.shape} has its channels on axis 2; move them last")
         if not (first or last):
             raise ValueError(f"shape {images.shape} has no axis of 1 or 3 channels; convert it")
         images = images.transpose(0, 2, 3, 1) if first else images
-    white = 255 if images.dtype == np.uint8 else white_of(images)
+    white = white or (255 if images.dtype == np.uint8 else white_of(images.max()))
     return np.require(to_uint8(images, white), requirements=["C", "W"])
 
 

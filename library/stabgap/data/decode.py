@@ -16,6 +16,10 @@ Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_LEVELS = ("stabgap", "levels")  # not text, so no file's own metadata has this key
+BLACK, DIM = 4, 32
+"""Of 255. An image with no brighter value looks black, or was scaled from the wrong range."""
+SET_SCALE = "set data.pixel_max to the stored value that means white"
 _OVERSHOOT = 0.01
 """The share of the range by which rounding or resampling may leave a value outside it."""
 
@@ -81,18 +85,29 @@ def as_rgb(image: Image.Image, pixel_max: float | None = None) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if unscaled or image.mode.startswith("I"):  # Pillow's own conversion clips them to white
         values = np.asarray(image)
-        white = pixel_max or (white_of(values) if unscaled else 65535)
-        image = Image.fromarray(to_uint8(values, white)).convert("RGB")
-        image.info["white"] = white
-    elif image.has_transparency_data:
+        return _scaled(values, pixel_max or (white_of(values.max()) if unscaled else 65535))
+    if image.has_transparency_data:
         backdrop = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(backdrop, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if pixel_max and pixel_max > 255:
+        raise ValueError(f"it decodes to 8 bits, so data.pixel_max={pixel_max:g} cannot apply")
+    return _scaled(np.asarray(image), pixel_max) if pixel_max else image
 
 
-def white_of(*arrays: np.ndarray) -> float:
-    """One value that means white in all of these: 1 or 255, the two usual scales."""
-    return 1 if max(float(values.max()) for values in arrays) <= 1 + _OVERSHOOT else 255
+def _scaled(values: np.ndarray, white: float) -> Image.Image:
+    image = Image.fromarray(to_uint8(values, white)).convert("RGB")
+    image.info[_LEVELS] = (
+        255 * float(values.min()) / white,
+        255 * float(values.max()) / white,
+        white,
+    )
+    return image
+
+
+def white_of(brightest: float) -> float:
+    """The value that means white where no depth says it: 1 or 255, the two usual scales."""
+    return 1 if brightest <= 1 + _OVERSHOOT else 255
 
 
 def to_uint8(values: np.ndarray, white: float) -> Pixels:
@@ -100,8 +115,7 @@ def to_uint8(values: np.ndarray, white: float) -> Pixels:
         return values
     low, high = float(values.min()), float(values.max())
     if not -_OVERSHOOT * white <= low <= high <= (1 + _OVERSHOOT) * white:
-        fix = "set data.pixel_max to the value that means white"
-        fix = fix if low >= 0 else "store them unnormalised, in 0 to 1 or 0 to 255"
+        fix = SET_SCALE if low >= 0 else "store them unnormalised, in 0 to 1 or 0 to 255"
         raise ValueError(f"pixels range from {low:g} to {high:g}, not 0 to {white:g}; {fix}")
     scaled = values.astype(np.float32)
     scaled *= 255 / white
@@ -109,9 +123,12 @@ def to_uint8(values: np.ndarray, white: float) -> Pixels:
 
 
 def levels(image: Image.Image) -> tuple[float, float, float]:
-    """Its darkest and brightest value, and what white was stored as if not in 8 bits, or else 0."""
+    """Its darkest and brightest value of 255, and what white was stored as if it was scaled."""
+    if _LEVELS in image.info:
+        darkest, brightest, white = image.info[_LEVELS]
+        return darkest, brightest, white
     bands = np.array(image.getextrema())
-    return bands.min(), bands.max(), image.info.get("white", 0)
+    return bands.min(), bands.max(), 0
 
 
 def array_levels(pixels: Pixels) -> NDArray[np.float32]:

@@ -1,170 +1,132 @@
 """Folders of class folders, as people have them."""
 
-import os
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from stabgap import pulse
+from stabgap.data import layout
+from stabgap.data.labels import Order, Record, source_of
+from stabgap.data.layout import Classes, class_folders, split_folders, unwrapped
+from stabgap.data.roles import ROLES, unlabelled, with_test
 from stabgap.data.source import Source, Split
+from stabgap.data.tree import holds_only_folders, image_files, subfolders
 from stabgap.errors import DataError, some
 
-IMAGE_SUFFIXES = frozenset(
-    {"jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "avif"}
-    | {"ppm", "pgm", "pbm", "pnm", "jp2"}
-    # Pillow cannot read these, but they are photographs, so they are reported and not passed over.
-    | {"heic", "heif"}
-)
-_SYSTEM = {"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"}
-_SYSTEM |= {"@eadir", "lost+found", "__pycache__"}
-_ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_ROLES |= {"val": "val", "valid": "val", "validation": "val"}
+
+def read_folders(root: Path, order: Order = sorted, *, as_named: bool = False) -> Source:
+    """Read the splits under `root`, or its one set of classes.
+
+    `as_named` takes every folder for a class unless it has a split's plain name.
+    """
+    notes: list[str] = []
+    found = find_classes(root, notes, as_named=as_named)
+    return _read(found, order(found["train"]), notes, all_classes=True)
 
 
-def read_folders(
-    root: Path, only: Sequence[str] | None = None, splits: dict[str, Path] | None = None
-) -> Source:
-    """Read `train` with `test` or `val`, or one folder of classes. `only` picks and orders them."""
+def read_splits(train: Path, test: Path, only: Sequence[str] | None = None) -> Source:
+    """Two folders of class folders. `only` picks and orders the classes."""
+    found = {"train": class_folders(unwrapped(train)), "test": class_folders(unwrapped(test))}
+    return _read(found, list(only or sorted(found["train"])), [], all_classes=not only)
+
+
+def read_domains(root: Path, order: Order) -> Source:
+    """`<domain>/<class>/`, with split folders above the domains, below them, or nowhere."""
+    notes: list[str] = []
+    others: Counter[str] = Counter()
+    records: dict[str, list[Record]] = {}
+    outer = _splits_in(root, notes)
+    for outer_role, folder in outer.items():
+        for domain, inside in class_folders(folder).items():
+            splits = {outer_role: inside}
+            if len(outer) == 1:
+                splits = with_test(_splits_in(inside, notes))
+            for role, own in splits.items():
+                records.setdefault(role, []).extend(
+                    Record(file, name, domain)
+                    for name, place in class_folders(own).items()
+                    for file in image_files(place, others)
+                )
+    return source_of(records, notes + _ignored(others), order)
+
+
+def find_classes(root: Path, notes: list[str], *, as_named: bool = False) -> dict[str, Classes]:
+    """The class folders of each split that has labels."""
+    splits = _splits_in(root, notes, any_name=not as_named)
+    classes = class_folders(splits.pop("train"))
+    if not as_named:
+        if not splits and (inner := layout.splits_in_classes(classes)):
+            return with_test(inner)
+        layout.refuse_other_levels(classes)
+        if all(holds_only_folders(own) and len(subfolders(own)) > 1 for own in classes.values()):
+            notes.append(
+                f"The classes {some(classes, 3)} hold only folders, whose images are pooled. If "
+                "those are the classes, put them side by side in one folder."
+            )
+        if odd := [name for name in classes if ROLES.get(name.lower(), "train") != "train"]:
+            notes.append(f"The folder {classes[odd[0]]} is read as a class, and not as a split.")
+    found = {"train": classes}
+    for role, folder in splits.items():
+        if layout.lacks_labels(folder, classes):
+            notes.append(unlabelled(folder))
+        else:
+            found[role] = class_folders(folder)
+    return with_test(found)
+
+
+def _splits_in(root: Path, notes: list[str], *, any_name: bool = True) -> dict[str, Path]:
     if not root.is_dir():
         raise DataError(f"data.path: {root} is not a folder; point it at the folder of images.")
-    notes = []
-    if splits is None and (splits := split_folders(root)):
-        used = {folder.name for folder in splits.values()}
-        if beside := [e.name for e in _visible(root) if _is_folder(e) and e.name not in used]:
-            notes.append(f"Ignored folders that are not train, test or val: {some(beside)}.")
-    splits = dict(splits or {"train": root})
-    if "test" not in splits and "val" in splits:
-        splits["test"] = splits.pop("val")
-    folders = {role: _class_folders(folder) for role, folder in splits.items()}
-    _refuse_splits_as_classes(folders["train"])
-    classes = list(only or sorted(folders["train"]))
-    for role, found in folders.items():
-        if missing := [name for name in classes if name not in found]:
-            raise DataError(f"{splits[role]} lacks the classes {some(missing)}; add their folders.")
-        if not only and (extra := sorted(set(found) - set(classes))):
+    root = unwrapped(root)
+    if not (splits := split_folders(root, any_name=any_name)):
+        return {"train": root}
+    if beside := [folder.name for folder in subfolders(root) if folder not in splits.values()]:
+        notes.append(f"Ignored folders that are not train, test or val: {some(beside)}.")
+    return {role: unwrapped(folder) for role, folder in splits.items()}
+
+
+def _read(
+    found: dict[str, Classes], classes: list[str], notes: list[str], *, all_classes: bool
+) -> Source:
+    found = {role: _spelt_as(classes, own) for role, own in found.items()}
+    places = {role: next(iter(own.values())).parent for role, own in found.items()}
+    for role, own in found.items():
+        if missing := [name for name in classes if name not in own]:
+            raise DataError(f"{places[role]} lacks the classes {some(missing)}; add their folders.")
+        if all_classes and (extra := sorted(set(own) - set(classes))):
             raise DataError(
-                f"{splits['train']} lacks the classes {some(extra)}, which {splits[role]} has; "
+                f"{places['train']} lacks the classes {some(extra)}, which {places[role]} has; "
                 "add them there or remove them here."
             )
     others: Counter[str] = Counter()
-    read = {role: _images(found, classes, others) for role, found in folders.items()}
+    read = {role: _images(own, classes, others) for role, own in found.items()}
+    return Source(
+        classes, read["train"], read.get("test"), read.get("val"), notes + _ignored(others)
+    )
+
+
+def _spelt_as(classes: Collection[str], found: Classes) -> Classes:
+    """`Cat` in one split is `cat` in another, unless a split has both."""
+    spelling = {name.casefold(): name for name in classes}
+    if len(spelling) < len(classes) or len({name.casefold() for name in found}) < len(found):
+        return found
+    return {spelling.get(name.casefold(), name): folder for name, folder in found.items()}
+
+
+def _images(folders: Classes, classes: list[str], others: Counter[str]) -> Split:
+    files = [list(image_files(folders[name], others)) for name in classes]
+    if empty := [str(folders[name]) for name, own in zip(classes, files, strict=True) if not own]:
+        full = [folders[name] for name, own in zip(classes, files, strict=True) if own]
+        fix = f"point data.path at {full[0]}, or " if len(full) == 1 else ""
+        raise DataError(f"no images in {some(empty)}; {fix}add some or remove the class.")
+    labels = np.repeat(np.arange(len(classes)), [len(own) for own in files])
+    return Split([path for own in files for path in own], labels)
+
+
+def _ignored(others: Counter[str]) -> list[str]:
     kinds = some(
         f"{n} .{suffix}" if suffix else f"{n} without a suffix"
         for suffix, n in others.most_common()
     )
-    if others:
-        notes.append(f"Ignored files that are not images: {kinds}.")
-    return Source(classes, read["train"], read.get("test"), read.get("val"), notes)
-
-
-def split_folders(root: Path) -> dict[str, Path]:
-    """The `train`, `test` and `val` folders under a root; none unless there is a `train`."""
-    splits: dict[str, Path] = {}
-    for entry in _visible(root) if root.is_dir() else []:
-        if _is_folder(entry) and (role := _ROLES.get(entry.name.lower())):
-            if role in splits:
-                raise DataError(f"{splits[role]} and {entry.path} name one split; keep one.")
-            splits[role] = Path(entry.path)
-    if len(splits) > 1 and "train" not in splits:
-        raise DataError(f"{root} has test and validation folders but no train; add it.")
-    # A train is also a vehicle, and a class of CIFAR-100.
-    if list(splits) == ["train"] and not _holds_only_folders(splits["train"]):
-        others = (e for e in _visible(root) if _is_folder(e) and e.path != str(splits["train"]))
-        if any(not _holds_only_folders(entry.path) for entry in others):
-            return {}
-    return splits if "train" in splits else {}
-
-
-def image_files(
-    folder: str | Path, others: Counter[str], above: tuple[str, ...] = ()
-) -> Iterator[str]:
-    """Every image under a folder, in name order. `others` counts the remaining files by suffix."""
-    real = os.path.realpath(folder)
-    if any(Path(outer).is_relative_to(real) for outer in above):  # a link back up the tree
-        return
-    pulse.beat()
-    for entry in _visible(folder):
-        suffix = _suffix(entry.name)
-        if _is_folder(entry):
-            yield from image_files(entry.path, others, (*above, real))
-        elif suffix in IMAGE_SUFFIXES:
-            yield entry.path
-        else:
-            others[suffix] += 1
-
-
-def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as listing:
-            kept = [e for e in listing if e.name[0] != "." and e.name.lower() not in _SYSTEM]
-    except OSError as error:
-        raise DataError(f"cannot list {folder}: {error.strerror}.") from None
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def _suffix(name: str) -> str:
-    _, dot, suffix = name.rpartition(".")
-    return suffix.lower() if dot else ""
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link to itself
-        return False
-
-
-def _holds_only_folders(folder: str | Path) -> bool:
-    return not any(_suffix(entry.name) in IMAGE_SUFFIXES for entry in _visible(folder))
-
-
-def _refuse_splits_as_classes(found: dict[str, str]) -> None:
-    """`seg_train` and `seg_test` would otherwise train as two classes."""
-    named = [name for name in found if _ROLES.keys() & re.findall("[a-z]+", name.lower())]
-    nested = [name for name in named if _holds_only_folders(found[name])]
-    inner = [{e.name for e in _visible(found[name]) if _is_folder(e)} for name in nested]
-    if len(nested) > 1 and len(set.intersection(*inner)) > 1:
-        raise DataError(
-            f"{some(found[name] for name in nested)} look like splits and not classes; "
-            "rename them train, test and val."
-        )
-
-
-def _class_folders(folder: Path) -> dict[str, str]:
-    found: dict[str, str] = {}
-    loose = []
-    for entry in _visible(folder):
-        # macOS stores accents decomposed, so equal names can differ in their bytes.
-        name = unicodedata.normalize("NFC", os.fsencode(entry.name).decode(errors="replace"))
-        if _is_folder(entry):
-            if name in found:
-                raise DataError(f"two folders in {folder} are named {name!r}; merge them.")
-            found[name] = entry.path
-        elif entry.is_symlink() and not Path(entry.path).exists():
-            raise DataError(f"{entry.path} is a broken link; mend or remove it.")
-        elif _suffix(name) in IMAGE_SUFFIXES:
-            loose.append(name)
-    if loose:
-        raise DataError(
-            f"{folder} holds images outside any class folder ({some(loose, 3)}); "
-            "move each into a folder named after its class."
-        )
-    if len(found) < 2:
-        inside = f", such as {some(found.values())}" if found else ""
-        raise DataError(
-            f"{folder} has {len(found)} class folders and needs two or more; "
-            f"add them, or point data.path at the folder that holds them{inside}."
-        )
-    return found
-
-
-def _images(folders: dict[str, str], classes: list[str], others: Counter[str]) -> Split:
-    files = [list(image_files(folders[name], others)) for name in classes]
-    if empty := [folders[name] for name, own in zip(classes, files, strict=True) if not own]:
-        raise DataError(f"no images in {some(empty)}; add some or remove the class.")
-    labels = np.repeat(np.arange(len(classes)), [len(own) for own in files])
-    return Split([path for own in files for path in own], labels)
+    return [f"Ignored files that are not images: {kinds}."] if others else []

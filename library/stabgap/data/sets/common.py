@@ -1,17 +1,19 @@
 """What several named sets share: finding or fetching their files, and photograph defaults."""
 
-import shutil
-import socket
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import TypeAdapter, ValidationError
-from torchvision.datasets.utils import extract_archive
 
-from stabgap import pulse
 from stabgap.data.cache import one_at_a_time
+from stabgap.data.decode import Reading
+from stabgap.data.download import Remote, download, unpack
+from stabgap.data.folders import read_folders
+from stabgap.data.labels import in_plain_order
+from stabgap.data.layout import split_folders
+from stabgap.data.source import Dataset, Source
 from stabgap.errors import DataError
 from stabgap.spec.sections import IMAGENET_STATISTICS, Side
 
@@ -42,55 +44,90 @@ def holding(path: Path, marker: str, *subfolders: str) -> Path | None:
     return next((place for place in places if any(place.glob(marker))), None)
 
 
-def obtain(
-    path: Path,
-    find: Callable[[], Path | None],
-    wanted: str,
-    *,
-    archive: str | None = None,
-    download: Callable[[Path], object] | None = None,
-) -> Path:
-    """Find a set's files, or else unpack or download them, once however many actors ask."""
-    if found := find():
-        return found
-    fetch, verb, failure = download, "Downloading", ""
-    if archive and (packed := path / archive).is_file():
-        fetch, verb = (lambda folder: extract_archive(packed, folder)), "Unpacking"
-    if fetch:
+class Published(Dataset):
+    """A set in the layout that it was published in, or else sorted into class folders."""
+
+    homes: ClassVar[Sequence[str]] = ()
+    """Folders that its archives unpack to."""
+
+    def find(self, path: Path) -> Path | None:
+        """The folder with the published files, if they are there."""
+        raise NotImplementedError
+
+    def wanted(self) -> str:
+        """What to put in the folder."""
+        raise NotImplementedError
+
+    def archives(self) -> Sequence[str]:
+        """Files that are unpacked if they lie in the folder."""
+        return ()
+
+    def packed(self, path: Path) -> list[Path]:
+        """Those of them that are there to unpack."""
+        return [path / name for name in self.archives() if (path / name).is_file()]
+
+    def remotes(self) -> Sequence[Remote]:
+        return ()
+
+    def read(self, root: Path) -> Source:
+        raise NotImplementedError
+
+    def order(self, folders: Collection[str]) -> list[str]:
+        """The published order of classes whose folders have these names."""
+        return in_plain_order(folders)
+
+    def sorted_copy(self, path: Path) -> Path | None:
+        """The folder that holds `train/<class>/`, where that is how the set is to be read."""
+        places = (path, *(path / home for home in self.homes))
+        return next((place for place in places if split_folders(place)), None)
+
+    def read_sorted(self, root: Path) -> Source:
+        return read_folders(root, self.order)
+
+    def load(self, path: Path) -> Source:
+        list(self.obtain(path))
         try:
-            with one_at_a_time(path / ".download.lock"):
-                if find() is None:
-                    _fetch_whole(fetch, path)
-        except Exception as error:  # the network, the disk, or any archive format's own
-            failure = f" {verb} failed: {' '.join(str(error).split())[:200]}"
-    if found := find():
-        return found
-    raise DataError(
-        f"data.path: put {wanted} in {path}, or set data.path to the folder that has it.{failure}"
-    )
+            copy = self.sorted_copy(path)
+            source = self.read_sorted(copy) if copy else self.read(self.find(path) or path)
+        except (KeyError, ValueError) as error:
+            raise DataError(f"the lists in {path} disagree at {error}; unpack it again.") from None
+        return source.with_splits(lambda split: replace(split, reading=Reading(as_published=True)))
 
+    def obtain(self, path: Path) -> Iterator[str]:
+        """Unpack or download missing files, once however many actors ask. Yields its progress."""
+        if self._is_there(path):
+            return
+        packed = self.packed(path)
+        remotes = self.remotes() if self.config.download and not packed else ()
+        failure = ""
+        if packed or remotes:
+            try:
+                with one_at_a_time(path / ".download.lock"):
+                    if not self._is_there(path):
+                        yield from self._fetch(path, remotes)
+            except Exception as error:  # the network, the disk, or any archive format's own
+                verb = "Downloading" if remotes else "Unpacking"
+                failure = f" {verb} failed: {' '.join(str(error).split())[:200]}"
+        if not self._is_there(path):
+            raise DataError(
+                f"data.path: put {self.wanted()} in {path}, or set data.path to the folder that "
+                f"has it.{failure}"
+            )
 
-def _fetch_whole(fetch: Callable[[Path], object], path: Path) -> None:
-    """Fetch beside the target and rename, so that nobody ever finds half a data set."""
-    partial = path / ".partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(60)  # torchvision sets none, so a silent network would hang the run
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            work = pool.submit(fetch, partial)
-            while wait([work], timeout=1).not_done:
-                pulse.beat()
-            work.result()
-        for made in list(partial.iterdir()):
-            if (target := path / made.name).is_dir():
-                shutil.copytree(made, target, dirs_exist_ok=True)
-            else:
-                made.replace(target)
-    finally:
-        socket.setdefaulttimeout(before)
-        shutil.rmtree(partial, ignore_errors=True)
+    def _is_there(self, path: Path) -> bool:
+        return bool(self.sorted_copy(path) or self.find(path))
+
+    def _fetch(self, path: Path, remotes: Sequence[Remote]) -> Iterator[str]:
+        for remote in remotes:
+            if not (path / remote.name).is_file():
+                yield from download(remote, path)
+        for archive in self.packed(path):
+            try:
+                yield from unpack(archive)
+            except Exception:
+                if remotes:  # so that the next run downloads it again
+                    archive.unlink()
+                raise
 
 
 def table(file: Path, columns: int) -> list[list[str]]:

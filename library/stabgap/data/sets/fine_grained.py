@@ -1,7 +1,7 @@
-"""CUB-200-2011 and FGVC-Aircraft, in the layouts that their archives unpack to."""
+"""CUB-200-2011, FGVC-Aircraft and Stanford Cars, in the layouts that their archives unpack to."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,15 @@ import numpy as np
 from pydantic import Field
 from torchvision import datasets
 
-from stabgap.data.folders import read_folders, split_folders
-from stabgap.data.sets.common import holding, obtain, photograph_defaults, side_of, table
+from stabgap.data.download import Remote
+from stabgap.data.layout import split_folders
+from stabgap.data.sets.common import Published, holding, photograph_defaults, side_of, table
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError
 from stabgap.registry import register
 
 
-class _FineGrained(Dataset):
+class _FineGrained(Published):
     class Config(Dataset.Config):
         crop_to_box: bool = Field(False, description="Keep only each image's bounding box.")
 
@@ -25,18 +26,13 @@ class _FineGrained(Dataset):
         order = {"scenario.class_order": "shuffled"}
         return photograph_defaults(side_of(stated, 224), squash=True) | order
 
-    def load(self, path: Path) -> Source:
-        if split_folders(path):
-            if self.config.crop_to_box:
-                raise DataError(f"data.crop_to_box: the class folders in {path} have no boxes.")
-            return read_folders(path)
-        try:
-            return self.published(path)
-        except (KeyError, ValueError) as error:
-            raise DataError(f"the lists in {path} disagree at {error}; unpack it again.") from None
+    def wanted(self) -> str:
+        return f"{self.archives()[0]} or its folder {self.homes[0]}"
 
-    def published(self, path: Path) -> Source:
-        raise NotImplementedError
+    def read_sorted(self, root: Path) -> Source:
+        if self.config.crop_to_box:
+            raise DataError(f"data.crop_to_box: the class folders in {root} have no boxes.")
+        return super().read_sorted(root)
 
 
 @register("cub200")
@@ -44,13 +40,19 @@ class Cub200(_FineGrained):
     """CUB-200-2011: 11,788 photographs of 200 bird species."""
 
     classes = 200
+    homes = ("CUB_200_2011",)
 
-    def published(self, path: Path) -> Source:
-        def find() -> Path | None:
-            return holding(path, "train_test_split.txt", "CUB_200_2011")
+    def find(self, path: Path) -> Path | None:
+        return holding(path, "train_test_split.txt", *self.homes)
 
-        archive = "CUB_200_2011.tgz"
-        root = obtain(path, find, f"{archive} or its folder CUB_200_2011", archive=archive)
+    def sorted_copy(self, path: Path) -> Path | None:
+        # Scripts sort a copy into the unpacked folder, where the lists remain the authority.
+        return path if split_folders(path) else None
+
+    def archives(self) -> Sequence[str]:
+        return ["CUB_200_2011.tgz"]
+
+    def read(self, root: Path) -> Source:
         files, labels, is_train = (
             dict(table(root / f"{name}.txt", 2))
             for name in ("images", "image_class_labels", "train_test_split")
@@ -79,18 +81,18 @@ class Aircraft(_FineGrained):
     """FGVC-Aircraft: 10,000 photographs of 100 variants; trains on trainval."""
 
     classes = 100
+    homes = ("fgvc-aircraft-2013b",)
 
-    def published(self, path: Path) -> Source:
-        archive = "fgvc-aircraft-2013b.tar.gz"
-        root = obtain(
-            path,
-            lambda: holding(path, "variants.txt", "data", "fgvc-aircraft-2013b/data"),
-            f"{archive} or its folder fgvc-aircraft-2013b",
-            archive=archive,
-            download=partial(datasets.FGVCAircraft, download=True)
-            if self.config.download
-            else None,
-        )
+    def find(self, path: Path) -> Path | None:
+        return holding(path, "variants.txt", "data", "fgvc-aircraft-2013b/data")
+
+    def archives(self) -> Sequence[str]:
+        return ["fgvc-aircraft-2013b.tar.gz"]
+
+    def remotes(self) -> Sequence[Remote]:
+        return [Remote(self.archives()[0], [datasets.FGVCAircraft._URL])]
+
+    def read(self, root: Path) -> Source:
         numbers = {name: n for n, (name,) in enumerate(table(root / "variants.txt", 1))}
         boxes = {}
         if self.config.crop_to_box:
@@ -107,3 +109,78 @@ class Aircraft(_FineGrained):
             )
 
         return Source(list(numbers), split("trainval"), split("test"))
+
+
+@register("cars")
+class Cars(_FineGrained):
+    """Stanford Cars: 16,185 photographs of 196 models."""
+
+    classes = 196
+    homes = ("stanford_cars", "cars", "car_data", "car_data/car_data")
+
+    @classmethod
+    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        return photograph_defaults(side_of(stated, 224)) | {"scenario.class_order": "icarl"}
+
+    def find(self, path: Path) -> Path | None:
+        places = (path, path / "stanford_cars")
+        marked = (p for p in places if (p / "car_ims").is_dir() or (p / "cars_train").is_dir())
+        return next(marked, None)
+
+    def sorted_copy(self, path: Path) -> Path | None:
+        # `cars_train` and `cars_test` are splits too, but their images lie in no class folders.
+        copy = super().sorted_copy(path)
+        return copy if copy and split_folders(copy, any_name=False) else None
+
+    def wanted(self) -> str:
+        return (
+            "train/<class>/ and test/<class>/ folders; or cars_train/, cars_test/, devkit/ and "
+            "cars_test_annos_withlabels.mat; or car_ims/ and cars_annos.mat"
+        )
+
+    def read(self, root: Path) -> Source:
+        if (root / "car_ims").is_dir():
+            stored = _matlab(root, "cars_annos.mat")
+            rows, tested = stored["annotations"], stored["annotations"]["test"] == 1
+            train, test = (
+                self._split(root, own, "relative_im_path") for own in (rows[~tested], rows[tested])
+            )
+        else:
+            stored = _matlab(root, "cars_meta.mat")
+            train, test = (
+                self._split(_inside(root / folder), _matlab(root, name)["annotations"], "fname")
+                for folder, name in (
+                    ("cars_train", "cars_train_annos.mat"),
+                    ("cars_test", "cars_test_annos_withlabels.mat"),
+                )
+            )
+        # Papers read this set from class folders, and so number its classes in name order.
+        names = stored["class_names"].tolist()
+        position = np.argsort(np.argsort(names))
+        source = Source(sorted(names), train, test)
+        return source.with_splits(lambda split: replace(split, labels=position[split.labels]))
+
+    def _split(self, folder: Path, rows: np.ndarray, column: str) -> Split:
+        edges = [rows[f"bbox_{edge}"].astype(np.int64) for edge in ("x1", "y1", "x2", "y2")]
+        boxes = np.stack(edges, 1) - [1, 1, 0, 0]  # published from 1, inclusive
+        return Split(
+            [str(folder / name) for name in rows[column]],
+            rows["class"].astype(np.int64) - 1,
+            boxes if self.config.crop_to_box else None,
+        )
+
+
+def _inside(folder: Path) -> Path:
+    """Kaggle's copy has `cars_train/cars_train/`."""
+    return folder / folder.name if (folder / folder.name).is_dir() else folder
+
+
+def _matlab(root: Path, name: str) -> dict[str, Any]:
+    from scipy.io import loadmat, matlab  # slow to import, and the service never loads
+
+    if not (folder := holding(root, name, "devkit", "car_devkit/devkit")):
+        raise DataError(f"data.path: {name} is missing; put it in {root} or in its devkit/.")
+    try:
+        return dict(loadmat(folder / name, squeeze_me=True))
+    except (OSError, ValueError, matlab.MatReadError) as error:
+        raise DataError(f"cannot read {folder / name} ({error}); fetch it again.") from None

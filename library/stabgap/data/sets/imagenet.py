@@ -1,16 +1,17 @@
-"""ImageNet-1K, its 100-class subsets, and Tiny ImageNet."""
+"""ImageNet-1K, its 100-class subsets, ImageNet-R, ImageNet-A and Tiny ImageNet."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
-from stabgap.data.folders import image_files, read_folders, split_folders
-from stabgap.data.sets.common import holding, obtain, photograph_defaults, side_of, table
+from stabgap.data.folders import read_folders, read_splits
+from stabgap.data.layout import split_folders
+from stabgap.data.sets.common import Published, holding, photograph_defaults, side_of, table
 from stabgap.data.source import Dataset, Source, Split
+from stabgap.data.tree import image_files, subfolders
 from stabgap.errors import DataError
 from stabgap.registry import register
 from stabgap.spec.split import ICARL_SEED
@@ -20,7 +21,7 @@ CMC_CLASSES = Path(__file__).with_name("imagenet100.txt")
 
 
 @register("imagenet")
-class ImageNet(Dataset):
+class ImageNet(Published):
     """ImageNet-1K, as train/<wnid>/ and val/<wnid>/ folders."""
 
     classes = 1000
@@ -29,18 +30,23 @@ class ImageNet(Dataset):
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
         return photograph_defaults(side_of(stated, 224)) | {"scenario.class_order": "icarl"}
 
-    def load(self, path: Path) -> Source:
-        wanted = (
+    def find(self, path: Path) -> Path | None:
+        return path if len(split_folders(path)) > 1 else None
+
+    def sorted_copy(self, path: Path) -> None:
+        """The published layout is class folders already."""
+
+    def wanted(self) -> str:
+        return (
             "train/<wnid>/ and val/<wnid>/ folders, unpacked from ILSVRC2012_img_train.tar and "
             "ILSVRC2012_img_val.tar with the validation images sorted by class,"
         )
-        root = obtain(path, lambda: path if len(split_folders(path)) > 1 else None, wanted)
+
+    def read(self, root: Path) -> Source:
         splits = split_folders(root)
         # ImageNet's own test images have no labels; the field scores on val.
         scored = splits.get("val") or splits["test"]
-        return read_folders(
-            root, self.subset(splits["train"]), {"train": splits["train"], "test": scored}
-        )
+        return read_splits(splits["train"], scored, self.subset(splits["train"]))
 
     def subset(self, train: Path) -> list[str] | None:
         return None
@@ -81,8 +87,47 @@ def _shuffled(wnids: list[str]) -> list[str]:
     return [wnids[i] for i in np.random.RandomState(ICARL_SEED).permutation(len(wnids))]
 
 
+@register("imagenet_r")
+class ImageNetR(Published):
+    """ImageNet-R: 30,000 paintings, cartoons and other renditions of 200 ImageNet classes."""
+
+    classes = 200
+    homes: ClassVar[Sequence[str]] = ("imagenet-r",)
+
+    @classmethod
+    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        return ImageNet.defaults_for(stated)
+
+    def find(self, path: Path) -> Path | None:
+        return holding(path, "n" + "[0-9]" * 8, *self.homes)
+
+    def wanted(self) -> str:
+        return (
+            f"{self.archives()[0]}, its folder {self.homes[0]}, "
+            "or train/<wnid>/ and test/<wnid>/ folders"
+        )
+
+    def archives(self) -> Sequence[str]:
+        return [f"{self.homes[0]}.tar"]
+
+    def read(self, root: Path) -> Source:
+        source = read_folders(root)
+        source.notes.append(
+            f"{self.config.name} has no official split, so data.test_fraction of it is held out. "
+            "To compare with a paper, use that paper's train and test folders."
+        )
+        return source
+
+
+@register("imagenet_a")
+class ImageNetA(ImageNetR):
+    """ImageNet-A: 7,500 photographs of 200 ImageNet classes that a ResNet-50 gets wrong."""
+
+    homes = ("imagenet-a",)
+
+
 @register("tiny_imagenet")
-class TinyImageNet(Dataset):
+class TinyImageNet(Published):
     """Tiny ImageNet: 200 classes at 64×64, scored on its labelled val images."""
 
     classes, side = 200, 64
@@ -93,26 +138,36 @@ class TinyImageNet(Dataset):
         "data.std": [0.2770, 0.2691, 0.2821],
     }
 
-    def load(self, path: Path) -> Source:
-        def find() -> Path | None:
-            return holding(path, "val/val_annotations.txt", "tiny-imagenet-200")
+    homes = ("tiny-imagenet-200",)
 
-        if find() is None and split_folders(path):
-            return read_folders(path)
-        archive = "tiny-imagenet-200.zip"
-        root = obtain(path, find, f"{archive} or its folder tiny-imagenet-200", archive=archive)
-        if not (root / "val" / "images").is_dir():  # a common script sorts them into class folders
-            return read_folders(root, splits={"train": root / "train", "test": root / "val"})
-        wnids = sorted(wnid for (wnid,) in table(root / "wnids.txt", 1))
-        files = [list(image_files(root / "train" / wnid, Counter())) for wnid in wnids]
+    def find(self, path: Path) -> Path | None:
+        return holding(path, "val/val_annotations.txt", *self.homes)
+
+    def sorted_copy(self, path: Path) -> Path | None:
+        return None if self.find(path) else super().sorted_copy(path)
+
+    def wanted(self) -> str:
+        return "tiny-imagenet-200.zip or its folder tiny-imagenet-200"
+
+    def archives(self) -> Sequence[str]:
+        return ["tiny-imagenet-200.zip"]
+
+    def read(self, root: Path) -> Source:
+        if not (root / "val" / "images").is_dir():
+            return read_splits(root / "train", root / "val")
+        wnids = sorted(folder.name for folder in subfolders(root / "train"))
+        files = [list(image_files(root / "train" / wnid)) for wnid in wnids]
         labels = np.repeat(np.arange(len(wnids)), [len(own) for own in files])
         rows = table(root / "val" / "val_annotations.txt", 3)
         if unknown := {wnid for _, wnid, _ in rows} - set(wnids):
-            raise DataError(
-                f"{root}/val names {min(unknown)}, which wnids.txt lacks; unpack again."
-            )
+            raise DataError(f"{root}/val names {min(unknown)}, which train lacks; unpack again.")
+        # Scripts move or copy these into class folders of many shapes, and some change the suffix.
+        found = {Path(file).stem.lower(): file for file in image_files(root / "val")}
         test = Split(
-            [str(root / "val" / "images" / name) for name, _, _ in rows],
+            [
+                found.get(Path(name).stem.lower(), f"{root}/val/images/{name}")
+                for name, _, _ in rows
+            ],
             np.searchsorted(wnids, [wnid for _, wnid, _ in rows]),
         )
         return Source(wnids, Split([file for own in files for file in own], labels), test)

@@ -1,29 +1,37 @@
-"""The user's own images: class folders, or arrays in an .npz file."""
+"""The user's own images: class folders, lists, Parquet files or arrays."""
 
-import zipfile
-import zlib
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import numpy as np
 from pydantic import Field
 
-from stabgap.data.arrays import as_pixels, kept_warm
-from stabgap.data.folders import read_folders
+from stabgap.data.decode import Reading
+from stabgap.data.folders import read_domains, read_folders
+from stabgap.data.labels import Order, in_number_order
+from stabgap.data.lists import ListOptions, lists_in, read_lists
+from stabgap.data.numpy_files import read_arrays
+from stabgap.data.parquet import read_parquet
+from stabgap.data.readers import other_reader
 from stabgap.data.sets.common import photograph_defaults, side_of
-from stabgap.data.source import Dataset, Source, Split
+from stabgap.data.source import Dataset, Source
 from stabgap.errors import DataError, some
 from stabgap.registry import register
-from stabgap.spec.sections import IMAGENET_STATISTICS
+from stabgap.spec.sections import IMAGENET_STATISTICS, Label
 
 
-@register("image_folder")
-class ImageFolder(Dataset):
-    """Your own folder of class folders, with or without train and test folders above them."""
-
+class _Own(Dataset):
     needs_path = True
 
+    class Config(Dataset.Config):
+        pixel_max: float | None = Field(
+            None, gt=0, description="The stored value that means white; null: by the bit depth."
+        )
+
+
+class _OwnFiles(_Own):
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
         size = side_of(stated, 64)
@@ -33,88 +41,112 @@ class ImageFolder(Dataset):
         return IMAGENET_STATISTICS | small
 
     def load(self, path: Path) -> Source:
-        return read_folders(path)
+        reading = Reading(pixel_max=self.config.pixel_max)
+        return self.read(path).with_splits(lambda split: replace(split, reading=reading))
+
+    def read(self, path: Path) -> Source:
+        raise NotImplementedError
+
+
+@register("image_folder")
+class ImageFolder(_OwnFiles):
+    """Your own folder of class folders, with or without train and test folders above them."""
+
+    class Config(_Own.Config):
+        top_folders: Literal["auto", "classes", "domains"] = Field(
+            "auto", description="What the first level of folders is, where that is in doubt."
+        )
+        class_sort: Literal["text", "numeric"] = Field(
+            "text", description="`numeric` puts the folder 2 before 10."
+        )
+
+    @classmethod
+    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        domains = {"data.top_folders": "domains"} if stated.get("scenario.domains") else {}
+        return {**super().defaults_for(stated), **domains}
+
+    def read(self, path: Path) -> Source:
+        order: Order = in_number_order if self.config.class_sort == "numeric" else sorted
+        if self.config.top_folders == "domains":
+            source = read_domains(path, order)
+        else:
+            source = self._read_classes(path, order)
+        source.notes.extend(_doubts(source.classes))
+        if lists := [file.name for file in lists_in(path)]:
+            source.notes.append(
+                f"Ignored {some(lists)}: the classes are the folders. To take the labels from a "
+                "list, set data.name: image_list."
+            )
+        return source
+
+    def _read_classes(self, path: Path, order: Order) -> Source:
+        try:
+            return read_folders(path, order, as_named=self.config.top_folders == "classes")
+        except DataError as error:
+            if path.is_dir() and (reader := other_reader(path)):
+                raise DataError(
+                    f"{error} To read its other files, set data.name: {reader}."
+                ) from None
+            raise
+
+
+def _doubts(classes: list[str]) -> list[str]:
+    notes = []
+    numbered = len({re.sub("[0-9]+", "0", name) for name in classes}) == 1
+    if numbered and classes != in_number_order(classes):
+        notes.append(
+            f"The classes are sorted as text ({some(classes, 4)}), so a published class order "
+            "picks other classes than it means; set data.class_sort: numeric."
+        )
+    spellings = {name.casefold(): name for name in classes}
+    if alike := [name for name in classes if spellings[name.casefold()] != name]:
+        other = spellings[alike[0].casefold()]
+        notes.append(f"{alike[0]} and {other} differ only in letter case, and are two classes.")
+    return notes
+
+
+class _Columns(_Own.Config):
+    file_column: Label | None = Field(None, description="The column of images, if in doubt.")
+    label_column: Label | None = Field(None, description="The column of labels, if in doubt.")
+
+
+@register("image_list")
+class ImageList(_OwnFiles):
+    """Your own CSV, TSV or text list of image files and labels, or a folder of such lists."""
+
+    class Config(_Columns):
+        match_case: bool | None = Field(
+            None, description="Whether the labels Cat and cat are two classes; null refuses them."
+        )
+
+    def read(self, path: Path) -> Source:
+        config = self.config
+        return read_lists(
+            path, ListOptions(config.file_column, config.label_column, config.match_case)
+        )
+
+
+@register("parquet")
+class Parquet(_OwnFiles):
+    """Parquet files of images and labels, in Hugging Face's layout."""
+
+    class Config(_Columns):
+        pass
+
+    def read(self, path: Path) -> Source:
+        return read_parquet(path, self.config.file_column, self.config.label_column)
 
 
 @register("npz")
-class Npz(Dataset):
-    """Your own arrays: x_train, y_train, x_test and y_test, or just x and y."""
+class Npz(_Own):
+    """Your own arrays, in an .npz file or .npy files: x_train, y_train and so on, or x and y."""
 
-    needs_path = True
     defaults: ClassVar[Mapping[str, Any]] = {"model.backbone": "small"}
 
-    class Config(Dataset.Config):
+    class Config(_Own.Config):
         layout: Literal["auto", "channels_first", "channels_last"] = Field(
             "auto", description="Needed only when the shape could be read either way."
         )
 
     def load(self, path: Path) -> Source:
-        if not path.is_file():
-            raise DataError(f"data.path: {path} is not a file; point it at an .npz file.")
-        try:
-            return self._source(_read_npz(path))
-        except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-            raise DataError(f"{path}: {error}.") from None
-
-    def _source(self, arrays: dict[str, np.ndarray]) -> Source:
-        pairs = {
-            "train": _pair(arrays, "train") or _pair(arrays, ""),
-            "test": _pair(arrays, "test"),
-            "val": _pair(arrays, "val") or _pair(arrays, "valid"),
-        }
-        if pairs["train"] is None:
-            raise ValueError(f"it holds {some(arrays)}; name them x_train and y_train, or x and y")
-        if pairs["test"] is None:
-            pairs["test"], pairs["val"] = pairs["val"], None
-        names = np.unique(pairs["train"][1])
-        splits = {}
-        for role, pair in pairs.items():
-            if pair is None:
-                continue
-            images, labels = pair
-            if unknown := sorted({str(x) for x in np.unique(labels)} - {str(x) for x in names}):
-                raise ValueError(f"the classes {some(unknown)} are in {role} but not in train")
-            positions = np.searchsorted(names, labels.astype(names.dtype))
-            splits[role] = Split(as_pixels(images, self.config.layout), positions)
-        classes = [str(name) for name in names]
-        return Source(classes, splits["train"], splits.get("test"), splits.get("val"))
-
-
-@kept_warm
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    if not zipfile.is_zipfile(path):
-        raise ValueError("not an .npz archive; write it with numpy.savez")
-    arrays = {}
-    with np.load(path, allow_pickle=False) as archive:
-        for name in archive.files:
-            try:
-                arrays[name.lower()] = np.asarray(archive[name])
-            except ValueError:
-                raise ValueError(
-                    f"{name} holds Python objects, which are never unpickled; "
-                    "save it with .astype(str) or a numeric type"
-                ) from None
-    return arrays
-
-
-def _pair(arrays: dict[str, np.ndarray], role: str) -> tuple[np.ndarray, np.ndarray] | None:
-    def find(*words: str) -> np.ndarray | None:
-        names = (n.strip("_") for w in words for n in (f"{w}_{role}", f"{role}_{w}"))
-        return next((arrays[name] for name in names if name in arrays), None)
-
-    images, labels = find("x", "images", "data"), find("y", "labels", "targets")
-    if images is None and labels is None:
-        return None
-    if images is None or labels is None:
-        raise ValueError(f"it holds {some(arrays)}; give both x and y for {role or 'the images'}")
-    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if labels.ndim != 1 or labels.shape != images.shape[:1]:
-        raise ValueError(
-            f"labels of shape {labels.shape} do not fit images of shape {images.shape}; "
-            "give one label for each image, not one-hot rows"
-        )
-    if labels.dtype.kind == "f":
-        if not np.isfinite(labels).all() or (labels % 1).any():
-            raise ValueError("labels must be whole numbers or text")
-        labels = labels.astype(np.int64)
-    return images, np.char.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels
+        return read_arrays(path, self.config.layout, self.config.pixel_max)

@@ -3,8 +3,7 @@
 import gzip
 import pickle
 import zlib
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,11 +11,14 @@ import numpy as np
 from torchvision import datasets
 
 from stabgap.data.arrays import as_pixels, kept_warm
-from stabgap.data.folders import read_folders, split_folders
-from stabgap.data.sets.common import holding, obtain
+from stabgap.data.columns import plain
+from stabgap.data.download import Remote
+from stabgap.data.sets.common import Published, holding
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError
 from stabgap.registry import register
+
+_IDX = [f"{s}-{k}-ubyte" for s in ("train", "t10k") for k in ("images-idx3", "labels-idx1")]
 
 
 @register("digits")
@@ -41,7 +43,7 @@ class Digits(Dataset):
 
 
 @register("mnist")
-class Mnist(Dataset):
+class Mnist(Published):
     """70,000 handwritten 28×28 digits, as four IDX files."""
 
     classes, side = 10, 28
@@ -54,24 +56,33 @@ class Mnist(Dataset):
     names: ClassVar[list[str]] = list("0123456789")
     debian_folder: ClassVar[Path | None] = None
 
-    def load(self, path: Path) -> Source:
-        if split_folders(path):
-            return read_folders(path)
-        files = [
-            f"{s}-{k}-ubyte" for s in ("train", "t10k") for k in ("images-idx3", "labels-idx1")
-        ]
+    def find(self, path: Path) -> Path | None:
+        found = holding(path, f"{_IDX[-1]}*", f"{self.archive.__name__}/raw", "raw")
+        if found is None and self.config.path is None and self.debian_folder:
+            return holding(self.debian_folder, f"{_IDX[-1]}*")
+        return found
 
-        def find() -> Path | None:
-            found = holding(path, f"{files[-1]}*", f"{self.archive.__name__}/raw", "raw")
-            if found is None and self.config.path is None and self.debian_folder:
-                return holding(self.debian_folder, f"{files[-1]}*")
-            return found
+    def wanted(self) -> str:
+        return ", ".join(f"{name}.gz" for name in _IDX)
 
-        download = partial(self.archive, download=True) if self.config.download else None
-        folder = obtain(path, find, ", ".join(f"{name}.gz" for name in files), download=download)
+    def remotes(self) -> Sequence[Remote]:
+        # In this order, since the last file is the one that shows the set to be there.
+        sums, mirrors = dict(self.archive.resources), self.archive.mirrors
+        files = [f"{name}.gz" for name in _IDX]
+        return [Remote(file, [mirror + file for mirror in mirrors], sums[file]) for file in files]
+
+    def order(self, folders: Collection[str]) -> list[str]:
+        """Fashion-MNIST's is not alphabetical, and no folder can be named `T-shirt/top`."""
+        numbers = {plain(name): n for n, name in enumerate(self.names)}
+        numbers |= {plain(name.partition("/")[0]): n for n, name in enumerate(self.names)}
+        if all(plain(name) in numbers for name in folders):
+            return sorted(folders, key=lambda name: numbers[plain(name)])
+        return super().order(folders)
+
+    def read(self, root: Path) -> Source:
         arrays = []
-        for name in files:
-            file = folder / name if (folder / name).is_file() else folder / f"{name}.gz"
+        for name in _IDX:
+            file = root / name if (root / name).is_file() else root / f"{name}.gz"
             try:
                 arrays.append(_read_idx(file))
             except (OSError, ValueError, EOFError, zlib.error) as error:
@@ -95,7 +106,7 @@ class FashionMnist(Mnist):
 
 
 @register("cifar10")
-class Cifar10(Dataset):
+class Cifar10(Published):
     """60,000 32×32 photographs in 10 classes: the Python archive, or class folders."""
 
     classes, side = 10, 32
@@ -108,25 +119,35 @@ class Cifar10(Dataset):
     archive: ClassVar[Any] = datasets.CIFAR10
     label_key = "labels"
 
-    def load(self, path: Path) -> Source:
-        if split_folders(path):
-            return read_folders(path)
-        archive, meta = self.archive, self.archive.meta
-        folder = obtain(
-            path,
-            lambda: holding(path, meta["filename"], archive.base_folder),
-            f"{archive.filename}, its folder {archive.base_folder}, "
-            "or train/<class>/ and test/<class>/ folders",
-            archive=archive.filename,
-            download=partial(archive, download=True) if self.config.download else None,
+    def find(self, path: Path) -> Path | None:
+        return holding(path, self.archive.meta["filename"], self.archive.base_folder)
+
+    def wanted(self) -> str:
+        return (
+            f"{self.archive.filename}, its folder {self.archive.base_folder}, "
+            "or train/<class>/ and test/<class>/ folders"
         )
+
+    def archives(self) -> Sequence[str]:
+        return [self.archive.filename]
+
+    def remotes(self) -> Sequence[Remote]:
+        return [Remote(self.archive.filename, [self.archive.url], self.archive.tgz_md5)]
+
+    def order(self, folders: Collection[str]) -> list[str]:
+        """CIFAR's names are in lower case, and in alphabetical order."""
+        places = {name: n for n, name in enumerate(super().order({f.lower() for f in folders}))}
+        return sorted(sorted(folders), key=lambda name: places[name.lower()])
+
+    def read(self, root: Path) -> Source:
+        archive, meta = self.archive, self.archive.meta
         try:
-            names = _read_batch(folder / meta["filename"])[meta["key"]]
+            names = _read_batch(root / meta["filename"])[meta["key"]]
             train, test = (
-                self._split(folder, files) for files in (archive.train_list, archive.test_list)
+                self._split(root, files) for files in (archive.train_list, archive.test_list)
             )
         except (OSError, KeyError, ValueError, EOFError, pickle.UnpicklingError) as error:
-            raise DataError(f"cannot read {folder} ({error}); unpack the archive again.") from None
+            raise DataError(f"cannot read {root} ({error}); unpack the archive again.") from None
         return Source(list(names), train, test)
 
     def _split(self, folder: Path, files: list[list[str]]) -> Split:
@@ -153,6 +174,7 @@ class Cifar100(Cifar10):
 
 @kept_warm
 def _read_idx(file: Path) -> np.ndarray:
+    """Ours, since torchvision's cannot read the gzipped files in a read-only folder."""
     raw = file.read_bytes()
     raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
     if len(raw) < 4 or raw[:3] != b"\0\0\x08":
@@ -162,7 +184,10 @@ def _read_idx(file: Path) -> np.ndarray:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """CIFAR is published as pickles. This one can build arrays, and can run nothing else."""
+    """CIFAR is published as pickles. This one can build arrays, and can run nothing else.
+
+    torchvision's reader takes only the published checksums, and so no subset or relabelled copy.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy.core", "numpy._core")
