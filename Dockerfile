@@ -1,21 +1,34 @@
 # One image for the API, the Ray head and the workers, since Ray needs the same versions on all.
-FROM python:3.11-slim-bookworm
+ARG BASE=docker.io/library/python:3.11-slim-bookworm
 
-# KubeRay's probes call wget; compiled GPU steps need a C compiler.
+# Only the list of dependencies, so that other edits of pyproject.toml do not install them again.
+FROM ${BASE} AS requirements
+COPY pyproject.toml /
+RUN python -c "import tomllib; project = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
+print(*project['dependencies'], *project['optional-dependencies']['s3'], sep='\n')" > /requirements.txt
+
+FROM ${BASE}
+
+# g++ is for torch.compile, and wget for KubeRay's probes. pg_dump, for `stabgap db backup`,
+# refuses a server newer than itself.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
+    && apt-get install --yes --no-install-recommends g++ postgresql-client-15 wget \
     && rm -rf /var/lib/apt/lists/*
-
-COPY . /source
-RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[s3]"
 
 # Without the bootstrap file a Ray head asks the cloud metadata service who it is.
 RUN useradd --create-home --uid 1000 stabgap \
     && echo '{}' > /home/stabgap/ray_bootstrap_config.yaml \
     && install --directory --owner stabgap /srv/artifacts /srv/cache /srv/data
 ENV RAY_USAGE_STATS_ENABLED=0 PYTHONUNBUFFERED=1
-
-USER 1000
 WORKDIR /home/stabgap
 EXPOSE 8000
 CMD ["stabgap", "serve", "--host", "0.0.0.0"]
+
+COPY --from=requirements /requirements.txt /source/
+COPY constraints.txt /source/
+RUN pip install --no-cache-dir --constraint /source/constraints.txt -r /source/requirements.txt
+
+COPY . /source
+RUN pip install --no-cache-dir --no-deps /source
+
+USER 1000

@@ -1,4 +1,4 @@
-# PostgreSQL, the API and a Ray cluster. See docs/operations.md.
+# PostgreSQL, the API and a Ray cluster. See docs/containers.md.
 name: stabgap
 
 x-image: &image

@@ -1,5 +1,5 @@
-# A Ray cluster that grows from no GPUs, and the API beside it. See docs/operations.md.
-# It expects the Dockerfile's image as `stabgap`, the volume claim `stabgap-data`, and the secrets
+# A Ray cluster that grows from no GPUs, and the API beside it. See docs/containers.md.
+# It expects the image `stabgap:0.1.0`, the volume claim `stabgap-data`, and the secrets
 #   stabgap-ray: RAY_AUTH_TOKEN, and the artifact store's keys
 #   stabgap-api: STABGAP_TOKEN, STABGAP_DATABASE_URL, STABGAP_SQL_URL, STABGAP_ARTIFACTS
 apiVersion: ray.io/v1
@@ -12,20 +12,22 @@ spec:
   autoscalerOptions:
     version: v2
     idleTimeoutSeconds: 120
+    # Not by envFrom: the operator's init container, which waits for the head, copies only env.
     env: &env
       - { name: RAY_AUTH_MODE, value: token }
+      - name: RAY_AUTH_TOKEN
+        valueFrom:
+          secretKeyRef: { name: stabgap-ray, key: RAY_AUTH_TOKEN }
       - { name: RAY_USAGE_STATS_ENABLED, value: "0" }
-    envFrom: &secrets
-      - secretRef: { name: stabgap-ray }
   headGroupSpec:
     rayStartParams: { num-cpus: "0", num-gpus: "0" }
     template:
       spec:
+        restartPolicy: Never
         containers:
           - name: ray-head
-            image: stabgap
+            image: stabgap:0.1.0
             env: *env
-            envFrom: *secrets
             resources:
               limits: { cpu: "2", memory: 4Gi }
   workerGroupSpecs:
@@ -36,11 +38,15 @@ spec:
       rayStartParams: { object-store-memory: "104857600" }
       template:
         spec:
+          restartPolicy: Never
+          # So that the image's user can write downloads to the volume.
+          securityContext: { fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch }
           containers:
             - name: ray-worker
-              image: stabgap
+              image: stabgap:0.1.0
               env: *env
-              envFrom: *secrets
+              envFrom:
+                - secretRef: { name: stabgap-ray }
               resources:
                 limits: { cpu: "8", memory: 32Gi, nvidia.com/gpu: "1" }
               volumeMounts:
@@ -63,13 +69,13 @@ spec:
     spec:
       initContainers:
         - name: migrate
-          image: stabgap
+          image: stabgap:0.1.0
           command: [stabgap, db, upgrade]
           envFrom:
             - secretRef: { name: stabgap-api }
       containers:
         - name: api
-          image: stabgap
+          image: stabgap:0.1.0
           env:
             - { name: RAY_AUTH_MODE, value: token }
             - { name: STABGAP_RAY_ADDRESS, value: "stabgap-head-svc:6379" }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from stabgap_service.errors import SetupError
@@ -20,7 +20,8 @@ class Settings(BaseSettings):
     database_url: SecretStr | None = Field(None, description="Default: SQLite in the home folder.")
     sql_url: SecretStr | None = Field(None, description="PostgreSQL's select-only login, for SQL.")
     ray_address: str | None = Field(None, description="A head's host:port. Default: a private Ray.")
-    cpus: int | None = Field(None, ge=1, description="Of the private Ray. Default: the machine's.")
+    ray_host: str | None = Field(None, description="Where workers reach the private Ray.")
+    cpus: int | None = Field(None, ge=1, description="Of the private Ray. Default: all granted.")
     gpus: int | None = Field(None, ge=0, description="Likewise.")
     data_root: Path = Field(Path(), description="Where a relative `data.path` starts.")
     artifacts: str | None = Field(None, description="A folder or fsspec URL that workers reach.")
@@ -67,6 +68,15 @@ class Settings(BaseSettings):
         if re.search(r"://|[?#\s]", path):
             raise ValueError("give the path alone, such as /node/gpu07/8000")
         return f"/{unquote(path).strip('/')}".rstrip("/")
+
+    @field_validator("ray_host")
+    @classmethod
+    def _host(cls, host: str | None, others: ValidationInfo) -> str | None:
+        if host and not re.fullmatch(r"[\w.-]+", host):
+            raise ValueError("give this machine's name or IPv4 address, with no scheme or port")
+        if host and others.data.get("ray_address"):
+            raise ValueError("it is for a private Ray; unset it, or STABGAP_RAY_ADDRESS")
+        return host
 
     @field_validator("artifacts")
     @classmethod

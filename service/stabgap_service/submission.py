@@ -132,7 +132,7 @@ def _warnings(document: Document) -> dict[str, list[str]]:
 
 def _keep_in_root(field: str, path: str, root: Path) -> None:
     """By name. Only who can write in the root can put a link there, and workers may see others."""
-    from stabgap.data.prepare import locate
+    from stabgap.data.source import locate
 
     real_root, place = os.path.realpath(root), None
     with suppress(DataError):

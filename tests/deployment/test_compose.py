@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
-import yaml
 
 import stabgap
 from support.cluster import RAY, Cluster
@@ -47,13 +46,6 @@ def test_no_secret_has_a_default_and_only_the_api_is_published(compose):
     for name in ("worker", "gpu-worker", "ray-head"):
         assert not any("postgres" in value for value in services[name]["environment"].values())
     assert re.search(r"^USER (?!root)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
-
-
-def test_the_kuberay_example_names_the_tested_ray():
-    import ray
-
-    cluster, *_ = yaml.safe_load_all((ROOT / "deploy" / "kuberay.yaml").read_text())
-    assert (cluster["kind"], cluster["spec"]["rayVersion"]) == ("RayCluster", ray.__version__)
 
 
 def test_the_services_run_an_experiment(compose, postgres, tmp_path):

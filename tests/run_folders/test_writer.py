@@ -25,6 +25,22 @@ def test_a_second_writer_is_refused_during_and_after_the_first(tmp_path):
     assert messages(tmp_path) == ["first"]
 
 
+def test_where_locks_do_not_reach_the_later_writer_takes_over(tmp_path):
+    with RunFolder.create(tmp_path, **RUN) as first:
+        first.append(log("kept"))
+        (tmp_path / ".lock").unlink()  # as on a disk that locks within each machine only
+        with RunFolder(tmp_path) as second:
+            history = read(tmp_path)
+            first.append(log("too late to be read"))
+            second.resume(history)
+            second.append(log("next"))
+            with pytest.raises(FolderError, match="another process has taken over"):
+                first.append(log("refused"))
+            second.append(log("last"))
+    assert messages(tmp_path) == ["kept", "next", "last"]
+    assert not list(tmp_path.glob("*.partial"))
+
+
 def test_a_line_torn_at_any_byte_is_ignored_and_then_replaced(tmp_path):
     with RunFolder.create(tmp_path, **RUN) as folder:
         folder.append(log("kept"))

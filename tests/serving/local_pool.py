@@ -55,6 +55,9 @@ class LocalPool:
     def answer(self, call):
         return call()
 
+    def workers(self):
+        return {}
+
     def nodes(self):
         return [{"id": "node", "host": "here", "cpus": 1, "gpus": 0}]
 

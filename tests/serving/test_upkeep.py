@@ -18,7 +18,7 @@ from stabgap_service import background, logs, tables
 from stabgap_service.background import Background
 from stabgap_service.db.database import as_json
 from stabgap_service.db.schema import open_database
-from stabgap_service.dispatch import supervisor
+from stabgap_service.dispatch.scratch import scratch_folder
 from stabgap_service.janitor import Janitor
 from stabgap_service.settings import Settings
 from stabgap_service.store import files, stream
@@ -72,16 +72,16 @@ def test_health_says_that_the_supervisor_cannot_make_its_folder_and_it_goes_on(t
 
 def test_rays_folder_of_a_killed_service_is_removed_and_a_live_ones_is_kept(monkeypatch):
     script = (
-        "import os; from stabgap_service.dispatch.supervisor import _scratch\n"
-        "with _scratch() as folder: print(folder, flush=True); os._exit(0)"
+        "import os; from stabgap_service.dispatch.scratch import scratch_folder\n"
+        "with scratch_folder() as folder: print(folder, flush=True); os._exit(0)"
     )
     with tempfile.TemporaryDirectory(dir="/tmp") as short:
         monkeypatch.setattr(tempfile, "tempdir", short)
-        with supervisor._scratch() as live:
+        with scratch_folder() as live:
             words, environment = [sys.executable, "-c", script], os.environ | {"TMPDIR": short}
             left = Path(subprocess.check_output(words, env=environment, text=True).strip())
             assert left.exists()
-            with supervisor._scratch():
+            with scratch_folder():
                 assert live.exists() and not left.exists()
 
 

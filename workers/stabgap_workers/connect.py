@@ -6,22 +6,20 @@ import random
 import secrets
 import site
 import socket
-import subprocess
-import sys
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import psutil
 
+from stabgap import grant
+from stabgap_workers.node import OBJECT_STORE_BYTES, START_SECONDS, RayUnavailableError, joined_node
 from stabgap_workers.ray_logs import ROTATION
 
-_OBJECT_STORE_BYTES = 100 << 20  # only small messages pass through it
-START_SECONDS = 600
-"""Python starts slowly from a network file system, and Ray starts it several times."""
+_LOOPBACK = ("127.0.0.1", "localhost")
 _AGENT_PORTS = (
     *("metrics_agent_port", "metrics_export_port"),
     *("dashboard_agent_listen_port", "runtime_env_agent_port"),
@@ -30,8 +28,10 @@ _UNASSIGNED_PORTS = range(20_000, 32_000)
 """Below those that the kernel hands out, which a connection might take before Ray does."""
 
 
-class RayUnavailableError(Exception):
-    pass
+class Head(NamedTuple):
+    address: str
+    token: str | None = None
+    """With none, Ray's own variables and token file count."""
 
 
 def quiet_environment(folder: Path, *, loopback: bool) -> dict[str, str]:
@@ -65,33 +65,56 @@ def quiet_environment(folder: Path, *, loopback: bool) -> dict[str, str]:
 
 @contextmanager
 def private_ray(
-    scratch: Path, namespace: str, cpus: int | None, gpus: int | None
-) -> Iterator[None]:
-    os.environ.update(quiet_environment(scratch, loopback=True))
+    scratch: Path, namespace: str, cpus: int | None, gpus: int | None, host: str | None = None
+) -> Iterator[Head]:
+    """With a `host`, workers can join it there, and by default it leaves the training to them."""
+    own_ip, token = own_address(host) if host else _LOOPBACK[0], secrets.token_hex(32)
+    usual_cpus, usual_gpus = (0, 0) if host and not cpus else (grant.cpus(), grant.gpus())
+    os.environ.update(quiet_environment(scratch, loopback=own_ip in _LOOPBACK))
     os.environ.pop("RAY_AUTH_TOKEN_PATH", None)
-    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
     import ray
 
     try:
-        with _chosen_agent_ports():
+        with chosen_agent_ports():
             ray.init(
                 address="local",
                 namespace=namespace,
-                num_cpus=cpus,
-                num_gpus=gpus,
+                num_cpus=cpus or usual_cpus,
+                num_gpus=usual_gpus if gpus is None else gpus,
                 include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
+                object_store_memory=OBJECT_STORE_BYTES,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
                 _temp_dir=str(scratch),
+                _node_ip_address=own_ip,
             )
     except Exception as error:
         raise RayUnavailableError(f"the private Ray did not start: {error}") from error
-    yield
+    yield Head(ray.get_runtime_context().gcs_address, token)
+
+
+def own_address(host: str) -> str:
+    """The IPv4 address that STABGAP_RAY_HOST stands for."""
+    advice = "give a name or IPv4 address at which workers reach this machine (`hostname -I`)."
+    try:
+        address = socket.gethostbyname(host)
+        with socket.socket() as probe:
+            probe.bind((address, 0))
+    except (OSError, UnicodeError) as error:
+        raise RayUnavailableError(
+            f"STABGAP_RAY_HOST={host} is not this machine ({error}); {advice}"
+        ) from None
+    # Debian gives a machine's own name a loopback address.
+    if host not in _LOOPBACK and (ip_address(address).is_loopback or address == "0.0.0.0"):
+        raise RayUnavailableError(
+            f"STABGAP_RAY_HOST={host} means {address}, which no other machine reaches; {advice}"
+        )
+    return address
 
 
 @contextmanager
-def _chosen_agent_ports() -> Iterator[None]:
+def chosen_agent_ports() -> Iterator[None]:
     """A raylet aborts after 15 s of waiting to hear its agents' ports, unless it has them already.
 
     `ray.init` has no argument for these, and one of them reaches the raylet only as a file.
@@ -124,21 +147,32 @@ def _free_ports() -> Iterator[int]:
 def joined_ray(scratch: Path, namespace: str, address: str) -> Iterator[None]:
     if problem := unreachable(address):
         raise RayUnavailableError(problem)
-    token_file = Path.home() / ".ray" / "auth_token"
-    if "RAY_AUTH_TOKEN" not in os.environ and token_file.exists():
-        os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(token_file))
-    if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & set(os.environ):
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
-    host, port = _host_and_port(address)
-    os.environ.update(quiet_environment(scratch, loopback=host in ("127.0.0.1", "localhost")))
+    os.environ.update(joining_environment(scratch, Head(address)))
     import ray
 
-    with _local_node(scratch, address, port):
+    with ExitStack() as stack:
+        # A driver needs a raylet on its own host; without one, start one that offers nothing.
+        if not _has_raylet(_host_and_port(address)[1]):
+            nothing = ["--num-cpus=0", "--num-gpus=0"]
+            stack.enter_context(joined_node(scratch, address, nothing, os.environ))
         try:
             ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:
             raise RayUnavailableError(f"cannot join Ray at {address}: {error}") from error
         yield
+
+
+def joining_environment(scratch: Path, head: Head) -> dict[str, str]:
+    token_file, secret = Path.home() / ".ray" / "auth_token", {}
+    if head.token:
+        secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": head.token}
+    elif {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & set(os.environ):
+        secret = {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}
+    elif token_file.exists():  # Ray would look in its stand-in home
+        secret = {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}
+        secret["RAY_AUTH_TOKEN_PATH"] = str(token_file)
+    loopback = _host_and_port(head.address)[0] in _LOOPBACK
+    return secret | quiet_environment(scratch, loopback=loopback)
 
 
 def unreachable(address: str) -> str | None:
@@ -148,32 +182,6 @@ def unreachable(address: str) -> str | None:
     except OSError as error:
         return f"Ray at {address} is unreachable: {error.strerror or error}"
     return None
-
-
-@contextmanager
-def _local_node(scratch: Path, address: str, port: int) -> Iterator[None]:
-    """A driver needs a raylet on its own host; without one, start one that offers nothing."""
-    if _has_raylet(port):
-        yield
-        return
-    log = scratch / "node.log"
-    command = [sys.executable, "-P", "-m", "stabgap_workers.ray_cli"]
-    command += ["start", "--block", f"--address={address}"]
-    command += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
-    command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-    with log.open("w") as output:
-        unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
-        node = subprocess.Popen(command, stdout=output, stderr=output, env=unbuffered)
-    try:
-        deadline = time.monotonic() + START_SECONDS
-        while "Ray runtime started" not in (said := log.read_text()):
-            if node.poll() is not None or time.monotonic() > deadline:
-                cause = said.rpartition("Error: ")[2].strip()[-600:]
-                raise RayUnavailableError(f"cannot join Ray at {address}: {cause}")
-            time.sleep(0.2)
-        yield
-    finally:
-        node.terminate()
 
 
 def _has_raylet(port: int) -> bool:

@@ -10,6 +10,7 @@ from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from stabgap_workers.actor import Slot
+from stabgap_workers.node import WORKER_LABEL
 
 Handle = Any
 Call = Any
@@ -66,6 +67,10 @@ class Pool:
         except RayError as error:
             lines = [line.strip() for line in str(error).splitlines() if line.strip()]
             raise SlotLostError(lines[-1][:300]) from error
+
+    def workers(self) -> dict[str, bool]:
+        """Whether each node that `stabgap worker` has added is still there."""
+        return {n["NodeID"]: n["Alive"] for n in ray.nodes() if WORKER_LABEL in n["Labels"]}
 
     def nodes(self) -> list[dict[str, Any]]:
         return [

@@ -8,7 +8,12 @@ from types import SimpleNamespace
 
 from ray.scripts import scripts
 
-if __name__ == "__main__":
+
+def main() -> None:
     constants = vars(vars(scripts)["ray_constants"]) | {"ENABLE_RAY_CLUSTER": True}
     vars(scripts)["ray_constants"] = SimpleNamespace(**constants)
     scripts.main()
+
+
+if __name__ == "__main__":
+    main()

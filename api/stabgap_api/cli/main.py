@@ -10,7 +10,7 @@ import typer
 
 from stabgap import __version__
 from stabgap.errors import StabgapError
-from stabgap_api.cli import admin, control, folders, read, results, start, train
+from stabgap_api.cli import admin, control, doctor, folders, read, results, start, train, worker
 from stabgap_api.cli.output import complain
 
 app = typer.Typer(
@@ -20,12 +20,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _command in (
-    *(start.demo, start.run, start.serve, start.submit),
+    *(start.demo, start.run, start.serve, start.submit, worker.worker),
     *(train.train, folders.import_, folders.bundle),
     *(read.list_, read.show, read.watch, read.logs),
     *(control.cancel, control.retry, control.seeds, control.delete, control.analyze),
     *(results.report, results.plot, results.sql, results.export),
-    *(read.catalog, read.recipes, admin.token),
+    *(read.catalog, read.recipes, admin.token, doctor.doctor),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)
 app.add_typer(admin.db, name="db")

@@ -1,6 +1,7 @@
 """Reaching a service, and the arguments that commands share."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,27 @@ Spec = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a field.")
+]
+
+
+def _sendable(key: str | None) -> str | None:
+    """An empty key, as from an unset variable, would quietly make a second experiment."""
+    if key is not None and not re.fullmatch(r"[!-~]([ -~]{0,253}[!-~])?", key):
+        raise typer.BadParameter(
+            f"{key[:60]!r} cannot be a key; use 1 to 255 printable ASCII characters, with no space "
+            "at either end."
+        )
+    return key
+
+
+Key = Annotated[
+    str | None,
+    typer.Option(
+        "--key",
+        "--idempotency-key",
+        callback=_sendable,
+        help="The same command with the same key continues that experiment.",
+    ),
 ]
 
 

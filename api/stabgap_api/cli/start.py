@@ -14,6 +14,7 @@ from stabgap_api.cli.output import complain, print_json, print_report, print_tab
 from stabgap_api.cli.progress import watch
 from stabgap_api.cli.session import (
     AsJson,
+    Key,
     Overrides,
     Spec,
     connected,
@@ -51,12 +52,12 @@ def demo(overrides: Overrides = None) -> None:
         say(f"  {command} {words:<33} # {what}")
 
 
-def run(spec: Spec, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def run(spec: Spec, overrides: Overrides = None, key: Key = None, as_json: AsJson = False) -> None:
     """Submit a spec, show its progress and print the report.
 
     Starts a service unless one is running. Exits 0 only if every run succeeded. Ctrl-C cancels.
     """
-    _run(read_spec(spec, overrides), as_json=as_json)
+    _run(read_spec(spec, overrides), key=key, as_json=as_json)
 
 
 def serve(
@@ -87,9 +88,7 @@ def submit(
     spec: Spec,
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check it and list its runs.")] = False,
-    key: Annotated[
-        str | None, typer.Option("--idempotency-key", help="Makes a repeat harmless.")
-    ] = None,
+    key: Key = None,
     as_json: AsJson = False,
 ) -> None:
     """Queue a spec and return at once."""
@@ -129,10 +128,10 @@ def how_to_follow(experiment: int) -> str:
     )
 
 
-def _run(document: dict[str, Any], *, as_json: bool) -> int:
+def _run(document: dict[str, Any], *, key: str | None = None, as_json: bool) -> int:
     warn_about(document)  # what is plainly wrong is refused before anything starts
     with connected(dispatch=True) as client:
-        found = client.submit(document)
+        found = client.submit(document, idempotency_key=key)
         number = int(found["id"])
         try:
             if not as_json:

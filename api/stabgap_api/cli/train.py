@@ -15,6 +15,7 @@ import typer
 from stabgap.errors import StabgapError, some
 from stabgap.events import Event
 from stabgap.rows import MetricsRow
+from stabgap_api.cli.ending import Ending
 from stabgap_api.cli.output import complain, print_table, say
 from stabgap_api.cli.session import Overrides, Spec, read_spec
 from stabgap_api.cli.start import count_runs, warn_about
@@ -43,6 +44,7 @@ def train(
     """Train a spec's runs in this process, a folder each. Run again, it resumes.
 
     It needs no service, so breakpoint() and print work. Exits 0 only if every run succeeded.
+    On SIGUSR1 or SIGTERM it makes a checkpoint, and exits with 128 plus the signal's number.
     """
     from stabgap.spec.expand import expand
 
@@ -102,7 +104,7 @@ def _train_all(runs: list["FolderRun"], total: int, device: str | None) -> None:
 
     settings = load_settings()
     with ExitStack() as stack:
-        shared = None
+        ending, shared = stack.enter_context(Ending()), None
         if settings.share_first_task and len({run.run.variant for run in runs}) > 1:
             out = runs[0].path.parent
             try:
@@ -118,6 +120,7 @@ def _train_all(runs: list["FolderRun"], total: int, device: str | None) -> None:
             try:
                 for event in run.train(settings.data_root, device, shared):
                     narrator.tell(event)
+                    ending.leave_after(event)
             except (bdb.BdbQuit, BrokenPipeError):
                 raise
             except StabgapError as error:

@@ -1,12 +1,14 @@
 """Appending to a run folder. One process at a time holds it."""
 
 import os
+import shutil
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
@@ -71,11 +73,26 @@ class RunFolder:
             header.write(self.path)
 
     def resume(self, history: History) -> None:
-        """Go on after the last whole line."""
-        self.history = history
+        """Go on after the last whole line, in a copy of the events that then takes their name.
+
+        Some shared disks lock only within one machine. An earlier writer on another is thus left
+        with a file that nobody reads, and stops at its next line.
+        """
+        self.history, events = history, self.path / EVENTS
+        draft = self.path / f"{EVENTS}.{uuid4().hex}.partial"
         with self._writing():
-            self._file = self._held.enter_context((self.path / EVENTS).open("ab", buffering=0))
-            self._file.truncate(history.size)
+            try:
+                if history.size:
+                    shutil.copyfile(events, draft)
+                with draft.open("ab") as copy:
+                    copy.truncate(history.size)
+                    os.fsync(copy.fileno())
+                    self._ours = os.fstat(copy.fileno())
+                draft.replace(events)
+            finally:
+                draft.unlink(missing_ok=True)
+            self._file = self._held.enter_context(events.open("ab", buffering=0))
+            self._require_held()
 
     def append(self, event: Event) -> None:
         """What only matters while it happens, such as progress, is not kept."""
@@ -117,10 +134,16 @@ class RunFolder:
                     rest = rest[self._file.write(rest) :]
                 if kind in _SYNCED:
                     os.fsync(self._file.fileno())
+                self._require_held()
                 history.add(Line(history.lines + 1, history.size + len(content), time, kind, data))
             except BaseException:  # or the next line would follow half of this one
                 self._file.truncate(history.size)
                 raise
+
+    def _require_held(self) -> None:
+        with (self.path / EVENTS).open("rb") as named:  # NFS answers `stat` from its cache
+            if not os.path.samestat(os.fstat(named.fileno()), self._ours):
+                raise BusyError(f"another process has taken over {self.path}, and goes on there.")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

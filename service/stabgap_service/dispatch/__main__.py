@@ -8,25 +8,21 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sqlalchemy.exc import SQLAlchemyError
 
 from stabgap_service.db.database import Database
 from stabgap_service.db.faults import describe_fault, is_outage
+from stabgap_service.dispatch import invitation
 from stabgap_service.dispatch.supervisor import LAST_WORDS_BYTES, clear_up
 from stabgap_service.logs import configure_logs
 from stabgap_service.settings import Settings
 from stabgap_service.store import leader
 from stabgap_service.store.jobs import ClaimLostError
-from stabgap_workers.connect import (
-    START_SECONDS,
-    RayUnavailableError,
-    joined_ray,
-    private_ray,
-    unreachable,
-)
+from stabgap_workers.connect import joined_ray, private_ray, unreachable
+from stabgap_workers.node import START_SECONDS, RayUnavailableError
 from stabgap_workers.ray_logs import drop_old_logs
 from stabgap_workers.text import storable
 
@@ -79,13 +75,9 @@ class Process:
         threading.Thread(target=self.guarded, args=(work,), daemon=True).start()
 
     def _dispatch(self) -> None:
-        settings, namespace = self.settings, self.database.ray_namespace
-        if address := settings.ray_address:
-            connection = joined_ray(self.scratch, namespace, address)
-        else:
-            self._report("Ray is starting", logging.INFO)
-            connection = private_ray(self.scratch, namespace, settings.cpus, settings.gpus)
-        with connection:
+        settings = self.settings
+        with ExitStack() as stack:
+            self._connect(stack)
             # Ray reads its environment on import, so these come after it is set.
             from stabgap_service.dispatch.dispatcher import Dispatcher
             from stabgap_workers.pool import Pool
@@ -96,9 +88,22 @@ class Process:
             while not self.stopping.is_set():
                 dispatcher.tick()
                 self.alive_at = time.monotonic()
-            dispatcher.stop(ray_ends=address is None)
+            dispatcher.stop(ray_ends=settings.ray_address is None)
             with self.database.write() as conn:
                 leader.report(conn, self.holder, [], None)
+
+    def _connect(self, stack: ExitStack) -> None:
+        settings, namespace = self.settings, self.database.ray_namespace
+        if settings.ray_address:
+            stack.enter_context(joined_ray(self.scratch, namespace, settings.ray_address))
+            return
+        self._report("Ray is starting", logging.INFO)
+        head = stack.enter_context(
+            private_ray(self.scratch, namespace, settings.cpus, settings.gpus, settings.ray_host)
+        )
+        if settings.ray_host:
+            invitation.publish(settings.make_home(), self.holder, head)
+            log.info("`stabgap worker` can join at %s", head.address)
 
     def _renew(self, *, take_over: bool) -> bool | None:
         """None while the database is away."""

@@ -63,6 +63,7 @@ class Dispatcher:
         )
         self.slots: dict[str, Slot] = {}
         self.nodes: list[dict[str, Any]] = []
+        self._workers: dict[str, bool] = {}
         self._reported: object = None
         self._due = dict.fromkeys(("schedule", "survey", "strays", "create", "behind"), 0.0)
         self._creation_problem: str | None = None
@@ -72,7 +73,7 @@ class Dispatcher:
         try:
             self._listen()
             if self._is_due("survey", _SURVEY_SECONDS):
-                self.nodes = self.pool.nodes()
+                self.nodes, self._workers = self.pool.nodes(), self.pool.workers()
             if self._is_due("schedule", _SCHEDULE_SECONDS):
                 self._schedule()
         except Exception as error:
@@ -137,6 +138,10 @@ class Dispatcher:
             time.sleep(0.01)
             return
         except SlotLostError as error:
+            # When an allocation ends, its actors are seen to die before its node is.
+            if slot.claim and self._workers.get(slot.node or "") and not self._silent(slot):
+                time.sleep(0.01)
+                return
             if slot.claim is None:
                 self._creation_problem = f"a worker failed to start: {storable(str(error))}"
                 self._due["create"] = time.monotonic() + _CREATION_BACKOFF_SECONDS
@@ -187,11 +192,15 @@ class Dispatcher:
                     self._end(slot)
 
     def _lose(self, slot: Slot, cause: str) -> None:
-        if held := slot.claim:
+        if not (held := slot.claim):
+            self._end(slot)
+        elif self._workers.get(slot.node or "") is False:
+            log.info("attempt interrupted: its worker left", extra={"run_id": held.run_id})
+            why = "its worker left; this resumes on another"
+            self._close(slot, lambda conn: jobs.interrupt(conn, self.holder, held, why))
+        else:
             log.warning("attempt lost: %s", cause, extra={"run_id": held.run_id})
             self._close(slot, lambda conn: jobs.lose(conn, self.holder, held, cause, self.settings))
-        else:
-            self._end(slot)
 
     def _close(self, slot: Slot, record: Callable[[Connection], None]) -> None:
         """SQL first: a replaced leader fails there, and so leaves the actor to its successor."""
@@ -216,7 +225,8 @@ class Dispatcher:
             raise ClaimLostError
         self._reconcile(claims, names)
         views = [slot.view() for slot in self.slots.values()]
-        most_pending = self.settings.max_pending if self.settings.ray_address else 0
+        can_grow = self.settings.ray_address or self.settings.ray_host
+        most_pending = self.settings.max_pending if can_grow else 0
         decided = plan(waiting, views, self.nodes, most_pending=most_pending)
         for name in decided.end:
             self._end(self.slots[name])

@@ -7,24 +7,20 @@ import secrets
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from filelock import FileLock
 
 from stabgap_service.db.database import Database
+from stabgap_service.dispatch import invitation
+from stabgap_service.dispatch.scratch import scratch_folder
 from stabgap_service.errors import SetupError
 from stabgap_service.store import leader
 
 _STOP_SECONDS = 20
-_SOCKET_ROOM = 25
-"""Ray's sockets lie deep in its folder, and their paths may have 107 bytes."""
-_IN_USE = "dispatcher.lock"
 LAST_WORDS_BYTES = 4096
 """They fit in a pipe that nobody reads yet."""
 
@@ -37,7 +33,11 @@ def supervise(database: Database, stop: threading.Event, log_file: Path | None) 
     holder = f"{platform.node()}-{secrets.token_hex(6)}"
     reading, writing = os.pipe()
     os.set_blocking(reading, False)
-    with os.fdopen(reading, "rb") as last_words, os.fdopen(writing, "wb"), _scratch() as scratch:
+    with (
+        os.fdopen(reading, "rb") as last_words,
+        os.fdopen(writing, "wb"),
+        scratch_folder() as scratch,
+    ):
         own = {"holder": holder, "scratch": str(scratch), "last_words": writing}
         order = json.dumps({"settings": database.settings.revealed(), **own})
         child = _start(log_file, writing)
@@ -76,32 +76,9 @@ def _accompany(child: subprocess.Popen[bytes], order: str, stop: threading.Event
         child.wait(_STOP_SECONDS)
 
 
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    """A folder for Ray. Those that a killed service left behind are no longer locked, and go."""
-    usual = tempfile.gettempdir()
-    base = Path(usual if len(usual) < _SOCKET_ROOM else "/tmp")
-    for lock in base.glob(f"stabgap*/{_IN_USE}"):
-        with suppress(OSError):  # in use, or another user's
-            if lock.stat().st_uid == os.getuid() and lock.with_suffix(".held").exists():
-                with FileLock(lock, blocking=False):
-                    shutil.rmtree(lock.parent)
-    try:
-        folder = Path(tempfile.mkdtemp(prefix="stabgap", dir=base))
-    except OSError as error:
-        raise SetupError(
-            f"cannot make Ray's folder in {base}: {error.strerror}; mend that, or set TMPDIR."
-        ) from None
-    try:
-        with FileLock(folder / _IN_USE):
-            (folder / _IN_USE).with_suffix(".held").touch()  # until now it only looked abandoned
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
 def clear_up(session: int, scratch: Path, database: Database, holder: str) -> None:
     """End what a dispatcher started, all of which is in its session, and give up its lease."""
+    invitation.withdraw(database.settings.home, holder)
     for _ in range(50):
         members = [
             p for p in psutil.process_iter() if p.pid != os.getpid() and _lives_in(p, session)

@@ -94,10 +94,14 @@ def fail(conn: Connection, holder: str, held: Claim, cause: str, trace: str | No
     _give_up(conn, holder, held, Reason(Code.ERROR, cause), FAILED, trace)
 
 
-def interrupt(conn: Connection, holder: str, held: Claim) -> None:
-    """The service is stopping, which costs the job no retry."""
-    reason = Reason(Code.INTERRUPTED, "the service stopped; this resumes when it starts again")
-    _close(conn, holder, held, QUEUED, reason, "interrupted")
+def interrupt(
+    conn: Connection,
+    holder: str,
+    held: Claim,
+    why: str = "the service stopped; this resumes when it starts again",
+) -> None:
+    """An end that was to be expected, which costs the job no retry."""
+    _close(conn, holder, held, QUEUED, Reason(Code.INTERRUPTED, why), "interrupted")
 
 
 def lose(conn: Connection, holder: str, held: Claim, cause: str, settings: Settings) -> None:

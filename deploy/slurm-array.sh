@@ -1,0 +1,21 @@
+#!/bin/bash
+# A job for each run of a spec, with no service. See docs/slurm.md.
+#   sbatch --array=0-$(($(stabgap train SPEC --count) - 1)) deploy/slurm-array.sh SPEC --out DIR
+#SBATCH --job-name=stabgap
+#SBATCH --ntasks=1
+#SBATCH --cpus-per-task=4
+#SBATCH --time=4:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Slurm sends the warning signal only to what srun starts.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+  stabgap train "$@" --index "${SLURM_ARRAY_TASK_ID:?submit this script with --array}"
+status=$?
+
+# Warned of the time limit, it has made a checkpoint. Slurm itself requeues after a preemption.
+if ((status == 128 + $(kill -l USR1))); then
+  scontrol requeue "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
+fi
+exit "$status"

@@ -1,0 +1,11 @@
+#!/bin/bash
+# Lends one allocation to the service on STABGAP_HOME. See docs/slurm.md.
+#   sbatch --gpus=1 deploy/slurm-worker.sh
+#SBATCH --job-name=stabgap-worker
+#SBATCH --ntasks=1
+#SBATCH --cpus-per-task=4
+#SBATCH --time=4:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+exec stabgap worker --leave-after 300 "$@"

@@ -1,0 +1,1 @@
+"""What on this machine would stop or slow a run. It leaves nothing behind."""

@@ -1,0 +1,68 @@
+"""What Slurm's variables and control groups grant, and what `stabgap worker` makes of it."""
+
+import os
+
+import pytest
+
+from run_folders.commands import command
+from stabgap import grant
+from stabgap_workers.connect import own_address
+from stabgap_workers.node import RayUnavailableError
+
+
+@pytest.fixture
+def granted(monkeypatch, tmp_path):
+    """On a machine of 64 cores, given these variables and files."""
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "CUDA_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(grant, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(grant, "_GROUPS", tmp_path)
+
+    def look(files=(), **variables):
+        for name, text in dict(files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        return grant.cpus(), grant.gpus(), grant.memory() >> 20
+
+    return look
+
+
+def test_slurms_variables_count_only_in_a_job(granted):
+    assert granted(SLURM_CPUS_ON_NODE=6, SLURM_MEM_PER_CPU=100)[:2] == (64, None)
+    assert granted(SLURM_JOB_ID=1) == (6, 0, 600)
+    assert granted(SLURM_CPUS_PER_TASK=3, SLURM_MEM_PER_NODE=500) == (3, 0, 500)
+    assert granted(CUDA_VISIBLE_DEVICES="2,3")[1] == 0  # from the shell that submitted it
+    assert granted(SLURM_JOB_GPUS="2,3")[1] == 2
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"own": "0::/job/step", "job/step/cpu.max": "max 100000", "job/step/memory.max": "max"}
+        | {"job/cpu.max": "250000 100000", "memory.max": 300 << 20},
+        {"own": "5:cpu,cpuacct:/job\n4:memory:/job", "memory/job/memory.limit_in_bytes": 300 << 20}
+        | {"cpu/job/cpu.cfs_quota_us": -1, "cpu/job/cpu.cfs_period_us": 100000}
+        | {"cpu/cpu.cfs_quota_us": 250000, "cpu/cpu.cfs_period_us": 100000},
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_the_tightest_control_group_counts(granted, files):
+    assert granted(files) == (2, None, 300)
+
+
+def test_a_worker_takes_no_more_than_was_granted_and_needs_a_service(granted, tmp_path):
+    granted(SLURM_JOB_ID=1, SLURM_CPUS_ON_NODE=2)
+    home = {"STABGAP_HOME": str(tmp_path)}
+    assert "more than the 2 granted" in command("worker", "--cpus", 3, env=home, status=1)
+    assert "more than the 0 granted" in command("worker", "--gpus", 1, env=home, status=1)
+    assert "STABGAP_RAY_HOST" in command("worker", "--leave-after", 1, env=home, status=1)
+    assert "STABGAP_HOME" in command("worker", env={"STABGAP_HOME": f"{tmp_path}/no"}, status=1)
+
+
+@pytest.mark.parametrize("host", ["127.0.1.1", "0.0.0.0"])
+def test_a_ray_host_that_no_worker_could_reach_is_refused(host):
+    with pytest.raises(RayUnavailableError, match="no other machine reaches"):
+        own_address(host)
