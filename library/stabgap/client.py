@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast, overload
 
 import httpx
 from httpx_sse import EventSource
@@ -23,7 +23,7 @@ from tenacity import (
 )
 
 from stabgap import rows
-from stabgap.errors import ServiceError, SpecError
+from stabgap.errors import ServiceError, SpecError, suggest
 from stabgap.events import ENDED, Event
 
 if TYPE_CHECKING:
@@ -35,6 +35,11 @@ Answer = dict[str, Any]
 """A JSON object from the service, whose shape /openapi.json gives."""
 _PATIENCE_SECONDS = 120
 """How long a request outlasts a busy service, and waiting and following one that restarts."""
+_REPORT_OPTIONS = ("minima", "compare", "rows", "columns", "metrics", "classifier")
+_FIGURE_OPTIONS = (
+    *("run", "variant", "classifier", "task", "task_aware", "key", "cadence", "reference_run"),
+    *("width", "height", "title", "theme"),
+)
 
 
 class _BusyError(ServiceError):
@@ -185,6 +190,42 @@ class Client:
             warnings.warn(f"the answer was cut at {len(answer['rows']):,} rows", stacklevel=2)
         return _frame(answer["rows"], answer["columns"])
 
+    @overload
+    def report(
+        self, *experiments: int | Answer, format: None = None, **options: Any
+    ) -> "pandas.DataFrame": ...
+    @overload
+    def report(self, *experiments: int | Answer, format: str, **options: Any) -> str: ...
+    def report(
+        self, *experiments: int | Answer, format: str | None = None, **options: Any
+    ) -> "pandas.DataFrame | str":
+        """Means over seeds, as fractions; or the text in a `format` such as latex.
+
+        `options` are those of `stabgap report`, such as `rows="method"`.
+        """
+        if not experiments:
+            raise SpecError("experiments", "say which experiments to report on.")
+        first, *also = map(_id, experiments)
+        asked = _known(options, _REPORT_OPTIONS) | {"also": also, "format": format}
+        response = self.request("GET", f"/v1/experiments/{first}/report", params=asked)
+        if format:
+            return response.text
+        found = response.json()
+        pivot = found["pivot"]
+        return _frame(pivot["rows"], pivot["columns"]) if pivot else _frame(found["summary"])
+
+    def figure(
+        self,
+        *experiments: int | Answer,
+        kind: str = "accuracy",
+        format: str = "svg",
+        **options: Any,
+    ) -> bytes:
+        """The content of an SVG, PNG or PDF file. `options` are those of `stabgap plot`."""
+        asked = _known(options, _FIGURE_OPTIONS) | {"experiment": list(map(_id, experiments))}
+        asked |= {key: _id(asked[key]) for key in ("run", "reference_run") if key in asked}
+        return self.request("GET", f"/v1/figures/{kind}", params=asked | {"format": format}).content
+
     def pages(self, path: str, **parameters: Any) -> Iterator[Answer]:
         """Every item of a list route."""
         while True:
@@ -282,6 +323,14 @@ def _shown(url: httpx.URL) -> httpx.URL:
 
 def _given(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in parameters.items() if value is not None}
+
+
+def _known(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """The service would pass over a misspelled one."""
+    for name in options:
+        if name not in names:
+            raise SpecError(name, f"unknown option; {suggest(name, names)}")
+    return _given(options)
 
 
 def _id(item: int | Answer) -> int:

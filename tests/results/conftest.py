@@ -2,6 +2,8 @@ from functools import cache
 
 import pytest
 
+from stabgap_service.db.schema import open_database
+from stabgap_service.settings import Settings
 from support.runs import tiny
 
 
@@ -10,6 +12,7 @@ def _study(service):
     """Three seeds of two methods with every analysis, trained once on each service."""
     variants = {"replay": {}, "cosine": {"model.head": "cosine", "model.head_scale": 8}}
     overrides = ("training.epochs=3", "training.checkpoint_seconds=60", "evaluation.first_steps=3")
+    overrides += ("evaluation.metrics=[ece]",)
     spec = tiny(*overrides, name="study", variants=variants, seeds=[0, 1, 2])
     analyses = {"analysis": ["probe", "cka", "tsne"], "analysis_options": {"tsne_images": 5}}
     return _succeeded(service.finish(spec | analyses))
@@ -37,6 +40,15 @@ def _succeeded(experiment):
 def conn(database):
     with database.write() as opened:
         yield opened
+
+
+@pytest.fixture
+def sqlite_conn(tmp_path):
+    """For what no database could do differently."""
+    opened = open_database(Settings(home=tmp_path / "home"))
+    with opened.write() as own:
+        yield own
+    opened.engine.dispose()
 
 
 @pytest.fixture

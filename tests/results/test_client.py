@@ -27,6 +27,22 @@ def test_results_metrics_and_sql_are_data_frames(service, study):
     assert client.run(results.run_id[0])["id"] == run["id"]  # a NumPy integer is an id too
 
 
+def test_reports_and_figures_come_as_a_frame_text_and_a_file(sqlite_service, sqlite_swept):
+    client, asked = sqlite_service.client, {"rows": "memory.per_class", "metrics": ["acc", "sg"]}
+    means = client.results(sqlite_swept).query("classifier == 'head'").groupby("variant").acc.mean()
+
+    pivot, whole = client.report(sqlite_swept, **asked), client.report(sqlite_swept["id"])
+
+    assert list(pivot["memory.per_class"]) == [1, 4]
+    assert list(pivot.acc_mean) == pytest.approx(list(means))
+    assert list(whole.query("classifier == 'head'").acc_mean) == list(pivot.acc_mean)
+    assert r"\textbf" in client.report(sqlite_swept, format="latex", **asked)
+    figure = client.figure(run=sqlite_swept["runs"][0], kind="matrix", classifier="nmc")
+    assert b"Tested on task" in figure
+    with pytest.raises(SpecError, match="did you mean classifier"):
+        client.report(sqlite_swept, classifiers=["head"])
+
+
 def test_following_yields_rows_before_the_run_ends_and_each_row_once(sqlite_service, tmp_path):
     client, gate = sqlite_service.client, Gate(tmp_path)
     experiment = client.submit(gate.spec)

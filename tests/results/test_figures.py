@@ -10,8 +10,7 @@ from PIL import Image
 from results.shown import SVG, drawn
 from results.written import HOSTILE, add_curve, add_experiment, add_run
 from stabgap_api.figure_kinds import FigureKind
-from stabgap_service.figures.curves import MOST_POINTS
-from stabgap_service.figures.data import thin
+from stabgap_service.figures.data import MOST_POINTS, thin
 from stabgap_service.figures.draw import KINDS, render
 from support.processes import until
 from support.runs import tiny

@@ -61,9 +61,9 @@ def test_the_mean_over_tasks_is_shown_and_marked_by_its_own_tasks(conn):
 
     found = report(conn, experiment)
 
-    assert found["tables"][1]["rows"] == [["head", "20.0", "–", "60.0 †", "1"]]
+    assert found["tables"][1]["rows"] == [["head", "20.0", "60.0 †", "1"]]
     assert "runs stored before that column existed lack it" in found["warnings"][0]
-    assert "the last task alone" in found["notes"][1]
+    assert "the last task alone" in found["notes"][0]
 
 
 def test_each_variant_has_its_own_share_however_odd(conn):

@@ -35,6 +35,6 @@ def test_it_is_reported_drawn_and_shown(sqlite_service, tmp_path):
     assert column(found["tables"][0], "classifier") == ["shallow", "NMC", "knn"]
     assert points(figures["layers"], "depth", "mean") == [("1", 50), ("final", 0)]
     drawn = [kind for kind, figure in figures.items() if figure["datasets"]["rows"]]
-    assert drawn == ["accuracy", "average", "gap", "layers", "ltb", "confusion"]
+    assert drawn == ["accuracy", "average", "seen", "matrix", "gap", "layers", "ltb", "confusion"]
     assert "ACC shallow / NMC" in shown
     assert ["shallow", "75.0", "50.0", "50.0", "50.0"] in map(str.split, shown.splitlines())

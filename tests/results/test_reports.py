@@ -17,6 +17,7 @@ from stabgap_api.cli import output
 from stabgap_service import tables
 from stabgap_service.errors import NotFoundError
 from stabgap_service.reports import render
+from stabgap_service.reports.latex import latex
 from stabgap_service.reports.statistics import paired, spread
 
 
@@ -104,7 +105,7 @@ def test_a_report_with_no_succeeded_run_says_so_in_every_format(conn):
     found = report(conn, experiment)
     assert found["verdict"] is None
     assert "No run has succeeded." in render.markdown(found)
-    assert "No run has succeeded." in render.latex(found)
+    assert "No run has succeeded." in latex(found)
     assert next(csv.DictReader(io.StringIO(render.summary_csv(found))))["unfinished"] == "1"
 
 
@@ -236,7 +237,7 @@ def test_users_text_is_no_markup_or_control_code_in_the_terminal(hostile, capsys
 
 
 def test_users_text_is_no_command_in_latex(hostile):
-    source = render.latex(hostile)
+    source = latex(hostile)
     assert r"\input" not in source
     assert r"\textbackslash{}input\{x\} \& 100\% \$a\_b\$" in source
     assert r"$-$200.0 $\pm$ 0.0 $\dagger$$\ddagger$" in source
@@ -246,7 +247,7 @@ def test_users_text_is_no_command_in_latex(hostile):
 def test_latex_compiles(hostile, need, tmp_path):
     need(shutil.which("pdflatex"), "pdflatex")
     preamble = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
-    (tmp_path / "paper.tex").write_text(f"{preamble}\n{render.latex(hostile)}\\end{{document}}")
+    (tmp_path / "paper.tex").write_text(f"{preamble}\n{latex(hostile)}\\end{{document}}")
     command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stdout.decode(errors="replace")

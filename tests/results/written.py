@@ -4,7 +4,9 @@ from datetime import UTC, datetime
 
 from sqlalchemy import insert
 
+from stabgap.metrics import Counts, Series
 from stabgap_service import tables
+from stabgap_service.store.experiments import param_rows
 
 NOW = datetime(2025, 1, 1, tzinfo=UTC)
 HOSTILE = '=<img src=x onerror="alert(1)"> \\input{x} & 100% $a_b$ | [a](b) **#'
@@ -25,6 +27,13 @@ def run_row(experiment, variant="default", seed=0, status="succeeded", split="te
 def listing(*classifiers):
     """A spec as partial as a Monitor's."""
     return {"evaluation": {"classifiers": list(classifiers)}}
+
+
+def resolved(scenario="class", online=False, **evaluation):
+    """The parts of a resolved spec that reports read."""
+    usual = {"classifiers": ["head", "nmc_oracle"], "every_epochs": 1, "step_test_per_class": 50}
+    spec = {"scenario": {"name": scenario}, "training": {"online": online}}
+    return spec | {"evaluation": usual | evaluation}
 
 
 def add_run(conn, experiment, final=None, classes=(2, 2), images=(70, 72), plugins=None, **run):
@@ -70,3 +79,36 @@ def add_curve(conn, run_id, accuracies, task=1, classifier="head"):
     key["eval_task"] = 1
     rows = [key | {"epoch": n, "step": n, "acc": acc} for n, acc in enumerate(accuracies, 1)]
     conn.execute(insert(tables.task_metrics), rows)
+
+
+def add_settings(conn, run_id, spec):
+    conn.execute(insert(tables.run_params), param_rows(run_id, spec))
+
+
+def add_trained(conn, experiment, curves, epoch_steps=2, every=1, **run):
+    """A run with both series, whose rows come from the library's own formulas.
+
+    `curves` maps a classifier to its tasks. A task is a list with an item for each update: the
+    accuracy on each task so far, in thousandths.
+    """
+    tasks = len(next(iter(curves.values())))
+    run.setdefault("spec", resolved(classifiers=list(curves), every_steps=every))
+    run_id = add_run(conn, experiment, classes=(2,) * tasks, **run)
+    rows = {tables.metrics: [], tables.task_metrics: []}
+    for classifier, own in curves.items():
+        series, step = {"step": Series(), "epoch": Series()}, 0
+        for task, updates in enumerate(own, 1):
+            for update, right in enumerate(updates, 1):
+                step, end = step + 1, update == len(updates)
+                due = {"step": step % every == 0, "epoch": update % epoch_steps == 0}
+                key = {"run_id": run_id, "classifier": classifier, "task": task, "step": step}
+                key["epoch"] = -(-update // epoch_steps)
+                counts = Counts(right, right, [[n, 1000 - n] for n in right])
+                for cadence in (name for name in series if due[name] or end):
+                    values, each = series[cadence].observe(counts, task_end=end, step=step)
+                    at = key | {"cadence": cadence}
+                    rows[tables.metrics].append(at | values | {"phase": "main", "task_end": end})
+                    rows[tables.task_metrics] += [at | row for row in each]
+    for table, own in rows.items():
+        conn.execute(insert(table), own)
+    return run_id

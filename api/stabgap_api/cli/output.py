@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +15,10 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-    from stabgap_service.reports.shapes import Report
+    from stabgap_service.reports.shapes import Report, TextTable
 
 STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "yellow"}
+_BEST = "*"
 
 
 @cache
@@ -56,13 +58,16 @@ def table(
     from rich.table import Table
     from rich.text import Text
 
+    def styled(cell: Any) -> Text:
+        text = "" if cell is None else plain(cell)
+        return cell if isinstance(cell, Text) else Text(text, STATUS_STYLES.get(text, ""))
+
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for number, title in enumerate(header):
         figure = labels is not None and number >= labels
         made.add_column(Text(plain(title)), justify="right" if figure else "left", overflow="fold")
     for row in rows:
-        cells = ("" if cell is None else plain(cell) for cell in row)
-        made.add_row(*(Text(cell, STATUS_STYLES.get(cell, "")) for cell in cells))
+        made.add_row(*map(styled, row))
     return made
 
 
@@ -73,17 +78,40 @@ def print_table(
 
 
 def print_report(report: "Report") -> None:
+    from stabgap_service.reports.render import data_lines
+
     say(report["title"], "bold")
+    for line in data_lines(report):
+        say(line)
+    say()
     for own in report["tables"]:
         say(f"{own['title']}\n")
-        print_table(own["header"], own["rows"], own["labels"])
+        console().print(_results(own))
         say()
+    if any(own.get("best") for own in report["tables"]):
+        say(f"{_BEST} marks the best of a column.", "dim")
     if report["verdict"]:
         say(report["verdict"], "bold")
     for note in report["notes"]:
         say(note, "dim")
     for warning in report["warnings"]:
         say(f"Warning: {warning}", "yellow")
+
+
+def _results(own: "TextTable") -> "Table":
+    """The best cells are bold, and starred since a pipe or a log keeps no bold."""
+    from rich.text import Text
+
+    from stabgap_service.reports.render import upper_headings
+
+    header, uppers = own["header"], upper_headings(own)
+    if any(uppers):  # each is said over the first of its columns
+        starts = set(accumulate((span["columns"] for span in own["spans"]), initial=0))
+        header = [f"{uppers[n] * (n in starts)}\n{lower}" for n, lower in enumerate(header)]
+    rows: list[list[Any]] = [list(row) for row in own["rows"]]
+    for row, column in own.get("best", ()):
+        rows[row][column] = Text(f"{_BEST}{rows[row][column]}", "bold")
+    return table(header, rows, own["labels"])
 
 
 def write(content: bytes, path: Path | None) -> None:

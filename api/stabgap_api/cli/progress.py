@@ -24,6 +24,7 @@ _ORDINARY_WAITS = (Code.STARTING, Code.NO_FREE_SLOT)
 
 def watch(client: "Client", path: str, *, silent: bool = False) -> dict[str, Any]:
     """Show an experiment or a run until it ends, and return its JSON."""
+    loading = _Loading(client)
     with _display(silent) as show:
         while True:
             found = get(client, path)
@@ -33,7 +34,7 @@ def watch(client: "Client", path: str, *, silent: bool = False) -> dict[str, Any
                 cluster = get(client, "/v1/cluster")
                 # A dispatcher that has only just been started is no news.
                 stuck = None if cluster["reason_code"] == Code.NO_DISPATCHER else cluster["reason"]
-            show(runs, stuck)
+            show(runs if silent else loading.told(runs), stuck)
             if found["status"] in ENDED:
                 return dict(found)
             time.sleep(0.25 + len(runs) / 2000)
@@ -48,7 +49,9 @@ def where(run: "ListedRun") -> str:
         return "loading the data"
     if progress["phase"] == "analysis":
         return f"analysing task {progress['task']}/{progress['tasks']}"
-    text = "task {task}/{tasks}, epoch {epoch}/{epochs}".format_map(progress)
+    # Online, a task is one epoch, which would say nothing.
+    within = "step {step:,}" if progress["epochs"] == 1 else "epoch {epoch}/{epochs}"
+    text = f"task {{task}}/{{tasks}}, {within}".format_map(progress)
     left = progress["seconds_left"]
     return text if left is None else f"{text}, {_duration(left)} left"
 
@@ -115,6 +118,27 @@ def _display(silent: bool) -> Iterator[Callable[[list["ListedRun"], str | None],
 
     with Live(console=console(), auto_refresh=False, transient=True) as live:
         yield show
+
+
+class _Loading:
+    """What runs log before they train, such as a download's progress."""
+
+    def __init__(self, client: "Client") -> None:
+        self._client = client
+        self._cursors: dict[int, int] = {}
+        self._news: dict[int, str] = {}
+
+    def told(self, runs: list["ListedRun"]) -> list["ListedRun"]:
+        """The same runs, with the newest line as the reason of each that is still loading."""
+        loading = [r["id"] for r in runs if r["status"] == "running" and not r["progress"]]
+        for run in loading[:_MOST_ROWS]:
+            cursor = self._cursors.get(run)
+            if lines := list(self._client.pages(f"/v1/runs/{run}/logs", cursor=cursor)):
+                self._cursors[run] = lines[-1]["id"]
+                if cursor is not None:  # what was there at first says only that it has begun
+                    self._news[run] = lines[-1]["message"]
+        news = {run: self._news[run] for run in loading if run in self._news}
+        return [run | {"reason": run["reason"] or news.get(run["id"])} for run in runs]
 
 
 class _Lines:

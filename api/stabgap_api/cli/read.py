@@ -1,7 +1,7 @@
 """Commands that look: list, show, watch, logs, catalog and recipes."""
 
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -11,11 +11,13 @@ from stabgap_api.cli import progress
 from stabgap_api.cli.output import print_json, print_report, print_table, say
 from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
 from stabgap_api.cli.start import conclude, follow
+from stabgap_service.reports.measures import KNOWN
 
 if TYPE_CHECKING:
     from stabgap_service.store import shapes
 
 _CATALOG = ("methods", "datasets", "backbones", "classifiers", "metrics")
+_LATEST = ("acc", "sg", "sg_points", "ltb")
 
 
 def list_(
@@ -64,13 +66,15 @@ def show(experiment: Experiment = None, run: Run = None, as_json: AsJson = False
 def _show_details(run: "shapes.Run") -> None:
     import yaml
 
-    scores = [
-        [name, *map(progress.percent, (own["acc"], own["sg"], own.get("sg_points"), own["ltb"]))]
-        for name, own in progress.latest(run).items()
-    ]
-    if scores:
+    if scores := progress.latest(run):
+        # A measure with no value, such as LTB where tasks share their classes, is left out.
+        keys = [key for key in _LATEST if any(own.get(key) is not None for own in scores.values())]
+        rows = [
+            [name, *(progress.percent(cast("float | None", own.get(key))) for key in keys)]
+            for name, own in scores.items()
+        ]
         say()
-        print_table(["classifier", "ACC", "SG", "SG points", "LTB"], scores, labels=1)
+        print_table(["classifier", *(KNOWN[key].heading for key in keys)], rows, labels=1)
     say()
     print_table(
         ["attempt", "node", "device", "threads", "outcome", "reason"],

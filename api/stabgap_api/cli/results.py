@@ -17,12 +17,13 @@ from stabgap_api.figure_kinds import FigureKind
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", help="A file; its ending sets the format.")
 ]
+Classifiers = Annotated[list[str] | None, typer.Option(help="Only these classifiers.")]
 
 
 def report(
     experiments: Annotated[list[int], typer.Argument(help="One or several experiments' ids.")],
     format: Annotated[
-        Literal["terminal", "markdown", "latex", "csv", "json"] | None,
+        Literal["terminal", "markdown", "latex", "csv", "json", "html"] | None,
         typer.Option("--format", "-f"),
     ] = None,
     minima: Annotated[
@@ -31,13 +32,29 @@ def report(
     compare: Annotated[
         tuple[str, str] | None, typer.Option(metavar="A B", help="Pair two variants by seed.")
     ] = None,
+    rows: Annotated[
+        list[str] | None, typer.Option(metavar="KEYS", help="Pivot: a row for each value of these.")
+    ] = None,
+    columns: Annotated[
+        list[str] | None, typer.Option(metavar="KEYS", help="Likewise, such as memory.total.")
+    ] = None,
+    metrics: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help="The pivot's measures: acc,sg.")
+    ] = None,
+    classifier: Classifiers = None,
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
     """Print the results table: mean ± std over seeds, for each variant and classifier."""
     endings = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
+    endings[".html"] = "html"
     chosen = "json" if as_json else format or _format_of(output, endings, "terminal")
-    asked = {"also": experiments[1:], "minima": minima, "compare": list(compare or ())}
+    asked: dict[str, Any] = {
+        "also": experiments[1:],
+        "minima": minima,
+        "compare": list(compare or ()),
+    }
+    asked |= {"rows": rows, "columns": columns, "metrics": metrics, "classifier": classifier}
     path = f"/v1/experiments/{experiments[0]}/report"
     if chosen == "terminal" and output:
         raise StabgapError("the terminal format is not for files; choose another --format.")
@@ -59,13 +76,19 @@ def plot(
         bool, typer.Option("--task-aware", help="Choose within the true task.")
     ] = False,
     key: Annotated[
-        str | None, typer.Option(help="The swept setting, for the sweep figure.")
+        str | None, typer.Option(help="The sweep figure's setting, or the scalars figure's name.")
     ] = None,
     variant: Annotated[list[str] | None, typer.Option(help="Only these variants.")] = None,
+    classifier: Classifiers = None,
+    cadence: Annotated[
+        Literal["epoch", "step"] | None,
+        typer.Option(help="The series that a curve follows; step, if that covers the run."),
+    ] = None,
     reference_run: Annotated[
         int | None, typer.Option(help="For the cka figure: the run that `analyze` compared with.")
     ] = None,
     width: Annotated[int, typer.Option(help="In points.")] = 780,
+    height: Annotated[int | None, typer.Option(help="Of each panel, in points.")] = None,
     title: Annotated[bool, typer.Option(help="Leave it out where a caption says it.")] = True,
     output: Output = None,
 ) -> None:
@@ -76,7 +99,8 @@ def plot(
     )
     asked: dict[str, Any] = {"experiment": experiments, "run": run, "variant": variant}
     asked |= {"task": task, "task_aware": task_aware, "key": key, "reference_run": reference_run}
-    asked |= {"width": width, "title": title, "format": format}
+    asked |= {"classifier": classifier, "cadence": cadence}
+    asked |= {"width": width, "height": height, "title": title, "format": format}
     with connected() as client:
         write(client.request("GET", f"/v1/figures/{kind}", params=asked).content, output)
 

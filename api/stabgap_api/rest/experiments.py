@@ -1,11 +1,10 @@
 """/v1/experiments"""
 
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Header, Query, Response
-from fastapi.responses import PlainTextResponse
+from fastapi import APIRouter, Header, Query
 from pydantic import Field
 from sqlalchemy import Connection, select
 
@@ -25,7 +24,6 @@ from stabgap_api.rest.common import (
     Json,
     Limit,
     Ours,
-    files_of,
     page,
     takes,
 )
@@ -33,10 +31,6 @@ from stabgap_api.rest.lanes import RESULTS_LANE, SPECS_LANE
 from stabgap_api.rest.runs import IMPORTED
 from stabgap_service import tables
 from stabgap_service.errors import ConflictError
-from stabgap_service.reports import render
-from stabgap_service.reports.layout import lay_out
-from stabgap_service.reports.report import build_report
-from stabgap_service.reports.shapes import Minima, Report
 from stabgap_service.store import experiments, jobs, runs, shapes
 from stabgap_service.submission import in_words
 
@@ -52,11 +46,6 @@ _SPEC: dict[str, Any] = {
     },
     "required": ["data"],
     "examples": [{"data": "digits", "seeds": [0, 1, 2]}],
-}
-_FORMATS = {
-    "markdown": (render.markdown, "text/markdown"),
-    "latex": (render.latex, "application/x-latex"),
-    "csv": (render.summary_csv, "text/csv"),
 }
 
 
@@ -129,28 +118,6 @@ def results(service: Ours, id: Id) -> Json:
     with service.database.read() as conn:
         experiments.require(conn, id)
         return Json({"items": runs.result_rows(conn, [id]), "next": None})
-
-
-@router.get(
-    "/{id}/report",
-    dependencies=RESULTS_LANE,
-    response_model=Report,
-    responses=files_of(*(media_type for _, media_type in _FORMATS.values())),
-)
-def report(
-    service: Ours,
-    id: Id,
-    also: Annotated[Ids, Query(max_length=100, description="More experiments.")] = [],  # noqa: B006
-    format: Literal["json", "markdown", "latex", "csv"] = "json",
-    minima: Minima = "in_task",
-    compare: Annotated[list[str], Query(description="Two variants' labels.")] = [],  # noqa: B006
-) -> Response:
-    with service.database.read() as conn:
-        laid_out = lay_out(build_report(conn, [id, *also], minima, compare))
-    if format == "json":
-        return Json(laid_out)
-    write, media_type = _FORMATS[format]
-    return PlainTextResponse(write(laid_out), media_type=media_type)
 
 
 @router.post(

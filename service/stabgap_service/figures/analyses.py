@@ -4,12 +4,12 @@ from sqlalchemy import ColumnElement, func, select
 
 from stabgap_service import tables
 from stabgap_service.figures.data import Point, last_task, over_seeds
+from stabgap_service.figures.pens import pens_by, variant_pens
 from stabgap_service.figures.style import (
     Chart,
     Spec,
     banded,
     channel,
-    colour,
     counting_axis,
     distinct,
     tips,
@@ -40,7 +40,7 @@ def cka(subject: Subject) -> Chart:
                 against = f"those of task {task} in run {subject.reference_run}"
             where.append(own.reference_task == task)
         where.append(own.task == last_task(subject, group, table))
-        points = over_seeds(subject.conn, group, table, own.cka, keys, *where, bounds=(-1, 1))
+        points = over_seeds(subject, group, table, own.cka, keys, *where, bounds=(-1, 1))
         points.sort(key=lambda point: (len(point["branch"]), point["branch"]))  # 2 before 10
         branches = distinct(points, "branch")
         if len(branches) > 1 and len(subject.groups) > 1:  # a comparison has a curve a variant
@@ -51,7 +51,7 @@ def cka(subject: Subject) -> Chart:
             series = subject.panel(group, branch) if len(branches) > 1 else group.label
             rows.append(point | {"series": series})
     x = counting_axis("layer_index", "Layer, from input to output", rows)
-    layers = banded(x, "CKA", colour(rows, "series"), ("series", "layer"), dots=True)
+    layers = banded(x, "CKA", variant_pens(subject, rows, "series"), ("series", "layer"), dots=True)
     when = f"task {subject.task}" if subject.task else "the last task"
     return Chart(f"CKA of {when}'s weights with {against}", rows, layers)
 
@@ -74,16 +74,17 @@ def tsne(subject: Subject) -> Chart:
         "encoding": {
             "x": channel("x", "quantitative", **place),
             "y": channel("y", "quantitative", **place),
-            "color": colour(rows, "class_name", "Class"),
+            "color": pens_by(rows, "class_name")["color"] | {"title": "Class", "legend": {}},
             "shape": channel("stage", "nominal", "Extractor", scale=shapes, legend=grey),
             # A tooltip would load a value that is titled "image" as a picture.
             "tooltip": [*tips("class_name", "stage"), channel("image", "nominal", "image number")],
         },
     }
-    apart = {"resolve": {"scale": {"x": "independent", "y": "independent"}}}
     title = "t-SNE of the last task's classes, before and after"
     notes = ["one seed"] if any(len(group.runs) > 1 for group in subject.groups) else []
-    return Chart(title, rows, [dots], "variant", square=True, notes=notes, more=apart, framed=True)
+    return Chart(
+        title, rows, [dots], "variant", square=True, notes=notes, unshared=("x", "y"), framed=True
+    )
 
 
 def _probe(subject: Subject, title: str, which: ColumnElement[bool]) -> Chart:
@@ -91,8 +92,8 @@ def _probe(subject: Subject, title: str, which: ColumnElement[bool]) -> Chart:
     rows = [
         point | {"panel": f"task {point['eval_task']}"}
         for group in subject.groups
-        for point in over_seeds(subject.conn, group, probes, 100 * probes.c.acc, keys, which)
+        for point in over_seeds(subject, group, probes, 100 * probes.c.acc, keys, which)
     ]
     x = counting_axis("task", "Extractor after task", rows)
-    layers = banded(x, "Accuracy (%)", colour(rows, "variant"), ("variant", "task"), dots=True)
+    layers = banded(x, "Accuracy (%)", variant_pens(subject, rows), ("variant", "task"), dots=True)
     return Chart(title, rows, layers, "panel")

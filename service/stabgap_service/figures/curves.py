@@ -1,101 +1,110 @@
-"""Figures that follow training: by epoch, with task boundaries, or by update."""
+"""Figures that follow training through every task, by epoch or by update."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Table
+from sqlalchemy import ColumnElement, Table, select
 
-from stabgap_service.figures.data import ANY, Bounds, Point, near_zero_notes, over_seeds, thin
-from stabgap_service.figures.style import (
-    Chart,
-    Spec,
-    banded,
-    by_classifier,
-    channel,
-    classifier_colour,
-    colour,
-    counting_axis,
-    distinct,
-    has_too_many_classifiers,
+from stabgap.errors import SpecError, suggest
+from stabgap.rows import Cadence
+from stabgap_service.figures.data import (
+    ANY,
+    MOST_POINTS,
+    Bounds,
+    Point,
+    near_zero_notes,
+    over_seeds,
+    thin,
 )
+from stabgap_service.figures.pens import by_classifier, classifier_pens, pens_by, variant_pens
+from stabgap_service.figures.stretches import averaged, read_stretches
+from stabgap_service.figures.style import Chart, Spec, banded, channel, distinct, uprights
 from stabgap_service.figures.subject import Group, Subject
 from stabgap_service.tables import losses, metrics, task_metrics
+from stabgap_service.tables import scalars as scalar_rows
 
-MOST_POINTS = 600
-"""In one curve."""
 _MOST_DOTS = 12
+_MOST_SCALARS = 12
+_LOGGED = "logged by the method"
 
 
 def accuracy(subject: Subject) -> Chart:
     task = subject.task or 1
     title = f"{'Task-aware accuracy' if subject.task_aware else 'Accuracy'} on task {task}"
     value, own = subject.accuracy(task_metrics), task_metrics.c.eval_task == task
-    return _by_epoch(subject, title, "Accuracy (%)", task_metrics, value, own)
+    return _percentages(subject, title, "Accuracy (%)", task_metrics, value, own)
 
 
 def average(subject: Subject) -> Chart:
     title = f"Average {'task-aware ' * subject.task_aware}accuracy over the tasks seen"
-    return _by_epoch(subject, title, "ACC (%)", metrics, subject.accuracy(metrics))
+    return _percentages(subject, title, "ACC (%)", metrics, subject.accuracy(metrics))
 
 
 def gap(subject: Subject) -> Chart:
-    title, bounds = "Stability gap so far in each task", (ANY[0], 100)
-    chart = _by_epoch(subject, title, "SG (%)", metrics, metrics.c.sg, bounds=bounds, restarts=True)
-    chart.notes += near_zero_notes(subject, chart.rows)
+    title, sg = "Stability gap so far in each task", metrics.c.sg
+    chart = _percentages(subject, title, "SG (%)", metrics, sg, bounds=(ANY[0], 100), restarts=True)
+    chart.notes += near_zero_notes(subject, chart.rows, subject.series)
     return chart
 
 
 def ltb(subject: Subject) -> Chart:
-    return _by_epoch(subject, "Latest-task bias", "LTB (%)", metrics, metrics.c.ltb, restarts=True)
+    title = "Latest-task bias"
+    return _percentages(subject, title, "LTB (%)", metrics, metrics.c.ltb, restarts=True)
 
 
 def loss(subject: Subject) -> Chart:
     rows = []
     for group in subject.groups:
         keys = ("term", "task", "epoch")
-        points = over_seeds(subject.conn, group, losses, losses.c.value, keys, bounds=ANY)
+        points = over_seeds(subject, group, losses, losses.c.value, keys, bounds=ANY)
         for point in points:  # a loss that is never negative has no band there either
             point["low"] = max(point["low"], min(point["mean"], 0))
-        rows += _along_tasks(points, group, "term")
-    layers = _task_layers(subject, rows, "Loss", colour(rows, "term"), "term", restarts=True)
+        rows += _by_epoch(points, group, "term")
+    layers = _task_layers(subject, rows, "Loss", pens_by(rows, "term"), "term", restarts=True)
     return Chart("Training loss", rows, layers, "variant")
 
 
-def steps(subject: Subject) -> Chart:
-    """An old task's accuracy by update; update 0 is the end of the task before."""
-    own, shown = task_metrics.c, subject.task or 1
-    value, keys = 100 * subject.accuracy(task_metrics), ("task", "classifier", "step")
-    where = (own.cadence == "step", own.eval_task == shown)
-    rows: list[Point] = []
-    for group in subject.groups:
-        series: dict[tuple[int, str], list[Point]] = defaultdict(list)
-        for point in over_seeds(subject.conn, group, task_metrics, value, keys, *where):
-            series[point["task"], point["classifier"]].append(point)
-        for (task, classifier), points in series.items():
-            if not (before := series.get((task - 1, classifier))):
-                continue
-            start, panel = before[-1], subject.panel(group, f"during task {task}")
-            curve = [
-                point | {"task": task, "update": update, "panel": panel}
-                for update, point in enumerate([start, *points])
-                if point["step"] == start["step"] + update  # not the distant task end
-            ]
-            rows += thin(curve, MOST_POINTS) if len(curve) > 1 else []
-    x = counting_axis("update", "Updates into the task", rows)
-    told = ("classifier", "task", "update")
-    hue = classifier_colour(rows)
-    columns = len(distinct(rows, "task")) if len(subject.groups) > 1 else None
-    if has_too_many_classifiers(rows):
-        rows.sort(key=lambda row: row["task"])
-        for row in rows:
-            row["panel"] = f"{row['classifier']}, task {row['task']}"
-        hue, columns = colour(rows, "variant"), None
-    layers = banded(x, "Accuracy (%)", hue, told, dots=False)
-    title = f"{'Task-aware accuracy' if subject.task_aware else 'Accuracy'} on task {shown}"
-    return Chart(f"{title}, update by update", rows, layers, "panel", columns)
+def scalars(subject: Subject) -> Chart:
+    """A panel for each name. A method logs by epoch alone, so that series is the default."""
+    names, cadence = scalar_names(subject), subject.cadence or "epoch"
+    if names and subject.key and subject.key not in names:
+        raise SpecError("key", f"no scalar is {subject.key!r}; {suggest(subject.key, names)}")
+    shown = [subject.key] if subject.key else names[:_MOST_SCALARS]
+    rows = [
+        point | {"name": name, "panel": name}
+        for name in shown
+        for group in subject.groups
+        for point in _scalar(subject, group, name, cadence)
+    ]
+    pens = classifier_pens(subject, rows)
+    if len(subject.groups) > 1:
+        pens = variant_pens(subject, rows)
+        for row in (row for row in rows if row["classifier"] != _LOGGED):
+            row["panel"] += f", {row['classifier']}"
+    alone = shown[0] if len(shown) == 1 else None
+    layers = _task_layers(subject, rows, alone, pens, "classifier", restarts=False)
+    notes = [f"the first {len(shown)} of {len(names)} scalars"] * (1 < len(shown) < len(names))
+    title = f"{alone or 'Scalars'} through training"
+    return Chart(title, rows, layers, "panel", notes=notes, unshared=("y",), cadence=cadence)
 
 
-def _by_epoch(
+def scalar_names(subject: Subject) -> list[str]:
+    own, ids = scalar_rows.c, [run for group in subject.groups for run in group.ids]
+    return sorted(subject.conn.scalars(select(own.name).distinct().where(own.run_id.in_(ids))))
+
+
+def _scalar(subject: Subject, group: Group, name: str, cadence: Cadence) -> list[Point]:
+    own = scalar_rows.c
+    measured = (own.name == name, own.classifier.is_not(None))
+    found = _curves(subject, group, cadence, scalar_rows, own.value, *measured, bounds=ANY)
+    logged = (own.name == name, own.classifier.is_(None), own.cadence == cadence)
+    keys = ("task", "epoch")
+    points = over_seeds(subject, group, scalar_rows, own.value, keys, *logged, bounds=ANY)
+    return found + _by_epoch([p | {"classifier": _LOGGED} for p in points], group, "classifier")
+
+
+def _percentages(
     subject: Subject,
     title: str,
     y_title: str,
@@ -105,20 +114,34 @@ def _by_epoch(
     bounds: Bounds = (0, 100),
     restarts: bool = False,
 ) -> Chart:
-    rows = []
-    keys, where = ("classifier", "task", "epoch"), (table.c.cadence == "epoch", *where)
+    rows, cadence = [], subject.series
     for group in subject.groups:
-        points = over_seeds(subject.conn, group, table, 100 * value, keys, *where, bounds=bounds)
-        rows += _along_tasks(points, group, "classifier")
-    hue, panel = by_classifier(rows)
-    layers = _task_layers(subject, rows, y_title, hue, "classifier", restarts=restarts)
-    return Chart(title, rows, layers, panel)
+        rows += _curves(subject, group, cadence, table, 100 * value, *where, bounds=bounds)
+    pens, panel = by_classifier(subject, rows)
+    layers = _task_layers(subject, rows, y_title, pens, "classifier", restarts=restarts)
+    return Chart(title, rows, layers, panel, cadence=cadence)
 
 
-def _along_tasks(
+def _curves(
+    subject: Subject,
+    group: Group,
+    cadence: Cadence,
+    table: Table,
+    value: ColumnElement[Any],
+    *where: ColumnElement[bool],
+    bounds: Bounds,
+) -> list[Point]:
+    """One for each classifier, thinned, with an `x` on which every task is one unit long."""
+    if cadence == "step":
+        return list(_by_update(subject, group, table, value, *where, bounds=bounds))
+    keys, where = ("classifier", "task", "epoch"), (table.c.cadence == "epoch", *where)
+    points = over_seeds(subject, group, table, value, keys, *where, bounds=bounds)
+    return _by_epoch(points, group, "classifier")
+
+
+def _by_epoch(
     points: list[Point], group: Group, series: Literal["classifier", "term"]
 ) -> list[Point]:
-    """Add `x`, on which every task is one unit long, and thin each curve."""
     lengths: dict[int, int] = defaultdict(int)
     for progress in (run.progress for run in group.runs if run.progress):
         lengths[progress["task"]] = progress.get("epochs", 0)  # of a task that is under way
@@ -126,14 +149,43 @@ def _along_tasks(
         lengths[point["task"]] = max(lengths[point["task"]], point["epoch"])
     curves: dict[str, list[Point]] = defaultdict(list)
     for point in points:
-        length = lengths[point["task"]]
-        x = point["task"] - 1 + (point["epoch"] / length if length else 1)
-        curves[point[series]].append(point | {"x": round(x, 6)})
+        x = _x(point["task"], point["epoch"], lengths[point["task"]])
+        curves[point[series]].append(point | {"x": x})
     return [point for curve in curves.values() for point in thin(curve, MOST_POINTS)]
 
 
+def _by_update(
+    subject: Subject,
+    group: Group,
+    table: Table,
+    value: ColumnElement[Any],
+    *where: ColumnElement[bool],
+    bounds: Bounds,
+) -> Iterator[Point]:
+    for classifier, tasks in read_stretches(subject, group, table, value, *where).items():
+        length = 0
+        for task, runs in tasks.items():
+            # Task by task, so that each keeps its own lowest point and its end.
+            points = averaged(list(runs.values()), MOST_POINTS // len(tasks), bounds)
+            # A task that is under way is taken to be as long as the one before.
+            under_way = not any(run.ended for run in runs.values())
+            length = max(points[-1]["update"], length * under_way)
+            whose: Point = {"variant": group.label, "classifier": classifier, "task": task}
+            yield from (whose | p | {"x": _x(task, p["update"], length)} for p in points)
+
+
+def _x(task: int, done: int, length: int) -> float:
+    return round(task - 1 + (done / length if length else 1), 6)
+
+
 def _task_layers(
-    subject: Subject, rows: list[Point], y_title: str, hue: Spec, series: str, *, restarts: bool
+    subject: Subject,
+    rows: list[Point],
+    y_title: str | None,
+    pens: Spec,
+    series: str,
+    *,
+    restarts: bool,
 ) -> list[Spec]:
     """With `restarts` the measure starts anew at each task, so no line crosses a boundary."""
     known = (run.progress for group in subject.groups for run in group.runs)
@@ -142,18 +194,9 @@ def _task_layers(
     axis = {"values": middles, "labelExpr": "ceil(datum.value)", "grid": False, "ticks": False}
     scale = {"domain": [0, tasks], "nice": False}
     x = channel("x", "quantitative", "Task being trained", axis=axis, scale=scale)
-    boundaries = {
-        # From the rows, not from data of its own, so that every panel gets them.
-        "transform": [
-            {"aggregate": [{"op": "count", "as": "n"}]},
-            {"calculate": f"sequence(1, {tasks})", "as": "x"},
-            {"flatten": ["x"]},
-        ],
-        "mark": {"type": "rule", "strokeDash": [3, 4], "opacity": 0.45},
-        "encoding": {"x": x},
-    }
-    places = len(distinct(rows, "x"))
-    dots = places <= max(_MOST_DOTS, len(distinct(rows, "task")))
+    dots = len(distinct(rows, "x")) <= max(_MOST_DOTS, len(distinct(rows, "task")))
     detail = {"detail": channel("task", "nominal")} if restarts else {}
-    told = ("variant",) * (len(subject.groups) > 1) + (series, "task", "epoch")
-    return [boundaries, *banded(x, y_title, hue, told, dots=dots, **detail)]
+    within = "update" if rows and "update" in rows[0] else "epoch"
+    told = ("variant",) * (len(subject.groups) > 1) + (series, "task", within)
+    lines = banded(x, y_title, pens, told, dots=dots, **detail)
+    return [uprights(x, f"sequence(1, {tasks})"), *lines]

@@ -4,13 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypedDict, cast
 
-from sqlalchemy import ColumnElement, Connection, Table, func, select
+import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import ColumnElement, Table, func, select
 
+from stabgap.rows import Cadence
 from stabgap_service.figures.subject import Group, Subject
 from stabgap_service.reports.classifiers import scored
 from stabgap_service.reports.reading import NEAR_ZERO, near_zero_gaps
 
 Bounds = tuple[float, float]
+Numbers = NDArray[np.float64]
+MOST_POINTS = 600
+"""In one curve."""
 ANY: Bounds = (-math.inf, math.inf)
 
 
@@ -31,7 +37,10 @@ class Point(TypedDict, total=False):
     epoch: int
     step: int
     update: int
+    switches: int
+    classes: int
     term: str
+    name: str
     eval_task: int
     true_task: int
     predicted_task: int
@@ -48,7 +57,7 @@ class Point(TypedDict, total=False):
 
 
 def over_seeds(
-    conn: Connection,
+    subject: Subject,
     group: Group,
     table: Table,
     value: ColumnElement[Any],
@@ -64,7 +73,9 @@ def over_seeds(
     columns = [table.c[key] for key in keys]
     query = select(*columns, func.avg(value), func.avg(value * value), func.count(value))
     query = query.where(table.c.run_id.in_(group.ids), value.is_not(None), *where)
-    for *key, mean, square, n in conn.execute(query.group_by(*columns).order_by(*columns)):
+    if "classifier" in keys:
+        query = query.where(*subject.only_chosen(table.c.classifier))
+    for *key, mean, square, n in subject.conn.execute(query.group_by(*columns).order_by(*columns)):
         variance = max(float(square) - float(mean) ** 2, 0) * n / (n - 1) if n > 1 else 0
         point = cast("Point", dict(zip(keys, key, strict=True)))
         point |= {"variant": group.label, "seeds": n}
@@ -92,13 +103,15 @@ def last_task(
     return subject.task or subject.conn.scalar(newest)
 
 
-def near_zero_notes(subject: Subject, drawn: Sequence[Point]) -> list[str]:
+def near_zero_notes(
+    subject: Subject, drawn: Sequence[Point], cadence: Cadence = "epoch"
+) -> list[str]:
     """A note if any SG among the points is one that the report would mark."""
     shown = {(point["variant"], point["classifier"], point["task"]) for point in drawn}
     doubtful = (
         (group.label, group.name(classifier), task)
         for group in subject.groups
-        for _, classifier, task in near_zero_gaps(subject.conn, group.ids)
+        for _, classifier, task in near_zero_gaps(subject.conn, group.ids, cadence)
     )
     return (
         [] if shown.isdisjoint(doubtful) else [f"some SGs rest on accuracy under {NEAR_ZERO:.0%}"]
@@ -106,12 +119,17 @@ def near_zero_notes(subject: Subject, drawn: Sequence[Point]) -> list[str]:
 
 
 def thin(curve: list[Point], most: int) -> list[Point]:
-    """Keep each stretch's lowest and highest point, since the dips are the subject."""
-    if len(curve) <= most:
-        return curve
-    stretch = math.ceil(len(curve) / max(most // 2 - 1, 1))
-    kept = {0, len(curve) - 1}
-    for start in range(0, len(curve), stretch):
-        places = range(start, min(start + stretch, len(curve)))
-        kept |= {pick(places, key=lambda n: curve[n]["mean"]) for pick in (min, max)}
-    return [curve[n] for n in sorted(kept)]
+    means = np.array([point["mean"] for point in curve])
+    return [curve[n] for n in extremes(np.arange(len(curve), dtype=float), means, most)]
+
+
+def extremes(x: Numbers, y: Numbers, most: int) -> list[int]:
+    """Both ends, and the lowest and highest point of each stretch of `x`: dips are the subject."""
+    if len(y) <= most:
+        return list(range(len(y)))
+    edges = np.linspace(x[0], x[-1], max(most // 2, 2))[:-1]
+    starts = np.unique(np.searchsorted(x, edges))
+    kept = {0, len(y) - 1}
+    for start, stretch in zip(starts, np.split(y, starts[1:]), strict=True):
+        kept |= {int(start + stretch.argmin()), int(start + stretch.argmax())}
+    return sorted(kept)

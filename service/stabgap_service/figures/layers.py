@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 
-from stabgap.spec.expand import as_text
 from stabgap_service.figures.data import ANY, Point, last_task, near_zero_notes, over_seeds
+from stabgap_service.figures.pens import classifier_pens
 from stabgap_service.figures.style import (
     Chart,
     Spec,
     banded,
     channel,
-    classifier_colour,
     distinct,
     tips,
 )
 from stabgap_service.figures.subject import Group, Subject
 from stabgap_service.reports.classifiers import NMC, ORACLE, Rule
+from stabgap_service.reports.labels import value_text
 from stabgap_service.tables import metrics
 
 _FINAL = "final"
@@ -30,10 +30,13 @@ def layers(subject: Subject) -> Chart:
         scale={"domain": [*stages, _FINAL], "type": "point", "padding": 0.3},
         axis={"labelAngle": 0},
     )
-    hue = classifier_colour(rows, "series")
-    curves = banded(x, "SG (%)", hue, ("classifier", "depth"), dots=True)
+    pens = classifier_pens(subject, rows, "series")
+    curves = banded(x, "SG (%)", pens, ("classifier", "depth"), dots=True)
     marks = [
-        *(_only("!isValid(datum.depth)", mark) for mark in _level(hue, curves[1]["encoding"]["y"])),
+        *(
+            _only("!isValid(datum.depth)", mark)
+            for mark in _level(pens, curves[1]["encoding"]["y"])
+        ),
         *(_only("isValid(datum.depth)", mark) for mark in curves),
     ]
     tasks = distinct(rows, "task")
@@ -53,7 +56,7 @@ def _points(subject: Subject, group: Group) -> Iterator[Point]:
     ended = (own.cadence == "epoch", own.task_end)
     at = (*ended, own.task == last_task(subject, group, metrics, *ended))
     keys, bounds = ("classifier", "task"), (ANY[0], 100)
-    points = over_seeds(subject.conn, group, metrics, 100 * own.sg, keys, *at, bounds=bounds)
+    points = over_seeds(subject, group, metrics, 100 * own.sg, keys, *at, bounds=bounds)
     by_name = {point["classifier"]: point for point in points}
     for entry in group.classifiers:
         if (point := by_name.get(group.name(entry.label))) is None:
@@ -68,7 +71,7 @@ def _name(rule: Rule, rules: list[Rule]) -> str:
     """With only the options that tell it from the others drawn."""
     rivals = [other for other in rules if other.name == rule.name]
     details = [
-        f"{key}={as_text(value)}"
+        f"{key}={value_text(value)}"
         for key, value in rule.options.items()
         if any(other.options.get(key) != value for other in rivals)
     ]
@@ -79,17 +82,22 @@ def _name(rule: Rule, rules: list[Rule]) -> str:
     return f"{name} ({', '.join(details)})" if details else name
 
 
-def _level(hue: Spec, y: Spec) -> list[Spec]:
-    """The head reads only the final features, so it is a dashed line across, in its band."""
+def _level(pens: Spec, y: Spec) -> list[Spec]:
+    """The head reads only the final features, so it is a line across, in its band."""
     tooltip = [*tips("classifier"), channel("mean", "quantitative", "SG (%)", format=".3~f")]
     return [
         {
             "mark": {"type": "rect", "opacity": 0.1},
-            "encoding": {"color": hue, "y": y | {"field": "low"}, "y2": {"field": "high"}},
+            "encoding": {
+                "color": pens["color"],
+                "y": y | {"field": "low"},
+                "y2": {"field": "high"},
+            },
         },
         {
-            "mark": {"type": "rule", "strokeWidth": 1.8, "strokeDash": [6, 4]},
-            "encoding": {"color": hue, "y": y, "tooltip": tooltip},
+            "mark": {"type": "rule", "strokeWidth": 1.8},
+            "encoding": {"color": pens["color"], "strokeDash": pens["strokeDash"]}
+            | {"y": y, "tooltip": tooltip},
         },
     ]
 

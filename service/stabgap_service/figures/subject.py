@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Table, select
 
 from stabgap.errors import SpecError, suggest
-from stabgap.rows import ProgressData
-from stabgap.spec.expand import Overrides, expand
-from stabgap_service.reports.classifiers import Entry, shown_names
-from stabgap_service.reports.reading import classifiers_of, experiment_names, of_runs, variant_label
-from stabgap_service.store import experiments as experiment_store
+from stabgap.rows import Cadence, ProgressData
+from stabgap.spec.expand import Overrides
+from stabgap_service.reports.classifiers import Entry, labels_of, shown_names
+from stabgap_service.reports.labels import Labelled, experiment_names, label_variants
+from stabgap_service.reports.setups import Setup, read_setups
 from stabgap_service.store import runs as run_store
 from stabgap_service.tables import RUNNING, SUCCEEDED, runs
 
@@ -38,7 +37,10 @@ class Group:
 
     label: str
     runs: list[Run]
-    classifiers: list[Entry]
+    setup: Setup
+    overrides: Overrides
+    place: int
+    """Among all its experiments' variants, drawn or not, which fixes its colour."""
     names: Mapping[str, str]
     """What the figure calls each classifier."""
     experiments: dict[int, str]
@@ -47,6 +49,10 @@ class Group:
     @property
     def ids(self) -> list[int]:
         return [run.id for run in self.runs]
+
+    @property
+    def classifiers(self) -> list[Entry]:
+        return self.setup.classifiers
 
     def name(self, classifier: str) -> str:
         return self.names.get(classifier) or shown_names([classifier])[classifier]
@@ -62,6 +68,9 @@ class Subject:
     task_aware: bool = False
     key: str | None = None
     reference_run: int | None = None
+    classifiers: Sequence[str] = ()
+    """Only these, by label or shown name."""
+    cadence: Cadence | None = None
 
     @property
     def groups(self) -> list[Group]:
@@ -72,23 +81,32 @@ class Subject:
         """By its first run, which stands for a variant since its runs share their settings."""
         return {group.runs[0].id: group for group in self.everything}
 
-    @cached_property
+    @property
     def overrides(self) -> dict[str, Overrides]:
         """By variant."""
-        query = select(runs.c.id, runs.c.experiment_id, runs.c.variant, runs.c.overrides)
-        stored = {row.id: row for row in of_runs(self.conn, query, runs.c.id, list(self.firsts))}
-        older = {row.experiment_id for row in stored.values() if row.overrides is None}
-        posted = {number: _as_posted(self.conn, number) for number in older}
-        return {
-            group.label: stored[run].overrides
-            or posted[stored[run].experiment_id].get(stored[run].variant)
-            or Overrides(name=stored[run].variant, sweep={}, set={})
-            for run, group in self.firsts.items()
-        }
+        return {group.label: group.overrides for group in self.everything}
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        """What the figure calls each classifier, chosen or not."""
+        return self.everything[0].names if self.everything else {}
+
+    @cached_property
+    def _chosen(self) -> list[str]:
+        return labels_of(self.classifiers, self.names) if self.everything else []
+
+    @property
+    def series(self) -> Cadence:
+        """The one that was asked for, or else the step series if every variant's is whole."""
+        whole = all(group.setup.every_steps for group in self.groups)
+        return self.cadence or ("step" if whole else "epoch")
 
     @property
     def swept(self) -> list[str]:
         return list(dict.fromkeys(key for own in self.overrides.values() for key in own["sweep"]))
+
+    def only_chosen(self, classifier: ColumnElement[Any]) -> list[ColumnElement[bool]]:
+        return [classifier.in_(self._chosen)] if self._chosen else []
 
     def accuracy(self, table: Table) -> ColumnElement[Any]:
         return table.c.acc_task_aware if self.task_aware else table.c.acc
@@ -106,26 +124,26 @@ def choose(
     """
     if (run_id is None) == (not experiment_ids):
         raise SpecError("experiment", "say which experiments to draw, or else which run.")
-    query = select(*(runs.c[name] for name in Run._fields))
+    query = select(*(runs.c[name] for name in Run._fields)).order_by(runs.c.id)
     if run_id is not None:
-        names = experiment_names(conn, [run_store.require(conn, run_id)["experiment_id"]])
-        run = Run(*conn.execute(query.where(runs.c.id == run_id)).one())
-        return _groups(conn, {run.variant: [run]}, names), [run.variant]
+        experiment_ids = [run_store.require(conn, run_id)["experiment_id"]]
+        query = query.where(runs.c.id == run_id)
     names = experiment_names(conn, experiment_ids)
-    rows = [Run(*row) for row in conn.execute(query.where(runs.c.experiment_id.in_(names)))]
-    rows.sort(key=lambda run: (experiment_ids.index(run.experiment_id), run.id))
-    found: dict[str, list[Run]] = defaultdict(list)
-    for run in rows:
-        found[variant_label(names, run.experiment_id, run.variant)].append(run)
-    known, wanted = {*found, *(run.variant for run in rows)}, set(variants)
+    labelled, by_variant = label_variants(conn, names), defaultdict(list)
+    for row in conn.execute(query.where(runs.c.experiment_id.in_(names))):
+        by_variant[row.experiment_id, row.variant].append(Run(*row))
+    found = [(own, by_variant[key]) for key, own in labelled.items() if key in by_variant]
+    known = {name for own, members in found for name in (own.label, members[0].variant)}
     if unknown := [name for name in variants if name not in known]:
         raise SpecError("variant", f"no variant is {unknown[0]!r}; {suggest(unknown[0], known)}")
-    chosen = {
-        label: usable
-        for label, own in found.items()
-        if (not wanted or {label, own[0].variant} & wanted) and (usable := _best(own))
-    }
-    return _groups(conn, chosen, names), list(found)
+    chosen = [
+        (own, usable)
+        for own, members in found
+        if not variants or not {own.label, members[0].variant}.isdisjoint(variants)
+        if (usable := members if run_id else _best(members))
+    ]
+    firsts = sorted(own.first_run for own in labelled.values())
+    return _groups(conn, chosen, firsts, names), [own.label for own, _ in found]
 
 
 def _best(own: list[Run]) -> list[Run]:
@@ -134,18 +152,15 @@ def _best(own: list[Run]) -> list[Run]:
 
 
 def _groups(
-    conn: Connection, chosen: dict[str, list[Run]], experiments: dict[int, str]
+    conn: Connection,
+    chosen: list[tuple[Labelled, list[Run]]],
+    firsts: list[int],
+    experiments: dict[int, str],
 ) -> list[Group]:
-    listed = classifiers_of(conn, [own[0].id for own in chosen.values()])
-    names = shown_names(entry.label for own in listed.values() for entry in own)
+    setups = read_setups(conn, [own.first_run for own, _ in chosen])
+    names = shown_names(entry.label for own in setups.values() for entry in own.classifiers)
+    places = {run: place for place, run in enumerate(firsts)}
     return [
-        Group(label, own, listed[own[0].id], names, experiments) for label, own in chosen.items()
+        Group(label, members, setups[first], overrides, places[first], names, experiments)
+        for (label, first, overrides), members in chosen
     ]
-
-
-def _as_posted(conn: Connection, experiment_id: int) -> dict[str, Overrides]:
-    """For runs stored without their overrides. `run_params` cannot say which keys were swept."""
-    with suppress(SpecError):  # an imported experiment's spec need not be a whole one
-        variants, _ = expand(experiment_store.require(conn, experiment_id)["spec"])
-        return {variant.label: variant.overrides for variant in variants}
-    return {}

@@ -7,20 +7,20 @@ from statistics import median
 from sqlalchemy import select
 
 from stabgap.errors import SpecError, suggest
-from stabgap.spec.expand import as_text
 from stabgap_service.figures.data import Point, band
+from stabgap_service.figures.pens import by_classifier
 from stabgap_service.figures.style import (
     Chart,
     Spec,
     banded,
-    by_classifier,
     channel,
     distinct,
     ranged,
 )
 from stabgap_service.figures.subject import MOST_VARIANTS, Group, Subject
 from stabgap_service.reports.classifiers import scored
-from stabgap_service.reports.reading import of_runs, variant_label
+from stabgap_service.reports.labels import swept_label, value_text, variant_label
+from stabgap_service.reports.reading import of_runs
 from stabgap_service.reports.statistics import spread
 from stabgap_service.tables import results, run_params
 
@@ -43,11 +43,12 @@ def sweep(subject: Subject) -> Chart:
     if len(names) > MOST_VARIANTS:
         rows = [row for row in rows if row["variant"] in names[:MOST_VARIANTS]]
         notes = [f"the first {MOST_VARIANTS} of {len(names)} lines"]
-    hue, panel = by_classifier(rows)
+    places = {lines[group.label]: group.place for group in reversed(subject.everything)}
+    pens, panel = by_classifier(subject, rows, places)
     told = ("variant",) * (len(names) > 1) + ("classifier", "value")
     x = _setting_axis(key, rows)
     marks = ranged if x["type"] == "nominal" else partial(banded, dots=True)
-    layers = marks(x, "Final ACC (%)", hue, told)
+    layers = marks(x, "Final ACC (%)", pens, told)
     title = f"Final {'task-aware ' * subject.task_aware}accuracy against {key}"
     return Chart(title, rows, layers, panel, notes=notes)
 
@@ -67,7 +68,9 @@ def _settings(subject: Subject, key: str) -> dict[str, _Setting]:
     """The key's value by variant. A swept section is only in the overrides."""
     overrides = subject.overrides
     found: dict[str, _Setting] = {
-        label: as_text(own["sweep"][key]) for label, own in overrides.items() if key in own["sweep"]
+        label: value_text(own["sweep"][key])
+        for label, own in overrides.items()
+        if key in own["sweep"]
     }
     firsts, own = subject.firsts, run_params.c
     query = select(own.run_id, own.value, own.number).where(own.key == key, own.value.is_not(None))
@@ -84,8 +87,7 @@ def _lines(subject: Subject, key: str, settings: dict[str, _Setting]) -> dict[st
 
     def line(group: Group) -> str:
         own = overrides[group.label]
-        rest = [f"{k}={as_text(value)}" for k, value in own["sweep"].items() if k != key]
-        label = " ".join([own["name"] or "", *rest]).strip() or "default"
+        label = swept_label(own["name"], {k: v for k, v in own["sweep"].items() if k != key})
         return variant_label(group.experiments, group.runs[0].experiment_id, label)
 
     return {group.label: line(group) for group in subject.everything}
@@ -97,6 +99,7 @@ def _finals(subject: Subject) -> dict[str, dict[str, list[float]]]:
     labels = {run: group.label for group in subject.everything for run in group.ids}
     measure = results.c["acc_task_aware" if subject.task_aware else "acc"]
     query = select(results.c.run_id, results.c.classifier, measure)
+    query = query.where(*subject.only_chosen(results.c.classifier))
     for run, classifier, acc in of_runs(subject.conn, query, results.c.run_id, list(labels)):
         found[labels[run]][classifier].append(100 * acc)
     return found
@@ -106,12 +109,14 @@ def _setting_axis(key: str, rows: list[Point]) -> Spec:
     values = distinct(rows, "value")
     if not values or not all(isinstance(value, float) for value in values):
         for row in rows:
-            row["value"] = f"{row['value']:g}" if isinstance(row["value"], float) else row["value"]
+            row["value"] = value_text(row["value"])
         order = distinct(rows, "value")
         return channel("value", "nominal", key, sort=order, axis={"labelAngle": 0})
     low, high = min(values), max(values)
     wide = 0 < 10 * low <= high and median(values) < low + (high - low) / 3  # bunched at the start
     scale = {"type": "log" if wide else "linear", "nice": False, "padding": 12}
     scale |= {} if wide else {"zero": False}
-    axis = {"values": sorted(values), "format": "~g", "grid": False, "labelOverlap": "greedy"}
+    # Left to choose the digits, Vega takes as few as the ticks' spacing needs: 3e+2 for 300.
+    axis = {"values": sorted(values), "labelExpr": "format(datum.value, '.12~g')"}
+    axis |= {"grid": False, "labelOverlap": "greedy"}
     return channel("value", "quantitative", key, scale=scale, axis=axis)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stabgap.errors import SpecError, suggest
+
 HEAD, NMC, ORACLE = "head", "NMC", "oracle NMC"
 _SPELLED = {"nmc": NMC, "nmc_oracle": ORACLE}
 
@@ -49,6 +51,15 @@ def shown_names(labels: Iterable[str]) -> dict[str, str]:
     """The paper's spelling of its classifiers, unless a user has taken it for another's label."""
     names = {label: _SPELLED.get(label, label) for label in labels}
     return names if len(set(names.values())) == len(names) else {label: label for label in names}
+
+
+def labels_of(asked: Sequence[str], names: Mapping[str, str]) -> list[str]:
+    """The classifiers that were asked for, each by its label or by its shown name."""
+    known = {name: label for label, name in names.items()} | {label: label for label in names}
+    for name in asked:
+        if name not in known:
+            raise SpecError("classifier", f"no classifier is {name!r}; {suggest(name, names)}")
+    return [known[name] for name in asked]
 
 
 def _entry(stated: Mapping[str, Any]) -> Entry:

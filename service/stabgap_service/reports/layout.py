@@ -1,11 +1,14 @@
 """A report as titled tables of text and notes, which every format then shows alike."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from stabgap_service.reports import cells
 from stabgap_service.reports.classifiers import shown_names
-from stabgap_service.reports.reading import NEAR_ZERO
+from stabgap_service.reports.measures import KNOWN
+from stabgap_service.reports.pivot import Pivot
+from stabgap_service.reports.pivot_table import pivot_numbers, pivot_table
 from stabgap_service.reports.shapes import (
     Difference,
     Findings,
@@ -13,21 +16,12 @@ from stabgap_service.reports.shapes import (
     Report,
     SummaryRow,
     TextTable,
-    spread_of,
 )
 from stabgap_service.reports.statistics import CONFIDENCE
 
-_MINIMA = {
-    "in_task": "min-ACC and WC-ACC are over the last task's training, as in the paper's tables.",
-    "whole_run": "min-ACC and WC-ACC are over everything since each task was learned.",
-}
-_LAST_TASK = "SG is the gap during the last task alone, as a share of each old task's accuracy."
-_GAP_NOTE = (
-    "SG points is the same drop, not divided; avg. SG is the mean SG of every task from the second."
-)
-_GAPS = {"sg": "SG", "sg_points": "SG points", "avg_sg": "avg. SG"}
-_PROBED = {"probe_first": "M′ first", "probe_delta": "ΔM′"}
-_RESTS_ON_LITTLE, _NEGATIVE = "†", "‡"
+_PROBED = ("probe_first", "probe_delta")
+_DE_LANGE = ("step_acc", "step_min_acc", "step_wc_acc", "step_wf10")
+_STEP_GAP = ("step_sg", "step_fall", "step_fall_by_epoch", "step_missed", "step_head_share")
 
 
 @dataclass(frozen=True)
@@ -38,133 +32,151 @@ class _Words:
     has_variants: bool
 
 
-def lay_out(report: Findings) -> Report:
+@dataclass(frozen=True)
+class _Plan:
+    """A table of means."""
+
+    name: str
+    title: str
+    rows: list[SummaryRow]
+    measures: list[str]
+
+
+def lay_out(report: Findings, pivot: Pivot | None = None) -> Report:
     """Adds `title`, `tables` and `notes`, and a warning for each mark in the tables."""
-    suffix = "_in_task" if report["minima"] == "in_task" else ""
-    headline = {f"wc_acc{suffix}": "WC-ACC", f"min_acc{suffix}": "min-ACC"}
-    headline |= {"sg": "SG", "acc": "ACC"}
     summary = report["summary"]
     done = [row for row in summary if row["n"]]
     words = _Words(
         shown_names(row["classifier"] for row in summary if row["classifier"] is not None),
         has_variants={row["label"] for row in summary} != {"default"},
     )
-    splits = " and ".join(sorted({row["split"] for row in summary}))
-    units = f"on the {splits} split, in % (mean ± std)"
+    if pivot:
+        tables, marked, measures = [pivot_table(report, pivot)], pivot.summary, pivot.measures
+    else:
+        plans = list(_plans(report, done, words))
+        tables, marked = [_means(report, plan, words) for plan in plans], done
+        measures = [measure for plan in plans for measure in plan.measures]
+    notes = cells.notes_on(measures) + (pivot.notes if pivot else [])
+    # Unasked, a difference is worth its lines only once it has an interval.
+    pairs = [d for d in report["differences"] if _is_asked(d) or (d["acc"]["n"] > 1 and not pivot)]
+    if pairs:
+        tables.append(_differences(report, pairs, words, done))
+    names = (f"{row['name']} (experiment {row['id']})" for row in report["experiments"])
+    return {
+        **report,
+        "warnings": [*cells.explained_marks(marked, measures), *report["warnings"]],
+        "title": ", ".join(names),
+        "tables": tables,
+        "notes": notes if done else ["No run has succeeded."],
+        "pivot": pivot_numbers(pivot) if pivot else None,
+    }
 
-    tables = [_means(f"At the end of training, {units}", summary, headline | {"ltb": "LTB"}, words)]
-    notes = [_MINIMA[report["minima"]], _LAST_TASK] if done else ["No run has succeeded."]
-    # The other measures have tables of their own; one for all would not fit a page.
-    further = {"acc_pooled": "pooled ACC"} if report["unequal_tasks"] else {}
-    probed = _PROBED if any(row["probe_delta_n"] for row in summary) else {}
-    if further or probed:
-        columns = further | {"avg_inc_acc": "avg. inc. ACC"} | probed
-        tables.append(_means(f"Over all images and tasks, {units}", done, columns, words))
-    shares = words.has_variants and any(row["head_share"] is not None for row in done)
+
+def _headline(report: Findings) -> list[str]:
+    suffix = "_in_task" if report["minima"] == "in_task" else ""
+    return [f"wc_acc{suffix}", f"min_acc{suffix}", "sg", "acc"]
+
+
+def _plans(report: Findings, done: list[SummaryRow], words: _Words) -> Iterator[_Plan]:
+    """Several tables, since one for all measures would not fit a page."""
+    units = cells.units(report["summary"])
+
+    def plan(name: str, title: str, rows: list[SummaryRow], measures: Sequence[str]) -> _Plan:
+        return _Plan(name, f"{title}, {units}", rows, cells.with_values(rows, measures) or ["acc"])
+
+    name = "final" if report["minima"] == "in_task" else "final-whole-run"
+    yield plan(name, "At the end of training", report["summary"], [*_headline(report), "ltb"])
+    pooled, probed = ["acc_pooled"] * report["unequal_tasks"], cells.with_values(done, _PROBED)
+    if pooled or "probe_delta" in probed:
+        yield plan("overall", "Over all images and tasks", done, [*pooled, "avg_inc_acc", *probed])
+    shares = cells.with_values(done, ["head_share"] * words.has_variants)
     adds = (row["sg_points_n"] or row["avg_sg_mean"] not in (None, row["sg_mean"]) for row in done)
     if shares or any(adds):
-        columns = _GAPS | ({"head_share": "head's share"} if shares else {})
-        tables.append(_means(f"The stability gap, {units}", done, columns, words))
-        notes.append(_GAP_NOTE)
-    # Unasked, a difference is worth its lines only once it has an interval.
-    if pairs := [d for d in report["differences"] if d["acc"]["n"] > 1 or _is_asked(d)]:
-        tables.append(_differences(pairs, headline, words, done))
-
-    title = ", ".join(f"{row['name']} (experiment {row['id']})" for row in report["experiments"])
-    warnings = [*_explained_marks(done), *report["warnings"]]
-    return {**report, "warnings": warnings, "title": title, "tables": tables, "notes": notes}
+        yield plan("gap", "The stability gap", done, ["sg", "sg_points", "avg_sg", *shares])
+    if stepped := [row for row in done if row["step_acc_n"]]:
+        evaluated = report["evaluated"]["step"]
+        yield plan("steps", f"At the end of training, {evaluated}", stepped, _DE_LANGE)
+        if cells.with_values(stepped, _STEP_GAP):
+            yield plan("step-gap", f"The stability gap, {evaluated}", stepped, _STEP_GAP)
 
 
-def _means(
-    title: str, summary: list[SummaryRow], columns: dict[str, str], words: _Words
-) -> TextTable:
-    mixed = len({row["split"] for row in summary}) > 1
+def _means(report: Findings, plan: _Plan, words: _Words) -> TextTable:
+    mixed = len({row["split"] for row in plan.rows}) > 1
     labels = ["variant"] * words.has_variants + ["split"] * mixed + ["classifier"]
     rows, previous = [], None
-    for row in summary:
+    for row in plan.rows:
         first, previous = row["label"] != previous, row["label"]
         said = {"variant": row["label"] if first else "", "split": row["split"] if first else ""}
-        said["classifier"] = "–" if row["classifier"] is None else words.names[row["classifier"]]
+        said["classifier"] = words.names.get(row["classifier"] or "", cells.MISSING)
         # A probe scores the features, so it is the same for every classifier.
-        figures = [_figure(row, m) if first or m not in _PROBED else "" for m in columns]
+        figures = [
+            cells.figure(row, measure, row["n"]) if first or measure not in _PROBED else ""
+            for measure in plan.measures
+        ]
         rows.append([*(said[label] for label in labels), *figures, _count(row, first)])
-    header = [*labels, *columns.values(), "n"]
-    return {"title": title, "header": header, "labels": len(labels), "rows": rows}
-
-
-def _figure(row: SummaryRow, measure: str) -> str:
-    if measure == "head_share":
-        return "" if row["head_share"] is None else f"{100 * row['head_share']:z.0f}"
-    found = spread_of(row, measure)
-    if found["mean"] is None:
-        return "–"
-    parts = [f"{100 * found['mean']:z.1f}"]
-    parts += [] if found["std"] is None else [f"± {100 * found['std']:.1f}"]
-    parts += [f"(n={found['n']})"] if found["n"] < row["n"] else []
-    return " ".join([*parts, _marks(row, measure)]).rstrip()
-
-
-def _marks(row: SummaryRow, measure: str) -> str:
-    near_zero, negative = {
-        "sg": (row["sg_near_zero"], row["sg_negative"]),
-        "avg_sg": (row["avg_sg_near_zero"], row["avg_sg_negative"]),
-    }.get(measure, (0, 0))
-    return _RESTS_ON_LITTLE * bool(near_zero) + _NEGATIVE * bool(negative)
-
-
-def _explained_marks(summary: list[SummaryRow]) -> Iterator[str]:
-    used = "".join(_marks(row, measure) for row in summary for measure in ("sg", "avg_sg"))
-    if _RESTS_ON_LITTLE in used:
-        older = any(row["sg_points_n"] < row["sg_n"] for row in summary)
-        yield (
-            f"{_RESTS_ON_LITTLE} marks an SG that in some run is divided by an old task's accuracy "
-            f"under {NEAR_ZERO:.0%}, so that a few images swing it. SG points is not divided"
-            + (", but runs stored before that column existed lack it." if older else ".")
-        )
-    if _NEGATIVE in used:
-        yield (
-            f"{_NEGATIVE} marks an SG that is negative in some run: old tasks stayed above where "
-            "they began, and that gain offsets any drop in the mean."
-        )
+    figures_only = (row[len(labels) :] for row in rows)
+    return {
+        "name": plan.name,
+        "title": plan.title,
+        "caption": cells.caption(report, plan.title, plan.rows, plan.measures, figures_only),
+        "header": [*labels, *(KNOWN[measure].heading for measure in plan.measures), "n"],
+        "labels": len(labels),
+        "rows": rows,
+    }
 
 
 def _count(row: SummaryRow, first: bool) -> str:
-    missing = [f"{row[why]} {why}" for why in ("failed", "cancelled", "unfinished") if row[why]]
+    missing = [f"{row.get(why)} {why}" for why in cells.LEFT_OUT if row.get(why)]
     return str(row["n"]) + (f" ({', '.join(missing)})" if missing and first else "")
 
 
 def _differences(
-    pairs: list[Difference], columns: dict[str, str], words: _Words, summary: list[SummaryRow]
+    report: Findings, pairs: list[Difference], words: _Words, summary: list[SummaryRow]
 ) -> TextTable:
+    subject, said = _sides(pairs, words)
     title = f"Differences paired by seed, in points, with {CONFIDENCE:.0%} intervals"
+    title = f"{subject}: {title[0].lower()}{title[1:]}" if subject else title
+    by_side = {(row["label"], row["classifier"]): row for row in summary}
+
+    def compared(pair: Difference) -> list[SummaryRow]:
+        first = by_side[pair["first"], pair["first_classifier"]]
+        return [first, by_side[pair["second"], pair["second_classifier"]]]
+
+    def cell(pair: Difference, measure: str) -> str:
+        marked = measure == "sg" and any(row["sg_near_zero"] for row in compared(pair))
+        return _interval(pair, measure) + f" {cells.RESTS_ON_LITTLE}" * marked
+
+    both = [row for pair in pairs for row in compared(pair)]
+    measures = cells.with_values(both, _headline(report))
+    figures = [[*(cell(pair, m) for m in measures), str(pair["acc"]["n"])] for pair in pairs]
+    splits = " and ".join(sorted({row["split"] for row in both}))
+    whole_run = "-whole-run" * (report["minima"] == "whole_run")
+    return {
+        "name": f"differences{whole_run}" + f" {subject}" * _is_asked(pairs[0]),
+        "title": title,
+        "caption": cells.caption(
+            report, f"{title}, on the {splits} split", both, measures, figures
+        ),
+        "header": [*said, *(KNOWN[measure].heading for measure in measures), "n"],
+        "labels": len(said),
+        "rows": [[*labels, *own] for own, *labels in zip(figures, *said.values(), strict=True)],
+    }
+
+
+def _sides(pairs: list[Difference], words: _Words) -> tuple[str | None, dict[str, list[str]]]:
+    """What all the differences share, and the columns that tell them apart."""
     firsts = [words.names[pair["first_classifier"]] for pair in pairs]
     seconds = [words.names[pair["second_classifier"]] for pair in pairs]
     less = [f"{first} − {second}" for first, second in zip(firsts, seconds, strict=True)]
     variants = [pair["first"] for pair in pairs]
     if _is_asked(pairs[0]):
-        subject, said = f"{pairs[0]['first']} − {pairs[0]['second']}", {"classifier": firsts}
-    elif not words.has_variants:
-        subject, said = None, {"difference": less}
-    elif len(set(less)) == 1:
-        subject, said = less[0], {"variant": variants}
-    else:
-        once = [name * (n == 0 or name != variants[n - 1]) for n, name in enumerate(variants)]
-        subject, said = None, {"variant": once, "difference": less}
-    marked = {(row["label"], row["classifier"]) for row in summary if row["sg_near_zero"]}
-
-    def cell(pair: Difference, measure: str) -> str:
-        sides = {(pair["first"], pair["first_classifier"])}
-        sides.add((pair["second"], pair["second_classifier"]))
-        text = _interval(pair, measure)
-        return f"{text} {_RESTS_ON_LITTLE}" if measure == "sg" and sides & marked else text
-
-    rows = [
-        [*labels, *(cell(pair, measure) for measure in columns), str(pair["acc"]["n"])]
-        for pair, *labels in zip(pairs, *said.values(), strict=True)
-    ]
-    title = f"{subject}: {title[0].lower()}{title[1:]}" if subject else title
-    header = [*said, *columns.values(), "n"]
-    return {"title": title, "header": header, "labels": len(said), "rows": rows}
+        return f"{pairs[0]['first']} − {pairs[0]['second']}", {"classifier": firsts}
+    if not words.has_variants:
+        return None, {"difference": less}
+    if len(set(less)) == 1:
+        return less[0], {"variant": variants}
+    once = [name * (n == 0 or name != variants[n - 1]) for n, name in enumerate(variants)]
+    return None, {"variant": once, "difference": less}
 
 
 def _is_asked(pair: Difference) -> bool:
@@ -175,7 +187,7 @@ def _is_asked(pair: Difference) -> bool:
 def _interval(pair: Difference, measure: str) -> str:
     found = cast("Mapping[str, Interval]", pair)[measure]
     if found["mean"] is None:
-        return "–"
+        return cells.MISSING
     text = f"{100 * found['mean']:+z.1f}"
     if found["low"] is not None and found["high"] is not None:
         text += f" [{100 * found['low']:z.1f}, {100 * found['high']:z.1f}]"

@@ -1,4 +1,4 @@
-"""A laid-out report as Markdown, LaTeX or CSV. Users' text stays text in each."""
+"""A laid-out report as Markdown or CSV. Users' text stays text in each."""
 
 import csv
 import io
@@ -6,61 +6,35 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stabgap_service.reports.shapes import Report
-
-_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # or, at the start of a row, it would be an option of the line break before
-    "]": "{]}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    "−": "$-$",
-    "–": "--",
-    "Δ": r"$\Delta$",
-    "′": "$'$",
-    "†": r"$\dagger$",
-    "‡": r"$\ddagger$",
-}
+from stabgap_service.reports.shapes import Report, TextTable
 
 
 def markdown(report: Report) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    parts = [f"## {_markdown(report['title'])}"]
+    parts = [f"## {_markdown(report['title'])}", *map(_markdown, data_lines(report))]
     for table in report["tables"]:
-        rule = [":--" if n < table["labels"] else "--:" for n in range(len(table["header"]))]
-        header, *rows = (line(map(_markdown, row)) for row in (table["header"], *table["rows"]))
-        parts += [f"{_markdown(table['title'])}:", "\n".join([header, line(rule), *rows])]
-    return "\n\n".join([*parts, *map(_markdown, _remarks(report))]) + "\n"
+        parts += [f"{_markdown(table['title'])}:", _markdown_table(table)]
+    return "\n\n".join([*parts, *map(_markdown, remarks(report))]) + "\n"
 
 
-def latex(report: Report) -> str:
-    lines = [r"% Needs \usepackage{booktabs}."]
-    for number, table in enumerate(report["tables"]):
-        header, *rows = (
-            " & ".join(map(_latex, row)) + r" \\" for row in (table["header"], *table["rows"])
-        )
-        caption = [
-            f"{report['title']}.",
-            f"{table['title']}.",
-            *([] if number else _remarks(report)),
-        ]
-        align = "l" * table["labels"] + "r" * (len(table["header"]) - table["labels"])
-        lines += [r"\begin{table}", r"\centering", rf"\caption{{{_latex(' '.join(caption))}}}"]
-        lines += [r"\small", r"\setlength{\tabcolsep}{4pt}"]
-        lines += [rf"\begin{{tabular}}{{{align}}}", r"\toprule", header, r"\midrule", *rows]
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-    return "\n".join(lines) + "\n"
+def data_lines(report: Report) -> list[str]:
+    return [line for data in report["data"] for line in (f"Data: {data['text']}", *data["notes"])]
+
+
+def remarks(report: Report) -> list[str]:
+    warnings = [f"Warning: {warning}" for warning in report["warnings"]]
+    return [remark for remark in (report["verdict"], *report["notes"], *warnings) if remark]
+
+
+def upper_headings(table: TextTable) -> list[str]:
+    """For each column, the heading that spans it, or nothing."""
+    spans = table.get("spans") or [{"title": "", "columns": len(table["header"])}]
+    return [span["title"] for span in spans for _ in range(span["columns"])]
 
 
 def summary_csv(report: Report) -> str:
     """The numbers themselves, as fractions."""
+    if pivot := report["pivot"]:
+        return as_csv(pivot["columns"], pivot["rows"])
     summary = report["summary"]
     return as_csv(list(summary[0]), [list(row.values()) for row in summary])
 
@@ -76,20 +50,19 @@ def _inert(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
 
 
-def _remarks(report: Report) -> list[str]:
-    warnings = [f"Warning: {warning}" for warning in report["warnings"]]
-    return [remark for remark in (report["verdict"], *report["notes"], *warnings) if remark]
-
-
-def _one_line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text)
+def _markdown_table(table: TextTable) -> str:
+    """It has one line of headings, so an upper one is said in each of its columns."""
+    labels, rows = table["labels"], [list(map(_markdown, row)) for row in table["rows"]]
+    for row, column in table.get("best", ()):
+        rows[row][column] = f"**{rows[row][column]}**"
+    header = [
+        _markdown(f"{upper}: {lower}" if upper and n >= labels else lower)
+        for n, (upper, lower) in enumerate(zip(upper_headings(table), table["header"], strict=True))
+    ]
+    rule = [":--" if n < labels else "--:" for n in range(len(header))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
 
 
 def _markdown(text: str) -> str:
     marks = r"[\\`*|<>&~$!]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[])"
-    return re.sub(marks, r"\\\g<0>", _one_line(text))
-
-
-def _latex(text: str) -> str:
-    escaped = "".join(_LATEX.get(char, char) for char in _one_line(text))
-    return re.sub(r"(?<![\w=.-])-(?=\d)", "$-$", escaped)
+    return re.sub(marks, r"\\\g<0>", re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text))

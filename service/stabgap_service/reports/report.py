@@ -6,13 +6,26 @@ from typing import Any, cast
 
 from sqlalchemy import Column, ColumnElement, Connection, func, select
 
-from stabgap.errors import SpecError, suggest
-from stabgap_service.reports.classifiers import shown_names
-from stabgap_service.reports.reading import experiment_names, of_runs
-from stabgap_service.reports.shapes import MEASURES, Difference, Findings, Minima, SummaryRow
+from stabgap.errors import SpecError, some, suggest
+from stabgap.rows import Cadence
+from stabgap_service.reports.classifiers import labels_of, shown_names
+from stabgap_service.reports.inventory import data_used
+from stabgap_service.reports.labels import experiment_names, in_a_row
+from stabgap_service.reports.measures import OF_STEPS
+from stabgap_service.reports.reading import of_runs
+from stabgap_service.reports.setups import evaluation_text, regimes
+from stabgap_service.reports.shapes import (
+    MEASURES,
+    STEP_MEASURES,
+    Difference,
+    Findings,
+    Minima,
+    SummaryRow,
+)
 from stabgap_service.reports.statistics import paired, spread
+from stabgap_service.reports.updates import missed
 from stabgap_service.reports.variants import Final, Variant, read_variants, succeeded_ids
-from stabgap_service.reports.verdict import Gaps, gaps_of, verdict
+from stabgap_service.reports.verdict import gaps_of, verdict
 from stabgap_service.store import experiments
 from stabgap_service.tables import (
     CANCELLED,
@@ -25,16 +38,22 @@ from stabgap_service.tables import (
 )
 
 _UNEQUAL_IMAGES = 1.25
-_KEYS = {measure: (f"{measure}_mean", f"{measure}_std", f"{measure}_n") for measure in MEASURES}
 _Side = tuple[Variant, str]
 
 
 def build_report(
-    conn: Connection, ids: Sequence[int], minima: Minima = "in_task", compare: Sequence[str] = ()
+    conn: Connection,
+    ids: Sequence[int],
+    minima: Minima = "in_task",
+    compare: Sequence[str] = (),
+    classifiers: Sequence[str] = (),
 ) -> Findings:
+    """With `classifiers`, only their rows and differences are kept."""
     shown = [experiments.require(conn, number) for number in dict.fromkeys(ids)]
     variants = read_variants(conn, experiment_names(conn, ids))
-    gaps = [gaps_of(variant) for variant in variants]
+    listed = (entry.label for own in variants for entry in own.classifiers or own.setup.classifiers)
+    names = shown_names(listed)
+    kept = {None, *(labels_of(classifiers, names) or names)}
     suffix = "_in_task" if minima == "in_task" else ""
     compared = (f"wc_acc{suffix}", f"min_acc{suffix}", "sg", "acc")
     pairs = _two_variants(variants, compare) if compare else _against_the_head(variants)
@@ -42,32 +61,64 @@ def build_report(
         "experiments": [{"id": row["id"], "name": row["name"]} for row in shown],
         "minima": minima,
         "unequal_tasks": _has_unequal_tasks(conn, variants),
-        "summary": [row for own in zip(variants, gaps, strict=True) for row in _summary(*own)],
-        "differences": [_difference(*pair, compared) for pair in pairs],
-        "verdict": verdict(variants, [own for own in gaps if own]),
-        "warnings": [*_shortfalls(variants), *_mixed_plugins(conn, variants)],
+        "summary": [row for own in variants for row in _summary(own) if row["classifier"] in kept],
+        "differences": [
+            _difference(*pair, compared) for pair in pairs if {pair[0][1], pair[1][1]} <= kept
+        ],
+        "verdict": verdict(variants),
+        "warnings": [
+            *_unlike_scenarios(variants),
+            *_blind_online(variants),
+            *_shortfalls(variants),
+            *_mixed_plugins(conn, variants),
+        ],
+        "data": data_used(conn, variants),
+        "evaluated": _evaluated(variants),
     }
 
 
-def _summary(variant: Variant, gaps: Gaps | None) -> Iterator[SummaryRow]:
-    count = variant.statuses
-    by_classifier: dict[str | None, list[Final]] = {
-        entry.label: list(variant.finals[entry.label].values()) for entry in variant.classifiers
-    }
-    for classifier, finals in (by_classifier or {None: []}).items():
-        row: dict[str, object] = {"experiment_id": variant.experiment_id, "variant": variant.name}
+def _summary(variant: Variant) -> Iterator[SummaryRow]:
+    count, labels = variant.statuses, [entry.label for entry in variant.classifiers]
+    for classifier in labels or [None]:
+        finals, steps = (
+            list(series.get(classifier or "", {}).values())
+            for series in (variant.finals, variant.step_finals)
+        )
+        row: dict[str, Any] = {"experiment_id": variant.experiment_id, "variant": variant.name}
         row |= {"label": variant.label, "split": variant.split, "classifier": classifier}
         row |= {"n": len(finals), "failed": count[FAILED], "cancelled": count[CANCELLED]}
         row["unfinished"] = count[QUEUED] + count[RUNNING]
-        for measure, (mean, std, n) in _KEYS.items():
-            found = spread([final.values[measure] for final in finals])
-            row[mean], row[std], row[n] = found["mean"], found["std"], found["n"]
-        row["sg_near_zero"] = sum(final.sg_near_zero for final in finals)
-        row["sg_negative"] = sum((final.values["sg"] or 0) < 0 for final in finals)
+        row |= _spreads(finals, MEASURES)
         row["avg_sg_near_zero"] = sum(final.avg_sg_near_zero for final in finals)
         row["avg_sg_negative"] = sum((final.values["avg_sg"] or 0) < 0 for final in finals)
-        row["head_share"] = gaps.share if gaps and classifier == variant.head else None
+        row["head_share"] = _head_share(variant, classifier, "epoch")
+        row |= {OF_STEPS + key: value for key, value in _spreads(steps, STEP_MEASURES).items()}
+        row["step_missed"] = missed(row["step_fall_mean"], row["step_fall_by_epoch_mean"])
+        row["step_head_share"] = _head_share(variant, classifier, "step")
         yield cast("SummaryRow", row)
+
+
+def _spreads(finals: list[Final], measures: Sequence[str]) -> dict[str, object]:
+    """Each measure's mean, deviation and count, and in how many runs the SG could mislead."""
+    found = {
+        f"{measure}_{part}": value
+        for measure in measures
+        for part, value in spread([final.values[measure] for final in finals]).items()
+    }
+    found["sg_near_zero"] = sum(final.sg_near_zero for final in finals)
+    return found | {"sg_negative": sum((final.values["sg"] or 0) < 0 for final in finals)}
+
+
+def _head_share(variant: Variant, classifier: str | None, cadence: Cadence) -> float | None:
+    gaps = gaps_of(variant, cadence) if classifier == variant.head else None
+    return gaps.share if gaps else None
+
+
+def _evaluated(variants: list[Variant]) -> dict[str, str]:
+    setups = [variant.setup for variant in variants]
+    found = {"epoch": evaluation_text(setups, "epoch")}
+    found["step"] = evaluation_text((own for own in setups if own.every_steps), "step")
+    return {cadence: text for cadence, text in found.items() if text}
 
 
 def _against_the_head(variants: list[Variant]) -> list[tuple[_Side, _Side]]:
@@ -105,6 +156,24 @@ def _difference(first: _Side, second: _Side, measures: Sequence[str]) -> Differe
     sides |= {"second": other.label, "second_classifier": others}
     found = {m: paired(one.values(own, m), other.values(others, m)) for m in measures}
     return cast("Difference", {**sides, **found})
+
+
+def _unlike_scenarios(variants: list[Variant]) -> Iterator[str]:
+    if len(found := regimes(variant.setup for variant in variants)) > 1:
+        yield (
+            f"these variants are of different scenarios ({in_a_row(found)}), "
+            "so their figures answer different questions."
+        )
+
+
+def _blind_online(variants: list[Variant]) -> Iterator[str]:
+    blind = [v.label for v in variants if v.finals and v.setup.online and not v.setup.every_steps]
+    if blind:
+        where = f" in {some(blind, 3)}" * (len(variants) > 1)
+        yield (
+            f"online training{where} was evaluated only at each task's end, so its minima and SG "
+            "miss the gap; set evaluation.every_steps."
+        )
 
 
 def _shortfalls(variants: list[Variant]) -> Iterator[str]:

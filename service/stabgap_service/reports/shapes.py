@@ -4,6 +4,8 @@ from typing import Literal, NotRequired, cast
 
 from typing_extensions import TypedDict
 
+from stabgap_service.reports.measures import OF_STEPS
+
 Minima = Literal["in_task", "whole_run"]
 
 
@@ -109,14 +111,47 @@ class SummaryRow(TypedDict):
     avg_sg_near_zero: int
     avg_sg_negative: int
     head_share: float | None
+    step_acc_mean: float | None
+    step_acc_std: float | None
+    step_acc_n: int
+    step_min_acc_mean: float | None
+    step_min_acc_std: float | None
+    step_min_acc_n: int
+    step_wc_acc_mean: float | None
+    step_wc_acc_std: float | None
+    step_wc_acc_n: int
+    step_wf10_mean: float | None
+    step_wf10_std: float | None
+    step_wf10_n: int
+    step_aaa_mean: float | None
+    step_aaa_std: float | None
+    step_aaa_n: int
+    step_sg_mean: float | None
+    step_sg_std: float | None
+    step_sg_n: int
+    step_fall_mean: float | None
+    step_fall_std: float | None
+    step_fall_n: int
+    step_fall_by_epoch_mean: float | None
+    step_fall_by_epoch_std: float | None
+    step_fall_by_epoch_n: int
+    step_sg_near_zero: int
+    step_sg_negative: int
+    step_missed: float | None
+    step_head_share: float | None
 
 
-MEASURES = [key.removesuffix("_std") for key in SummaryRow.__annotations__ if key.endswith("_std")]
+_SPREAD = [key.removesuffix("_std") for key in SummaryRow.__annotations__ if key.endswith("_std")]
+MEASURES = [name for name in _SPREAD if not name.startswith(OF_STEPS)]
+STEP_MEASURES = [name.removeprefix(OF_STEPS) for name in _SPREAD if name.startswith(OF_STEPS)]
+SHARES = ("head_share", "step_missed", "step_head_share")
+"""Each is a ratio of means, and so has no deviation."""
 
 
 def spread_of(row: SummaryRow, measure: str) -> Spread:
-    cells = cast("dict[str, object]", row)
-    return cast("Spread", {name: cells[f"{measure}_{name}"] for name in ("mean", "std", "n")})
+    if measure in SHARES:
+        return cast("Spread", {"mean": row.get(measure), "std": None, "n": row["n"]})
+    return cast("Spread", {name: row.get(f"{measure}_{name}") for name in ("mean", "std", "n")})
 
 
 class Difference(TypedDict):
@@ -139,6 +174,23 @@ class ReportedExperiment(TypedDict):
     name: str
 
 
+class DataUsed(TypedDict):
+    """What some of the variants trained on. Runs of early releases have no counts of images."""
+
+    labels: list[str]
+    dataset: str
+    scenario: str | None
+    online: bool
+    tasks: int | None
+    classes: int
+    train_images: int | None
+    test_images: int | None
+    notes: list[str]
+    setting: str
+    """The data set, the scenario and the tasks, in a few words."""
+    text: str
+
+
 class Findings(TypedDict):
     experiments: list[ReportedExperiment]
     minima: Minima
@@ -147,14 +199,34 @@ class Findings(TypedDict):
     differences: list[Difference]
     verdict: str | None
     warnings: list[str]
+    data: list[DataUsed]
+    evaluated: dict[str, str]
+    """By cadence, in words: how often, and on which images."""
+
+
+class Span(TypedDict):
+    title: str
+    columns: int
 
 
 class TextTable(TypedDict):
+    name: str
     title: str
+    caption: str
+    """For a paper: the title, with the data, seeds, cadence and definitions."""
+    spans: NotRequired[list[Span]]
+    """Headings above `header`, from the first column on."""
     header: list[str]
     labels: int
     """How many of the first columns are words, not figures."""
     rows: list[list[str]]
+    best: NotRequired[list[tuple[int, int]]]
+    """The row and column of each cell that is bold."""
+
+
+class Numbers(TypedDict):
+    columns: list[str]
+    rows: list[list[str | float | bool | None]]
 
 
 class Report(Findings):
@@ -163,3 +235,5 @@ class Report(Findings):
     title: str
     tables: list[TextTable]
     notes: list[str]
+    pivot: Numbers | None
+    """The pivoted table, unrounded, if one was asked for."""

@@ -6,26 +6,34 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, select
 
+from stabgap.rows import Cadence
 from stabgap_service.reports.classifiers import Entry, scored
-from stabgap_service.reports.reading import classifiers_of, near_zero_gaps, of_runs, variant_label
+from stabgap_service.reports.labels import VariantKey, label_variants
+from stabgap_service.reports.reading import near_zero_gaps, of_runs
+from stabgap_service.reports.setups import Setup, read_setups
 from stabgap_service.reports.shapes import MEASURES
+from stabgap_service.reports.updates import last_rows
 from stabgap_service.tables import SUCCEEDED, results, runs
 
 
 @dataclass(frozen=True)
 class Final:
-    """One classifier at the end of one run."""
+    """One classifier at the end of one run, in one series."""
 
     run_id: int
     task: int
     values: Mapping[str, float | None]
     sg_near_zero: bool
-    avg_sg_near_zero: bool
+    avg_sg_near_zero: bool = False
 
     @property
     def whole_sg(self) -> float | None:
         """The SG, if it covers every old task."""
         return self.values["sg"] if self.values["sg_tasks"] == self.task - 1 else None
+
+
+Finals = dict[str, dict[int, Final]]
+"""By classifier, then seed."""
 
 
 @dataclass
@@ -34,12 +42,16 @@ class Variant:
     name: str
     label: str
     split: str
+    dataset: str
+    setup: Setup
     statuses: Counter[str] = field(default_factory=Counter)
+    runs: list[int] = field(default_factory=list)
     succeeded: list[int] = field(default_factory=list)
     classifiers: list[Entry] = field(default_factory=list)
     """Those with results, in the spec's order."""
-    finals: dict[str, dict[int, Final]] = field(default_factory=lambda: defaultdict(dict))
-    """By classifier, then seed."""
+    finals: Finals = field(default_factory=lambda: defaultdict(dict))
+    step_finals: Finals = field(default_factory=lambda: defaultdict(dict))
+    """Of a whole step series."""
 
     @property
     def head(self) -> str | None:
@@ -49,33 +61,47 @@ class Variant:
     def oracle(self) -> str | None:
         return next((entry.label for entry in self.classifiers if entry.is_oracle), None)
 
+    @property
+    def tasks(self) -> int | None:
+        return max((f.task for own in self.finals.values() for f in own.values()), default=None)
+
+    def series(self, cadence: Cadence) -> Finals:
+        return self.finals if cadence == "epoch" else self.step_finals
+
     def values(self, classifier: str, measure: str) -> dict[int, float | None]:
         return {seed: final.values[measure] for seed, final in self.finals[classifier].items()}
 
 
 def read_variants(conn: Connection, names: dict[int, str]) -> list[Variant]:
     """Those of the named experiments, in order."""
-    found: dict[tuple[int, str], Variant] = {}
-    query = select(runs.c.id, runs.c.experiment_id, runs.c.variant, runs.c.split, runs.c.status)
-    query = query.where(runs.c.experiment_id.in_(names)).order_by(runs.c.id)
-    for run_id, experiment_id, name, split, status in conn.execute(query):
-        if (key := (experiment_id, name)) not in found:
-            found[key] = Variant(*key, variant_label(names, *key), split)
-        found[key].statuses[status] += 1
-        found[key].succeeded += [run_id] if status == SUCCEEDED else []
+    labelled, own = label_variants(conn, names), runs.c
+    setups = read_setups(conn, [variant.first_run for variant in labelled.values()])
+    found: dict[VariantKey, Variant] = {}
+    whole: dict[int, tuple[Variant, int]] = {}
+    query = select(own.id, own.experiment_id, own.variant, own.seed, own.status)
+    query = query.add_columns(own.split, own.dataset).where(own.experiment_id.in_(names))
+    for run, number, name, seed, status, split, dataset in conn.execute(query.order_by(own.id)):
+        if (key := (number, name)) not in found:
+            label, first, _ = labelled[key]
+            found[key] = Variant(number, name, label, split, dataset, setups[first])
+        variant = found[key]
+        variant.statuses[status] += 1
+        variant.runs.append(run)
+        if status == SUCCEEDED:
+            variant.succeeded.append(run)
+            whole |= {run: (variant, seed)} if variant.setup.every_steps else {}
     _add_finals(conn, found)
-    done = [variant for variant in found.values() if variant.finals]
-    listed = classifiers_of(conn, [variant.succeeded[0] for variant in done])
-    for variant in done:
-        variant.classifiers = scored(listed[variant.succeeded[0]], variant.finals)
-    return sorted(found.values(), key=lambda variant: list(names).index(variant.experiment_id))
+    _add_step_finals(conn, whole)
+    for variant in found.values():
+        variant.classifiers = scored(variant.setup.classifiers, variant.finals)
+    return [found[key] for key in labelled]
 
 
 def succeeded_ids(variants: Iterable[Variant]) -> list[int]:
     return [run_id for variant in variants for run_id in variant.succeeded]
 
 
-def _add_finals(conn: Connection, variants: Mapping[tuple[int, str], Variant]) -> None:
+def _add_finals(conn: Connection, variants: Mapping[VariantKey, Variant]) -> None:
     ids = succeeded_ids(variants.values())
     in_task = near_zero_gaps(conn, ids)
     in_any_task = {(run, label) for run, label, _ in in_task}
@@ -90,3 +116,11 @@ def _add_finals(conn: Connection, variants: Mapping[tuple[int, str], Variant]) -
             sg_near_zero=(run, label, task) in in_task,
             avg_sg_near_zero=(run, label) in in_any_task,
         )
+
+
+def _add_step_finals(conn: Connection, whose: Mapping[int, tuple[Variant, int]]) -> None:
+    """`whose` gives each run's variant and seed."""
+    near_zero = near_zero_gaps(conn, list(whose), "step")
+    for run, label, task, values in last_rows(conn, list(whose)):
+        variant, seed = whose[run]
+        variant.step_finals[label][seed] = Final(run, task, values, (run, label, task) in near_zero)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from stabgap.rows import Cadence
+from stabgap_service.reports.labels import in_a_row
 from stabgap_service.reports.reading import NEAR_ZERO
 from stabgap_service.reports.variants import Variant
 
@@ -31,10 +33,12 @@ class Gaps:
         return self.oracle > self.head and self.oracle >= _LEAST_GAP
 
 
-def gaps_of(variant: Variant) -> Gaps | None:
+def gaps_of(variant: Variant, cadence: Cadence) -> Gaps | None:
     if variant.head is None or variant.oracle is None:
         return None
-    heads, oracles = variant.finals[variant.head], variant.finals[variant.oracle]
+    heads, oracles = (
+        variant.series(cadence).get(own, {}) for own in (variant.head, variant.oracle)
+    )
     pairs = [(head, oracles[seed]) for seed, head in heads.items() if seed in oracles]
     whole = [pair for pair in pairs if all(final.whole_sg is not None for final in pair)]
     if not whole:
@@ -49,19 +53,24 @@ def gaps_of(variant: Variant) -> Gaps | None:
     )
 
 
-def verdict(variants: Sequence[Variant], found: Sequence[Gaps]) -> str | None:
-    if not found:
-        if not any(variant.finals for variant in variants):
+def verdict(variants: Sequence[Variant]) -> str | None:
+    """From the step series where every variant's is whole, since epochs' ends miss the trough."""
+    done = [variant for variant in variants if variant.finals]
+    cadence: Cadence = "step" if all(variant.step_finals for variant in done) else "epoch"
+    if not (found := [gaps for variant in done if (gaps := gaps_of(variant, cadence))]):
+        finals = (f for own in done for seeds in own.finals.values() for f in seeds.values())
+        if all(final.values["sg_tasks"] is None for final in finals):  # there is no old task
             return None
         return "The head's share of the gap needs its SG and an oracle NMC's over every old task."
     several = len(variants) > 1
     # Or the sentence would seem to contradict the table, whose means are over every run.
     partial = not all(gaps.of_every_run for gaps in found)
-    lead = "In the runs whose SG covers every old task, the head" if partial else "The head"
-    sentences = [lead + (_of_each(found) if several else _of_one(found[0]))]
+    when = ["update by update"] * (cadence == "step")
+    lead = ", ".join([*when, *["in the runs whose SG covers every old task"] * partial, "the head"])
+    sentences = [lead[0].upper() + lead[1:] + (_of_each(found) if several else _of_one(found[0]))]
 
     def where(chosen: list[Gaps]) -> str:
-        named = _listed([gaps.label for gaps in chosen])
+        named = in_a_row([gaps.label for gaps in chosen])
         return f" in {named if len(chosen) <= _MOST_NAMED else f'{len(chosen)} variants'}" * several
 
     if larger := [gaps for gaps in found if gaps.oracle_is_larger]:
@@ -73,7 +82,7 @@ def verdict(variants: Sequence[Variant], found: Sequence[Gaps]) -> str | None:
             f"The share is unreliable{where(shaky)}: it rests on an old task's accuracy under "
             f"{NEAR_ZERO:.0%}."
         )
-    if several and len(found) < sum(bool(variant.finals) for variant in variants):
+    if several and len(found) < len(done):
         sentences.append("The other variants lack the head's or an oracle NMC's whole SG.")
     if any(gaps.tasks > 2 for gaps in found):
         sentences.append("This is of the last task alone.")
@@ -98,9 +107,5 @@ def _of_each(found: Sequence[Gaps]) -> str:
     if len(found) > _MOST_NAMED:
         least, most = (parts[pick(shares, key=shares.__getitem__)] for pick in (min, max))
         return f"'s share of the stability gap runs from {least} to {most}; the table has each."
-    text = f"'s share of the stability gap is {_listed(list(parts.values()))}."
-    return text + (f" Its gap is under 1% in {_listed(small)}." if small else "")
-
-
-def _listed(words: list[str]) -> str:
-    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
+    text = f"'s share of the stability gap is {in_a_row(list(parts.values()))}."
+    return text + (f" Its gap is under 1% in {in_a_row(small)}." if small else "")
