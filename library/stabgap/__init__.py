@@ -19,8 +19,12 @@ if TYPE_CHECKING:
     from stabgap.measurement.classifier import Classifier
     from stabgap.measurement.metric import Metric
     from stabgap.measurement.monitor import Monitor
+    from stabgap.nets.adapters import Adapted
     from stabgap.nets.backbone import Backbone
+    from stabgap.nets.lora import LowRank
     from stabgap.nets.net import Output
+    from stabgap.nets.prompts import Prompted, Prompts
+    from stabgap.nets.vit import check_vit
     from stabgap.registry import register
     from stabgap.scenarios.scenario import Scenario
     from stabgap.training.run import train
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Adapted",
     "Backbone",
     "Batch",
     "Classifier",
@@ -37,6 +42,7 @@ __all__ = [
     "Draw",
     "Event",
     "FirstTask",
+    "LowRank",
     "Method",
     "Metric",
     "Monitor",
@@ -44,6 +50,8 @@ __all__ = [
     "Part",
     "Phase",
     "Pool",
+    "Prompted",
+    "Prompts",
     "Scenario",
     "ServiceError",
     "Source",
@@ -51,6 +59,7 @@ __all__ = [
     "Split",
     "StabgapError",
     "Task",
+    "check_vit",
     "load",
     "register",
     "train",
@@ -70,8 +79,12 @@ _HOMES = {
     "measurement.classifier": ["Classifier"],
     "measurement.metric": ["Metric"],
     "measurement.monitor": ["Monitor"],
+    "nets.adapters": ["Adapted"],
     "nets.backbone": ["Backbone"],
+    "nets.lora": ["LowRank"],
     "nets.net": ["Output"],
+    "nets.prompts": ["Prompted", "Prompts"],
+    "nets.vit": ["check_vit"],
     "registry": ["register"],
     "scenarios.scenario": ["Scenario"],
     "training.run": ["train"],

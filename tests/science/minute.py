@@ -9,7 +9,24 @@ VIT = {
     "model.pretrained": False,
     "model.width": None,
 }
-SETTINGS = {}
+_FAST = VIT | {"training.lr": 0.03}
+TRANSFORMER = {
+    "simplecil": VIT | {"method.train_first_task": False},
+    "aper": VIT | {"method.adapter_width": 4, "training.lr": 0.1},
+    "ranpac": VIT | {"method.adapter_width": 4, "method.projection": 64, "training.lr": 0.1},
+    "l2p": _FAST | {"method.pool": 4, "method.chosen": 2, "method.length": 1},
+    "dualprompt": _FAST
+    | {"method.general_blocks": 1, "method.expert_blocks": 1, "method.length": 1},
+    "coda_prompt": _FAST | {"method.blocks": 2, "method.components": 2, "method.length": 1},
+    "slca": _FAST,
+    "inflora": _FAST | {"method.rank": 2},
+}
+COMPUTED_HEAD = ("simplecil", "aper", "ranpac")
+"""These have no updates after the first task."""
+SETTINGS = TRANSFORMER | {
+    "fetril": {"method.later_epochs": 4},
+    "pass": {"training.lr": 0.01, "method.distillation": 0.1, "method.prototypes": 1},
+}
 
 
 @register_model

@@ -19,13 +19,16 @@ def page(name):
 def written(value):
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, list):
+        return f"[{', '.join(map(written, value))}]"
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method_has_a_section_with_its_options_and_defaults(name):
-    section = re.search(rf"^### `{name}`\n(.*?)(?=^##|\Z)", page("methods"), re.M | re.S)
-    assert section, f"docs/methods.md has no section on {name}"
+    pages = page("methods") + page("pretrained-methods")
+    section = re.search(rf"^### `{name}`\n(.*?)(?=^#|\Z)", pages, re.M | re.S)
+    assert section, f"neither page on methods has a section on {name}"
     method = registry.find("method", name).component
     options = {key: field.default for key, field in method.Config.model_fields.items()}
     del options["name"]

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stabgap
+from science.minute import COMPUTED_HEAD
 from science.runs import METHODS, Run, events, messages, rows, tiny
 from stabgap.errors import DivergedError
 from stabgap.learning.phase import shuffled
@@ -16,9 +17,9 @@ from stabgap.methods.podnet import centres
 @pytest.mark.parametrize("method", [name for name in METHODS if name not in ("ssil", "exploit")])
 def test_a_task_of_one_class_with_one_image_still_has_a_loss(method):
     scenario = {"scenario.sizes": [3, 1, 1], "scenario.classes": 5, "data.train_per_class": 1}
-    found = events(method, scenario)
+    found = events(method, scenario | {"training.softmax": "seen"})
     assert found[-1].kind == "finished"
-    for task in (2, 3):
+    for task in (2, 3) if method not in COMPUTED_HEAD else ():
         terms = rows(found, "losses", task=task, epoch=1)
         assert sum(row["value"] for row in terms if row["term"] in ("ce", "nca", "replay")) > 0
 

@@ -17,7 +17,8 @@ def test_it_passes_the_shared_checks(method, monkeypatch):
     # GEM's solver is the one wait that a step may make, and the meta device has no values for it.
     solve = gem.solve
     monkeypatch.setattr(gem, "solve", lambda p, m: p[:, 0] if p.is_meta else solve(p, m))
-    check_method(method, {"model.width": TINY["model.width"]} | SHORT_PHASES.get(method, {}))
+    settings = {"model.width": TINY["model.width"]} | SHORT_PHASES.get(method, {})
+    check_method(method, {key: own for key, own in settings.items() if own is not None})
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -29,10 +30,11 @@ def test_its_loss_curve_is_the_stored_one(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_all_three_classifiers_score_every_task(method):
+def test_the_usual_classifiers_score_every_task(method):
     ends = rows(history(method)[0].events, "metrics", task_end=True)
+    names = ["head", "nmc", "nmc_oracle", *["aligned"] * (method == "slca")]
     assert [(row["task"], row["classifier"]) for row in ends] == [
-        (task, name) for task in (1, 2, 3) for name in ("head", "nmc", "nmc_oracle")
+        (task, name) for task in (1, 2, 3) for name in names
     ]
 
 

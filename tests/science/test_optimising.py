@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from science.minute import COMPUTED_HEAD
 from science.runs import METHODS, Run, changed, history, rows, weights
 from stabgap.learning.schedules import lr_factor
 from stabgap.spec.sections import Training
@@ -15,6 +16,8 @@ from stabgap.testing import check_method
         ({"schedule": "constant"}, [1, 1, 1, 1]),
         ({"schedule": "linear"}, [1, 0.7525, 0.505, 0.2575]),
         ({"schedule": "cosine"}, [1, 0.853553, 0.5, 0.146447]),
+        ({"schedule": "quarter_cosine"}, [1, 0.868632, 0.509041, 0.015707]),
+        ({"schedule": "quarter_cosine"}, [1]),
         ({"schedule": "polynomial", "power": 2}, [1, 0.5625, 0.25, 0.0625]),
         ({"schedule": "step"}, [1, 1, 0.1, 0.01]),
         ({"schedule": "step", "milestones": [1, 3], "gamma": 0.5}, [1, 0.5, 0.5, 0.25]),
@@ -94,7 +97,7 @@ def test_modifiers_at_their_neutral_values_are_the_base_method():
     assert not changed(history("lwf")[1][3, "end"], weights(run.method))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in COMPUTED_HEAD])
 def test_head_warmup_trains_the_new_rows_alone_and_is_not_counted(method):
     warmed, labels = [], set()
 

@@ -3,12 +3,13 @@
 import pytest
 
 import stabgap
+from science.minute import TRANSFORMER
 from science.runs import METHODS, Run, artifacts, attempt, messages, tables, tiny
 from stabgap.methods.lwf import LwF
 from stabgap.training.sharing import first_task_key
 
 COPIED = "Task 1 was copied from a run that trained it identically."
-ALONE = ("er", "er_ace", "mir", "derpp", "gdumb")
+ALONE = ("er", "er_ace", "mir", "derpp", "gdumb", *TRANSFORMER)
 TWO_TASKS = {"scenario.stop_after_task": 2, "evaluation.first_steps": 1}
 
 

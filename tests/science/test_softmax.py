@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from science.minute import COMPUTED_HEAD
 from science.runs import METHODS, Run, events, rows, tiny
 from stabgap import SpecError
 from stabgap.resolve.runs import resolve_one
 
 NEW = {"training.softmax": "new"}
-OWN_LOSS = ("afc", "exploit", "podnet", "sgm", "ssil")
+OWN_LOSS = ("afc", "exploit", "podnet", "sgm", "ssil", "fetril", "pass", *COMPUTED_HEAD)
 
 
 def softmax(method, settings):

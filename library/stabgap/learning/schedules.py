@@ -19,7 +19,8 @@ def lr_factor(training: Training, epoch: int) -> float:
         case "cosine":
             return _half_cosine(epoch / epochs)
         case "quarter_cosine":
-            return math.cos(0.495 * math.pi * epoch / max(1, epochs - 1))
+            # CODA-Prompt's, which stops just short of zero in the last epoch.
+            return math.cos(0.99 * math.pi / 2 * epoch / max(1, epochs - 1))
         case "polynomial":
             return math.pow(1 - epoch / epochs, training.power)
         case "step":

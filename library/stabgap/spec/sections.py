@@ -30,7 +30,9 @@ Entry = str | dict[str, Any]
 """A classifier or metric: its name, or a mapping of its name and options."""
 Analysis = Literal["probe", "cka", "tsne"]
 Corruption = Literal["none", "gaussian_noise", "contrast", "pixelate", "impulse_noise", "blur"]
-Schedule = Literal["constant", "linear", "step", "cosine", "polynomial", "restarts"]
+Schedule = Literal[
+    "constant", "linear", "step", "cosine", "quarter_cosine", "polynomial", "restarts"
+]
 
 WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".tar", ".ckpt", ".bin")
 IMAGENET_STATISTICS = {"data.mean": [0.485, 0.456, 0.406], "data.std": [0.229, 0.224, 0.225]}

@@ -1,0 +1,97 @@
+"""DualPrompt (Wang et al., 2022), with PILOT's sizes.
+
+Departure: each test image chooses its own task's prefixes. In the published code a batch votes, and
+a test batch is of one task, so the vote gives that task away.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, cast
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from stabgap.learning.phase import Batch
+from stabgap.learning.task import Task
+from stabgap.methods.pretrained import ADAM, FromPretrained
+from stabgap.nets.net import Net, Output
+from stabgap.nets.prompts import Prompted, Prompts, similarities
+from stabgap.nets.vit import check_vit, vit_of
+from stabgap.registry import register
+from stabgap.spec.sections import RunSpec
+
+
+class Experts(nn.Module):
+    """General prefixes for the first blocks; for the next, each task's own, and a key to them."""
+
+    def __init__(self, general_blocks: int, length: int, width: int) -> None:
+        super().__init__()
+        self.general = nn.Parameter(torch.empty(general_blocks, 2, length, width).uniform_(-1, 1))
+        self.experts, self.keys = nn.ParameterList(), nn.ParameterList()
+
+    def grow(self, blocks: int) -> None:
+        shape = self.general.shape
+        self.experts.append(torch.empty(blocks, *shape[1:]).uniform_(-1, 1))
+        self.keys.append(torch.empty(1, shape[-1]).uniform_(-1, 1))
+
+    def forward(self, queries: Tensor) -> Prompts:
+        general = self.general.expand(len(queries), *self.general.shape)
+        if self.training:
+            own = self.experts[-1].expand(len(queries), *self.experts[-1].shape)
+        else:
+            nearest = similarities(queries, torch.cat(list(self.keys))).argmax(1)
+            own = torch.stack(list(self.experts))[nearest]
+        return Prompts(prefixes=[*general.unbind(1), *own.unbind(1)])
+
+
+@register("dualprompt")
+class DualPrompt(FromPretrained):
+    """A frozen transformer with prefixes that all tasks share, and others for each task."""
+
+    supports = ("task_labels", "shared_classes")
+    defaults: ClassVar[Mapping[str, Any]] = ADAM | {
+        "training.epochs": 5,
+        "training.batch_size": 24,
+        "training.lr": 0.001,
+        "training.schedule": "constant",
+    }
+
+    class Config(FromPretrained.Config):
+        general_blocks: int = Field(2, ge=0, le=100, description="The first; shared prefixes.")
+        expert_blocks: int = Field(3, ge=1, le=100, description="The next; each task's own.")
+        length: int = Field(
+            5, ge=1, le=100, description="Rows of keys, and of values, in a prefix."
+        )
+        pull: float = Field(0.1, ge=0, description="Draws the task's key to its queries.")
+
+    def __init__(self, config: Config, net: Net) -> None:
+        super().__init__(config, net)
+        net.extractor = Prompted(net, Experts(config.general_blocks, config.length, net.head.dim))
+
+    @classmethod
+    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
+        config = cast(DualPrompt.Config, spec.method)
+        check_vit(spec, config.general_blocks + config.expert_blocks)
+
+    @property
+    def prompter(self) -> Experts:
+        return cast(Experts, self.net.extractor.prompter)
+
+    def grow(self, task: Task) -> None:
+        super().grow(task)
+        self.prompter.grow(self.config.expert_blocks)
+
+    @torch.no_grad()
+    def begin_task(self, task: Task) -> None:
+        if not task.first:
+            self.prompter.experts[-1].copy_(self.prompter.experts[-2])
+
+    def trainable(self, task: Task) -> list[nn.Parameter]:
+        earlier = [*list(self.prompter.experts)[:-1], *list(self.prompter.keys)[:-1]]
+        return self.all_but([*vit_of(self.net).parameters(), *earlier])
+
+    def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
+        _, queries = out.maps
+        cosines = F.cosine_similarity(queries, self.prompter.keys[-1])
+        return super().loss(batch, out) | {"pull": -self.config.pull * cosines.mean()}

@@ -1,0 +1,93 @@
+"""FeTrIL: Feature Translation for Incremental Learning (Petit et al., 2023), with PyCIL's head.
+
+Departure: pseudo-features are made from each augmented batch of new images, where PyCIL makes them
+once from unaugmented ones. So the head trains in the usual loop, which measures its gap.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from stabgap.data.augment import upload
+from stabgap.learning.method import FirstTask, Method
+from stabgap.learning.phase import Batch, Draw, Phase
+from stabgap.learning.task import Task
+from stabgap.methods.pretrained import NO_MEMORY
+from stabgap.methods.softmax import refuse_other_softmax
+from stabgap.nets.net import Net, Output
+from stabgap.registry import register
+from stabgap.spec.sections import Epochs, Positive, RunSpec
+
+
+@register("fetril")
+class FeTrIL(Method):
+    """Freezes the backbone after the first task; shifted features stand in for old classes."""
+
+    heads = ("linear", "cosine")
+    first_task = FirstTask("cross-entropy, then class means")
+    defaults: ClassVar[Mapping[str, Any]] = NO_MEMORY
+    means: Tensor
+
+    class Config(Method.Config):
+        later_epochs: Epochs = Field(50, description="Of the head, in every task after the first.")
+        later_lr: Positive = Field(0.05, description="Its rate, at the start of a cosine.")
+
+    def __init__(self, config: Config, net: Net) -> None:
+        super().__init__(config, net)
+        self.means = nn.Buffer(torch.zeros(0, net.head.dim))
+
+    @classmethod
+    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
+        refuse_other_softmax(spec, "always trains the head on all classes")
+
+    def grow(self, task: Task) -> None:
+        super().grow(task)
+        self.means = F.pad(self.means, (0, 0, 0, len(task.new)))
+        self.net.frozen = not task.first
+
+    def begin_task(self, task: Task) -> None:
+        if not task.first:
+            self._store_means(task)
+
+    def phases(self, task: Task) -> Iterable[Phase]:
+        if task.first:
+            yield from super().phases(task)
+            return
+        recipe = {"epochs": self.config.later_epochs, "lr": self.config.later_lr}
+        phase = task.phase(list(self.net.head.parameters()), task.data, schedule="cosine", **recipe)
+
+        def plan(rng: np.random.Generator) -> list[Draw]:
+            """A draw's note pairs each image with the old classes that its class stands in for."""
+            old, new = F.normalize(self.means, dim=1).tensor_split([task.new.start])
+            nearest = (old @ new.T).argmax(1).cpu().numpy() + task.new.start
+            return [
+                Draw(draw.indices, np.nonzero(task.images.labels[draw.indices, None] == nearest))
+                for draw in phase.plan(rng)
+            ]
+
+        yield replace(phase, plan=plan)
+
+    def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
+        if self.task.first:
+            return super().loss(batch, out)
+        features, labels = self.pseudo_features(batch, out)
+        logits = torch.cat([out.logits, self.net.head(features)])
+        return {"ce": F.cross_entropy(logits, torch.cat([batch.y, labels]))}
+
+    def pseudo_features(self, batch: Batch, out: Output) -> tuple[Tensor, Tensor]:
+        """h − μ of its own class + μ of the old class, and that old class."""
+        rows, old = (upload(own, batch.y.device) for own in batch.note)
+        return out.features[rows] - self.means[batch.y[rows]] + self.means[old], old
+
+    def end_task(self, task: Task) -> None:
+        if task.first:
+            self._store_means(task)
+
+    def _store_means(self, task: Task) -> None:
+        self.means[task.new.start :] = torch.stack([h.mean(0) for h in task.class_features()])

@@ -1,0 +1,122 @@
+"""InfLoRA: Interference-free Low-Rank Adaptation (Liang and Li, 2024).
+
+Departure: the first task's subspace also reaches its threshold; the code stops one vector short.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, ClassVar, cast
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from stabgap import float64
+from stabgap.errors import SpecError
+from stabgap.learning.phase import Batch
+from stabgap.learning.task import Task
+from stabgap.methods.pretrained import ADAM, FromPretrained
+from stabgap.nets.lora import LowRank
+from stabgap.nets.net import Net, Output
+from stabgap.nets.vit import check_vit, vit_of
+from stabgap.registry import register
+from stabgap.spec.sections import RunSpec, Share
+
+
+@register("inflora")
+class InfLoRA(FromPretrained):
+    """LoRA on a transformer's keys and values, in directions that earlier tasks do not use."""
+
+    supports = ("task_labels", "shared_classes")
+    defaults: ClassVar[Mapping[str, Any]] = ADAM | {
+        "training.epochs": 20,
+        "training.batch_size": 128,
+        "training.lr": 0.0005,
+        "training.schedule": "quarter_cosine",
+    }
+    used: Tensor
+    """For each block UUᵀ, which projects onto the inputs that earlier tasks rely on."""
+
+    class Config(FromPretrained.Config):
+        rank: int = Field(10, ge=1, le=4096, description="Of each task's change to a weight.")
+        threshold: Share = Field(
+            0.95,
+            description="Share of the first task's inputs to protect; it then rises towards 1.",
+        )
+
+    def __init__(self, config: Config, net: Net) -> None:
+        super().__init__(config, net)
+        vit, width = vit_of(net), net.head.dim
+        weights = [block.attn.qkv.weight for block in vit.blocks]
+        keys_and_values = slice(len(weights[0]) // 3, None)
+        adapters = nn.ModuleList(LowRank(own, config.rank, keys_and_values) for own in weights)
+        self.adapters = cast(Sequence[LowRank], adapters)
+        self.used = nn.Buffer(torch.zeros(len(weights), width, width))
+        net.fix(set(vit.parameters()) - set(weights))
+
+    @classmethod
+    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
+        rank, width = cast(InfLoRA.Config, spec.method).rank, check_vit(spec, hooked=False)
+        if rank > width:
+            raise SpecError(
+                "method.rank", f"{rank} is above the transformer's width; use {width} or less."
+            )
+        if spec.training.backbone_lr_factor != 1:
+            raise SpecError(
+                "training.backbone_lr_factor",
+                "inflora freezes the backbone and trains LoRA at the head's rate; remove this.",
+            )
+
+    @torch.no_grad()
+    def begin_task(self, task: Task) -> None:
+        for adapter, used, moment in zip(self.adapters, self.used, self.moments(task), strict=True):
+            rank, directions = self.config.rank, _unused(used, moment)[0]
+            # The paper's A is these over √3, and `LowRank` divides by the rank.
+            adapter.down.copy_(directions[:, :rank].T.float() * rank / 3**0.5)
+            adapter.start()
+
+    def trainable(self, task: Task) -> list[nn.Parameter]:
+        return [*self.net.head.parameters(), *(adapter.up for adapter in self.adapters)]
+
+    def before_step(self, batch: Batch) -> None:
+        for adapter in self.adapters:
+            adapter.before_forward()
+
+    def after_backward(self, batch: Batch, out: Output) -> None:
+        for adapter in self.adapters:
+            adapter.after_backward()
+
+    def after_step(self, batch: Batch, out: Output) -> None:
+        for adapter in self.adapters:
+            adapter.after_update()
+
+    def end_task(self, task: Task) -> None:
+        unprotected = (1 - self.config.threshold) * (1 - (task.number - 1) / task.tasks)
+        for used, moment in zip(self.used, self.moments(task), strict=True):
+            directions, values = _unused(used, moment)
+            left_before = values.square().expand(len(values), -1).triu().sum(1)
+            added = directions[:, left_before > unprotected * moment.square().sum()]
+            used += (added @ added.T).float().to(used.device)
+
+    def moments(self, task: Task) -> Tensor:
+        """S for each block, up to a factor: the sum of xxᵀ over its attention's input tokens."""
+        sums = float64.of(torch.zeros_like(self.used))
+
+        def add(total: Tensor, _: nn.Module, inputs: tuple[Tensor]) -> None:
+            tokens = float64.of(inputs[0].flatten(0, 1))
+            total.addmm_(tokens.T, tokens)
+
+        with ExitStack() as hooks:
+            for total, block in zip(sums, vit_of(self.net).blocks, strict=True):
+                hooks.enter_context(block.attn.qkv.register_forward_pre_hook(partial(add, total)))
+            self.net.features(task.images.in_order(task.data))
+        return sums
+
+
+def _unused(used: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
+    """The left singular vectors and the values of (I − UUᵀ)S."""
+    used = float64.of(used)
+    vectors, values, _ = torch.linalg.svd(moment - used @ moment)
+    # Where little is left, a vector of a vanishing value can point into U.
+    return vectors - used @ vectors, values

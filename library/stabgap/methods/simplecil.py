@@ -1,0 +1,68 @@
+"""SimpleCIL (Zhou et al., 2024): the nearest class mean of frozen features, by cosine."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from stabgap import float64
+from stabgap.learning.phase import Phase
+from stabgap.learning.task import Task
+from stabgap.methods.pretrained import NO_MEMORY, ComputedHead
+from stabgap.nets.net import Net
+from stabgap.registry import register
+
+
+class MeansAsRows(ComputedHead):
+    """Each row of the head is the mean feature of all its class's images so far."""
+
+    counts: Tensor
+
+    def __init__(self, config: Any, net: Net) -> None:
+        super().__init__(config, net)
+        self.counts = nn.Buffer(torch.zeros(0))
+
+    def grow(self, task: Task) -> None:
+        super().grow(task)
+        self.counts = F.pad(self.counts, (0, len(task.new)))
+
+    @torch.no_grad()
+    def end_task(self, task: Task) -> None:
+        features = float64.of(task.features(task.data))
+        labels = torch.as_tensor(task.images.labels[task.data], device=features.device)
+        members = F.one_hot(labels, len(task.seen)).T.double()
+        earlier, rows = float64.of(self.counts), float64.of(torch.cat(list(self.net.head.weights)))
+        counts = earlier + members.sum(1)
+        means = (earlier[:, None] * rows + members @ features) / counts[:, None]
+        self.counts.copy_(counts.float())
+        self.net.head.assign(means.float())
+
+
+@register("simplecil")
+class SimpleCIL(MeansAsRows):
+    """A frozen backbone under a cosine head whose rows are the class means."""
+
+    supports = ("task_labels", "shared_classes")
+    defaults: ClassVar[Mapping[str, Any]] = NO_MEMORY | {"model.head": "cosine"}
+
+    class Config(MeansAsRows.Config):
+        train_first_task: bool = Field(
+            False,
+            description="Train the backbone before freezing it; true if it is not pretrained.",
+        )
+
+    @classmethod
+    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        usual = super().defaults_for(stated)
+        pretrained = {**usual, **stated}.get("model.pretrained")
+        return {**usual, "method.train_first_task": not pretrained}
+
+    def grow(self, task: Task) -> None:
+        super().grow(task)
+        self.net.frozen = not (task.first and self.config.train_first_task)
+
+    def phases(self, task: Task) -> Iterable[Phase]:
+        return () if self.net.frozen else super().phases(task)
