@@ -53,7 +53,7 @@ class Submissions:
         with self._plugins.loaded():
             from stabgap.resolve.runs import resolve
 
-            resolved, warnings = resolve(document), _warnings(document)
+            resolved, warnings = resolve(document, self.settings.data_root), _warnings(document)
             variants = [
                 Variant(
                     label,

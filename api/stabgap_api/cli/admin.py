@@ -1,6 +1,7 @@
 """Commands that work on this machine's files: token, db and data."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -75,11 +76,12 @@ def adopt() -> None:
 
 @data.command()
 def check(spec: Spec, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Read a spec's data here, and list its classes, tasks and every problem file."""
+    """Read a spec's data and weights here, and list its classes, tasks and every problem file."""
     document = read_spec(spec, overrides)
     from stabgap.resolve.inspect import inspect_data
 
-    found = inspect_data(document, Path(os.environ.get("STABGAP_DATA_ROOT") or ".").expanduser())
+    root = Path(os.environ.get("STABGAP_DATA_ROOT") or ".").expanduser()
+    found = inspect_data(document, root, lambda line: print(line, file=sys.stderr))
     if as_json:
         print_json(found)
     for own in () if as_json else found:

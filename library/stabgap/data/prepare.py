@@ -12,6 +12,7 @@ from stabgap import registry
 from stabgap.data.dealing import Part, Pool, copies, first_groups, positions
 from stabgap.data.images import Images
 from stabgap.data.loading import load_split
+from stabgap.data.review import Facts, review
 from stabgap.data.run_data import RunData as RunData
 from stabgap.data.source import Dataset, Indices, Source, Split, locate
 from stabgap.data.splits import splits_of
@@ -34,6 +35,7 @@ class _Side:
     parts: list[Indices]
     unreadable: list[str]
     contents: list[str]
+    facts: Facts
 
 
 def prepare(spec: RunSpec, root: Path, device: torch.device, *, lenient: bool = False) -> RunData:
@@ -63,7 +65,7 @@ def prepare(spec: RunSpec, root: Path, device: torch.device, *, lenient: bool = 
             "data.skip_unreadable: true. `stabgap data check` lists them all."
         )
     _check_sides(spec, train, test, names, unreadable)
-    notes = list(source.notes)
+    notes = source.notes + review(spec, train.facts, test.facts)
     names, sizes = _number_as_met(train, test, names)
     check_tasks(spec, sizes)
     notes += _drop_unmet(test, names, sizes)
@@ -139,7 +141,8 @@ def _load(
     damage = corruptions if set(kinds) != {"none"} else None
     loaded = load_split(scenario.spec, dataset, role, split, position, damage, device)
     groups = [np.flatnonzero(np.isin(loaded.kept, group)) for group in groups]
-    side = _Side(loaded.images, loaded.images, groups, loaded.unreadable, [loaded.content])
+    facts = Facts.of(loaded, np.unique(np.concatenate(groups)))
+    side = _Side(loaded.images, loaded.images, groups, loaded.unreadable, [loaded.content], facts)
     if any(part.transform for part in parts):
         shown, transforms, side.parts = copies(groups, [part.transform for part in parts])
         side.images = views = Views(loaded.images, shown, transforms)

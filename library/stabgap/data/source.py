@@ -11,7 +11,7 @@ from PIL import Image
 
 from stabgap.data.decode import Pixels as Pixels
 from stabgap.data.decode import Reading, open_image
-from stabgap.errors import DataError, suggest
+from stabgap.errors import DataError
 from stabgap.registry import Component
 from stabgap.spec.sections import DataConfig
 
@@ -71,21 +71,6 @@ class Source:
     def with_splits(self, change: Callable[[Split], Split]) -> "Source":
         test, validation = (split and change(split) for split in (self.test, self.validation))
         return replace(self, train=change(self.train), test=test, validation=validation)
-
-    def in_domains(self, names: Sequence[str]) -> "Source":
-        """Only the images of these domains, which are numbered anew in this order."""
-        position = np.full(len(self.domains), -1)
-        for number, name in enumerate(names):
-            if name not in self.domains:
-                fix = suggest(name, self.domains) if self.domains else "this data has none."
-                raise DataError(f"scenario.domains: no domain is named {name!r}; {fix}")
-            position[self.domains.index(name)] = number
-
-        def keep(split: Split) -> Split:
-            numbers = position[split.domains]
-            return replace(split, domains=numbers).take(np.flatnonzero(numbers >= 0))
-
-        return replace(self.with_splits(keep), domains=list(names))
 
     def check(self, name: str) -> None:
         """Refuse what would mislabel images without any other sign."""

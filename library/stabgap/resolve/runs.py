@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stabgap import registry
+from stabgap.data.readers import reader_for
 from stabgap.errors import SpecError
 from stabgap.resolve.catalog import SECTION_OF, components
 from stabgap.resolve.classifiers import check_classifiers, with_full_entries
@@ -104,7 +105,7 @@ def _resolve(stated: Settings, root: Path | None) -> RunSpec:
     if "data.name" not in settings:
         if not (path := settings.get("data.path")):
             raise SpecError("data", "name a data set, as in `data: digits`, or give data.path.")
-        settings["data.name"] = "npz" if str(path).lower().endswith(".npz") else "image_folder"
+        settings["data.name"] = reader_for(str(path), root)
     settings.setdefault("method.name", "finetune")
     settings.setdefault("scenario.name", "class")
     # Any other text names weights, and the defaults below already depend on which it is.

@@ -45,7 +45,7 @@ def _each_once(items: list[Any]) -> list[Any]:
 
 
 class DataConfig(Section):
-    name: str = Field(description="The data set. With only `path`: `npz` or `image_folder`.")
+    name: str = Field(description="The data set. With only `path`: by what is there.")
     path: str | None = Field(None, description="Its folder or file, from the data root.")
     download: bool = Field(True, description="Fetch a missing set, where torchvision can.")
     train_per_class: Count | None = Field(None, description="Keep the first N of each class.")

@@ -11,6 +11,7 @@ import torch
 import torchvision
 
 from stabgap import __version__
+from stabgap.data.fetch import fetch
 from stabgap.data.prepare import RunData, prepare
 from stabgap.data.source import Indices
 from stabgap.errors import SpecError, StabgapError, some
@@ -23,7 +24,7 @@ from stabgap.rows import ArtifactData, ArtifactKind, ClassRow, StartedData
 from stabgap.spec.sections import RunSpec
 from stabgap.training import notice, sharing
 from stabgap.training.analyses import analyse
-from stabgap.training.devices import precision_on
+from stabgap.training.devices import device_name, precision_on
 from stabgap.training.files import DamagedError, Files, Saved, pack
 from stabgap.training.fingerprints import check_same_data, fingerprints
 from stabgap.training.frozen import FrozenFile
@@ -47,6 +48,7 @@ class Attempt:
 
     def events(self) -> Iterator[Event]:
         job, spec, root = self._job, self.spec, Path(self._job.data_root)
+        yield from map(log, fetch(spec.data, root))
         data = prepare(spec, root, torch.device(job.device))
         check_method(spec, data.sizes)
         kinds, reference = spec.analysis, None
@@ -162,7 +164,7 @@ def _started(spec: RunSpec, data: RunData, checkpoint: str | None) -> Event:
         checkpoint=checkpoint,
         classes=_classes(data),
         node=platform.node(),
-        device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        device=device_name(device),
         threads=torch.get_num_threads(),
         versions=versions,
         plugins=plugin_digests(spec),
