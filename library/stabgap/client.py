@@ -222,8 +222,9 @@ class Client:
         **options: Any,
     ) -> bytes:
         """The content of an SVG, PNG or PDF file. `options` are those of `stabgap plot`."""
-        asked = _known(options, _FIGURE_OPTIONS) | {"experiment": list(map(_id, experiments))}
+        asked = _known(options, _FIGURE_OPTIONS)
         asked |= {key: _id(asked[key]) for key in ("run", "reference_run") if key in asked}
+        asked["experiment"] = list(map(_id, experiments))
         return self.request("GET", f"/v1/figures/{kind}", params=asked | {"format": format}).content
 
     def pages(self, path: str, **parameters: Any) -> Iterator[Answer]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stabgap.measurement.recording import rows_of
 from stabgap.measurement.observation import Layout, Moment, Observation, Sample
+from stabgap.measurement.recording import rows_of
 from stabgap.measurement.stretch import Stretch
 from stabgap.metrics import Counts
 

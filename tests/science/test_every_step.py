@@ -18,9 +18,9 @@ SMALL = {
     "evaluation.step_train_per_class": 5,
 }
 EVERY = SMALL | {"evaluation.every_steps": 1}
+AVERAGED = {"name": "head", "weights": "ema", "label": "ema"}
 MANY = {
-    "evaluation.classifiers": ["head", "nmc", "nmc_oracle", "knn", "sdc", "ridge"]
-    + [{"name": "head", "weights": "ema", "label": "ema"}],
+    "evaluation.classifiers": ["head", "nmc", "nmc_oracle", "knn", "sdc", "ridge", AVERAGED],
     "evaluation.metrics": ["loss", "ece"],
 }
 STREAM = {"training.online": True, "training.epochs": None, "memory.total": 12}

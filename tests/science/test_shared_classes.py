@@ -3,7 +3,6 @@
 from functools import cache
 from statistics import fmean
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +13,8 @@ _NO_SIZES = {"scenario.sizes": None, "scenario.classes": 6, "data.train_per_clas
 SCENARIOS = {
     "task": {"scenario.name": "task"},
     "domain": _NO_SIZES | {"scenario.name": "domain", "scenario.rotations": [0, 40, 90]},
-    "homogeneous": _NO_SIZES | {"scenario.name": "homogeneous", "scenario.shares": [0.5, 0.25, 0.25]},
+    "homogeneous": _NO_SIZES
+    | {"scenario.name": "homogeneous", "scenario.shares": [0.5, 0.25, 0.25]},
     "blurry": _NO_SIZES | {"scenario.name": "blurry", "scenario.tasks": 3, "scenario.blur": 0.5},
 }
 SHARED = ["domain", "homogeneous", "blurry"]
@@ -81,7 +81,9 @@ def test_task_aware_predictions_choose_among_the_home_tasks_classes(scenario):
     own = logits.masked_fill(torch.tensor(data.homes != homes[:, None]), -torch.inf)
     right = own.argmax(1).numpy() == labels
     (row,), (loss,) = last(run, "metrics"), last(run, "scalars")
-    assert row["acc_task_aware"] == pytest.approx(fmean(right[homes == t].mean() for t in (1, 2, 3)))
+    assert row["acc_task_aware"] == pytest.approx(
+        fmean(right[homes == t].mean() for t in (1, 2, 3))
+    )
     assert right.mean() > (logits.argmax(1).numpy() == labels).mean()
     scores = own if scenario == "task" else logits
     assert loss["value"] == pytest.approx(F.cross_entropy(scores, torch.tensor(labels)).item())
@@ -139,7 +141,9 @@ def test_forward_transfer_is_what_a_task_had_gained_before_its_training(scenario
     fresh, run = Run(settings=settings).begin(1), Run(settings=settings)
     gains = [head_accuracy(run.through(t - 1), t) - head_accuracy(fresh, t) for t in (2, 3)]
     found = rows(finished(scenario)[0].events, "metrics")
-    by_task = {r["task"]: r["fwt"] for r in found if (r["classifier"], r["cadence"]) == ("head", "epoch")}
+    by_task = {
+        r["task"]: r["fwt"] for r in found if (r["classifier"], r["cadence"]) == ("head", "epoch")
+    }
     assert by_task == pytest.approx({1: None, 2: gains[0], 3: fmean(gains)})
     assert gains[0] != 0
     assert all((row["fwt"] is None) == (row["task"] == 1) for row in found)

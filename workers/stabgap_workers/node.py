@@ -83,10 +83,14 @@ def _follow_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-if __name__ == "__main__":
+def _main() -> None:
     from stabgap_workers import ray_cli
     from stabgap_workers.connect import chosen_agent_ports
 
     threading.Thread(target=_follow_parent, daemon=True).start()
     with chosen_agent_ports():
         ray_cli.main()
+
+
+if __name__ == "__main__":
+    _main()

@@ -63,11 +63,13 @@ def train(
         )
 
     from stabgap.training.folders import plan
+    from stabgap_service.settings import load_settings
 
     _check_device(device)
     _load_plugins()
     out = out.expanduser()
-    chosen = plan(document, out)[slice(None) if index is None else slice(index, index + 1)]
+    planned = plan(document, out, load_settings().data_root)
+    chosen = planned if index is None else [planned[index]]
     # Every folder is looked at first, so that a refusal does not come after hours of training.
     waiting = [run for run in chosen if not ((past := run.history()) and past.finished)]
     if len(waiting) < len(chosen):
@@ -81,10 +83,9 @@ def train(
 
 
 def _check_device(device: str | None) -> None:
-    import torch
+    from stabgap.training.devices import usable_devices
 
-    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
-    known = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    known = usable_devices()
     if device is not None and device not in known:
         raise StabgapError(f"torch sees no --device {device} here; use one of: {some(known)}.")
 

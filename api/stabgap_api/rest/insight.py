@@ -80,7 +80,7 @@ def report(
     ids, axes = [id, *also], Axes.asked(rows, columns, metrics)
     with service.database.read() as conn:
         found = build_report(conn, ids, minima, compare, classifier)
-        pivot = axes and pivot_of(conn, found, axes, all_classifiers=bool(classifier))
+        pivot = pivot_of(conn, found, axes, all_classifiers=bool(classifier)) if axes else None
         if format == "html":
             charts, specs = gallery(conn, ids, classifier), specs_of(conn, ids)
     laid_out = lay_out(found, pivot)

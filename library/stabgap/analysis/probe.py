@@ -80,12 +80,11 @@ def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Ten
     def objective() -> Tensor:
         pulse.beat()
         solver.zero_grad()
-        loss = (weight.square() * penalty).sum()
+        loss: Tensor = (weight.square() * penalty).sum()
         loss.backward()
         for piece, own in zip(whitened, labels.split(rows), strict=True):
-            fit = F.cross_entropy(F.linear(piece.to(device), weight, bias), own) * (
-                len(own) / count
-            )
+            logits = F.linear(piece.to(device), weight, bias)
+            fit = F.cross_entropy(logits, own) * (len(own) / count)
             fit.backward()
             loss = loss.detach() + fit.detach()
         return loss

@@ -39,8 +39,8 @@ class Pool:
 class Part:
     """One task's images, as positions in the pool or as masks over it; None is all of them."""
 
-    train: Indices | None = None
-    test: Indices | None = None
+    train: np.ndarray | None = None
+    test: np.ndarray | None = None
     transform: Transform | None = None
     """Of a batch of images × channels × height × width in 0 to 1, after any augmentation."""
     corruption: str = "none"

@@ -16,7 +16,7 @@ Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-_LEVELS = ("stabgap", "levels")  # not text, so no file's own metadata has this key
+_LEVELS = "stabgap\0levels"  # a file's own metadata has no key with a null in it
 BLACK, DIM = 4, 32
 """Of 255. An image with no brighter value looks black, or was scaled from the wrong range."""
 SET_SCALE = "set data.pixel_max to the stored value that means white"

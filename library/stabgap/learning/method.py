@@ -122,7 +122,7 @@ class Method(nn.Module, Component):
         """Record one number, from any hook. An epoch's mean goes to the `scalars` table."""
         self.logbook.add(name, value)
 
-    def all_but(self, frozen: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    def all_but(self, frozen: Iterable[Tensor]) -> list[nn.Parameter]:
         left_out = set(frozen)
         return [parameter for parameter in self.parameters() if parameter not in left_out]
 

@@ -22,7 +22,7 @@ class GDumb(Method):
     """Starts again at every task and trains on the memory alone."""
 
     needs_memory = True
-    supports = ("shared_classes",)
+    supports = frozenset({"shared_classes"})
     defaults: ClassVar[Mapping[str, Any]] = {
         "memory.selection": "first",
         "training.batch_size": 16,

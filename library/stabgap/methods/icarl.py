@@ -21,7 +21,7 @@ class ICaRL(Method):
     """Herded exemplars, and distillation over all old classes."""
 
     uses_teacher = needs_memory = True
-    supports = ("shared_classes",)
+    supports = frozenset({"shared_classes"})
     first_task = FirstTask("cross-entropy")
     defaults: ClassVar[Mapping[str, Any]] = {"model.head": "cosine", "memory.selection": "herding"}
 

@@ -62,7 +62,9 @@ class L2P(FromPretrained):
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)
-        net.extractor = Prompted(net, PromptPool(config.pool, config.length, net.head.dim, config.chosen))
+        net.extractor = Prompted(
+            net, PromptPool(config.pool, config.length, net.head.dim, config.chosen)
+        )
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:

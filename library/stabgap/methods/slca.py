@@ -20,7 +20,7 @@ from stabgap.spec.sections import FIRST_CLASSIFIERS, RunSpec
 class SLCA(FromPretrained):
     """Fine-tunes the backbone at a hundredth of the head's rate; read the `aligned` classifier."""
 
-    supports = ("task_labels",)
+    supports = frozenset({"task_labels"})
     defaults: ClassVar[Mapping[str, Any]] = NO_MEMORY | {
         "training.softmax": "new",
         "training.epochs": 20,

@@ -90,7 +90,7 @@ def _depth_and_width(backbone: str) -> tuple[int, int] | None:
     plain: Any = timm.models.vision_transformer
     try:
         with torch.device("meta"):
-            model = timm.create_model(backbone.removeprefix("timm/"), num_classes=0)
+            model: Any = timm.create_model(backbone.removeprefix("timm/"), num_classes=0)
     except Exception:  # some other architectures need values to be built
         return None
     if type(model) is not plain.VisionTransformer or model.global_pool != "token":

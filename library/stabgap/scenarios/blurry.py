@@ -77,4 +77,5 @@ class Blurry(Scenario):
     def _cut(self, count: int, parts: int, rng: np.random.Generator) -> Indices:
         if not self.config.stochastic:
             return count // parts + (np.arange(parts) < count % parts)
-        return np.diff(np.sort(rng.integers(count + 1, size=parts - 1)), prepend=0, append=count)
+        cuts = np.sort(rng.integers(count + 1, size=parts - 1))
+        return np.diff(cuts, prepend=0, append=count).astype(np.int64)

@@ -26,7 +26,7 @@ from stabgap.nets.net import Net
 from stabgap.spec.sections import Evaluation
 from stabgap.training.ema import Ema
 from stabgap.training.embedding import Embedder
-from stabgap.training.evaluated import Chosen, images_of, layout_of, sample_of
+from stabgap.training.evaluated import Chosen, all_finite, images_of, layout_of, sample_of
 from stabgap.training.files import Tensors, under, within
 from stabgap.training.observer import Observer
 from stabgap.training.step_series import StepSeries

@@ -121,9 +121,9 @@ class FolderRun:
         return event
 
 
-def plan(posted: Document, out: Path) -> list[FolderRun]:
+def plan(posted: Document, out: Path, data_root: Path) -> list[FolderRun]:
     """In the order, and under the name, that the service would give them."""
-    runs = resolve(posted)
+    runs = resolve(posted, data_root)
     first, methods = runs[0].spec, dict.fromkeys(run.spec.method.name for run in runs)
     name = first.name or "-".join([first.data.name, *list(methods)[:3]])
     return [

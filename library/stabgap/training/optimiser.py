@@ -104,8 +104,8 @@ def _names(method: Method) -> dict[nn.Parameter, str]:
 
 def _renamed(state: Tensors, owners: Mapping[Any, object]) -> Tensors:
     """The state of the parameters in `owners`, under their other keys."""
-    keys = ((*key.rsplit(".", 1), tensor) for key, tensor in state.items())
-    return {f"{owners[own]}.{part}": t for own, part, t in keys if owners.get(own) is not None}
+    keys = ((*key.rpartition("."), tensor) for key, tensor in state.items())
+    return {f"{owners[own]}.{part}": t for own, _, part, t in keys if owners.get(own) is not None}
 
 
 def train_only(method: nn.Module, parameters: list[nn.Parameter]) -> None:

@@ -19,7 +19,7 @@ from stabgap.spec.expand import spec_warnings
 from stabgap.spec.parse import SpecLike, read
 from stabgap.spec.sections import RunSpec
 from stabgap.training.attempt import Attempt
-from stabgap.training.devices import require_gpu
+from stabgap.training.devices import default_device, default_threads, require_gpu
 from stabgap.training.job import Job
 from stabgap.training.process import keep_freed_memory, random_state, run_settings, set_random_state
 
@@ -41,7 +41,7 @@ def train(
     if failures := load_plugins():
         raise StabgapError("; ".join(failures))
     document = read(spec)
-    resolved = resolve_one(document, None if data_root is None else Path(data_root))
+    resolved = resolve_one(document, _root(data_root))
     for warning in spec_warnings(document):
         warnings.warn(f"{warning['field']}: {warning['message']}", stacklevel=2)
     job = local_job(resolved, data_root=data_root, device=device)
@@ -64,14 +64,18 @@ def local_job(
     gpus, cpus = spec.resources.gpus, spec.resources.cpus
     if not device and gpus not in ("auto", 0):
         require_gpu(float(gpus))
-    usual = min(registry.find("backbone", spec.model.backbone).component.cpus, grant.cpus())
-    has_gpu = gpus != 0 and grant.gpus() != 0 and torch.cuda.is_available()
+    device = device or ("cpu" if gpus == 0 or grant.gpus() == 0 else default_device())
+    usual = registry.find("backbone", spec.model.backbone).component.cpus
     return Job(
         spec.model_dump(mode="json"),
-        data_root=str(data_root or os.environ.get("STABGAP_DATA_ROOT", ".")),
-        device=device or ("cuda" if has_gpu else "cpu"),
-        threads=usual if cpus == "auto" else cpus,
+        data_root=str(_root(data_root)),
+        device=device,
+        threads=default_threads(device, usual) if cpus == "auto" else cpus,
     )
+
+
+def _root(stated: str | Path | None) -> Path:
+    return Path(stated or os.environ.get("STABGAP_DATA_ROOT", "."))
 
 
 def execute(job: Job) -> Generator[Event, None, None]:

@@ -117,6 +117,6 @@ def _setting_axis(key: str, rows: list[Point]) -> Spec:
     scale = {"type": "log" if wide else "linear", "nice": False, "padding": 12}
     scale |= {} if wide else {"zero": False}
     # Left to choose the digits, Vega takes as few as the ticks' spacing needs: 3e+2 for 300.
-    axis = {"values": sorted(values), "labelExpr": "format(datum.value, '.12~g')"}
+    axis: Spec = {"values": sorted(values), "labelExpr": "format(datum.value, '.12~g')"}
     axis |= {"grid": False, "labelOverlap": "greedy"}
     return channel("value", "quantitative", key, scale=scale, axis=axis)

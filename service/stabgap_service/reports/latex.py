@@ -199,7 +199,7 @@ def _tabular(block: _Block, rows: list[int]) -> Iterator[str]:
 
 
 def _spans(block: _Block) -> Iterator[str]:
-    parts, cells = [block.labels, *_under_spans(block.figures)], []
+    parts, cells = [block.labels, *_under_spans(block.figures)], list[str]()
     for part in parts:
         room, side = sum(own.width for own in part) - 2 * _PADDING, "l" if not cells else "c"
         text = _box(part[0].span[1], room, "b", "centering" if cells else "raggedright")

@@ -78,7 +78,8 @@ def build_report(
 
 
 def _summary(variant: Variant) -> Iterator[SummaryRow]:
-    count, labels = variant.statuses, [entry.label for entry in variant.classifiers]
+    count = variant.statuses
+    labels: list[str | None] = [entry.label for entry in variant.classifiers]
     for classifier in labels or [None]:
         finals, steps = (
             list(series.get(classifier or "", {}).values())

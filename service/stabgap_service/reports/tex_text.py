@@ -83,7 +83,7 @@ def _character(char: str) -> str:
     """Empty if it cannot be set."""
     if char in _SPELLED or char.isascii():
         return _SPELLED.get(char, char)
-    letter, *marks = unicodedata.normalize("NFD", char)
+    letter, *marks = list(unicodedata.normalize("NFD", char))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
     return ""

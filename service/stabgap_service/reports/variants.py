@@ -78,8 +78,8 @@ def read_variants(conn: Connection, names: dict[int, str]) -> list[Variant]:
     setups = read_setups(conn, [variant.first_run for variant in labelled.values()])
     found: dict[VariantKey, Variant] = {}
     whole: dict[int, tuple[Variant, int]] = {}
-    query = select(own.id, own.experiment_id, own.variant, own.seed, own.status)
-    query = query.add_columns(own.split, own.dataset).where(own.experiment_id.in_(names))
+    columns = own.id, own.experiment_id, own.variant, own.seed, own.status, own.split, own.dataset
+    query = select(*columns).where(own.experiment_id.in_(names))
     for run, number, name, seed, status, split, dataset in conn.execute(query.order_by(own.id)):
         if (key := (number, name)) not in found:
             label, first, _ = labelled[key]

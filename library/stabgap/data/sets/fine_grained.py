@@ -162,7 +162,7 @@ class Cars(_FineGrained):
 
     def _split(self, folder: Path, rows: np.ndarray, column: str) -> Split:
         edges = [rows[f"bbox_{edge}"].astype(np.int64) for edge in ("x1", "y1", "x2", "y2")]
-        boxes = np.stack(edges, 1) - [1, 1, 0, 0]  # published from 1, inclusive
+        boxes = np.stack(edges, 1) - np.array([1, 1, 0, 0])  # published from 1, inclusive
         return Split(
             [str(folder / name) for name in rows[column]],
             rows["class"].astype(np.int64) - 1,

@@ -112,7 +112,7 @@ class _Unpickler(pickle.Unpickler):
             "_rebuild_tensor_v2": lambda *layout: _tensor(*layout[:4]),
             "_rebuild_parameter": lambda data, *_: data,
             "_rebuild_parameter_with_state": lambda data, *_: data,
-            "_rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
+            "_rebuild_from_type_v2": lambda *parts: parts[0](*parts[2]),
         }
         if module in ("torch._utils", "torch._tensor") and name in rebuilders:
             return _calling(rebuilders[name])

@@ -79,7 +79,7 @@ class Timm(Backbone):
             left_out = [last] if isinstance(last, str) else last
             self.notes = [load_weights(model, source, self.config.weights_key, left_out)]
         elif source:
-            self.notes = [_loaded_by_timm(model.pretrained_cfg)]
+            self.notes = [_loaded_by_timm(vars(model)["pretrained_cfg"])]
         try:
             with torch.no_grad():
                 model.eval()(torch.zeros(1, channels, *size))
