@@ -38,12 +38,25 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def host(tmp_path):
-    """Serves `host.folder` at `host.url`, and lists the paths asked for in `host.asked`."""
+    """Serves `host.folder` at `host.url`, and lists the paths asked for in `host.asked`.
+
+    The next `host.breaks` answers stop half way. `host.starts` has where each range began.
+    """
 
     class Handler(SimpleHTTPRequestHandler):
         def do_GET(self):
             server.asked.append(self.path)
-            super().do_GET()
+            if not (server.breaks or "Range" in self.headers):
+                super().do_GET()
+                return
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            server.starts.append(start)
+            rest = (folder / self.path[1:]).read_bytes()[start:]
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(rest)))
+            self.end_headers()
+            self.wfile.write(rest[: len(rest) // 2] if server.breaks else rest)
+            server.breaks = max(0, server.breaks - 1)
 
         def log_message(self, *_):
             pass
@@ -51,7 +64,7 @@ def host(tmp_path):
     folder = tmp_path / "host"
     folder.mkdir()
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
-        server.folder, server.asked = folder, []
+        server.folder, server.asked, server.starts, server.breaks = folder, [], [], 0
         server.url = f"http://127.0.0.1:{server.server_port}/"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -9,6 +9,7 @@ import struct
 
 import numpy as np
 from PIL import Image
+from scipy.io import savemat
 
 TINTS = [(30 + 60 * (n % 4), 30 + 60 * (n // 4 % 4), 30 + 60 * (n // 16 % 4)) for n in range(64)]
 
@@ -154,3 +155,32 @@ def aircraft(parent, variants=AIRCRAFT):
     write_lines(root / "variants.txt", variants)
     write_lines(root / "images_box.txt", boxes)
     return root.parent
+
+
+def cars(root, models=("Volvo C30", "Audi A5", "Ram C/V")):
+    """The layout with a devkit. Its labels count from 1, in an order that is not the names'."""
+    fields = ["bbox_x1", "bbox_y1", "bbox_x2", "bbox_y2", "class", "fname"]
+    lists = {"train": "devkit/cars_train_annos.mat", "test": "cars_test_annos_withlabels.mat"}
+    (root / "devkit").mkdir(parents=True)
+    savemat(root / "devkit/cars_meta.mat", {"class_names": np.array([models], object)})
+    for split, file in lists.items():
+        rows = [
+            (33, 17, 64, 48, n % len(models) + 1, f"{n:05d}.jpg") for n in range(2 * len(models))
+        ]
+        for *_, label, name in rows:
+            save(root / f"cars_{split}" / name, _boxed(label - 1), quality=98)
+        savemat(root / file, {"annotations": np.array([rows], [(own, object) for own in fields])})
+    return root
+
+
+def domainnet(root, domains=("real", "sketch"), classes=("zebra", "The_Mona_Lisa", "axe")):
+    for seed, domain in enumerate(domains):
+        for split, numbers in (("train", (0, 1)), ("test", (2,))):
+            rows = []
+            for label, name in enumerate(classes):
+                for n in numbers:
+                    file = f"{domain}/{name}/{n}.png"
+                    save(root / file, tinted(label, noise=9, seed=3 * seed + n))
+                    rows.append(f"{file} {label}")
+            write_lines(root / f"{domain}_{split}.txt", rows)
+    return root

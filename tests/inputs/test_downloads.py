@@ -2,15 +2,19 @@
 
 import hashlib
 import multiprocessing
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from torchvision import datasets
+from typer.testing import CliRunner
 
+import stabgap
 from inputs import miniatures
-from inputs.tools import failure, loaded
+from inputs.tools import QUICK, failure, loaded
 from stabgap.data.sets.small import Cifar10, FashionMnist
+from stabgap_api.cli.main import app
 from support.processes import free_port
 
 
@@ -88,6 +92,36 @@ def test_a_broken_download_leaves_nothing_and_the_next_run_tries_again(published
     assert not list((tmp_path / name).glob("[!.]*"))
     archive.write_bytes(whole)
     assert len(loaded(tmp_path, {"name": name}).train.labels) == TRAINING_IMAGES[name]
+
+
+def logged(root):
+    spec = QUICK | {"data": "cifar10", "scenario.stop_after_task": 1}
+    found = stabgap.train(spec, data_root=root)
+    return [event.data["message"] for event in found if event.kind == "log"]
+
+
+def test_the_log_shows_a_downloads_progress_and_that_it_went_on_after_a_break(published, tmp_path):
+    published.breaks, size = 1, (published.folder / "cifar-10-python.tar.gz").stat().st_size
+    said = "\n".join(logged(tmp_path))
+    assert re.search(
+        r"\(0%\).*broke off; continuing.*\((49|50)%\).*\(100%\).*Unpacking", said, re.S
+    )
+    assert published.starts == [0, size // 2]
+    assert "Downloading" not in "\n".join(logged(tmp_path))
+
+
+def test_the_next_run_continues_a_download_that_was_given_up(published, tmp_path):
+    published.breaks = 3
+    assert "Downloading failed" in failure(tmp_path, {"name": "cifar10"})
+    assert len(loaded(tmp_path, {"name": "cifar10"}).train.labels) == 50
+    assert len(published.starts) == 4 and published.starts == sorted(set(published.starts))
+
+
+def test_data_check_shows_the_progress_in_the_terminal(published, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "spec.yaml").write_text("data: cifar10")
+    shown = CliRunner().invoke(app, ["data", "check", "spec.yaml"])
+    assert shown.exit_code == 0 and "MB (100%)" in shown.output
 
 
 def test_offline_the_message_says_which_files_to_put_where(tmp_path, monkeypatch):

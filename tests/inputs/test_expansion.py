@@ -5,6 +5,7 @@ import json
 import pytest
 
 from inputs.tools import refusal, resolved, runs
+from science.minute import TRANSFORMER
 from stabgap import SpecError, registry
 from stabgap.resolve.runs import resolve_stored
 from stabgap.spec.expand import spec_warnings, with_overrides
@@ -118,12 +119,17 @@ def test_a_path_alone_names_the_data_set(path, name):
     assert resolved({"data": {"path": path}}).data.name == name
 
 
+NEEDED = {"domain": {"scenario.permutations": 2}} | dict.fromkeys(
+    TRANSFORMER, {"model.backbone": "timm/vit_tiny_patch16_224"}
+)
+
+
 def _built_ins():
     for kind, field in registry.NAME_FIELDS.items():
         for entry in registry.entries(kind):
             name = entry.name + "resnet18" * entry.name.endswith("/")
             if entry.file is None:
-                yield pytest.param({field: name}, id=name)
+                yield pytest.param({field: name} | NEEDED.get(name, {}), id=name)
 
 
 @pytest.mark.parametrize("choice", [*_built_ins(), {"model.pretrained": True}])

@@ -53,7 +53,7 @@ def test_a_class_may_be_called_train(tmp_path):
 
 
 def test_hidden_and_system_files_and_folders_are_passed_over(tmp_path):
-    split_folders(tmp_path)
+    split_folders(tmp_path, noise=9)
     for junk in (".DS_Store", "train/a/._0.png", "train/Thumbs.db", "test/b/desktop.ini"):
         (tmp_path / junk).write_bytes(b"junk")
     for folder in ("__MACOSX", "train/.ipynb_checkpoints", "train/a/@eaDir", "test/$RECYCLE.BIN"):
@@ -63,7 +63,7 @@ def test_hidden_and_system_files_and_folders_are_passed_over(tmp_path):
 
 
 def test_whatever_else_is_ignored_is_mentioned(tmp_path):
-    class_folders(split_folders(tmp_path) / "eval")
+    class_folders(split_folders(tmp_path, noise=9) / "eval")
     for name in ("boxes.xml", "more.XML", "README"):
         (tmp_path / "train/a" / name).touch()
     assert loaded(tmp_path, HERE).notes == [
@@ -110,8 +110,9 @@ def _empty(folder):
     folder.mkdir()
 
 
-def _rename_splits(root):
+def _two_pairs_of_splits(root):
     for name in ("train", "test"):
+        shutil.copytree(root / name, root / f"old_{name}")
         (root / name).rename(root / f"seg_{name}")
 
 
@@ -130,7 +131,7 @@ AMBIGUOUS = {
     "name one split; keep one": lambda root: class_folders(root / "Testing"),
     "no train; add it": lambda root: (root / "train").rename(root / "val"),
     "is a broken link": lambda root: (root / "train/d").symlink_to(root / "gone"),
-    "look like splits and not classes": _rename_splits,
+    "look like splits and not classes": _two_pairs_of_splits,
     "point data.path at the folder that holds them, such as": _nest,
     "is not a folder": shutil.rmtree,
 }
@@ -187,7 +188,7 @@ def test_a_path_alone_gets_from_a_folder_to_a_result(tmp_path):
 
 
 def test_a_named_set_reads_class_folders_and_says_when_some_are_missing(tmp_path):
-    split_folders(tmp_path / "cifar10", list("abcdef"), size=(32, 32))
+    split_folders(tmp_path / "cifar10", list("abcdef"), size=(32, 32), noise=9)
     data = loaded(tmp_path, {"name": "cifar10"})
     assert names(data, data.test) == sorted("abcdef" * 2)
     assert data.notes == ["This copy of cifar10 has 6 classes, not 10."]

@@ -229,3 +229,33 @@ def test_preprocessing_defaults_to_the_papers(name, crop, statistics):
     data = resolved({"data": name}).data
     assert (data.augment, data.pad, data.resize, data.size) == crop
     assert (data.mean, data.std) == statistics
+
+
+def test_cars_numbers_its_classes_in_name_order_and_can_crop_to_the_box(tmp_path):
+    miniatures.cars(tmp_path / "cars")
+    data = {"name": "cars", "size": 16, "crop_to_box": True}
+    found = loaded(tmp_path, data, scenario={"class_order": "natural"})
+    assert found.class_names == ["Audi A5", "Ram C/V", "Volvo C30"]
+    for images in (found.train, found.test):
+        assert names(found, images) == ["Volvo C30", "Audi A5", "Ram C/V"] * 2
+        assert miniatures.tints_of(pixels(images)) == [0, 1, 2] * 2
+
+
+def test_domainnet_takes_its_order_from_the_lists_and_its_domains_as_tasks(tmp_path):
+    miniatures.domainnet(tmp_path / "domainnet")
+    scenario = {"name": "domain", "domains": "all"}
+    found = loaded(tmp_path, {"name": "domainnet", "size": 16}, scenario=scenario)
+    assert (found.class_names, found.sizes) == (["zebra", "The_Mona_Lisa", "axe"], [3, 0])
+    assert miniatures.tints_of(pixels(found.test)) == found.test.labels.tolist()
+    assert [len(found.test_of(task)) for task in (1, 2)] == [3, 3]
+    assert "lacks the folders or lists of quickdraw, painting" in found.notes[0]
+
+
+@pytest.mark.parametrize("name", ["imagenet_r", "imagenet_a"])
+def test_a_set_without_an_official_split_says_so(tmp_path, name):
+    home = tmp_path / name / name.replace("_", "-")
+    miniatures.class_folders(home, miniatures.wnids(3), 5, "jpg", noise=9)
+    (home / "README.txt").touch()
+    found = loaded(tmp_path, {"name": name, "size": 16})
+    assert (len(found.train.labels), len(found.test.labels)) == (12, 3)
+    assert f"{name} has no official split" in found.notes[0]

@@ -97,8 +97,8 @@ BAD = {
     "labels of shape (2,) do not fit": {"y_test": Y[:2]},
     "whole numbers or text": {"y": Y / 2},
     "the classes 7 are in test but not in train": {"y_test": np.array([0, 1, 7])},
-    "no test images are left for the classes 2": {"y_test": np.array([0, 1, 1])},
-    "give both x and y for test": {"y_test": None},
+    "no test images are left for the classes 1": {"y_test": np.array([0, 2, 2])},
+    "give both x and y for test": {"x_test": None},
     "name them x_train and y_train": {"x_train": None, "y_train": None},
     "differ in shape": {"x_test": X[9:, :4]},
 }

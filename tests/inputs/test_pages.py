@@ -1,4 +1,4 @@
-"""docs/spec.md and docs/data.md describe the product as it is."""
+"""The pages on specs and data describe the product as it is."""
 
 import re
 from pathlib import Path
@@ -7,14 +7,16 @@ import pytest
 
 from inputs.tools import refusal, resolved, runs
 from stabgap import registry
-from stabgap.data import cache, decode, prepare
+from stabgap.data import cache, decode, kept, loading, prescaled
 from stabgap.spec import expand, parse, sections
 from stabgap.spec.sections import SECTIONS, RunSpec
 
 DOCS = Path(__file__).parents[2] / "docs"
-SPEC, DATA = ((DOCS / name).read_text("utf-8") for name in ("spec.md", "data.md"))
-PRETRAINED = (DOCS / "pretrained.md").read_text("utf-8")
-EXAMPLES = re.findall(r"```yaml\n(.*?)```", SPEC + DATA + PRETRAINED, re.DOTALL)
+SPEC, DATA, OWN, LOADING, PRETRAINED = (
+    (DOCS / f"{name}.md").read_text("utf-8")
+    for name in ("spec", "data", "own-data", "loading", "pretrained")
+)
+EXAMPLES = re.findall(r"```yaml\n(.*?)```", SPEC + DATA + OWN + LOADING + PRETRAINED, re.DOTALL)
 
 
 def rows(page, columns):
@@ -43,7 +45,7 @@ def test_every_field_is_listed_with_its_default_and_no_other():
 
 @pytest.mark.parametrize("entry", built_in("dataset"), ids=lambda entry: entry.name)
 def test_every_data_set_is_listed_with_its_defaults(entry):
-    assert f"`{entry.name}`" in DATA
+    assert f"`{entry.name}`" in (OWN if entry.component.needs_path else DATA)
     if entry.component.needs_path:
         return
     spec = resolved({"data": entry.name})
@@ -88,5 +90,7 @@ def test_the_quoted_messages_and_limits_are_the_real_ones():
     (warning,) = expand.spec_warnings(parse.read(next(e for e in EXAMPLES if "slow:" in e)))
     assert f"{warning['field']}: {warning['message']}" in SPEC
     assert [limit for limit in limits if f"| {limit} |" not in SPEC] == []
-    limits = [f"{decode.MAX_PIXELS:,} pixels", f"to {prepare.HOLD_BYTES >> 30} GiB"]
-    assert [x for x in (*limits, f"Past {cache.CACHE_BYTES >> 30} GiB") if x not in DATA] == []
+    assert f"{decode.MAX_PIXELS:,} pixels" in OWN
+    limits = [f"to {loading.HOLD_BYTES >> 30} GiB", f"Past {cache.CACHE_BYTES >> 30} GiB"]
+    limits += [f"{kept.KEEP_BYTES >> 30} GiB", f"quality {prescaled.QUALITY}"]
+    assert [limit for limit in limits if limit not in LOADING] == []

@@ -27,7 +27,10 @@ def test_every_recipe_is_valid_named_and_described(name):
     assert {spec.name for spec in specs(name)} == {name}
     assert RECIPES[name].text.startswith("# ")
     assert spec_warnings(read(RECIPES[name].text)) == []
-    assert {spec.training.softmax for spec in specs(name)} == {"seen"}
+
+
+def test_the_two_papers_recipes_cover_all_classes_in_the_loss():
+    assert {spec.training.softmax for spec in specs(*GAP, *PLASTICITY)} == {"seen"}
 
 
 def cited(names):

@@ -24,7 +24,7 @@ TRANSFORMER = {
 COMPUTED_HEAD = ("simplecil", "aper", "ranpac")
 """These have no updates after the first task."""
 SETTINGS = TRANSFORMER | {
-    "fetril": {"method.later_epochs": 4},
+    "fetril": {"method.later_epochs": 10},
     "pass": {"training.lr": 0.01, "method.distillation": 0.1, "method.prototypes": 1},
 }
 

@@ -40,6 +40,8 @@ SCENARIOS = {
     "homogeneous": _UNSPLIT | {"scenario.name": "homogeneous", "scenario.tasks": 3},
     "blurry": _UNSPLIT | {"scenario.name": "blurry", "scenario.tasks": 3, "scenario.blur": 0.3},
 }
+MLP = {"model.backbone": "mlp", "model.width": None, "model.hidden": 32, "training.lr": 0.05}
+"""For what must learn within a few updates, before BatchNorm's statistics would have settled."""
 ONLINE = {"training.online": True, "training.epochs": None, "training.batch_size": 10}
 _BALANCE, _FINETUNE = {"method.balance_epochs": 2}, {"method.finetune_epochs": 2}
 SHORT_PHASES = {

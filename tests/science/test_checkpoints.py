@@ -4,7 +4,7 @@ import pytest
 
 from science.runs import artifacts, attempt, messages, tables, tiny
 from stabgap import DataError
-from stabgap.training.files import Files, pack, unpack
+from stabgap.training.files import FORMAT, FROZEN, Files, pack, unpack
 
 SPEC = tiny(
     "lucir",
@@ -72,8 +72,8 @@ def test_a_checkpoint_of_other_data_is_refused(unbroken, tmp_path):
 
 def test_a_file_of_a_newer_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("stabgap.training.files.FORMAT", 2)
-        content = pack({}, {})
+        patch.setattr("stabgap.training.files.FORMAT", FORMAT + 1)
+        content = pack({}, {FROZEN: {}})
     with pytest.raises(DataError, match="newer stabgap"):
         unpack(content, "the file")
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import stabgap
-from science.runs import Run, artifacts, attempt, changed, events, rows, tiny, weights
+from science.runs import MLP, Run, artifacts, attempt, changed, events, rows, tiny, weights
 from stabgap.errors import DivergedError
 from stabgap.measurement.observation import Moment
 from stabgap.testing.methods import _OneDevice
@@ -68,7 +68,9 @@ def test_training_and_the_epoch_series_are_the_same_with_and_without_it():
 
 
 def test_updates_are_counted_from_each_tasks_start_and_a_stride_is_no_hole():
-    found = events(settings=SMALL | {"evaluation.every_steps": 4, "evaluation.first_steps": 1})
+    found = events(
+        settings=SMALL | MLP | {"evaluation.every_steps": 4, "evaluation.first_steps": 1}
+    )
     assert steps_of(found) == [1, 4, 6, 7, 10, 14, 16]
     own = {"cadence": "step", "classifier": "head", "task": 1}
     curve = [row["acc"] for row in rows(found, "metrics", **own)]
@@ -121,7 +123,7 @@ def test_a_divergence_names_its_step_and_keeps_the_rows_before_it(classifier):
 
     settings = EVERY | {"evaluation.classifiers": [classifier]}
     found = []
-    with pytest.raises(DivergedError, match=r"output.* step 5"):
+    with pytest.raises(DivergedError, match="step 5: the network's output"):
         for item in Run(settings=settings, watch=spoil).train(1):
             found += [item] if isinstance(item, stabgap.Event) else []
     assert [row["step"] for row in rows(found, "metrics", cadence="step")] == [1, 2, 3, 4]

@@ -79,7 +79,7 @@ def test_plain_features_that_are_given_spare_a_pass_and_change_nothing(method):
 def test_it_is_analysed_and_exported(method, tmp_path):
     settings = {"analysis": ["probe", "cka"], "scenario.stop_after_task": 2, "training.epochs": 1}
     settings |= {"data.train_per_class": 6, "evaluation.classifiers": ["head", "nmc"]}
-    found = events(method, settings, out=tmp_path)
+    found = events(method, settings, artifacts=tmp_path)
     assert {row["task"] for table in ("probes", "cka") for row in rows(found, table)} == {1, 2}
     model = stabgap.load(
         next(tmp_path.rglob(artifacts(found, "weights")[-1]["path"].split("/")[-1]))

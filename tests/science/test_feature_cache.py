@@ -37,7 +37,8 @@ def weights(tmp_path_factory):
 @pytest.fixture
 def start(weights, cache):
     def run(method="simplecil", settings=None):
-        return Run(method, TRANSFORMER[method] | {"model.pretrained": weights} | (settings or {}))
+        loaded = {"model.pretrained": weights, "data.size": 8}
+        return Run(method, TRANSFORMER[method] | loaded | (settings or {}))
 
     return run
 

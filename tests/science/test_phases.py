@@ -72,7 +72,7 @@ def begun():
         ({"lr": -1}, "task.phase.lr: -1 is not allowed"),
         ({"lr": float("nan")}, "task.phase.lr: nan is not allowed"),
         ({"epochs": 1.5}, "task.phase.epochs: 1.5 is not allowed"),
-        ({"optimizer": "adam"}, "task.phase.optimizer: 'adam' is not allowed.*adamw"),
+        ({"optimizer": "lion"}, "task.phase.optimizer: 'lion' is not allowed.*adamw"),
         ({"precision": "bf16"}, "one phase cannot change this; set training.precision"),
     ],
     ids=str,

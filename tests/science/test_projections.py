@@ -121,5 +121,7 @@ def test_a_step_draws_at_most_the_reference_size(method, sizes):
     run = Run(method, {"method.reference_size": 70, "training.epochs": 1}).begin(3)
     (phase,) = run.method.phases(run.task)
     draw = phase.plan(np.random.default_rng(0))[0]
-    assert draw.note == sizes and len(set(draw.indices)) == sum(sizes)
+    note = draw.note
+    drawn = note if method == "gem" else [len(note.offer.images), *map(len, note.replayed)]
+    assert drawn == sizes and len(set(draw.indices)) == sum(sizes)
     assert set(draw.indices[32:]) <= set(run.task.replay)

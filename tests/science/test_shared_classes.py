@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from science.runs import Run, artifacts, attempt, rows, tables, tiny
+from science.runs import MLP, Run, artifacts, attempt, rows, tables, tiny
 
 _NO_SIZES = {"scenario.sizes": None, "scenario.classes": 6, "data.train_per_class": 12}
 SCENARIOS = {
@@ -137,10 +137,10 @@ def test_without_a_memory_each_domain_keeps_the_mean_from_its_own_end():
 
 @pytest.mark.parametrize("scenario", ["domain", "homogeneous"])
 def test_forward_transfer_is_what_a_task_had_gained_before_its_training(scenario):
-    settings = SCENARIOS[scenario] | USUAL
+    settings = SCENARIOS[scenario] | USUAL | MLP
     fresh, run = Run(settings=settings).begin(1), Run(settings=settings)
     gains = [head_accuracy(run.through(t - 1), t) - head_accuracy(fresh, t) for t in (2, 3)]
-    found = rows(finished(scenario)[0].events, "metrics")
+    found = rows(run.through(3).events, "metrics")
     by_task = {
         r["task"]: r["fwt"] for r in found if (r["classifier"], r["cadence"]) == ("head", "epoch")
     }

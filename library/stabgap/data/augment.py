@@ -30,7 +30,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     # Apple's GPU would read the source after it has been freed: PyTorch issue 139550.
-    return tensor.to(device)
+    return tensor.to(device, non_blocking=device.type != "mps")
 
 
 def resized_crop_boxes(draws: np.ndarray, height: int, width: int, pad: int) -> Boxes:

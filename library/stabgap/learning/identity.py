@@ -40,7 +40,9 @@ def identity(net: Net) -> bytes:
 def digest(tensor: Tensor) -> str:
     """Of its type, shape and values."""
     found = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-    found.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    # `contiguous` would leave an empty tensor's stride of 0, which has no view as bytes.
+    flat = tensor.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+    found.update(flat.view(torch.uint8).numpy().data)
     return found.hexdigest()[:32]
 
 

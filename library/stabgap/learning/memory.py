@@ -130,13 +130,15 @@ class Memory:
 def _by_turns(images: Indices, tasks: Indices, label: int) -> Indices:
     """One image of each task, then a second of each, and so on.
 
-    Classes start at different tasks, so that a small quota leaves no task out altogether.
+    The newest task's turn differs from class to class, so that a small quota favours no task.
     """
-    present, turn = np.unique(tasks, return_inverse=True)
+    present, first, turn = np.unique(tasks, return_index=True, return_inverse=True)
+    places = first.argsort().argsort().astype(float)
+    places[-1:] = label % present[-1:] - 0.5
     order = np.argsort(turn, kind="stable")
     rank = np.empty_like(order)
     rank[order] = np.arange(len(order)) - np.searchsorted(turn[order], turn[order])
-    return images[np.lexsort(((turn + label) % max(len(present), 1), rank))]
+    return images[np.lexsort((places[turn], rank))]
 
 
 def herd(features: Tensor, count: int) -> Indices:

@@ -1,0 +1,150 @@
+"""stabgap beside Avalanche where updates are small: scored after each one, and online ER."""
+
+import argparse
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from workload import MEAN, STD, hardware, timed
+
+# Classes, tasks, each class's training and test images, and an image's shape.
+SIZES = {
+    "every-update": (10, 5, 1280, 500, (28, 28, 1)),
+    "online": (20, 4, 100, 20, (32, 32, 3)),
+}
+SPECS = {
+    "every-update": {
+        "data": {"mean": [0.5], "std": [0.25]},
+        "model": "mlp",
+        "memory": {"total": 2000, "selection": "random"},
+        "training": {"epochs": 2, "batch_size": 256, "lr": 0.01, "schedule": "constant"},
+        "evaluation": {"every_steps": 1, "step_test_per_class": 500},
+    },
+    "online": {
+        "data": {"augment": "crop_flip", "pad": 4, "mean": MEAN, "std": STD},
+        "model": "resnet18_slim",
+        "memory": {"total": 2000, "selection": "balanced"},
+        "training": {"online": True, "updates_per_batch": 3, "batch_size": 10, "lr": 0.06},
+        "evaluation": {},
+    },
+}
+
+
+def write(name, file):
+    """Generated images: the time does not depend on what they show."""
+    classes, _, train, test, shape = SIZES[name]
+    rng, arrays = np.random.default_rng(0), {}
+    looks = rng.integers(64, 192, (classes, *shape))
+    for split, count in (("train", train), ("test", test)):
+        y = np.repeat(np.arange(classes), count)
+        x = looks[y] + rng.integers(-64, 64, (len(y), *shape))
+        arrays |= {f"x_{split}": x.astype(np.uint8), f"y_{split}": y}
+    np.savez(file, **arrays)
+
+
+def ours(name):
+    from stabgap import train
+
+    def run(file):
+        spec = SPECS[name] | {"method": "er", "scenario": {"tasks": SIZES[name][1]}}
+        spec |= {"data.path": str(file), "evaluation.classifiers": ["head"]}
+        spec |= {"training.momentum": 0, "training.weight_decay": 0}
+        spec |= {"resources.cpus": torch.get_num_threads()}
+        events = [event for event in train(spec, device="cpu") if event.kind == "evaluation"]
+        return events[-1].data["metrics"][-1]["step"]
+
+    return run
+
+
+def theirs(name):
+    from avalanche.benchmarks import nc_benchmark
+    from avalanche.benchmarks.scenarios import split_online_stream
+    from avalanche.evaluation.metrics import accuracy_metrics
+    from avalanche.models import SimpleMLP, SlimResNet18
+    from avalanche.training import Naive
+    from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
+    from avalanche.training.storage_policy import ClassBalancedBuffer
+    from torchvision import transforms
+
+    def tasks_of(file, **options):
+        """Normalised beforehand, which spares Avalanche its usual work for each image."""
+        arrays, data, sets = np.load(file), SPECS[name]["data"], []
+        for split in ("train", "test"):
+            x = torch.from_numpy(arrays[f"x_{split}"]).permute(0, 3, 1, 2) / 255
+            y = torch.from_numpy(arrays[f"y_{split}"])
+            x = transforms.Normalize(data["mean"], data["std"])(x).contiguous()
+            sets.append(torch.utils.data.TensorDataset(x, y))
+            sets[-1].targets = y.tolist()
+        return nc_benchmark(*sets, SIZES[name][1], task_labels=False, shuffle=False, **options)
+
+    def replaying(model, batch, lr, **options):
+        memory = ClassBalancedBuffer(2000, adaptive_size=True)
+        return Naive(
+            model=model,
+            optimizer=torch.optim.SGD(model.parameters(), lr),
+            criterion=torch.nn.CrossEntropyLoss(),
+            train_mb_size=batch,
+            plugins=[ReplayPlugin(2000, batch, batch, storage_policy=memory)],
+            evaluator=EvaluationPlugin(accuracy_metrics(experience=True), loggers=[]),
+            **options,
+        )
+
+    def every_update(file):
+        tasks, model = tasks_of(file), SimpleMLP(10, 784, 400, hidden_layers=2, drop_rate=0)
+        often = {"eval_every": 1, "peval_mode": "iteration", "eval_mb_size": 1000}
+        strategy = replaying(model, 256, 0.01, train_epochs=2, **often)
+        for number, task in enumerate(tasks.train_stream, 1):
+            strategy.train(task, eval_streams=[tasks.test_stream[:number]])
+        return strategy.clock.train_iterations
+
+    def online(file):
+        augment = [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()]
+        tasks = tasks_of(file, train_transform=transforms.Compose(augment))
+        strategy = replaying(SlimResNet18(20), 10, 0.06, train_epochs=3, eval_mb_size=128)
+        for number, task in enumerate(tasks.train_stream, 1):
+            strategy.train(split_online_stream([task], 10), eval_streams=[])
+            strategy.eval(tasks.test_stream[:number])
+        return strategy.clock.train_iterations
+
+    return online if name == "online" else every_update
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", choices=SIZES, nargs="+", default=list(SIZES))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--contender", nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.contender:
+        who, name, file = options.contender
+        warnings.simplefilter("ignore")
+        run = {"ours": ours, "theirs": theirs}[who](name)
+        started = time.perf_counter()
+        updates = run(file)
+        print([time.perf_counter() - started, updates])
+        return
+    print(hardware(), flush=True)
+    for name in options.workload:
+        with tempfile.TemporaryDirectory() as folder:
+            write(name, file := Path(folder, "images.npz"))
+            rounds = [
+                [timed("updates.py", "--contender", who, name, file) for who in ("ours", "theirs")]
+                for _ in range(options.rounds)
+            ]
+        ratios = [other / own for (own, _), (other, _) in rounds]
+        own, other = (statistics.median(pair[n][0] for pair in rounds) for n in (0, 1))
+        print(
+            f"{name}: stabgap {own:.1f} s for {rounds[0][0][1]} updates, Avalanche {other:.1f} s "
+            f"for {rounds[0][1][1]}; {statistics.median(ratios):.2f}× "
+            f"({min(ratios):.2f} to {max(ratios):.2f})",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
