@@ -119,9 +119,9 @@ def test_a_path_alone_names_the_data_set(path, name):
     assert resolved({"data": {"path": path}}).data.name == name
 
 
-NEEDED = {"domain": {"scenario.permutations": 2}} | dict.fromkeys(
-    TRANSFORMER, {"model.backbone": "timm/vit_tiny_patch16_224"}
-)
+NEEDED = {"domain": {"scenario.permutations": 2}} | {
+    name: {"model.backbone": "timm/vit_tiny_patch16_224"} for name in TRANSFORMER
+}
 
 
 def _built_ins():

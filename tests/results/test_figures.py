@@ -161,7 +161,7 @@ def test_failed_seeds_stay_out_of_a_curve_and_many_variants_are_cut(database):
         add_curve(conn, add_run(conn, experiment, variant="v0", seed=1, status="failed"), [0.0])
         spec = drawn(conn, "accuracy", experiment)
     assert [point["mean"] for point in spec["datasets"]["rows"]] == [50] * 10
-    assert spec["title"]["subtitle"] == "test split; the first 10 of 12 variants"
+    assert spec["title"]["subtitle"] == "head; test split; the first 10 of 12 variants"
 
 
 def test_users_text_stays_text_in_a_figure(database):

@@ -94,7 +94,7 @@ def test_progress_counts_steps_where_a_task_is_one_epoch(epochs, words):
 
 def test_progress_shows_what_a_run_logs_while_it_loads(capsys):
     run = {"id": 1, "variant": "default", "seed": 0, "reason": None, "progress": None}
-    run |= {"latest": None, "analysis_error": None, "imported": False}
+    run |= {"latest": None, "analysis_error": None, "imported": False, "reason_code": None}
     statuses, lines = iter(["running", "running", "succeeded"]), iter(["Started.", "12 of 160 MB"])
 
     def answer(request):

@@ -4,7 +4,8 @@ from datetime import UTC, datetime
 
 from sqlalchemy import insert
 
-from stabgap.metrics import Counts, Series
+from science.series import Outcome, observe
+from stabgap.metrics import Series
 from stabgap_service import tables
 from stabgap_service.store.experiments import param_rows
 
@@ -103,9 +104,9 @@ def add_trained(conn, experiment, curves, epoch_steps=2, every=1, **run):
                 due = {"step": step % every == 0, "epoch": update % epoch_steps == 0}
                 key = {"run_id": run_id, "classifier": classifier, "task": task, "step": step}
                 key["epoch"] = -(-update // epoch_steps)
-                counts = Counts(right, right, [[n, 1000 - n] for n in right])
+                counts = Outcome(right, right, [[n, 1000 - n] for n in right])
                 for cadence in (name for name in series if due[name] or end):
-                    values, each = series[cadence].observe(counts, task_end=end, step=step)
+                    values, each = observe(series[cadence], counts, task_end=end, step=step)
                     at = key | {"cadence": cadence}
                     rows[tables.metrics].append(at | values | {"phase": "main", "task_end": end})
                     rows[tables.task_metrics] += [at | row for row in each]

@@ -322,7 +322,7 @@ def test_a_resume_from_inside_an_epoch_keeps_the_steps_before_it(site, folder, t
     site.cli("import", folder)
     (unbroken := open_site("other")).cli("import", trained)
     assert site.tables(1) == unbroken.tables(1)
-    rollback = next(e for e in site.client.events(1) if e.kind == "rollback")
+    rollback = next(e for e in site.client.follow(1) if e.kind == "rollback")
     assert rollback.data == place
 
 

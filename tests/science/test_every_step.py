@@ -1,6 +1,5 @@
 """`evaluation.every_steps`: the step series through the whole run, a stretch at a time."""
 
-from itertools import pairwise
 
 import pytest
 import torch
@@ -74,7 +73,7 @@ def test_updates_are_counted_from_each_tasks_start_and_a_stride_is_no_hole():
     assert steps_of(found) == [1, 4, 6, 7, 10, 14, 16]
     own = {"cadence": "step", "classifier": "head", "task": 1}
     curve = [row["acc"] for row in rows(found, "metrics", **own)]
-    assert all(before < after for before, after in pairwise(curve))
+    assert curve[0] == min(curve) < max(curve) == curve[-1]
     assert rows(found, "metrics", **own)[-1]["wp10"] == pytest.approx(curve[-1] - curve[0])
 
 

@@ -66,7 +66,8 @@ def pieces(cache):
 
 
 def test_tasks_seeds_orders_and_classifiers_share_one_pass(start):
-    by_layer = {"evaluation.classifiers": ["knn", {"name": "nmc_oracle", "layer": 1}]}
+    stored = {"name": "knn", "fit_on": "stored"}
+    by_layer = {"evaluation.classifiers": [stored, {"name": "nmc_oracle", "layer": 1}]}
     with counting() as counts:
         for seed, settings in enumerate([{}, by_layer, {"scenario.sizes": [5, 5]}]):
             run = start("simplecil", settings | {"seed": seed, "scenario.class_order": "shuffled"})

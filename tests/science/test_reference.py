@@ -10,11 +10,9 @@ import torch
 
 import stabgap
 from science.runs import REFERENCE, rows
-from science.series import Outcome, observe
+from science.series import Outcome, counted, observe
 from stabgap.analysis.cka import full_batch_cka
 from stabgap.measurement.classifiers.nmc import nmc_scores, prototypes
-from stabgap.measurement.observation import Layout, Moment, Observation, Sample
-from stabgap.measurement.stretch import Stretch
 from stabgap.metrics import Series
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -61,12 +59,8 @@ def test_nmc_reproduces_prototypes_distances_and_predictions():
     np.testing.assert_allclose(-scores, case["squared_distances"], atol=1e-6, rtol=0)
     assert scores.argmax(1).tolist() == case["pred_task_agnostic"]
     # With its predictions as the labels, ours are all right only if they are the same.
-    test = Sample({}, np.array(case["pred_task_aware"]))
-    observation = Observation(test, {"live": scores}, None, None, None, "epoch")
-    stretch = Stretch(["nmc"], Layout(3, 6, np.repeat(range(3), 2)), observation, 1)
-    stretch.note(0, scores)
-    stretch.moments.append(Moment(3, "main", 1, 1))
-    assert stretch.take().counts[0].correct_task_aware.sum() == len(scores)
+    aware = counted(scores, np.array(case["pred_task_aware"]), [2, 2, 2])
+    assert sum(aware.correct_task_aware) == len(scores)
 
 
 @pytest.mark.parametrize("case", reference("cka")["cases"], ids=lambda case: case["name"])

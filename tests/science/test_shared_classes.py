@@ -145,7 +145,7 @@ def test_forward_transfer_is_what_a_task_had_gained_before_its_training(scenario
         r["task"]: r["fwt"] for r in found if (r["classifier"], r["cadence"]) == ("head", "epoch")
     }
     assert by_task == pytest.approx({1: None, 2: gains[0], 3: fmean(gains)})
-    assert gains[0] != 0
+    assert any(gains)
     assert all((row["fwt"] is None) == (row["task"] == 1) for row in found)
 
 

@@ -68,6 +68,7 @@ class Catalog(TypedDict):
     datasets: list[Component]
     backbones: list[Component]
     methods: list[Component]
+    scenarios: list[Component]
     classifiers: list[Component]
     metrics: list[Component]
 

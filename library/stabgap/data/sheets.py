@@ -67,6 +67,8 @@ def _sheet(lines: list[str], file: Path, stated: str | None) -> Sheet:
     for line, cells in rows[start:]:
         if separator == " " and len(header) > 2:
             cells = " ".join(cells).split()
+        elif separator == " " and len(header) == 1 and is_image(cells[-1]):
+            cells = [" ".join(cells)]
         if len(cells) > len(header):
             raise DataError(
                 f"{file}, line {line}: {len(cells)} cells for {len(header)} columns; "

@@ -11,7 +11,7 @@ Theme = Literal["light", "dark"]
 _INKS = {"light": ("#1c2330", "#5d6878", "#e9ecf0"), "dark": ("#e6e9ef", "#9aa4b4", "#2b323e")}
 _FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 _PADDING, _AXIS_WIDTH, _SPACING, _LETTER = 10, 72, 18, 6.6
-_LEAST_PANEL, _OWN_AXIS, _LEGEND_SYMBOL = 150, 40, 48
+_LEAST_PANEL, _OWN_AXIS, _LEGEND_SYMBOL = 150, 52, 48
 
 
 def arrange(chart: Chart, width: int, height: int | None) -> Spec:

@@ -50,6 +50,13 @@ class _Block:
     def width(self) -> float:
         return sum(column.width for column in (*self.labels, *self.figures))
 
+    @property
+    def heading_lines(self) -> int:
+        """With the rules."""
+        lower = max(_lines(column.heading, column.most) for column in self.figures)
+        spans = [own for own in (self.labels, *_under_spans(self.figures)) if own]
+        return 2 + lower + max(_lines(own[0].span[1], _room_under(own)) for own in spans)
+
     def lines(self, row: int) -> int:
         """Wrapping leaves lines ragged, so they are taken to be three quarters full."""
         wrapped = [(column.cells[row], column.most) for column in self.labels]
@@ -94,7 +101,7 @@ def _pages(blocks: list[_Block], rows: int) -> list[list[tuple[_Block, list[int]
     pages: list[list[tuple[_Block, list[int]]]] = [[]]
     used = 0
     for block in blocks:
-        heading = 3 + max(_lines(column.heading, column.most) for column in block.figures)
+        heading = block.heading_lines
         if used and used + heading + min(sum(map(block.lines, range(rows))), 20) > _MOST_LINES:
             pages, used = [*pages, []], 0
         pages[-1].append((block, []))
@@ -170,6 +177,10 @@ def _under_spans(columns: list[_Column]) -> list[list[_Column]]:
     return [list(own) for _, own in groupby(columns, lambda column: column.span)]
 
 
+def _room_under(span: list[_Column]) -> float:
+    return sum(column.width for column in span) - 2 * _PADDING
+
+
 def _tabular(block: _Block, rows: list[int]) -> Iterator[str]:
     def line(cells: Sequence[str]) -> str:
         return " & ".join(cells) + r" \\"
@@ -201,8 +212,8 @@ def _tabular(block: _Block, rows: list[int]) -> Iterator[str]:
 def _spans(block: _Block) -> Iterator[str]:
     parts, cells = [block.labels, *_under_spans(block.figures)], list[str]()
     for part in parts:
-        room, side = sum(own.width for own in part) - 2 * _PADDING, "l" if not cells else "c"
-        text = _box(part[0].span[1], room, "b", "centering" if cells else "raggedright")
+        side, ragged = ("c", "centering") if cells else ("l", "raggedright")
+        text = _box(part[0].span[1], _room_under(part), "b", ragged)
         cells.append(rf"\multicolumn{{{len(part)}}}{{{side}}}{{{text}}}")
     yield " & ".join(cells) + r" \\"
     edges = pairwise(accumulate(map(len, parts)))
