@@ -135,8 +135,8 @@ def test_limits_hold_in_every_transaction_through_pgbouncer(postgres, opened, ne
     with pgbouncer.pooled(postgres, direct := postgres.new_database()) as stated:
         database = opened(stated, lock_seconds=7, sql_seconds=2)
         create_reader(database)
-        with database.read() as one, database.read() as other:  # so that the pooler has two
-            for conn in (one, other):
+        with database.read() as a, database.read() as b, database.read() as c:
+            for conn in (a, b, c):  # so that the pooler has three connections to choose from
                 conn.execute(text("SELECT 1"))
         backends = set()
         for _ in range(30):  # the driver would prepare a statement that it has seen five times

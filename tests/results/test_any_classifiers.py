@@ -146,7 +146,7 @@ def test_layers_joins_entries_that_differ_only_in_depth(conn, by_layer):
     assert figure["layer"][-1]["encoding"]["x"]["scale"]["domain"] == ["1", "2", "final"]
     assert figure["title"] == {
         "text": "Stability gap by depth, during task 3",
-        "subtitle": "default; test split",
+        "subtitle": "class-incremental; test split",
     }
     earlier = drawn(conn, "layers", by_layer, task=2)
     assert points(earlier, "series", "mean") == [("head", 90)]

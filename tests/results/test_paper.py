@@ -83,7 +83,7 @@ def test_a_narrow_table_takes_one_column_and_its_caption_says_how_it_was_measure
     assert (
         r"on the validation split, in \% (mean $\pm$ std): digits, class-incremental, 2 tasks; "
         "2 seeds, without 1 failed run; evaluated every 5 epochs."
-    ) in source
+    ) in source.replace(r"\allowbreak{}", "")
 
 
 def test_characters_are_spelled_or_else_numbered():

@@ -109,7 +109,9 @@ def add_trained(conn, experiment, curves, epoch_steps=2, every=1, **run):
                     values, each = observe(series[cadence], counts, task_end=end, step=step)
                     at = key | {"cadence": cadence}
                     rows[tables.metrics].append(at | values | {"phase": "main", "task_end": end})
-                    rows[tables.task_metrics] += [at | row for row in each]
+                    rows[tables.task_metrics] += [
+                        at | row | {"eval_task": n} for n, row in enumerate(each, 1)
+                    ]
     for table, own in rows.items():
         conn.execute(insert(table), own)
     return run_id

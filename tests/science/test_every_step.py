@@ -1,6 +1,5 @@
 """`evaluation.every_steps`: the step series through the whole run, a stretch at a time."""
 
-
 import pytest
 import torch
 

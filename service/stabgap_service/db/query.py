@@ -68,14 +68,12 @@ def create_reader(database: Database) -> str:
     if not url.username or url.username == database.url.username:
         raise SetupError(f"SQL needs a login of its own: {_HOW_TO}")
     role, schema = sql.Identifier(url.username), sql.Identifier(database.schema)
-    tried = psycopg.pq.PGconn.connect(libpq_url(url.update_query_dict(_BRIEFLY)).encode())
-    connects, password = tried.status == psycopg.pq.ConnStatus.OK, tried.password  # or .pgpass's
-    tried.finish()
     try:
         with psycopg.connect(libpq_url(database.url)) as conn:
+            found = conn.execute("SELECT 1 FROM pg_roles WHERE rolname = %s", [url.username])
+            connects, password = _try_login(url, exists=(exists := bool(found.fetchone())))
             if not connects:
-                exists = conn.execute("SELECT 1 FROM pg_roles WHERE rolname = %s", [url.username])
-                verb = sql.SQL("ALTER" if exists.fetchone() else "CREATE")
+                verb = sql.SQL("ALTER" if exists else "CREATE")
                 conn.execute(sql.SQL("{} ROLE {} LOGIN").format(verb, role))
             if password and not connects:
                 # Hashed here, so that the server's log cannot hold the password.
@@ -102,6 +100,18 @@ def create_reader(database: Database) -> str:
             f"`GRANT USAGE ON SCHEMA {schema.as_string()} TO {role.as_string()}`."
         )
     return url.username
+
+
+def _try_login(url: URL, *, exists: bool) -> tuple[bool, bytes]:
+    """Whether it connects, and its password, which may be from .pgpass."""
+    from psycopg.pq import ConnStatus, PGconn
+
+    # After a failed login PgBouncer turns the next away for a while, so a hopeless one stops short.
+    begin = PGconn.connect if exists else PGconn.connect_start
+    tried = begin(libpq_url(url.update_query_dict(_BRIEFLY)).encode())
+    answer = tried.status == ConnStatus.OK, tried.password
+    tried.finish()
+    return answer
 
 
 def _ask(backend: str, request: query_process.Request) -> query_process.Reply:
