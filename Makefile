@@ -2,18 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 USABLE := .venv/.usable
 READY := .venv/.installed
+# A file's tests share their fixtures, so each file goes to one process.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test-quick test test-slow lint install
 
 demo: $(USABLE)
 	@$(BIN)/stabgap demo
 
+test-quick: $(READY)
+	OMP_NUM_THREADS=1 $(PYTEST) -m "not slow" tests/science tests/classifiers tests/nets
+
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -93,19 +93,30 @@ def test_the_plasticity_recipes_follow_its_protocol():
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("sets")
     options = {"train": 4, "val": 2, "size": (20, 24), "noise": 40}
-    miniatures.split_folders(root / "cifar100", miniatures.wnids(6), 4, 2, size=(32, 32), noise=40)
-    miniatures.imagenet(root / "imagenet", miniatures.wnids(6), **options)
+    for name in ("cifar10", "cifar100", "mnist"):
+        miniatures.split_folders(root / name, miniatures.wnids(6), 8, 2, size=(32, 32), noise=40)
+    for name in ("imagenet", "imagenet_r", "imagenet_a"):
+        miniatures.imagenet(root / name, miniatures.wnids(6), **options)
     miniatures.imagenet(root / "imagenet100", CMC_CLASSES.read_text().split(), **options)
     miniatures.cub(root / "cub200", 6)
     miniatures.aircraft(root / "aircraft", list("abcdef"))
+    miniatures.cars(root / "cars", list("abcdef"))
+    miniatures.domainnet(root / "domainnet", classes=list("abcdef"))
     return root
 
 
 def shrunk(name):
     """A few classes and epochs, and a tiny network unless it is the subject."""
-    words = ["seeds=[0]", "scenario={tasks: 3, classes: 6}", "data.download=false"]
-    words += ["training.epochs=2", "training.first_task_epochs=2", "model.pretrained=false"]
-    if name != "gap-backbones":
+    first = specs(name)[0]
+    words = ["seeds=[0]", "data.download=false", "model.pretrained=false", "scenario.classes=6"]
+    if first.scenario.name == "class":
+        words[-1] = "scenario={tasks: 3, classes: 6}"
+    if not first.training.online:
+        words += ["training.epochs=2", "training.first_task_epochs=2"]
+    if name.startswith("pretrained-"):  # the methods' defaults need a dozen blocks
+        words += ["model.backbone=timm/vit_tiny_patch16_224", "data.size=16", "data.resize=18"]
+        words += ["keep_weights=none", "training.epochs=1", "training.first_task_epochs=1"]
+    elif name != "gap-backbones":
         words += ["model.backbone=small", "model.width=4", "data.size=16"]
     else:  # so few images cannot hold these networks steady at the paper's rate
         words += ["training.lr=0.001", "keep_weights=none", "scenario={tasks: 2, classes: 4}"]
@@ -121,8 +132,11 @@ def shrunk(name):
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_variant_of_every_recipe_runs_when_shrunk(name, root):
     for run in shrunk(name):
-        events = list(stabgap.train(run.spec.model_dump(mode="json"), data_root=root, device="cpu"))
+        spec = run.spec.model_dump(mode="json")
+        if spec["method"].get("projection"):  # RanPAC solves a system of that size
+            spec["method"]["projection"] = 64
+        events = list(stabgap.train(spec, data_root=root, device="cpu"))
         assert events[-1].kind == "finished", run.variant
-        assert last(tables(events))["task"] == run.spec.scenario.tasks
+        assert last(tables(events), "head")["task"] == len(outline(run.spec, 6))
         made = {table for event in events if event.kind == "analysis" for table in event.data}
         assert made >= ({"probes", "cka", "tsne"} if name in PLASTICITY else set())
