@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 USABLE := .venv/.usable
 READY := .venv/.installed
-# A file's tests share their fixtures, so each file goes to one process.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# A file's tests share their fixtures, so each file goes to one process. Threads that spin while
+# they wait would take the other process's core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test-quick test test-slow lint install

@@ -17,10 +17,14 @@ from workload import hardware
 
 CLASSES, BATCH = 4, 64
 RECIPE = {"size": 224, "resize": 256, "augment": "resized_crop"}
+# A run tells malloc to keep freed memory.
+AS_IN_A_RUN = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_MAX_": "0"}
+AS_IN_A_RUN |= {"MALLOC_TOP_PAD_": str(1 << 26)}
 ROWS = {
     "Repeated evaluation": ("evaluate", "auto"),
     "Training batches": ("train", "auto"),
     "Training batches, pre-scaled": ("train", "prescaled"),
+    "Training batches, pre-scaled and compressed": ("train", "compressed"),
 }
 
 
@@ -44,15 +48,18 @@ def serve(root):
 
     from stabgap.data.prepare import prepare
     from stabgap.resolve.runs import resolve_one
-    from stabgap.training.process import keep_freed_memory
 
     torch.set_num_threads(1)
-    keep_freed_memory()  # as a run does
     prepared = {}
     for line in sys.stdin:
         work, loading, seed = json.loads(line)
         if loading not in prepared:
             data = {"path": str(root), "loading": loading} | RECIPE
+            if loading == "compressed":  # as for a large set
+                from stabgap.data import prescaled
+
+                prescaled.RAW_PIXELS, data["loading"] = 0, "prescaled"
+                os.environ["STABGAP_CACHE"] += "-compressed"
             prepared[loading] = prepare(resolve_one({"data": data}), root, torch.device("cpu"))
         # Under this recipe the training split is streamed at any size, as a large test split is.
         images, rng = prepared[loading].train, np.random.default_rng(seed)
@@ -65,7 +72,7 @@ def serve(root):
 
 
 def contender(python, root, cache):
-    environment = os.environ | {"STABGAP_CACHE": str(cache), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"STABGAP_CACHE": str(cache), "OMP_NUM_THREADS": "1"} | AS_IN_A_RUN
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     return subprocess.Popen([python, __file__, "--serve", root], env=environment, **pipes)
 

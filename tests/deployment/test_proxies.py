@@ -61,7 +61,7 @@ def test_the_client_and_the_dashboard_see_a_run_while_it_trains(behind, path, ne
         finally:
             gate.open()
         expect(status).to_have_text("succeeded")
-        assert "finished" in {event.kind for event in events}
+        assert [e.data["status"] for e in events if e.kind == "status"][-1] == "succeeded"
         assert page.evaluate("Object.keys(localStorage)") == [f"stabgap-token{path}"]
     assert errors == []
 

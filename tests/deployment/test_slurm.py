@@ -46,7 +46,8 @@ def test_an_array_with_a_requeued_job_gives_the_rows_of_the_service(slurm, start
     until(lambda: slurm.show(held, "State") == "PENDING", "the requeue")
     last = events_of(tmp_path / "my runs/held-seed0")[-1]["data"]
     assert (last["kind"], last["task"], last["task_end"]) == ("checkpoint", 2, False)
-    slurm.call("scontrol", "update", f"JobId={held}", "StartTime=now")
+    # Slurm refuses a start in the very second in which it revoked the job's last credential.
+    slurm.call("scontrol", "update", f"JobId={held}", "StartTime=now+3")
     until(lambda: not slurm.call("squeue", "--noheader"), "the array's end")
     assert slurm.show(array, "State").split() == ["COMPLETED"] * 2
 

@@ -10,13 +10,18 @@ SETTINGS = {
     "scenario.stop_after_task": 2,
     "evaluation.every_epochs": 4,
 }
+OWN = {
+    "exploit": {"model.head_scale": 5},  # its own suits hundreds of classes, and not four
+    "simplecil": {"method.train_first_task": True},
+    # With no memory, the first task's means go stale as these two change the features.
+    "l2p": {"evaluation.classifiers": [{"name": "nmc", "fit_on": "seen"}]},
+    "pass": {"evaluation.classifiers": [{"name": "nmc", "fit_on": "seen"}]},
+}
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_it_learns(device, method):
-    # exploit's own scale suits hundreds of classes, and gives poor features on four.
-    own = {"model.head_scale": 5} if method == "exploit" else {}
-    found = events(method, SETTINGS | own, device=device)
+    found = events(method, SETTINGS | OWN.get(method, {}), device=device)
     started, last = found[0].data, rows(found, "metrics", classifier="nmc")[-1]
     assert (started["precision"], started["device"] == "cpu") == ("bf16", device == "cpu")
     assert last["task"] == 2 and last["acc"] > 0.5

@@ -14,7 +14,7 @@ SETTINGS = {
 @pytest.mark.parametrize("method", METHODS)
 def test_a_method_repeats(device, method):
     first, second = (tables(events(method, SETTINGS, device=device)) for _ in range(2))
-    assert first["losses"] and first == second
+    assert first["metrics" if method == "simplecil" else "losses"] and first == second
 
 
 @pytest.mark.parametrize("method", ["finetune", "aanet", "der"])

@@ -12,9 +12,10 @@ from torchvision.transforms import functional as reference
 
 from inputs.miniatures import class_folders, save, split_folders
 from inputs.tools import CPU, RAW, loaded, pixels
+from stabgap.data import images
 from stabgap.data.augment import DRAWS, Pipeline, resized_crop_boxes
 from stabgap.data.corrupt import corrupt
-from stabgap.data.crops import as_image, randaugment
+from stabgap.data.crops import as_image, cut, randaugment
 from stabgap.data.framing import Framing
 from stabgap.spec.sections import DataConfig
 
@@ -106,7 +107,28 @@ def test_the_imagenet_recipe_crops_the_whole_photograph_as_torchvision_does(tmp_
     for ours, image, (*box, flip) in zip(batch, photographs, boxes, strict=True):
         theirs = reference.resized_crop(image, *box, [28, 28])
         theirs = reference.pil_to_tensor(reference.hflip(theirs) if flip else theirs)
-        assert torch.equal(ours.round().byte(), theirs)
+        assert (ours.round() - theirs).abs().max() <= 1  # torch's filter rounds otherwise
+
+
+def test_a_large_jpeg_is_cropped_from_a_reduced_decoding_that_looks_the_same(tmp_path, monkeypatch):
+    coarse = Image.fromarray(noise(3, 4, 3))
+    for name in ("train/a", "train/b", "test/a", "test/b"):
+        save(tmp_path / name / "0.jpg", coarse.resize((640, 480), Image.Resampling.BILINEAR))
+    data = {"path": ".", "size": 28, "resize": 32, "pad": 0, "augment": "resized_crop"}
+    train, sizes = loaded(tmp_path, data).train, []
+    monkeypatch.setattr(images, "cut", lambda *own: sizes.append(own[0].size) or cut(*own))
+    (reduced,) = train.batches([np.arange(2)], np.random.default_rng(1))
+    monkeypatch.setattr(images, "_SMALLEST_CROP", 100)
+    (whole,) = train.batches([np.arange(2)], np.random.default_rng(1))
+    assert sizes == [(160, 120)] * 2 + [(640, 480)] * 2
+    assert (reduced - whole).abs().mean() < 2
+
+
+@pytest.mark.parametrize("box", [(-3, -2, 9, 8, 1), (4, 5, 9, 8, 0), (-4, 2, 3, 5, 0)], ids=str)
+def test_a_box_past_the_edge_is_black_there_in_an_array_as_in_an_image(box):
+    stored = noise(8, 10, 3)
+    one, other = (cut(own, np.array(box), (6, 6), "bilinear") for own in (stored, as_image(stored)))
+    assert np.array_equal(one, other)
 
 
 @pytest.mark.parametrize("stored_channels", [1, 3])

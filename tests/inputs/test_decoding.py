@@ -107,7 +107,7 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path, monk
 
 def test_an_image_at_the_pixel_limit_is_read(tmp_path):
     file = save(tmp_path / "large.jpg", Image.new("L", (8000, 8000), 100))
-    assert open_image(str(file), rough=True).getpixel((0, 0)) == GREY
+    assert open_image(str(file), least=1).getpixel((0, 0)) == GREY
 
 
 def test_a_box_is_clipped_to_the_image_and_refused_outside_it(tmp_path):

@@ -18,8 +18,10 @@ ORIGINAL = {"path": "set", "size": 28, "resize": 32, "augment": "resized_crop", 
 COPY = ORIGINAL | {"loading": "prescaled"}
 
 
-@pytest.fixture
-def root(tmp_path):
+@pytest.fixture(params=["raw", "compressed"])
+def root(request, tmp_path, monkeypatch):
+    if request.param == "compressed":
+        monkeypatch.setattr(prescaled, "RAW_PIXELS", 0)
     rng = np.random.default_rng(0)
     for file in split_folders(tmp_path / "set", suffix="jpg").rglob("*.jpg"):
         coarse = Image.fromarray(rng.integers(256, size=(2, 3, 3), dtype=np.uint8))
@@ -32,7 +34,7 @@ def crops(train):
 
 
 def copies(cache):
-    return sorted(cache.glob("prescaled/*.jpegs"))
+    return sorted(cache.glob("prescaled/*.images"))
 
 
 @pytest.mark.parametrize("data", [{}, {"resize": [32, 40]}, {"interpolation": "bicubic"}], ids=str)
@@ -48,7 +50,7 @@ def test_the_copy_keeps_the_whole_photograph_and_enlarges_none(root, cache):
     save(root / "set/train/a/0.jpg", tinted(1, (20, 20)))
     loaded(root, COPY)
     copy = prescaled.Prescaled(*copies(cache), 6)
-    assert [copy.open(index).size for index in (0, 1)] == [(20, 20), (48, 32)]
+    assert [np.shape(copy.open(index)) for index in (0, 1)] == [(20, 20, 3), (32, 48, 3)]
 
 
 def test_it_is_made_once_wherever_the_files_lie_and_training_needs_them_no_more(root, cache):

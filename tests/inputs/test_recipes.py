@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from timm.models import VisionTransformer, register_model
 
 import stabgap
 from inputs import miniatures
@@ -105,16 +106,22 @@ def root(tmp_path_factory):
     return root
 
 
+@register_model
+def thin_vit(**_):
+    """With as many blocks as the methods' defaults reach."""
+    return VisionTransformer(16, 8, embed_dim=64, depth=6, num_heads=2, mlp_ratio=1, num_classes=0)
+
+
 def shrunk(name):
     """A few classes and epochs, and a tiny network unless it is the subject."""
     first = specs(name)[0]
-    words = ["seeds=[0]", "data.download=false", "model.pretrained=false", "scenario.classes=6"]
-    if first.scenario.name == "class":
-        words[-1] = "scenario={tasks: 3, classes: 6}"
+    words = ["seeds=[0]", "resources.cpus=1", "data.download=false", "model.pretrained=false"]
+    by_class = first.scenario.name == "class"
+    words += ["scenario={tasks: 3, classes: 6}" if by_class else "scenario.classes=6"]
     if not first.training.online:
         words += ["training.epochs=2", "training.first_task_epochs=2"]
-    if name.startswith("pretrained-"):  # the methods' defaults need a dozen blocks
-        words += ["model.backbone=timm/vit_tiny_patch16_224", "data.size=16", "data.resize=18"]
+    if name.startswith("pretrained-"):
+        words += ["model.backbone=timm/thin_vit", "data.size=16", "data.resize=18"]
         words += ["keep_weights=none", "training.epochs=1", "training.first_task_epochs=1"]
     elif name != "gap-backbones":
         words += ["model.backbone=small", "model.width=4", "data.size=16"]

@@ -43,6 +43,7 @@ def s3(monkeypatch):
     options = {"key": "test", "secret": "test", "endpoint_url": f"http://127.0.0.1:{port}"}
     monkeypatch.setitem(fsspec.config.conf, "s3", options)
     store = fsspec.filesystem("s3", use_listings_cache=False)
-    store.mkdir("folders")  # moto keeps its buckets for the whole process, and others have `runs`
+    store.mkdir("folders")
     yield store
+    store.rm("folders", recursive=True)  # moto keeps its buckets for the whole process
     server.stop()

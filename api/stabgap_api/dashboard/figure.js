@@ -4,12 +4,16 @@ import { choice, el, empty, menu, region, sentence, tabs } from "./ui.js";
 const NAMES = {
   accuracy: "Task accuracy",
   average: "Average accuracy",
+  seen: "After each task",
+  matrix: "Task by task",
   gap: "Stability gap",
   layers: "By layer",
   ltb: "Latest-task bias",
   steps: "By update",
+  boundary: "At the switches",
   confusion: "Confusion",
   loss: "Loss",
+  scalars: "Scalars",
   sweep: "Sweep",
   probe: "Probe",
   "probe-tasks": "Probe by task",
@@ -17,7 +21,7 @@ const NAMES = {
   tsne: "t-SNE",
 };
 const BY_TASK = ["accuracy", "layers", "steps", "confusion", "cka"];
-const TASK_AWARE = ["accuracy", "average", "steps", "sweep"];
+const TASK_AWARE = ["accuracy", "average", "seen", "matrix", "steps", "boundary", "sweep"];
 
 // Not awaited here: a service takes seconds to build it, and pages need not wait for that.
 const vega = import("./vega.js");

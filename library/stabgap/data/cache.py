@@ -144,7 +144,7 @@ def _trim(folder: Path) -> None:
 
 def _problem(split: Split, index: int) -> str | None:
     try:
-        split.open(index, rough=True)
+        split.open(index, least=1)
     except DataError as error:
         return str(error)
     return None
@@ -170,7 +170,7 @@ def _decode(split: Split, framing: Framing | None, threads: int) -> Decoded:
     def read(start: int) -> None:
         for i in range(start, min(start + _CHUNK, count)):
             try:
-                image = split.open(i, rough=framing is None)
+                image = split.open(i, least=None if framing else 1)
                 facts[i] = _digest(split.images[i], split.box(i)), levels(image)
             except DataError as error:
                 problems[i] = str(error)

@@ -17,32 +17,30 @@ _STRENGTH = 9 / 30
 """torchvision's default magnitude, as a share of each operation's range."""
 
 
-def as_image(pixels: Pixels) -> Image.Image:
+def as_image(pixels: Pixels | Image.Image) -> Image.Image:
+    if isinstance(pixels, Image.Image):
+        return pixels
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def cut(image: Image.Image, box: np.ndarray, size: tuple[int, int], interpolation: str) -> Pixels:
-    """The box, scaled and perhaps flipped, exactly as torchvision does it to a PIL image."""
-    image = _crop(image, box).resize(size[::-1], Image.Resampling[interpolation.upper()])
-    return np.atleast_3d(np.asarray(_flip(image, box)))
+def cut(image: Image.Image | Pixels, box: np.ndarray, size: tuple[int, int], mode: str) -> Pixels:
+    """The box, scaled and perhaps flipped. torch's filter is Pillow's to rounding, and faster."""
+    top, left, height, width, flip = box.tolist()
+    if isinstance(image, Image.Image):
+        window = np.array(image.crop((left, top, left + width, top + height)))
+    else:
+        window = _window(image, top, left, height, width)
+    pixels = torch.from_numpy(window)[None].permute(0, 3, 1, 2)
+    scaled = F.interpolate(pixels, size, mode=mode, antialias=True)
+    return (scaled.flip(3) if flip else scaled)[0].permute(1, 2, 0).numpy()
 
 
-def cut_quickly(
-    image: Image.Image, box: np.ndarray, size: tuple[int, int], interpolation: str
-) -> Pixels:
-    """`cut` by torch's vectorised filter, which rounds a few values the other way."""
-    pixels = torch.from_numpy(np.array(_flip(_crop(image, box), box))[None]).permute(0, 3, 1, 2)
-    scaled = F.interpolate(pixels, size, mode=interpolation, antialias=True)
-    return scaled[0].permute(1, 2, 0).numpy()
-
-
-def _crop(image: Image.Image, box: np.ndarray) -> Image.Image:
-    top, left, height, width, _ = box.tolist()
-    return image.crop((left, top, left + width, top + height))
-
-
-def _flip(image: Image.Image, box: np.ndarray) -> Image.Image:
-    return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if box[4] else image
+def _window(pixels: Pixels, top: int, left: int, height: int, width: int) -> Pixels:
+    """Black where it reaches past the image."""
+    window = np.zeros((height, width, pixels.shape[2]), np.uint8)
+    inside = pixels[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
+    window[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
+    return window
 
 
 def randaugment(pixels: Pixels, draws: np.ndarray) -> Pixels:

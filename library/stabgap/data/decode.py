@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from stabgap.errors import DataError
 
@@ -42,19 +42,18 @@ def open_image(
     box: Sequence[int] | None = None,
     reading: Reading = _USUAL,
     *,
-    rough: bool = False,
+    least: int | None = None,
 ) -> Image.Image:
-    """`rough` still reads the whole file, but decodes a JPEG small: enough to check it."""
+    """A JPEG is decoded at a half, a quarter or an eighth if its sides stay `least` pixels long."""
     try:
         with Image.open(file, formats=_installed_formats()) as image:
             # The header gives the size, so a huge image is refused before it is decoded.
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if rough and box is None:
-                image.draft(None, (1, 1))
-            whole = (
-                image.convert("RGB") if reading.as_published else as_rgb(image, reading.pixel_max)
-            )
+            if least and box is None:
+                image.draft(None, (least, least))
+            image.load()
+            whole = _in_rgb(image) if reading.as_published else as_rgb(image, reading.pixel_max)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise DataError(f"{file}: over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
@@ -82,17 +81,22 @@ def as_rgb(image: Image.Image, pixel_max: float | None = None) -> Image.Image:
     """Upright, and on white where it is transparent."""
     # 32-bit integers have no usual scale; NumPy users write 0 to 255 into them.
     unscaled = image.mode == "F" or (image.mode == "I" and image.format != "PPM")
-    image = ImageOps.exif_transpose(image)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # which spares most images a copy
+        image = ImageOps.exif_transpose(image)
     if unscaled or image.mode.startswith("I"):  # Pillow's own conversion clips them to white
         values = np.asarray(image)
         return _scaled(values, pixel_max or (white_of(values.max()) if unscaled else 65535))
     if image.has_transparency_data:
         backdrop = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(backdrop, image.convert("RGBA"))
-    image = image if image.mode == "RGB" else image.convert("RGB")
+    image = _in_rgb(image)
     if pixel_max and pixel_max > 255:
         raise ValueError(f"it decodes to 8 bits, so data.pixel_max={pixel_max:g} cannot apply")
     return _scaled(np.asarray(image), pixel_max) if pixel_max else image
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _scaled(values: np.ndarray, white: float) -> Image.Image:

@@ -6,11 +6,12 @@ from itertools import islice
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from stabgap import pulse
 from stabgap.data.augment import DRAWS, Pipeline, resized_crop_boxes, upload
-from stabgap.data.crops import RANDAUGMENT_DRAWS, as_image, cut, cut_quickly, randaugment
+from stabgap.data.crops import RANDAUGMENT_DRAWS, as_image, cut, randaugment
 from stabgap.data.damage import Damage
 from stabgap.data.framing import Framing
 from stabgap.data.kept import KeptFrames
@@ -21,6 +22,8 @@ from stabgap.data.source import Indices, Pixels, Split
 _DEVICE_SHARE = 0.1
 """Most of a run's GPU memory that a split may take."""
 _INFERENCE_PIXELS = {"cuda": 1 << 23, "mps": 1 << 21}
+_SMALLEST_CROP = 4
+"""An image's side is at most about so many times that of a random crop."""
 
 
 class Images:
@@ -75,8 +78,8 @@ class _FromHost(Images):
 
     def _cropped(self, index: int, draws: np.ndarray) -> Pixels:
         pipeline = self.pipeline
-        image, box = as_image(self._frame(index)), pipeline.boxes(draws[None])[0]
-        return cut(image, box, pipeline.size, pipeline.config.interpolation)
+        box = pipeline.boxes(draws[None])[0]
+        return cut(self._frame(index), box, pipeline.size, pipeline.config.interpolation)
 
     def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[Tensor]:
         pipeline = self.pipeline
@@ -137,7 +140,7 @@ class StreamedImages(_FromHost):
         crops_originals: bool,
     ) -> None:
         super().__init__(labels, pipeline)
-        self._open, self._cut = (copy.open, cut_quickly) if copy else (split.open, cut)
+        self._split, self._copy = split, copy
         self._digests, self._framing, self._damage = digests, framing, damage
         self._decoding = repr((framing, split.reading, bool(copy))).encode()
         self._crops_originals = crops_originals
@@ -153,14 +156,20 @@ class StreamedImages(_FromHost):
         return self._kept.get(index, self._decoded) if self._kept else self._decoded(index)
 
     def _decoded(self, index: int) -> Pixels:
-        return self._damaged(self._framing(self._open(index)), index)
+        return self._damaged(self._framing(as_image(self._open(index))), index)
 
     def _cropped(self, index: int, draws: np.ndarray) -> Pixels:
         if not self._crops_originals:
             return super()._cropped(index, draws)
-        image, config = self._open(index), self.pipeline.config
-        box = resized_crop_boxes(draws[None], image.height, image.width, config.pad)[0]
-        return self._damaged(self._cut(image, box, self.pipeline.size, config.interpolation), index)
+        config, size = self.pipeline.config, self.pipeline.size
+        # `pad` counts stored pixels, so with it they must stay as they are.
+        image = self._open(index, None if config.pad else _SMALLEST_CROP * size[0])
+        height, width = image.size[::-1] if isinstance(image, Image.Image) else image.shape[:2]
+        box = resized_crop_boxes(draws[None], height, width, config.pad)[0]
+        return self._damaged(cut(image, box, size, config.interpolation), index)
+
+    def _open(self, index: int, least: int | None = None) -> Image.Image | Pixels:
+        return self._copy.open(index) if self._copy else self._split.open(index, least=least)
 
     def _damaged(self, pixels: Pixels, index: int) -> Pixels:
         return self._damage(pixels, index) if self._damage else pixels

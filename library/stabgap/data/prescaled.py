@@ -1,8 +1,9 @@
-"""`data.loading: prescaled`: a split's images as small JPEGs, in one file in the cache."""
+"""`data.loading: prescaled`: a split's images, scaled down, in one file in the cache."""
 
 import hashlib
 import io
 import os
+import struct
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,20 +16,23 @@ from PIL import Image
 
 from stabgap import pulse
 from stabgap.data.cache import cache_folder, one_at_a_time
-from stabgap.data.framing import Frame, shorter_side_to
-from stabgap.data.source import Split
+from stabgap.data.framing import Frame, Framing, shorter_side_to
+from stabgap.data.source import Pixels, Split
 from stabgap.errors import DataError
 
+RAW_PIXELS = 2 << 30
+"""A copy whose frames have more than this is compressed, since it would not stay in memory."""
 QUALITY = 90
 UNUSED_DAYS = 30
 """After this long a copy is deleted, when another is made."""
 
 _FORMAT = 1  # The pixels are part of a run's results: a change needs a new value of the setting.
-_OFFSET = np.dtype("<i8")
+_OFFSET, _RAW = np.dtype("<i8"), struct.Struct("<3sII")
+"""A raw image starts with that word, its height and its width."""
 
 
 class Prescaled:
-    """The file holds the JPEGs, then the offset at which each begins, and the last one's end."""
+    """The file holds the images, then the offset at which each begins, and the last one's end."""
 
     def __init__(self, file: Path, count: int) -> None:
         """Raises ValueError if the file is not whole."""
@@ -42,13 +46,16 @@ class Prescaled:
         with suppress(OSError):  # The cache may be another user's.
             os.utime(file)
 
-    def open(self, index: int) -> Image.Image:
+    def open(self, index: int) -> Image.Image | Pixels:
         start, stop = self._offsets[index : index + 2]
         try:
             stored = os.pread(self._descriptor, stop - start, start)
+            mark, *shape = _RAW.unpack_from(stored)
+            if mark == b"raw":
+                return np.frombuffer(stored, np.uint8, offset=_RAW.size).reshape(*shape, 3)
             image = Image.open(io.BytesIO(stored), formats=["JPEG"])
             image.load()
-        except OSError as error:
+        except (OSError, ValueError, struct.error) as error:
             raise DataError(f"{self._file} is damaged ({error}); delete it and retry.") from None
         return image
 
@@ -56,7 +63,7 @@ class Prescaled:
 def prescaled(split: Split, content: str, frame: Frame, threads: int) -> Prescaled:
     """The copy of these readable files, whose hash is `content`; made now if there is none."""
     name = hashlib.sha256(repr((_FORMAT, content, frame, split.reading)).encode()).hexdigest()[:32]
-    file, count = cache_folder() / "prescaled" / f"{name}.jpegs", len(split.labels)
+    file, count = cache_folder() / "prescaled" / f"{name}.images", len(split.labels)
     with suppress(OSError, ValueError):
         return Prescaled(file, count)
     try:
@@ -77,12 +84,13 @@ def prescaled(split: Split, content: str, frame: Frame, threads: int) -> Prescal
 def _write(file: Path, split: Split, frame: Frame, threads: int) -> None:
     part, positions, offsets = file.with_suffix(".part"), range(len(split.labels)), [0]
     window = 64 * threads
+    raw = len(positions) * np.prod(Framing(frame).shape) <= RAW_PIXELS
     try:
         with part.open("wb") as written, ThreadPoolExecutor(threads) as pool:
             for first in positions[::window]:
                 own = positions[first : first + window]
-                for jpeg in pool.map(partial(_small_jpeg, split, frame), own):
-                    offsets.append(offsets[-1] + written.write(jpeg))
+                for image in pool.map(partial(_scaled_down, split, frame, raw), own):
+                    offsets.append(offsets[-1] + written.write(image))
                     pulse.beat()
             written.write(np.array(offsets, _OFFSET).tobytes())
             written.flush()
@@ -92,20 +100,22 @@ def _write(file: Path, split: Split, frame: Frame, threads: int) -> None:
         part.unlink(missing_ok=True)
 
 
-def _small_jpeg(split: Split, frame: Frame, index: int) -> bytes:
-    image = split.open(index)
+def _scaled_down(split: Split, frame: Frame, raw: bool, index: int) -> bytes:
+    image = split.open(index, least=2 * int(np.max(frame)))
     if isinstance(frame, tuple):
         size = frame[::-1]
     else:
         size = shorter_side_to(min(frame, *image.size), image.size)
     small = image.resize(size, Image.Resampling.BICUBIC)
+    if raw:
+        return _RAW.pack(b"raw", small.height, small.width) + small.tobytes()
     small.info.clear()  # or else its comment is copied, which may be long
     small.save(jpeg := io.BytesIO(), "JPEG", quality=QUALITY)
     return jpeg.getvalue()
 
 
 def _drop_unused(folder: Path) -> None:
-    for file in (*folder.glob("*.jpegs"), *folder.glob("*.part")):
+    for file in (*folder.glob("*.images"), *folder.glob("*.part")):
         with suppress(FileNotFoundError):
             if time.time() - file.stat().st_mtime > UNUSED_DAYS * 86_400:
                 file.unlink()

@@ -39,8 +39,8 @@ class Split:
     def box(self, index: int) -> list[int] | None:
         return None if self.boxes is None else list(self.boxes[index])
 
-    def open(self, index: int, *, rough: bool = False) -> Image.Image:
-        return open_image(self.images[index], self.box(index), self.reading, rough=rough)
+    def open(self, index: int, *, least: int | None = None) -> Image.Image:
+        return open_image(self.images[index], self.box(index), self.reading, least=least)
 
     def take(self, chosen: Indices) -> "Split":
         if np.array_equal(chosen, np.arange(len(self.labels))):

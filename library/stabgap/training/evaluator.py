@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,7 @@ class Evaluator:
         self._ended: dict[str, Net] = {}
         """Between tasks, copies of the weights whose drift a classifier follows."""
         self._observer = Observer(config, data, self._measurer, self._embedders)
+        self._layout_of = lru_cache(1)(partial(layout_of, data))
         self._steps: StepSeries | None = None
         self._task, self._task_ended = 0, False
 
@@ -93,8 +95,8 @@ class Evaluator:
     def evaluate_step(self, task: Task, at: Moment) -> Iterator[Event]:
         """Add to the step series. It waits for the device, and gives rows, once a stretch."""
         if (steps := self._steps) is None:
-            whole = self._observer.images(task)
-            steps = self._steps = StepSeries(self._data, task, self._measurer, self._layout, whole)
+            layout, whole = self._layout_of(task.number), self._observer.images(task)
+            steps = self._steps = StepSeries(self._data, task, self._measurer, layout, whole)
         try:
             with self._apart(task, at):
                 images = steps.images()
@@ -123,9 +125,10 @@ class Evaluator:
             observations = self._observer.observations(
                 task, at, images, with_steps=at.task_end, means=means
             )
-            tables = self._measurer.measure(at, self._layout, self._data.class_names, observations)
+            layout = self._layout_of(task.number)
+            tables = self._measurer.measure(at, layout, self._data.class_names, observations)
             if at.task_end:
-                self._end_task(images)
+                self._end_task(images, layout)
         return typed("evaluation", tables)
 
     def state_dict(self) -> tuple[Tensors, dict[str, Any]]:
@@ -172,7 +175,6 @@ class Evaluator:
 
     def _enter(self, number: int) -> None:
         self._task, self._task_ended, self._ended = number, False, {}
-        self._layout: Layout = layout_of(self._data, number)
         if self._ema:
             self._ema.begin_task(number)
             self._embedders["ema"].net = self._ema.net
@@ -202,14 +204,14 @@ class Evaluator:
         images["test"] = np.unique(np.concatenate([data.test_of(own) for own in later]))
         with self._apart(task, at):
             for own in self._observer.observations(task, at, images, with_steps=True):
-                self._measurer.look_ahead(at, self._layout, own, len(later))
+                self._measurer.look_ahead(at, self._layout_of(task.number), own, len(later))
 
-    def _end_task(self, images: Chosen) -> None:
+    def _end_task(self, images: Chosen, layout: Layout) -> None:
         if self.keeps_means:
             features = self._embedders["live"].features("train", images["available"])[None]
             sample = sample_of(self._data, "available", images["available"], {})
-            labels, parts = torch.as_tensor(sample.labels), parts_of(sample, self._layout)
-            self._exported.end_task(features, labels, self._layout.classes, parts=parts)
+            labels, parts = torch.as_tensor(sample.labels), parts_of(sample, layout)
+            self._exported.end_task(features, labels, layout.classes, parts=parts)
         self._hold_ended_weights()
 
     def _hold_ended_weights(self) -> None:
