@@ -13,7 +13,7 @@ from torchvision.transforms import functional as reference
 from inputs.miniatures import class_folders, save, split_folders
 from inputs.tools import CPU, RAW, loaded, pixels
 from stabgap.data import images
-from stabgap.data.augment import DRAWS, Pipeline, resized_crop_boxes
+from stabgap.data.augment import DRAWS, Pipeline, resized_crop_box
 from stabgap.data.corrupt import corrupt
 from stabgap.data.crops import as_image, cut, randaugment
 from stabgap.data.framing import Framing
@@ -72,7 +72,7 @@ def test_boxes_follow_random_resized_crops_law(shape):
     torch.manual_seed(0)
     image, choose = torch.empty(1, *shape), transforms.RandomResizedCrop.get_params
     theirs = np.array([choose(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1500)])
-    ours = resized_crop_boxes(draws(20_000), *shape, 0)
+    ours = np.array([resized_crop_box(own, *shape, 0) for own in draws(20_000)])
     for column in range(4):
         assert ks_2samp(ours[:, column], theirs[:, column]).pvalue > 0.001
     assert ours[:, 4].mean() == pytest.approx(0.5, abs=0.02)
@@ -103,7 +103,7 @@ def test_evaluation_is_torchvisions_resize_and_centre_crop(tmp_path, photographs
 def test_the_imagenet_recipe_crops_the_whole_photograph_as_torchvision_does(tmp_path, photographs):
     data = {"path": ".", "size": 28, "resize": 32, "pad": 0, "augment": "resized_crop"}
     (batch,) = loaded(tmp_path, data).train.batches([np.arange(6)], np.random.default_rng(1))
-    boxes = resized_crop_boxes(draws(6), 64, 96, 0).tolist()
+    boxes = [resized_crop_box(own, 64, 96, 0) for own in draws(6)]
     for ours, image, (*box, flip) in zip(batch, photographs, boxes, strict=True):
         theirs = reference.resized_crop(image, *box, [28, 28])
         theirs = reference.pil_to_tensor(reference.hflip(theirs) if flip else theirs)
@@ -118,16 +118,19 @@ def test_a_large_jpeg_is_cropped_from_a_reduced_decoding_that_looks_the_same(tmp
     train, sizes = loaded(tmp_path, data).train, []
     monkeypatch.setattr(images, "cut", lambda *own: sizes.append(own[0].size) or cut(*own))
     (reduced,) = train.batches([np.arange(2)], np.random.default_rng(1))
-    monkeypatch.setattr(images, "_SMALLEST_CROP", 100)
-    (whole,) = train.batches([np.arange(2)], np.random.default_rng(1))
-    assert sizes == [(160, 120)] * 2 + [(640, 480)] * 2
-    assert (reduced - whole).abs().mean() < 2
+    assert sizes == [(160, 120)] * 2
+    for ours, own in zip(reduced, draws(2), strict=True):
+        *box, flip = resized_crop_box(own, 120, 160, 0)
+        with Image.open(tmp_path / "train/a/0.jpg") as whole:
+            theirs = reference.resized_crop(whole, *(4 * side for side in box), [28, 28])
+        theirs = reference.pil_to_tensor(reference.hflip(theirs) if flip else theirs)
+        assert (ours - theirs).abs().mean() < 2
 
 
 @pytest.mark.parametrize("box", [(-3, -2, 9, 8, 1), (4, 5, 9, 8, 0), (-4, 2, 3, 5, 0)], ids=str)
 def test_a_box_past_the_edge_is_black_there_in_an_array_as_in_an_image(box):
     stored = noise(8, 10, 3)
-    one, other = (cut(own, np.array(box), (6, 6), "bilinear") for own in (stored, as_image(stored)))
+    one, other = (cut(own, box, (6, 6), "bilinear") for own in (stored, as_image(stored)))
     assert np.array_equal(one, other)
 
 

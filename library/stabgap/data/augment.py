@@ -33,19 +33,21 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type != "mps")
 
 
-def resized_crop_boxes(draws: np.ndarray, height: int, width: int, pad: int) -> Boxes:
+def resized_crop_box(draws: np.ndarray, height: int, width: int, pad: int) -> list[int]:
     """RandomResizedCrop's law: 8% to 100% of the area, aspect 3/4 to 4/3, the first that fits."""
+    down, across, flip, *tries = draws.tolist()
     height, width = height + 2 * pad, width + 2 * pad
-    area = height * width * (0.08 + 0.92 * draws[:, 3 : 3 + _TRIES])
-    aspect = np.exp(math.log(4 / 3) * (2 * draws[:, 3 + _TRIES :] - 1))
-    heights, widths = np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
-    fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
-    pick, found = (np.arange(len(draws)), fits.argmax(1)), fits.any(1)
-    h = np.where(found, heights[pick], min(height, round(width * 4 / 3)))
-    w = np.where(found, widths[pick], min(width, round(height * 4 / 3)))
-    top = np.where(found, np.floor(draws[:, 0] * (height - h + 1)), (height - h) // 2)
-    left = np.where(found, np.floor(draws[:, 1] * (width - w + 1)), (width - w) // 2)
-    return np.stack([top - pad, left - pad, h, w, draws[:, 2] < 0.5], 1).astype(np.int64)
+    for size, shape in zip(tries[:_TRIES], tries[_TRIES:], strict=True):
+        area = height * width * (0.08 + 0.92 * size)
+        aspect = math.exp(math.log(4 / 3) * (2 * shape - 1))
+        h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 1 <= h <= height and 1 <= w <= width:
+            top, left = int(down * (height - h + 1)), int(across * (width - w + 1))
+            break
+    else:
+        h, w = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+        top, left = (height - h) // 2, (width - w) // 2
+    return [top - pad, left - pad, h, w, int(flip < 0.5)]
 
 
 class Pipeline:
@@ -74,7 +76,7 @@ class Pipeline:
         if self.config.augment == "none":
             return self._centres(len(draws))
         if self.config.augment == "resized_crop":
-            return resized_crop_boxes(draws, height, width, pad)
+            return np.array([resized_crop_box(own, height, width, pad) for own in draws], np.int64)
         top = np.floor(draws[:, 0] * (height + 2 * pad - h + 1)) - pad
         left = np.floor(draws[:, 1] * (width + 2 * pad - w + 1)) - pad
         columns = np.broadcast_arrays(top, left, h, w, draws[:, 2] < 0.5)
@@ -95,7 +97,9 @@ class Pipeline:
 
     def normalised(self, pixels: Tensor) -> Tensor:
         """The permuted view is channels-last, which is the fast layout for convolutions."""
-        return torch.addcmul(self._offset, pixels.float(), self._gain).permute(0, 3, 1, 2)
+        values = pixels.float()
+        spare = None if values is pixels or self.channels > self.stored_channels else values
+        return torch.addcmul(self._offset, values, self._gain, out=spare).permute(0, 3, 1, 2)
 
     def _centres(self, count: int) -> Boxes:
         (height, width), (h, w) = self.stored, self.window

@@ -23,9 +23,9 @@ def as_image(pixels: Pixels | Image.Image) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def cut(image: Image.Image | Pixels, box: np.ndarray, size: tuple[int, int], mode: str) -> Pixels:
+def cut(image: Image.Image | Pixels, box: list[int], size: tuple[int, int], mode: str) -> Pixels:
     """The box, scaled and perhaps flipped. torch's filter is Pillow's to rounding, and faster."""
-    top, left, height, width, flip = box.tolist()
+    top, left, height, width, flip = box
     if isinstance(image, Image.Image):
         window = np.array(image.crop((left, top, left + width, top + height)))
     else:

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from stabgap import pulse
-from stabgap.data.augment import DRAWS, Pipeline, resized_crop_boxes, upload
+from stabgap.data.augment import DRAWS, Pipeline, resized_crop_box, upload
 from stabgap.data.crops import RANDAUGMENT_DRAWS, as_image, cut, randaugment
 from stabgap.data.damage import Damage
 from stabgap.data.framing import Framing
@@ -78,7 +78,7 @@ class _FromHost(Images):
 
     def _cropped(self, index: int, draws: np.ndarray) -> Pixels:
         pipeline = self.pipeline
-        box = pipeline.boxes(draws[None])[0]
+        box = pipeline.boxes(draws[None])[0].tolist()
         return cut(self._frame(index), box, pipeline.size, pipeline.config.interpolation)
 
     def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[Tensor]:
@@ -165,7 +165,7 @@ class StreamedImages(_FromHost):
         # `pad` counts stored pixels, so with it they must stay as they are.
         image = self._open(index, None if config.pad else _SMALLEST_CROP * size[0])
         height, width = image.size[::-1] if isinstance(image, Image.Image) else image.shape[:2]
-        box = resized_crop_boxes(draws[None], height, width, config.pad)[0]
+        box = resized_crop_box(draws, height, width, config.pad)
         return self._damaged(cut(image, box, size, config.interpolation), index)
 
     def _open(self, index: int, least: int | None = None) -> Image.Image | Pixels:
