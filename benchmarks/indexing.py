@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+import stabgap.data.sets  # noqa: F401  (registers the readers)
 from stabgap import registry
 from workload import hardware
 
