@@ -90,6 +90,11 @@ REFUSED = {
     "line 5: '1 2' is several labels": with_label("1 2"),
     "quotation mark left open": with_label('"ash'),
     "'ash' and 'Ash', which differ only in letter case": with_label("Ash"),
+    "'ash' and 'ash.', which look alike": with_label("ash."),
+    "'ash' and '\uff41sh', which look alike": with_label("\uff41sh"),
+    "'ash' and 'ash\\u200b', which look alike": with_label("ash\u200b"),
+    "line 5: '\\x1b[1mash' holds a control character": with_label("\x1b[1mash"),
+    "'1' and '1.0', which look alike": text([(ROWS[0][0], "1"), (ROWS[1][0], "1.0"), *ROWS[2:]]),
     "more than one label": text([*ROWS, (ROWS[0][0], "crème")]),
     "'Total' is not an image file": text([*ROWS, ("Total", "15")]),
     "set data.label_column": text([(*row, "x") for row in ROWS], ("file", "genus", "kind")),
@@ -109,6 +114,8 @@ def test_a_doubtful_list_is_refused_with_the_cause(root, words):
 def test_the_settings_that_the_messages_name_settle_the_doubt(root):
     clean = read(root, text())
     assert read(root, with_label("Ash"), match_case=False) == clean
+    dotted = text([(a, b.replace("crème", "ash.")) for a, b in ROWS])
+    assert read(root, dotted, match_case=True)[0] == ["ash", "ash.", "hot dog"]
     two = text([(a, "x", b) for a, b in ROWS], ("file", "genus", "kind"))
     assert read(root, two, label_column="Kind") == clean
     assert loaded(root, LIST | {"label_column": "kind"}).notes == [
@@ -116,9 +123,17 @@ def test_the_settings_that_the_messages_name_settle_the_doubt(root):
     ]
 
 
-def test_numbers_are_sorted_by_value_however_a_spreadsheet_wrote_them(root):
-    rows = [(a, ["10", "2", "1"][n % 3] + ".0" * (n > 7)) for n, (a, _) in enumerate(ROWS)]
-    assert read(root, text(rows))[0] == ["1", "2", "10"]
+@pytest.mark.parametrize("form", ["{:.1f}", "{:.2E}", "{:.18e}", "{:03}"])
+def test_numbers_are_sorted_by_value_however_a_spreadsheet_wrote_them(root, form):
+    rows = [
+        (a, (form if n > 7 else "{}").format([10, 2, 0][n % 3])) for n, (a, _) in enumerate(ROWS)
+    ]
+    assert read(root, text(rows))[0] == ["0", "2", "10"]
+
+
+@pytest.mark.parametrize("classes", [["A", "A+", "A-"], [".5", "1.5", "5"], ["1000", "1E3", "2"]])
+def test_labels_that_differ_in_a_sign_that_matters_are_classes_of_their_own(root, classes):
+    assert read(root, text([(a, classes[n % 3]) for n, (a, _) in enumerate(ROWS)]))[0] == classes
 
 
 def test_a_split_column_and_a_list_for_each_split_are_the_same(root):

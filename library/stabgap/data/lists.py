@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 from stabgap.data import columns
@@ -18,7 +19,9 @@ from stabgap.errors import DataError, some
 SUFFIXES = ("csv", "tsv", "txt")
 WORKBOOKS = ("xlsx", "xls", "ods")
 _MISSING = re.compile(r"|-|\?|NA|<NA>|(?i:n/a|nan|null)|#[A-Z/0]{3,}[!?]|#N/A")
-_WHOLE = re.compile(r"(-?[0-9]{1,30})(?:[.,](?!000$)0+)?")  # 1,000 may be a thousand
+# 1,000 may be a thousand, and 1E3 a code.
+_NUMBER = re.compile(r"-?[0-9]{1,30}(?:[.,](?!000$)[0-9]{1,30})?(?:[eE]\+[0-9]{2})?")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _SEVERAL_NUMBERS = re.compile(r"\[?[0-9]+(?:(?:\s+|\s*[;|]\s*|,\s+)[0-9]+)+]?")
 
 
@@ -154,6 +157,8 @@ def _check_label(label: str, file: Path, line: int) -> None:
             f"{file}, line {line}: the label is missing ({label!r}); give one, or remove the row. "
             "If that is a class, rename it."
         )
+    if _CONTROL.search(label):
+        raise DataError(f"{file}, line {line}: {label!r} holds a control character; remove it.")
     if _SEVERAL_NUMBERS.fullmatch(label):
         raise DataError(
             f"{file}, line {line}: {label!r} is several labels (multi-label); give each image one."
@@ -172,20 +177,40 @@ def _tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
+def _whole_number(label: str) -> str | None:
+    """A spreadsheet may have made 3.0 or 3.00E+00 of 3."""
+    if not _NUMBER.fullmatch(label):
+        return None
+    number = Decimal(label.replace(",", "."))
+    return str(int(number)) if number == int(number) else None
+
+
+def _look(label: str) -> str:
+    """What a reader sees: no invisible marks, wide forms of letters or stray punctuation."""
+    shown = (c for c in unicodedata.normalize("NFKC", label) if unicodedata.category(c) != "Cf")
+    text = "".join(shown).casefold().rstrip(".,;:'\" ").lstrip("'\" ")
+    return _whole_number(text) or text
+
+
 def _class_names(labels: list[str], path: Path, options: ListOptions) -> dict[str, str]:
     """The class of each label as it is written."""
     counts = Counter(labels)
-    numbers = {label: _WHOLE.fullmatch(label) for label in counts}
-    if all(numbers.values()):  # a spreadsheet may have made 3.0 of 3
-        return {label: str(int(found[1])) for label, found in numbers.items() if found}
+    numbers = {label: number for label in counts if (number := _whole_number(label))}
+    if len(numbers) == len(counts):
+        return numbers
     if options.match_case:
         return {label: label for label in counts}
     usual: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        other = usual.setdefault(label.casefold(), label)
+        other = usual.setdefault(_look(label), label)
+        if other.casefold() != label.casefold():
+            raise DataError(
+                f"{path} has the labels {other!r} and {label!r}, which look alike; write them the "
+                "same if they are one class, or set data.match_case to true if they are two."
+            )
         if other != label and options.match_case is None:
             raise DataError(
                 f"{path} has the labels {other!r} and {label!r}, which differ only in letter case; "
                 "set data.match_case to false if they are one class, or to true if they are two."
             )
-    return {label: usual[label.casefold()] for label in counts}
+    return {label: usual[_look(label)] for label in counts}
