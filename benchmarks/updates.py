@@ -5,10 +5,12 @@ import statistics
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 from workload import MEAN, STD, hardware, timed
 
@@ -61,7 +63,29 @@ def ours(name):
     return run
 
 
-def theirs(name):
+class Images(torch.utils.data.Dataset):
+    """Tensors, as in Avalanche's SplitMNIST, or Pillow's images, as in its SplitCIFAR100."""
+
+    def __init__(self, x, y):
+        self.x, self.targets, self.coloured = torch.from_numpy(x), y.tolist(), x.shape[-1] == 3
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        x = self.x[index]
+        image = Image.fromarray(x.numpy()) if self.coloured else x.permute(2, 0, 1) / 255
+        return image, self.targets[index]
+
+    def through(self, transform):
+        x = torch.stack([transform(self[index][0]) for index in range(len(self))])
+        done = torch.utils.data.TensorDataset(x, torch.tensor(self.targets))
+        done.targets = self.targets
+        return done
+
+
+def theirs(name, ready=False):
+    """With `ready` the images are normalised beforehand, which spares it work for each of them."""
     from avalanche.benchmarks import nc_benchmark
     from avalanche.benchmarks.scenarios import split_online_stream
     from avalanche.evaluation.metrics import accuracy_metrics
@@ -71,16 +95,22 @@ def theirs(name):
     from avalanche.training.storage_policy import ClassBalancedBuffer
     from torchvision import transforms
 
-    def tasks_of(file, **options):
-        """Normalised beforehand, which spares Avalanche its usual work for each image."""
-        arrays, data, sets = np.load(file), SPECS[name]["data"], []
-        for split in ("train", "test"):
-            x = torch.from_numpy(arrays[f"x_{split}"]).permute(0, 3, 1, 2) / 255
-            y = torch.from_numpy(arrays[f"y_{split}"])
-            x = transforms.Normalize(data["mean"], data["std"])(x).contiguous()
-            sets.append(torch.utils.data.TensorDataset(x, y))
-            sets[-1].targets = y.tolist()
-        return nc_benchmark(*sets, SIZES[name][1], task_labels=False, shuffle=False, **options)
+    def tasks_of(file, *augment):
+        arrays, data = np.load(file), SPECS[name]["data"]
+        finish = [transforms.Normalize(data["mean"], data["std"])]
+        sets = [Images(arrays[f"x_{split}"], arrays[f"y_{split}"]) for split in ("train", "test")]
+        if sets[0].coloured:
+            finish.insert(0, transforms.ToTensor())
+        if ready:
+            sets, finish = [images.through(transforms.Compose(finish)) for images in sets], []
+        return nc_benchmark(
+            *sets,
+            SIZES[name][1],
+            task_labels=False,
+            shuffle=False,
+            train_transform=transforms.Compose([*augment, *finish]),
+            eval_transform=transforms.Compose(finish),
+        )
 
     def replaying(model, batch, lr, **options):
         memory = ClassBalancedBuffer(2000, adaptive_size=True)
@@ -103,8 +133,7 @@ def theirs(name):
         return strategy.clock.train_iterations
 
     def online(file):
-        augment = [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()]
-        tasks = tasks_of(file, train_transform=transforms.Compose(augment))
+        tasks = tasks_of(file, transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip())
         strategy = replaying(SlimResNet18(20), 10, 0.06, train_epochs=3, eval_mb_size=128)
         for number, task in enumerate(tasks.train_stream, 1):
             strategy.train(split_online_stream([task], 10), eval_streams=[])
@@ -112,6 +141,9 @@ def theirs(name):
         return strategy.clock.train_iterations
 
     return online if name == "online" else every_update
+
+
+CONTENDERS = {"stabgap": ours, "Avalanche": theirs, "Avalanche, ready": partial(theirs, ready=True)}
 
 
 def main():
@@ -122,8 +154,8 @@ def main():
     options = parser.parse_args()
     if options.contender:
         who, name, file = options.contender
+        run = CONTENDERS[who](name)
         warnings.simplefilter("ignore")
-        run = {"ours": ours, "theirs": theirs}[who](name)
         started = time.perf_counter()
         updates = run(file)
         print([time.perf_counter() - started, updates])
@@ -133,17 +165,17 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             write(name, file := Path(folder, "images.npz"))
             rounds = [
-                [timed("updates.py", "--contender", who, name, file) for who in ("ours", "theirs")]
+                {who: timed("updates.py", "--contender", who, name, file) for who in CONTENDERS}
                 for _ in range(options.rounds)
             ]
-        ratios = [other / own for (own, _), (other, _) in rounds]
-        own, other = (statistics.median(pair[n][0] for pair in rounds) for n in (0, 1))
-        print(
-            f"{name}: stabgap {own:.1f} s for {rounds[0][0][1]} updates, Avalanche {other:.1f} s "
-            f"for {rounds[0][1][1]}; {statistics.median(ratios):.2f}× "
-            f"({min(ratios):.2f} to {max(ratios):.2f})",
-            flush=True,
-        )
+        for who in CONTENDERS:
+            seconds = statistics.median(times[who][0] for times in rounds)
+            ratios = [times[who][0] / times["stabgap"][0] for times in rounds]
+            print(
+                f"{name}, {who}: {seconds:.1f} s for {rounds[0][who][1]} updates; "
+                f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
