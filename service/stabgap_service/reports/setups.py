@@ -33,10 +33,12 @@ class Setup:
 
     def evaluated(self, cadence: Cadence) -> str | None:
         """When a series has its evaluations."""
-        if cadence == "step" and not self.every_steps:
-            return f"after each task's first {counted(self.first_steps, 'update')}"
         if cadence == "step":
-            return _every(self.every_steps, "update")
+            first = f"after each task's first {counted(self.first_steps, 'update')}"
+            if not self.every_steps:
+                return first
+            every = _every(self.every_steps, "update")
+            return f"{first}, then {every}" if self.first_steps and self.every_steps > 1 else every
         if self.online:
             return "at each task's end"
         return _every(self.every_epochs, "epoch") if self.every_epochs else None
