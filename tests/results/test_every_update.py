@@ -26,6 +26,16 @@ def trained(conn, curves, **options):
     return experiment
 
 
+@pytest.mark.parametrize(
+    ("every", "said"),
+    [(1, "every update,"), (2, "after each task's first 3 updates, then every 2 updates,")],
+)
+def test_the_report_names_every_kind_of_evaluation(conn, every, said):
+    spec = resolved(classifiers=["head"], every_steps=every, first_steps=3)
+    found = report(conn, trained(conn, {"head": HEAD}, spec=spec))
+    assert f"evaluated {said}" in table(found, "steps")["title"]
+
+
 def test_the_report_has_de_langes_measures_and_what_epochs_miss(conn):
     found = report(conn, trained(conn, {"head": HEAD, "nmc_oracle": ORACLE}))
 
