@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import os
 import struct
 import time
@@ -84,7 +85,7 @@ def prescaled(split: Split, content: str, frame: Frame, threads: int) -> Prescal
 def _write(file: Path, split: Split, frame: Frame, threads: int) -> None:
     part, positions, offsets = file.with_suffix(".part"), range(len(split.labels)), [0]
     window = 64 * threads
-    raw = len(positions) * np.prod(Framing(frame).shape) <= RAW_PIXELS
+    raw = len(positions) * math.prod(Framing(frame).shape) <= RAW_PIXELS
     try:
         with part.open("wb") as written, ThreadPoolExecutor(threads) as pool:
             for first in positions[::window]:
