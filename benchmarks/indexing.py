@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +16,7 @@ import stabgap.data.sets  # noqa: F401  (registers the readers)
 from stabgap import registry
 from workload import hardware
 
-CLASSES = 100
+CLASSES, ROUNDS = 100, 5
 
 
 def write(root, count):
@@ -33,28 +34,31 @@ def write(root, count):
     return {"image_folder": "images", "image_list": "list.csv", "parquet": "set.parquet"}
 
 
-def seconds(name, path):
-    """CPU time, the least of three. The first reading also unpacks Parquet, and is left out."""
-    dataset, times = registry.find("dataset", name).component, []
-    for _ in range(4):
-        started = time.process_time()
+def seconds(name, path, readings):
+    """CPU time for one reading."""
+    dataset, started = registry.find("dataset", name).component, time.process_time()
+    for _ in range(readings):
         dataset(dataset.Config(name=name)).load(path)
-        times.append(time.process_time() - started)
-    return min(times[1:])
+    return (time.process_time() - started) / readings
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000, help="and ten times as many")
-    small, found = parser.parse_args().rows, {}
-    for count in (small, 10 * small):
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["STABGAP_CACHE"] = str(Path(folder, "cache"))
-            for name, path in write(Path(folder), count).items():
-                found.setdefault(name, []).append(seconds(name, Path(folder, path)))
+    rows = parser.parse_args().rows
     print(hardware())
-    for name, (few, many) in found.items():
-        print(f"{name}: {few:.3f} s, and {many:.3f} s for ten times the rows; {many / few:.1f}×")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["STABGAP_CACHE"] = str(Path(folder, "cache"))
+        small, large = Path(folder, "small"), Path(folder, "large")
+        write(small, rows)
+        for name, path in write(large, 10 * rows).items():
+            # Ten small readings, since a single one often escapes Python's garbage collector.
+            _, *rounds = [  # the first also unpacks Parquet
+                (seconds(name, small / path, 10), seconds(name, large / path, 1))
+                for _ in range(ROUNDS + 1)
+            ]
+            few, many = map(statistics.median, zip(*rounds, strict=True))
+            print(f"{name}: {few:.3f} s, and {many:.3f} s for ten times as many; {many / few:.1f}×")
 
 
 if __name__ == "__main__":

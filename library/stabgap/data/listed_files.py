@@ -14,8 +14,9 @@ def find_files(names: list[str], role: str, listing: Path) -> list[str]:
     names = [name.replace("\\", "/") for name in names]
     for base in (listing.parent, listing.parent.parent):
         paths = [os.path.normpath(os.path.join(base, name)) for name in names]  # noqa: PTH118
-        if 2 * sum(map(_exists, paths)) > len(paths):
-            return _searched(names, role, listing, paths) if not all(map(_exists, paths)) else paths
+        present = sum(map(_exists, paths))
+        if 2 * present > len(paths):
+            return paths if present == len(paths) else _searched(names, role, listing, paths)
     paths = _searched(names, role, listing, [f"{listing.parent}/{name}" for name in names])
     if not any(map(_exists, paths)):
         raise DataError(
