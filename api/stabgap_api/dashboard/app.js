@@ -23,7 +23,8 @@ let current;
 /** One visit to a page: what it shows, and the polling that ends when the reader leaves. */
 class Page {
   left = false;
-  paused = false;
+  #paused = false;
+  #polling;
   #failing = false;
   #update = async () => {};
   #leaving = [];
@@ -57,10 +58,20 @@ class Page {
     this.#update = update;
     while (!this.left) {
       const started = performance.now();
-      await this.refresh();
+      await (this.#polling = this.refresh());
       await sleep(Math.max(700, 3 * (performance.now() - started)));
-      while ((document.hidden || this.paused) && !this.left) await sleep(500);
+      while ((document.hidden || this.#paused) && !this.left) await sleep(500);
     }
+  }
+
+  /** Ends polling once the update under way is done. It goes on only if `work` fails. */
+  async stopFor(work) {
+    this.#paused = true;
+    await this.#polling;
+    await work().catch((error) => {
+      this.#paused = false;
+      throw error;
+    });
   }
 
   onLeave = (work) => this.#leaving.push(work);

@@ -87,13 +87,7 @@ export function one(page, id) {
   const path = `v1/experiments/${id}`;
   const remove = async () => {
     if (!confirm("Delete this experiment, with its rows and files?")) return;
-    page.paused = true; // or the next poll would ask for what is gone
-    try {
-      await request(path, { method: "DELETE" });
-    } catch (error) {
-      page.paused = false;
-      throw error;
-    }
+    await page.stopFor(() => request(path, { method: "DELETE" })); // or it would poll what is gone
     location.hash = "#/";
   };
   const head = region(".row", (own, can) => [
