@@ -10,6 +10,7 @@ from PIL import Image
 from results.shown import SVG, drawn
 from results.written import HOSTILE, add_curve, add_experiment, add_run
 from stabgap_api.figure_kinds import FigureKind
+from stabgap_service.figures.converter import convert
 from stabgap_service.figures.data import MOST_POINTS, thin
 from stabgap_service.figures.draw import KINDS, render
 from support.processes import until
@@ -53,6 +54,16 @@ def test_every_kind_in_every_format(
     assert image.getchannel("S").getextrema()[1] > 128  # something is drawn in colour
     assert pdf.content.startswith(b"%PDF")
     assert [r.headers["content-type"] for r in (png, pdf)] == ["image/png", "application/pdf"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_compiles_with_the_layers_that_only_a_browser_gets(
+    sqlite_service, sqlite_study, sqlite_swept, sqlite_layered, kind
+):
+    experiment = {"sweep": sqlite_swept, "layers": sqlite_layered}.get(kind, sqlite_study)
+    for query in ({"experiment": experiment["id"]}, {"run": experiment["runs"][0]["id"]}):
+        spec = sqlite_service.client.request("GET", f"/v1/figures/{kind}", params=query).json()
+        assert b"role-mark" in convert(spec, "svg")
 
 
 def test_every_kind_has_rows_for_an_experiment_and_for_a_run(service, study, swept, layered):

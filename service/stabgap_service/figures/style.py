@@ -92,7 +92,9 @@ def ranged(x: Spec, y_title: str, pens: Spec, told: Sequence[str]) -> list[Spec]
 
 
 def uprights(x: Spec, places: str) -> Spec:
-    """Dashed lines at the values of an expression."""
+    """Dashed lines at the values of an expression. `x` must state its domain: Vega-Lite cannot
+    always take one from this layer's data across panels.
+    """
     return {
         # From the rows, not from data of its own, so that every panel gets them.
         "transform": [

@@ -62,6 +62,7 @@ def boundary(subject: Subject) -> Chart:
     pens, panel = by_classifier(subject, rows)
     x = _update_axis("Updates since the switch", rows)
     told = ("variant",) * (len(subject.groups) > 1) + ("classifier", "update")
+    x["scale"]["domain"] = [pick(distinct(rows, "update"), default=0) for pick in (min, max)]
     layers = [uprights(x, "[0]"), *banded(x, "Change (points)", pens, told, dots=False)]
     when = f"the switch to task {subject.task}" if subject.task else "a task switch"
     title = f"Old tasks' {'task-aware ' * subject.task_aware}accuracy around {when}"
