@@ -155,7 +155,7 @@ def main():
     if options.contender:
         who, name, file = options.contender
         run = CONTENDERS[who](name)
-        warnings.simplefilter("ignore")
+        warnings.showwarning = lambda *_: None  # Avalanche warns at each batch, past any filter
         started = time.perf_counter()
         updates = run(file)
         print([time.perf_counter() - started, updates])
