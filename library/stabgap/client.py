@@ -35,7 +35,7 @@ Answer = dict[str, Any]
 """A JSON object from the service, whose shape /openapi.json gives."""
 _PATIENCE_SECONDS = 120
 """How long a request outlasts a busy service, and waiting and following one that restarts."""
-_REPORT_OPTIONS = ("minima", "compare", "rows", "columns", "metrics", "classifier")
+_REPORT_OPTIONS = ("minima", "compare", "rows", "columns", "metrics", "classifier", "variant")
 _FIGURE_OPTIONS = (
     *("run", "variant", "classifier", "task", "task_aware", "key", "cadence", "reference_run"),
     *("width", "height", "title", "theme"),

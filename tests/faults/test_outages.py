@@ -6,15 +6,14 @@ import subprocess
 import time
 from contextlib import closing
 
-import boto3
 import pytest
-from moto.server import ThreadedMotoServer
 
 from faults.checks import finishes_whole
 from support.disk import Disk
 from support.postgres import Postgres
-from support.processes import BIN, clean_environment, free_port, until
+from support.processes import BIN, clean_environment, until
 from support.runs import tiny
+from support.s3 import bucket
 
 pytestmark = pytest.mark.slow
 LIMIT = 8
@@ -109,15 +108,8 @@ def test_a_read_only_home_is_named(small_disk):
 
 @pytest.fixture
 def s3():
-    port = free_port()
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-    keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test-secret"}
-    client = boto3.client("s3", "us-east-1", endpoint_url=f"http://127.0.0.1:{port}", **keys)
-    client.create_bucket(Bucket="runs")
-    environment = {name.upper(): value for name, value in keys.items()}
-    yield client, environment | {"AWS_ENDPOINT_URL": client.meta.endpoint_url}
-    server.stop()
+    with bucket("runs") as made:
+        yield made
 
 
 def test_artifacts_in_s3(s3, start_service, gate):

@@ -1,9 +1,11 @@
 from functools import cache
 
 import pytest
+from playwright.sync_api import expect
 
 from stabgap_service.db.schema import open_database
 from stabgap_service.settings import Settings
+from support.browser import PATIENCE_MS, chromium
 from support.runs import tiny
 
 
@@ -79,3 +81,40 @@ def sqlite_study(sqlite_service):
 @pytest.fixture
 def sqlite_swept(sqlite_service):
     return _swept(sqlite_service)
+
+
+@pytest.fixture(scope="module")
+def browser(need):
+    with chromium(need) as launched:
+        yield launched
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens the link that `stabgap serve` prints, then a page.
+
+    The test fails on a console error or an outside request.
+    """
+    context, errors, requests, origins = browser.new_context(), [], [], []
+    context.set_default_timeout(PATIENCE_MS)
+    page = context.new_page()
+    page.on("console", lambda line: line.type == "error" and errors.append(line.text))
+    page.on("pageerror", lambda error: errors.append(str(error)))
+    context.on("request", lambda request: requests.append(request.url))
+
+    def go(service, place="#/", signed_in=True):
+        if service.url not in origins:
+            origins.append(service.url)
+            page.goto(f"{service.url}/#token={service.token}" if signed_in else service.url)
+            expect(page.locator("main > *").first).to_be_visible()
+        page.evaluate("place => { location.hash = place }", place)
+        return page
+
+    go.errors = errors
+    yield go
+    cookies = context.cookies()
+    context.close()
+    assert errors == []
+    assert cookies == []
+    ours = tuple(f"{scheme}{origin}/" for origin in origins for scheme in ("", "blob:"))
+    assert [url for url in requests if not url.startswith(ours) or "token=" in url] == []

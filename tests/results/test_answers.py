@@ -48,7 +48,7 @@ class Checked:
         return answer.json()
 
     def read(self, experiment):
-        for tail in ("", "/results", "/report"):
+        for tail in ("", "/results", "/report", "/settings"):
             self("GET", "/v1/experiments/{id}" + tail, experiment["id"])
         for run in self("GET", "/v1/runs", params={"experiment_id": experiment["id"]})["items"][:2]:
             for tail in ("", "/metrics", "/scalars", "/class_metrics", "/logs", "/artifacts"):
@@ -89,7 +89,7 @@ def test_every_answer_has_a_media_type_and_all_json_a_model(tmp_path):
 def test_real_answers_fit_their_models_with_no_undeclared_key(service, study, tmp_path):
     ask = Checked(service.ready().http)
     ask.read(study)
-    for route in ("/v1/experiments", "/v1/catalog", "/v1/recipes", "/healthz", "/readyz"):
+    for route in ("/v1/experiments", "/v1/catalog", "/v1/recipes", "/v1/me", "/healthz", "/readyz"):
         ask("GET", route)
     ask("GET", "/v1/figures/{kind}", params={"experiment": study["id"]})
     ask("POST", "/v1/sql", json={"query": "SELECT * FROM runs LIMIT 3"})

@@ -1,4 +1,4 @@
-"""The dashboard in Chromium. Every test also fails on a console error or an outside request."""
+"""The dashboard in Chromium."""
 
 import json
 import re
@@ -8,74 +8,18 @@ import pytest
 from playwright.sync_api import expect
 from sqlalchemy import insert, update
 
+from results.pages import button, fits, points, saved, status
 from results.written import HOSTILE, NOW, add_curve, add_experiment, add_run, listing, run_row
 from stabgap_service import tables
 from stabgap_service.figures.draw import KINDS
-from support.browser import PATIENCE_MS, chromium
 from support.runs import Gate, tiny
 from support.service import Service
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def browser(need):
-    with chromium(need) as launched:
-        yield launched
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens the link that `stabgap serve` prints, then a page."""
-    context, errors, requests, origins = browser.new_context(), [], [], []
-    context.set_default_timeout(PATIENCE_MS)
-    page = context.new_page()
-    page.on("console", lambda line: line.type == "error" and errors.append(line.text))
-    page.on("pageerror", lambda error: errors.append(str(error)))
-    context.on("request", lambda request: requests.append(request.url))
-
-    def go(service, place="#/", signed_in=True):
-        if service.url not in origins:
-            origins.append(service.url)
-            page.goto(f"{service.url}/#token={service.token}" if signed_in else service.url)
-            expect(page.locator("main > *").first).to_be_visible()
-        page.evaluate("place => { location.hash = place }", place)
-        return page
-
-    go.errors = errors
-    yield go
-    cookies = context.cookies()
-    context.close()
-    assert errors == []
-    assert cookies == []
-    ours = tuple(f"{scheme}{origin}/" for origin in origins for scheme in ("", "blob:"))
-    assert [url for url in requests if not url.startswith(ours) or "token=" in url] == []
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def status(page):
-    return page.locator(".heading .status").first
-
-
-def points(page):
-    return int(page.locator(".figure").first.get_attribute("data-points") or 0)
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-
-
-def saved(page, act):
-    with page.expect_download() as download:
-        act()
-    return download.value.path()
-
-
-def test_submit_watch_cancel_and_retry(visit, sqlite_service, tmp_path):
-    gate, page = Gate(tmp_path), visit(sqlite_service)
+def test_submit_watch_cancel_and_retry(visit, service, tmp_path):
+    gate, page = Gate(tmp_path), visit(service)
     try:
         page.get_by_role("link", name="New experiment").click()
         page.get_by_label("Spec").fill(json.dumps(gate.spec))
@@ -100,7 +44,7 @@ def test_submit_watch_cancel_and_retry(visit, sqlite_service, tmp_path):
     expect(page.locator(".figure").first).to_have_attribute("data-points", "36")
     assert line.bounding_box()["width"] > 1.5 * short
     expect(page.locator("main")).to_contain_text("Attempt 2 started.")
-    model = sqlite_service.http.get(f"/v1/runs/{page.url.rpartition('/')[2]}/export")
+    model = service.http.get(f"/v1/runs/{page.url.rpartition('/')[2]}/export")
     assert saved(page, button(page, "Export model").click).read_bytes() == model.content
 
 
@@ -137,7 +81,8 @@ def test_every_figure_is_drawn_and_can_be_saved(visit, sqlite_service, sqlite_st
     expect(page.locator("#vg-tooltip-element")).to_contain_text("image number")
 
     both = points(page)
-    page.get_by_label("Variant").select_option("cosine")
+    page.get_by_text("All variants").click()
+    page.get_by_label("cosine", exact=True).check()
     expect(figure).to_have_attribute("data-points", str(both // 2))
     pdf = saved(page, lambda: page.get_by_label("Save").first.select_option("pdf"))
     latex = saved(page, lambda: page.get_by_label("Save").last.select_option("latex"))
@@ -245,16 +190,18 @@ def test_a_specs_warnings_are_shown_before_the_page_is_left(visit, sqlite_servic
     for act, words in {"Check": "The spec is valid", "Submit": "is queued"}.items():
         button(page, act).click()
         expect(page.get_by_role("status")).to_contain_text(words)
-        expect(page.locator("p.warning")).to_contain_text("training.batch_size")
+        expect(page.locator("p.warning:visible")).to_contain_text("training.batch_size")
     page.get_by_role("status").get_by_role("link").click()
     expect(status(page)).to_have_text("succeeded")
 
 
 def test_signing_in(visit, sqlite_service):
     page = visit(sqlite_service, "#/cluster", signed_in=False)
-    page.get_by_label("Token").fill("wrong")
-    button(page, "Sign in").click()
-    expect(page.locator("main")).to_contain_text("That token is not this service's.")
+    for wrong in ("wrong", f"“{sqlite_service.token}”"):
+        page.get_by_label("Token").fill(wrong)
+        button(page, "Sign in").click()
+        expect(page.get_by_label("Token")).to_have_value("")
+        expect(page.locator("main")).to_contain_text("That token is not this service's.")
     page.get_by_label("Token").fill(sqlite_service.token)
     button(page, "Sign in").click()
 

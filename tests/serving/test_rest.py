@@ -104,6 +104,27 @@ def test_pages_cover_a_list_once_and_search_takes_text_literally(service):
     assert service.http.get("/v1/runs?limit=1001").status_code == 422
 
 
+def test_search_finds_an_id_a_method_or_a_data_set(service):
+    def found(search):
+        return [own["id"] for own in service.client.pages("/v1/experiments", search=search)]
+
+    experiment = service.client.submit(tiny("resources.cpus=99", method="podnet", name="searched"))
+    service.client.cancel(experiment)
+    number = experiment["id"]
+    assert found(f"#{number}") == [number]
+    assert all(number in found(search) for search in (str(number), "PODnet", "digit"))
+    assert number not in found("icarl")
+
+
+def test_a_token_is_told_whether_it_writes(sqlite_service):
+    def me(token):
+        return sqlite_service.http.get("/v1/me", headers={"Stabgap-Token": token})
+
+    assert me(sqlite_service.token).json() == {"writes": True}
+    assert me(sqlite_service.read_token).json() == {"writes": False}
+    assert me("wrong").status_code == 401
+
+
 def test_health_the_cluster_and_prometheus(service):
     service.ready()
     assert service.http.get("/v1/cluster").json()["resources"]["cpus"] == 2

@@ -22,7 +22,9 @@ _LATEST = ("acc", "sg", "sg_points", "ltb")
 
 def list_(
     limit: Annotated[int, typer.Option(min=1, help="The newest so many.")] = 20,
-    search: Annotated[str | None, typer.Option(help="In names and tags.")] = None,
+    search: Annotated[
+        str | None, typer.Option(help="An id, or part of a name, tag, method or data set.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """List experiments, newest first."""

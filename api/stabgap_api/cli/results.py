@@ -18,6 +18,7 @@ Output = Annotated[
     Path | None, typer.Option("--output", "-o", help="A file; its ending sets the format.")
 ]
 Classifiers = Annotated[list[str] | None, typer.Option(help="Only these classifiers.")]
+Variants = Annotated[list[str] | None, typer.Option(help="Only these variants.")]
 
 
 def report(
@@ -42,6 +43,7 @@ def report(
         list[str] | None, typer.Option(metavar="NAMES", help="The pivot's measures: acc,sg.")
     ] = None,
     classifier: Classifiers = None,
+    variant: Variants = None,
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
@@ -53,6 +55,7 @@ def report(
         "also": experiments[1:],
         "minima": minima,
         "compare": list(compare or ()),
+        "variant": variant,
     }
     asked |= {"rows": rows, "columns": columns, "metrics": metrics, "classifier": classifier}
     path = f"/v1/experiments/{experiments[0]}/report"
@@ -78,7 +81,7 @@ def plot(
     key: Annotated[
         str | None, typer.Option(help="The sweep figure's setting, or the scalars figure's name.")
     ] = None,
-    variant: Annotated[list[str] | None, typer.Option(help="Only these variants.")] = None,
+    variant: Variants = None,
     classifier: Classifiers = None,
     cadence: Annotated[
         Literal["epoch", "step"] | None,

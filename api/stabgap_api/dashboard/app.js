@@ -1,28 +1,34 @@
 import { get, token } from "./api.js";
 import { theme } from "./figure.js";
-import { cluster } from "./pages/cluster.js";
+import { cluster, runs } from "./pages/cluster.js";
 import * as experiments from "./pages/experiments.js";
+import { compare } from "./pages/compare.js";
 import { run } from "./pages/run.js";
 import { sql } from "./pages/sql.js";
 import { submit } from "./pages/submit.js";
 import { el, empty, link, notify, sentence } from "./ui.js";
+import { address, View } from "./view.js";
 
 const ROUTES = [
-  [/^(?:#\/?)?$/, experiments.list],
-  [/^#\/experiments\/(\d+)$/, experiments.one],
-  [/^#\/compare\/([\d,]+)$/, experiments.compare],
-  [/^#\/runs\/(\d+)$/, run],
-  [/^#\/new$/, submit],
-  [/^#\/sql$/, sql],
-  [/^#\/cluster$/, cluster],
+  [/^\/$/, experiments.list],
+  [/^\/experiments\/(\d+)$/, experiments.one],
+  [/^\/compare\/([\d,]+)$/, compare],
+  [/^\/runs$/, runs],
+  [/^\/runs\/(\d+)$/, run],
+  [/^\/new$/, submit],
+  [/^\/sql$/, sql],
+  [/^\/cluster$/, cluster],
 ];
 const main = document.querySelector("main");
+const [readOnly, signOut] = ["read-only", "sign-out"].map((id) => document.getElementById(id));
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 let current;
 
 /** One visit to a page: what it shows, and the polling that ends when the reader leaves. */
 class Page {
   left = false;
+  writes = false;
+  view = new View();
   #paused = false;
   #polling;
   #failing = false;
@@ -34,6 +40,7 @@ class Page {
     if (this.left) return;
     document.title = `${title} · stabgap`;
     main.replaceChildren(...parts);
+    main.inert = false;
     scrollTo(0, 0);
   }
 
@@ -50,6 +57,21 @@ class Page {
       notify(error.message);
     }
   };
+
+  /** The answer to something that a page cannot be shown without, once the service gives it. */
+  async insist(path) {
+    for (let found; !this.left; await sleep(1000)) {
+      await this.attempt(async () => (found = await get(path)));
+      if (found) return found;
+    }
+    throw new Error("The page was left.");
+  }
+
+  /** A button that changes something, which the read token may not. */
+  writing(button) {
+    if (this.writes) return button;
+    return Object.assign(button, { disabled: true, title: "This token only reads." });
+  }
 
   refresh = () => this.attempt(this.#update);
 
@@ -99,6 +121,7 @@ function missing(text) {
 
 function signIn(complaint) {
   token.forget();
+  readOnly.hidden = signOut.hidden = true;
   const input = el("input", {
     type: "password",
     placeholder: "Token",
@@ -131,14 +154,22 @@ function route() {
     token.set(carried);
     history.replaceState(null, "", `${location.pathname}#/`);
   }
-  const section = ["#/sql", "#/cluster", "#/new"].includes(location.hash) ? location.hash : "#/";
+  const { path } = address();
+  const section = ["/sql", "/cluster", "/new"].includes(path) ? path : "/";
   for (const tab of document.querySelectorAll("nav a"))
-    tab.ariaCurrent = tab.hash === section ? "page" : null;
+    tab.ariaCurrent = tab.hash === `#${section}` ? "page" : null;
   if (!token.get()) return signIn();
-  const [pattern, render] = ROUTES.find(([pattern]) => pattern.test(location.hash)) ?? [];
+  const [pattern, render] = ROUTES.find(([pattern]) => pattern.test(path)) ?? [];
   if (!render) return missing("There is no such page.");
   const page = visit();
-  page.attempt(() => render(page, ...location.hash.match(pattern).slice(1)));
+  signOut.hidden = false;
+  main.inert = true; // the last page's controls would write into this page's address
+  page.attempt(async () => {
+    page.writes = (await page.insist("v1/me")).writes;
+    if (page.left) return;
+    readOnly.hidden = page.writes;
+    await render(page, ...path.match(pattern).slice(1));
+  });
 }
 
 async function watchHealth() {
@@ -170,6 +201,10 @@ let resizing;
 onresize = () => {
   clearTimeout(resizing);
   resizing = setTimeout(() => current.restyle(), 200);
+};
+signOut.onclick = () => {
+  sessionStorage.clear(); // drafts, which the next reader should not see
+  signIn();
 };
 onhashchange = route;
 route();

@@ -20,6 +20,7 @@ const NAMES = {
   cka: "CKA",
   tsne: "t-SNE",
 };
+const KEYS = ["figure", "task", "aware", "key", "classifier", "cadence"];
 const BY_TASK = ["accuracy", "layers", "steps", "confusion", "cka"];
 const TASK_AWARE = ["accuracy", "average", "seen", "matrix", "steps", "boundary", "sweep"];
 
@@ -31,46 +32,55 @@ export const theme = () =>
   (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
 
 /**
- * A card with any of the service's figures, chosen by tabs or, if `compact`, from a list.
- * Its `refresh` fetches the rows again.
+ * A card with any of the service's figures, chosen by tabs. One that shares its page with another
+ * has a `side`, which comes before its keys in the view, and a list in place of the tabs.
+ * `refresh` fetches the rows again. `variants` is a filter for the page to place.
  */
-export function figure(page, subject, first, { compact = false } = {}) {
-  const redraw = () => page.attempt(refresh);
-  const names = Object.entries(NAMES).filter(([name]) => !(subject.run && name === "sweep"));
-  const kind = (compact ? choice : tabs)("Figure", new Map(names), redraw);
-  kind.value = first;
-  const task = el("input", {
-    type: "number",
-    min: 1,
-    max: 100_000,
-    placeholder: "Task",
-    ariaLabel: "Task",
-    onchange: redraw,
+export function figure(page, subject, first, side = "") {
+  const { view } = page;
+  const [FIGURE, TASK, AWARE, KEY, CLASSIFIER, CADENCE] = KEYS.map((key) => side + key);
+  const names = new Map(Object.entries(NAMES));
+  if (subject.run) names.delete("sweep");
+  const kind = (side ? choice : tabs)("Figure", names, () =>
+    // Each kind has its own options.
+    view.set({ [FIGURE]: kind.value, [KEY]: "", [CLASSIFIER]: [], [CADENCE]: "" }),
+  );
+  kind.value = names.has(view.get(FIGURE)) ? view.get(FIGURE) : first;
+  const numbers = { type: "number", min: 1, max: 100_000 };
+  const task = view.input(TASK, { ...numbers, placeholder: "Task", ariaLabel: "Task" });
+  const aware = el("input", {
+    type: "checkbox",
+    checked: Boolean(view.get(AWARE)),
+    onchange: () => view.set({ [AWARE]: aware.checked && "yes" }),
   });
-  const aware = el("input", { type: "checkbox", onchange: redraw });
   const awareLabel = el("label.soft", aware, " task-aware");
-  const picker = (label, all, other) =>
+  const picker = (key, label, usual, before) =>
     region("span", (options) => {
-      const items = new Map([["", all], ...options.map((name) => [name, other + name])]);
-      return options.length > 1 && choice(label, items, redraw);
+      const items = new Map([["", usual], ...options.map((name) => [name, before + name])]);
+      return options.length > 1 && view.choice(key, label, items);
     });
-  const variants = picker("Variant", "All variants", "");
-  const keys = picker("Swept setting", "First swept setting", "against ");
+  const swept = picker(KEY, "Swept setting", "First swept setting", "against ");
+  const scalars = picker(KEY, "Scalar", "All scalars", "");
+  const cadences = picker(CADENCE, "Series", "Usual series", "by ");
+  const classifiers = view.several(CLASSIFIER, "classifiers");
+  // A pair that was being compared may be among those left out.
+  const variants = view.several("variant", "variants", { first: "", second: "" });
   const canvas = el(".figure", el(".empty", el("p", "Drawing…")));
   const query = () => ({
     ...subject,
     task: task.hidden || !task.validity.valid ? null : task.value,
     task_aware: !awareLabel.hidden && aware.checked,
-    variant: kind.value === "sweep" ? null : variants.firstChild?.value,
-    key: kind.value === "sweep" ? keys.firstChild?.value : null,
+    variant: view.all("variant"),
+    key: view.get(KEY),
+    classifier: view.all(CLASSIFIER),
+    cadence: view.get(CADENCE),
   });
   const save = menu("Save", { svg: "SVG", png: "PNG", pdf: "PDF" }, (format) =>
     download(`${kind.value}.${format}`, `v1/figures/${kind.value}`, {
       query: { ...query(), format },
     }),
   );
-  const [byVariant, byKey] = [el("span", variants), el("span", keys)];
-  let drawn, view;
+  let drawn, chart;
   let latest = 0;
 
   async function refresh() {
@@ -80,36 +90,39 @@ export function figure(page, subject, first, { compact = false } = {}) {
     const width = Math.min(Math.max(canvas.clientWidth, 240), 2400);
     const spec = await get(`v1/figures/${kind.value}`, { ...query(), width, theme: theme() });
     const key = JSON.stringify([kind.value, spec]);
-    if (turn !== latest || key === drawn || page.left) return;
-    variants.show(spec.usermeta.variants);
-    keys.show(spec.usermeta.swept);
-    byVariant.hidden = kind.value === "sweep" || variants.hidden;
-    byKey.hidden = kind.value !== "sweep" || keys.hidden;
+    if (turn !== latest || page.left) return;
+    if (key === drawn) return void (canvas.ariaBusy = false);
+    const offered = spec.usermeta;
+    variants.show(offered.variants);
+    swept.show(kind.value === "sweep" ? offered.swept : []);
+    scalars.show(offered.scalars);
+    cadences.show(offered.cadences, kind.value);
+    classifiers.show(offered.classifiers, kind.value);
     const points = spec.datasets.rows.length;
     // Drawn apart and then swapped in, so that a live curve does not flicker.
-    const next = points ? el("div") : empty("Nothing to draw", sentence(spec.usermeta.empty));
+    const next = points ? el("div") : empty("Nothing to draw", sentence(offered.empty));
     const made = points ? await embed(next, spec) : null;
     if (turn !== latest || page.left) return made?.finalize();
-    view?.finalize();
-    [drawn, view] = [key, made];
+    chart?.finalize();
+    [drawn, chart] = [key, made];
     canvas.replaceChildren(next);
+    canvas.ariaBusy = false;
     Object.assign(canvas.dataset, { points, kind: kind.value });
     save.disabled = !points;
   }
 
+  const redraw = () => page.attempt(refresh);
+  view.onChange((changes) => {
+    if (!["variant", ...KEYS.map((key) => side + key)].some((key) => key in changes)) return;
+    canvas.ariaBusy = true;
+    return redraw();
+  });
   page.onRestyle(redraw);
-  page.onLeave(() => view?.finalize());
-  const options = el(
-    ".row",
-    compact && kind,
-    byVariant,
-    byKey,
-    task,
-    awareLabel,
-    el(".grow"),
-    save,
-  );
-  return Object.assign(el("section.card.stack", !compact && kind, options, canvas), { refresh });
+  page.onLeave(() => chart?.finalize());
+  const pickers = [classifiers, cadences, swept, scalars, task, awareLabel];
+  const options = el(".row", side && kind, pickers, el(".grow"), save);
+  const node = el("section.card.stack", !side && kind, options, canvas);
+  return Object.assign(node, { refresh, variants });
 }
 
 async function embed(node, spec) {

@@ -1,12 +1,14 @@
 // Pieces that several pages show.
 import { get, post } from "./api.js";
-import { action, bar, duration, el, link, percent, region, status, table } from "./ui.js";
+import { action, bar, card, duration, el, link, percent, region, status, table } from "./ui.js";
 
 export function whereabouts(run) {
   const at = run.progress;
   if (run.imported) return run.reason ?? "imported";
-  if (run.status === "succeeded")
-    return `took ${duration((new Date(run.finished_at) - new Date(run.started_at)) / 1000)}`;
+  if (run.status === "succeeded") {
+    const whole = (new Date(run.finished_at) - new Date(run.created_at)) / 1000;
+    return `ran for ${duration(run.work_seconds)} · ${duration(whole)} with waiting`;
+  }
   if (run.reason || run.status !== "running") return run.reason ?? "";
   if (!at) return "loading the data";
   if (at.phase === "analysis") return `analysing task ${at.task} of ${at.tasks}`;
@@ -75,8 +77,9 @@ export const tally = (counts) =>
 
 /** Cancel and retry, for an experiment or a run. */
 export function controls(page, path, { active, stopped }) {
-  const send = (verb) => () => post(`${path}/${verb}`).then(page.refresh);
-  return [active && action("Cancel", send("cancel")), stopped && action("Retry", send("retry"))];
+  const button = (label, verb) =>
+    page.writing(action(label, () => post(`${path}/${verb}`).then(page.refresh)));
+  return [active && button("Cancel", "cancel"), stopped && button("Retry", "retry")];
 }
 
 export const specCard = (title, spec) =>
@@ -91,42 +94,44 @@ export const specCard = (title, spec) =>
     ),
   );
 
-/** Previous and Next over a list route. `load` fetches the present page and shows it. */
+/**
+ * Previous and Next over a list route. `load` fetches the present page and shows it. The view's
+ * `after` holds the cursors that led here, so whatever changes `query` must empty it.
+ */
 export function pager(page, path, query) {
-  let cursors = [null];
-  const go = (change) => () => {
-    change();
-    return page.refresh();
-  };
+  const cursors = () => page.view.all("after");
+  const button = (label, after) => action(label, () => page.view.set({ after: after() }));
   const node = region(
     ".row",
     (depth, next) =>
-      (depth > 1 || next != null) && [
-        el("span.soft.grow", `Page ${depth}`),
-        Object.assign(
-          action(
-            "Previous",
-            go(() => cursors.pop()),
-          ),
-          { hidden: depth === 1 },
-        ),
-        Object.assign(
-          action(
-            "Next",
-            go(() => cursors.push(next)),
-          ),
-          { hidden: next == null },
-        ),
+      (depth > 0 || next != null) && [
+        el("span.soft.grow", `Page ${depth + 1}`),
+        depth > 0 && button("Previous", () => cursors().slice(0, -1)),
+        next != null && button("Next", () => [...cursors(), next]),
       ],
   );
-  node.rewind = go(() => (cursors = [null]));
+  page.view.onChange((changes) => "after" in changes && page.refresh());
   let latest = 0;
   node.load = async (show) => {
     const turn = ++latest;
-    const found = await get(path, { ...query(), cursor: cursors.at(-1) });
+    const found = await get(path, { ...query(), cursor: cursors().at(-1) });
     if (turn !== latest) return; // a slow answer to an earlier search
-    node.show(cursors.length, found.next);
+    node.show(cursors().length, found.next);
     show(found.items);
   };
   return node;
+}
+
+const STATUSES = ["queued", "running", "succeeded", "failed", "cancelled"];
+
+/** A card with the runs that `query` selects, in pages. */
+export function runList(page, query) {
+  const options = new Map([["", "Any status"], ...STATUSES.map((name) => [name, name])]);
+  const filter = page.view.choice("status", "Status", options, { after: [] });
+  const pages = pager(page, "v1/runs", () => ({ ...query, limit: 25, status: filter.value }));
+  const rows = region(".scroll.whole", (items) =>
+    items.length ? runTable(items) : el("p.soft", "No run has this status."),
+  );
+  const node = card(null, el(".row", el("h2.grow", "Runs"), filter), rows, pages);
+  return Object.assign(node, { refresh: () => pages.load(rows.show) });
 }

@@ -1,68 +1,86 @@
 import { download, get } from "./api.js";
-import { card, choice, classifier, el, menu, region, sentence, table } from "./ui.js";
+import { results } from "./results.js";
+import { card, el, menu, region, sentence } from "./ui.js";
 
-const FORMATS = { markdown: "Markdown", latex: "LaTeX", csv: "CSV", json: "JSON" };
+const FORMATS = { markdown: "Markdown", latex: "LaTeX", csv: "CSV", json: "JSON", html: "HTML" };
 const ENDINGS = { markdown: "md", latex: "tex" };
+const MINIMA = { "": "Minima over the last task", whole_run: "Minima over the whole run" };
+const PIVOT = { rows: "method", columns: "memory.total", metrics: "acc, sg" };
+const ASKED = ["variant", "minima", "first", "second", ...Object.keys(PIVOT)];
 const MOST_WARNINGS = 5;
 
 /** The report on one or several experiments. `refresh` fetches it; `verdict` is shown apart. */
 export function report(page, [first, ...also]) {
+  const { view } = page;
   const path = `v1/experiments/${first}/report`;
-  const redraw = () => page.attempt(refresh);
-  const minima = choice(
-    "Window of the minima",
-    { in_task: "Minima over the last task", whole_run: "Minima over the whole run" },
-    redraw,
-  );
   const pair = region(
     "span.row",
     (labels) =>
       labels.length > 1 &&
-      ["Compare…", "with…"].map((name) =>
-        choice(name, new Map([["", name], ...labels.map((label) => [label, label])]), redraw),
+      Object.entries({ first: "Compare…", second: "with…" }).map(([key, name]) =>
+        view.choice(key, name, new Map([["", name], ...labels.map((label) => [label, label])])),
       ),
   );
+  const axes = Object.entries(PIVOT).map(([key, example]) =>
+    el(
+      "label.soft",
+      `${sentence(key)} `,
+      view.input(key, { placeholder: `such as ${example}`, spellcheck: false }, { sort: [] }),
+    ),
+  );
+  const pivot = el(
+    "details",
+    { open: Object.keys(PIVOT).some(view.get) },
+    el("summary.soft", "Pivot by settings"),
+    el(".row", axes),
+  );
   const query = () => {
-    const compare = new Set([...pair.children].map((select) => select.value).filter(Boolean));
-    return { also, minima: minima.value, compare: compare.size === 2 ? [...compare] : [] };
+    const compare = new Set(["first", "second"].map(view.get).filter(Boolean));
+    const own = ["variant", "minima", ...Object.keys(PIVOT)].map((key) => [key, view.all(key)]);
+    return { ...Object.fromEntries(own), also, compare: compare.size === 2 ? [...compare] : [] };
   };
   const save = menu("Save", FORMATS, (format) =>
     download(`report.${ENDINGS[format] ?? format}`, path, { query: { ...query(), format } }),
   );
   const verdict = region("p.verdict", (text) => text);
-  const body = region(".stack", (tables, notes, warnings) => [
-    tables.map((own) => [el("h3", own.title), el(".scroll", results(own))]),
-    notes.map((note) => el("p.soft", note)),
-    warnings.slice(0, MOST_WARNINGS).map((warning) => el("p.warning", sentence(warning))),
-    warnings.length > MOST_WARNINGS &&
-      el("p.warning", `${warnings.length - MOST_WARNINGS} more are in the saved report.`),
-  ]);
-  const node = card(null, el(".row", el("h2.grow", "Results"), pair, minima, save), body);
+  const body = region(".stack", ({ tables, notes, warnings, refusal }) =>
+    refusal
+      ? el("pre.error", refusal)
+      : [
+          tables.map((own) => [el("h3", own.title), results(own, view)]),
+          tables.some((own) => own.ahead?.length) &&
+            el("p.soft", "Bold is the best variant under each classifier."),
+          notes.map((note) => el("p.soft", note)),
+          warnings.slice(0, MOST_WARNINGS).map((warning) => el("p.warning", sentence(warning))),
+          warnings.length > MOST_WARNINGS &&
+            el("p.warning", `${warnings.length - MOST_WARNINGS} more are in the saved report.`),
+        ],
+  );
+  const minima = view.choice("minima", "Window of the minima", MINIMA);
+  const node = card(null, el(".row", el("h2.grow", "Results"), pair, minima, save), pivot, body);
   node.hidden = true;
+  let latest = 0;
 
   async function refresh() {
-    const found = await get(path, query());
-    node.hidden = !found.summary.some((row) => row.n);
-    pair.show([...new Set(found.summary.filter((row) => row.n).map((row) => row.label))]);
+    const turn = ++latest;
+    // A mistyped setting is shown where it can be corrected.
+    const found = await get(path, query()).catch((error) => {
+      if (error.status !== 422) throw error;
+      return { refusal: error.message };
+    });
+    if (turn !== latest) return;
+    const { tables, notes, warnings, refusal, summary = [] } = found;
+    const done = summary.filter((row) => row.n);
+    node.hidden = !done.length && !refusal;
+    if (!refusal) pair.show([...new Set(done.map((row) => row.label))], view.all("variant"));
     verdict.show(found.verdict);
-    body.show(found.tables, found.notes, found.warnings);
+    body.show({ tables, notes, warnings, refusal });
+    body.ariaBusy = verdict.ariaBusy = false;
   }
+  view.onChange((changes) => {
+    if (!ASKED.some((key) => key in changes)) return;
+    body.ariaBusy = verdict.ariaBusy = true;
+    return page.attempt(refresh);
+  });
   return Object.assign(node, { refresh, verdict });
-}
-
-function results({ header, rows, labels }) {
-  const cell = (text, n) => {
-    if (header[n] === "classifier") return classifier(text);
-    if (n < labels) return text;
-    const [, mean, spread, marks] = text.match(/^(\S*)(.*?)([†‡]*)$/);
-    return [mean, el("span.soft", spread), el("span.warning", marks)];
-  };
-  const made = table(
-    header,
-    rows.map((row) => row.map(cell)),
-    (n) => n >= labels,
-  );
-  // A variant's later classifiers have no label, and stay with it.
-  rows.forEach((row, n) => made.tBodies[0].rows[n].classList.toggle("continued", !row[0]));
-  return made;
 }

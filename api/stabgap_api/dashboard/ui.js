@@ -134,3 +134,26 @@ export function region(tag, render) {
   node.hidden = true;
   return node;
 }
+
+/** A place for the answer to a text in `editor`. It is marked while that text is another. */
+export function answerTo(editor, tag, noun) {
+  const mark = el("p.warning", `The ${noun} has been edited since this answer.`);
+  const body = el(".stack");
+  const node = el(tag, { role: "status", hidden: true }, mark, body);
+  let asked;
+  const check = () => body.classList.toggle("stale", !(mark.hidden = editor.value === asked));
+  editor.addEventListener("input", check);
+  node.show = (text, ...parts) => {
+    asked = text;
+    body.replaceChildren(...parts);
+    node.hidden = false;
+    check();
+  };
+  return node;
+}
+
+/** Changes an editor's text as typing would. */
+export function type(editor, text) {
+  editor.value = text;
+  editor.dispatchEvent(new Event("input"));
+}

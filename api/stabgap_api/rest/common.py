@@ -56,7 +56,10 @@ async def _may_write(service: Ours, bearer: _Bearer, own: _OwnHeader) -> bool:
     return writes
 
 
-async def _writer(writes: Annotated[bool, Depends(_may_write)]) -> None:
+Writes = Annotated[bool, Depends(_may_write)]
+
+
+async def _writer(writes: Writes) -> None:
     if not writes:
         raise HTTPException(403, "this token only reads; use the one that `stabgap token` prints.")
 

@@ -31,6 +31,7 @@ from stabgap_api.rest.lanes import RESULTS_LANE, SPECS_LANE
 from stabgap_api.rest.runs import IMPORTED
 from stabgap_service import tables
 from stabgap_service.errors import ConflictError
+from stabgap_service.reports.makeup import Makeup, makeup_of
 from stabgap_service.store import experiments, jobs, runs, shapes
 from stabgap_service.submission import in_words
 
@@ -101,7 +102,7 @@ def list_experiments(
     limit: Limit = 50,
     search: Annotated[str | None, Query(max_length=200, pattern=NO_NUL)] = None,
 ) -> Json:
-    """Newest first. `search` looks in names and tags."""
+    """Newest first. `search` finds an id, or part of a name, tag, method or data set."""
     with service.database.read() as conn:
         return page(experiments.page(conn, cursor, limit + 1, search), limit)
 
@@ -118,6 +119,14 @@ def results(service: Ours, id: Id) -> Json:
     with service.database.read() as conn:
         experiments.require(conn, id)
         return Json({"items": runs.result_rows(conn, [id]), "next": None})
+
+
+@router.get("/{id}/settings", dependencies=RESULTS_LANE, response_model=Makeup)
+def settings(service: Ours, id: Id) -> Json:
+    """The values that each resolved setting takes in its runs, and the code that they ran."""
+    with service.database.read() as conn:
+        experiments.require(conn, id)
+        return Json(makeup_of(conn, id))
 
 
 @router.post(

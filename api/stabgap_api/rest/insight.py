@@ -75,14 +75,15 @@ def report(
     columns: Annotated[Words, Query(description="Likewise.")] = [],  # noqa: B006
     metrics: Annotated[Words, Query(description="A pivot's measures.")] = [],  # noqa: B006
     classifier: Annotated[list[str], Query(description="Only these.")] = [],  # noqa: B006
+    variant: Annotated[list[str], Query(description="Only these.")] = [],  # noqa: B006
 ) -> Response:
     """Means over seeds. `rows`, `columns` or `metrics` give one pivoted table instead."""
     ids, axes = [id, *also], Axes.asked(rows, columns, metrics)
     with service.database.read() as conn:
-        found = build_report(conn, ids, minima, compare, classifier)
+        found = build_report(conn, ids, minima, compare, classifier, variant)
         pivot = pivot_of(conn, found, axes, all_classifiers=bool(classifier)) if axes else None
         if format == "html":
-            charts, specs = gallery(conn, ids, classifier), specs_of(conn, ids)
+            charts, specs = gallery(conn, ids, classifier, variant), specs_of(conn, ids)
     laid_out = lay_out(found, pivot)
     if format == "json":
         return Json(laid_out)

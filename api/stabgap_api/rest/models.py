@@ -101,3 +101,7 @@ class Cluster(TypedDict):
     counts: dict[str, dict[str, int]]
     running: list[shapes.ListedRun]
     queue: list[shapes.ListedRun]
+
+
+class Me(TypedDict):
+    writes: bool

@@ -12,9 +12,11 @@ from stabgap_service.figures.subject import Subject, choose
 _WIDTH = 820
 
 
-def gallery(conn: Connection, ids: Sequence[int], classifiers: Sequence[str]) -> dict[str, Spec]:
+def gallery(
+    conn: Connection, ids: Sequence[int], classifiers: Sequence[str], variants: Sequence[str] = ()
+) -> dict[str, Spec]:
     """By title."""
-    whole = Subject(conn, *choose(conn, ids, None, []))
+    whole = Subject(conn, *choose(conn, ids, None, variants))
     chosen, found = replace(whole, classifiers=classifiers), {}
     for kind, own in KINDS.items():
         spec = draw(kind, chosen if "classifier" in own.takes else whole, _WIDTH, "light")

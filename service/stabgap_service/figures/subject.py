@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, select
 
-from stabgap.errors import SpecError, suggest
+from stabgap.errors import SpecError
 from stabgap.rows import Cadence, ProgressData
 from stabgap.spec.expand import Overrides
 from stabgap_service.reports.classifiers import Entry, labels_of, shown_names
-from stabgap_service.reports.labels import Labelled, experiment_names, label_variants
+from stabgap_service.reports.labels import Labelled, experiment_names, label_variants, picked
 from stabgap_service.reports.setups import Setup, read_setups
 from stabgap_service.store import runs as run_store
 from stabgap_service.tables import RUNNING, SUCCEEDED, runs
@@ -133,13 +133,11 @@ def choose(
     for row in conn.execute(query.where(runs.c.experiment_id.in_(names))):
         by_variant[row.experiment_id, row.variant].append(Run(*row))
     found = [(own, by_variant[key]) for key, own in labelled.items() if key in by_variant]
-    known = {name for own, members in found for name in (own.label, members[0].variant)}
-    if unknown := [name for name in variants if name not in known]:
-        raise SpecError("variant", f"no variant is {unknown[0]!r}; {suggest(unknown[0], known)}")
+    wanted = picked([(own.label, members[0].variant) for own, members in found], variants)
     chosen = [
         (own, usable)
         for own, members in found
-        if not variants or not {own.label, members[0].variant}.isdisjoint(variants)
+        if own.label in wanted
         if (usable := members if run_id else _best(members))
     ]
     firsts = sorted(own.first_run for own in labelled.values())

@@ -30,6 +30,17 @@ def figure(row: SummaryRow, measure: str, seeds: int) -> str:
     return " ".join([*parts, _marks(row, measure)]).rstrip()
 
 
+def best(rows: Mapping[int, SummaryRow], measure: str) -> list[int]:
+    """The keys of the rows that are best as printed, so that equal figures are marked alike."""
+    means = {key: spread_of(row, measure)["mean"] for key, row in rows.items()}
+    better = KNOWN[measure].better
+    scores = {key: better * round(100 * mean, 1) for key, mean in means.items() if mean is not None}
+    if len(scores) < 2 or not better:
+        return []
+    top = max(scores.values())
+    return [key for key, score in scores.items() if score == top]
+
+
 def with_values(rows: Sequence[SummaryRow], measures: Iterable[str]) -> list[str]:
     """Without those that are NULL throughout, such as LTB where tasks share their classes."""
     return [m for m in measures if any(spread_of(row, m)["mean"] is not None for row in rows)]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from stabgap.errors import SpecError
+from stabgap.errors import SpecError, suggest
 from stabgap.spec.expand import Overrides, as_text, expand
 from stabgap_service.reports.reading import of_runs
 from stabgap_service.store import experiments
@@ -53,6 +53,14 @@ def label_variants(conn: Connection, names: Mapping[int, str]) -> dict[VariantKe
         key: own._replace(label=variant_label(names, *key)) if uses[own.label] > 1 else own
         for key, own in found.items()
     }
+
+
+def picked(variants: Sequence[tuple[str, str]], asked: Sequence[str]) -> set[str]:
+    """Of variants as (label, stored name), the labels that `asked` names; all, if it is empty."""
+    known = {name for names in variants for name in names}
+    if unknown := [name for name in asked if name not in known]:
+        raise SpecError("variant", f"no variant is {unknown[0]!r}; {suggest(unknown[0], known)}")
+    return {label for label, name in variants if not asked or label in asked or name in asked}
 
 
 def variant_label(names: Mapping[int, str], experiment_id: int, variant: str) -> str:

@@ -1,7 +1,9 @@
 """A report as titled tables of text and notes, which every format then shows alike."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import cast
 
 from stabgap_service.reports import cells
@@ -122,7 +124,16 @@ def _means(report: Findings, plan: _Plan, words: _Words) -> TextTable:
         "header": [*labels, *(KNOWN[measure].heading for measure in plan.measures), "n"],
         "labels": len(labels),
         "rows": rows,
+        "ahead": [(row, len(labels) + column) for row, column in _ahead(plan)],
     }
+
+
+def _ahead(plan: _Plan) -> Iterator[tuple[int, int]]:
+    rivals: dict[tuple[str | None, str], dict[int, SummaryRow]] = defaultdict(dict)
+    for number, row in enumerate(plan.rows):
+        rivals[row["classifier"], row["split"]][number] = row
+    for rows, (column, measure) in product(rivals.values(), enumerate(plan.measures)):
+        yield from ((number, column) for number in cells.best(rows, measure))
 
 
 def _count(row: SummaryRow, first: bool) -> str:

@@ -66,16 +66,9 @@ def _columns(pivot: Pivot) -> list[_Column]:
 
 
 def _best(pivot: Pivot, column: _Column) -> list[int]:
-    """The rows that are best as printed, so that equal figures are marked alike."""
-    (place, measure), scores = column, {}
-    for number, row in enumerate(pivot.rows):
-        summary = pivot.cells.get((row, place))
-        if summary and (mean := spread_of(summary, measure)["mean"]) is not None:
-            scores[number] = KNOWN[measure].better * round(100 * mean, 1)
-    if len(scores) < 2 or not KNOWN[measure].better:
-        return []
-    top = max(scores.values())
-    return [number for number, score in scores.items() if score == top]
+    place, measure = column
+    found = {number: pivot.cells.get((row, place)) for number, row in enumerate(pivot.rows)}
+    return cells.best({number: row for number, row in found.items() if row}, measure)
 
 
 def _headings(measures: list[str]) -> dict[str, str]:

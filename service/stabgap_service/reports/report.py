@@ -10,7 +10,7 @@ from stabgap.errors import SpecError, some, suggest
 from stabgap.rows import Cadence
 from stabgap_service.reports.classifiers import labels_of, shown_names
 from stabgap_service.reports.inventory import data_used
-from stabgap_service.reports.labels import experiment_names, in_a_row
+from stabgap_service.reports.labels import experiment_names, in_a_row, picked
 from stabgap_service.reports.measures import OF_STEPS
 from stabgap_service.reports.reading import of_runs
 from stabgap_service.reports.setups import evaluation_text, regimes
@@ -47,10 +47,13 @@ def build_report(
     minima: Minima = "in_task",
     compare: Sequence[str] = (),
     classifiers: Sequence[str] = (),
+    only: Sequence[str] = (),
 ) -> Findings:
-    """With `classifiers`, only their rows and differences are kept."""
+    """With `classifiers`, or variants in `only`, just their rows and differences are kept."""
     shown = [experiments.require(conn, number) for number in dict.fromkeys(ids)]
     variants = read_variants(conn, experiment_names(conn, ids))
+    wanted = picked([(own.label, own.name) for own in variants], only)
+    variants = [own for own in variants if own.label in wanted]
     listed = (entry.label for own in variants for entry in own.classifiers or own.setup.classifiers)
     names = shown_names(listed)
     kept = {None, *(labels_of(classifiers, names) or names)}

@@ -222,6 +222,8 @@ class TextTable(TypedDict):
     rows: list[list[str]]
     best: NotRequired[list[tuple[int, int]]]
     """The row and column of each cell that is bold."""
+    ahead: NotRequired[list[tuple[int, int]]]
+    """Likewise, the best variant under each classifier. Only the dashboard marks these."""
 
 
 class Numbers(TypedDict):

@@ -7,7 +7,18 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar, cast
 
-from sqlalchemy import Connection, Text, bindparam, delete, func, insert, or_, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Text,
+    bindparam,
+    delete,
+    func,
+    insert,
+    or_,
+    select,
+    update,
+)
 
 from stabgap.spec.expand import Overrides, check_size, flatten, size_of
 from stabgap.spec.parse import Document
@@ -131,11 +142,20 @@ def page(
     if before is not None:
         query = query.where(experiments.c.id < before)
     if search:
-        fields = (experiments.c.name, experiments.c.tags.cast(Text))
-        query = query.where(or_(*(field.icontains(search, autoescape=True) for field in fields)))
+        query = query.where(_matches(search))
     named: list[shapes.ExperimentName] = rows_of(conn, query)
     standings = _standings(conn, [row["id"] for row in named])
     return [{**row, **standings[row["id"]]} for row in named]
+
+
+def _matches(search: str) -> ColumnElement[bool]:
+    def within(*fields: ColumnElement[str]) -> ColumnElement[bool]:
+        return or_(*(field.icontains(search, autoescape=True) for field in fields))
+
+    own = experiments.c
+    trained = select(runs.c.experiment_id).where(within(runs.c.method, runs.c.dataset))
+    named = within(own.name, own.tags.cast(Text))
+    return or_(named, own.id.cast(Text) == search.removeprefix("#"), own.id.in_(trained))
 
 
 def run_row(variant: Variant, seed: int) -> dict[str, Any]:

@@ -39,6 +39,11 @@ _ANALYSIS_ERROR = (
     .limit(1)
     .label("analysis_error")
 )
+_WORK_SECONDS = (
+    select(func.sum(stages.c.train_seconds + stages.c.eval_seconds))
+    .where(stages.c.run_id == runs.c.id)
+    .label("work_seconds")
+)
 _PAGED: dict[type, tuple[Table, tuple[str, ...]]] = {
     shapes.Metrics: (metrics, ("step", "task", "epoch", "cadence", "classifier")),
     shapes.Scalar: (scalars, ("task", "epoch", "step", "cadence", "name", "classifier")),
@@ -48,7 +53,7 @@ _PAGED: dict[type, tuple[Table, tuple[str, ...]]] = {
 
 
 def _select(table: Table, shape: type) -> Select[*tuple[Any, ...]]:
-    known = {**table.c, _ANALYSIS_ERROR.name: _ANALYSIS_ERROR}
+    known = {**table.c, _ANALYSIS_ERROR.name: _ANALYSIS_ERROR, _WORK_SECONDS.name: _WORK_SECONDS}
     return select(*(known[name] for name in shape.__annotations__))
 
 

@@ -80,6 +80,8 @@ class ListedRun(Job):
     imported: bool
     analysis_error: str | None
     """The reason of its newest analysis, if that failed."""
+    work_seconds: float | None
+    """Training and evaluating its ended tasks, without pauses or repeated work."""
 
 
 class StoredRun(ListedRun):

@@ -1,6 +1,6 @@
 import { get } from "../api.js";
-import { runTable } from "../parts.js";
-import { bar, card, el, region, table } from "../ui.js";
+import { runList, runTable } from "../parts.js";
+import { bar, card, el, link, region, table } from "../ui.js";
 
 export function cluster(page) {
   const state = region(".stack", (found) => {
@@ -28,9 +28,17 @@ export function cluster(page) {
       rows.length > 0 && card("Nodes", el(".scroll", table(["Host", "Id", "CPUs", "GPUs"], rows))),
     ];
   });
-  const lists = ["Nothing is running.", "Nothing is waiting."].map((none) =>
-    region(".scroll", (runs) => (runs.length ? runTable(runs) : el("p.soft", none))),
-  );
+  const list = (status, none) =>
+    region(".stack", (shown, total) => [
+      total > shown.length &&
+        el(
+          "p.soft",
+          `The first ${shown.length} of ${total.toLocaleString("en")}. `,
+          link(`#/runs?status=${status}`, `See all ${status} runs`),
+        ),
+      shown.length ? el(".scroll", runTable(shown)) : el("p.soft", none),
+    ]);
+  const lists = [list("running", "Nothing is running."), list("queued", "Nothing is waiting.")];
   const where = region("p.soft", (address) =>
     address ? `The Ray cluster at ${address}` : "A private Ray on this machine",
   );
@@ -45,7 +53,13 @@ export function cluster(page) {
     const { running, queue, ...rest } = await get("v1/cluster");
     where.show(rest.address);
     state.show(rest);
-    lists[0].show(running);
-    lists[1].show(queue);
+    lists[0].show(running, rest.counts.runs.running);
+    lists[1].show(queue, rest.counts.runs.queued);
   });
+}
+
+export function runs(page) {
+  const list = runList(page, {});
+  page.show("Runs", el("h1", "Runs of every experiment"), list);
+  page.poll(list.refresh);
 }

@@ -1,11 +1,10 @@
 import { get, request } from "../api.js";
 import { figure } from "../figure.js";
-import { controls, pager, progressOf, runTable, specCard, tally } from "../parts.js";
+import { controls, pager, progressOf, runList, specCard, tally } from "../parts.js";
 import { report } from "../report.js";
 import {
   action,
   card,
-  choice,
   count,
   el,
   empty,
@@ -21,40 +20,38 @@ import {
 const tags = (experiment) => experiment.tags.map((tag) => [el("span.tag", tag), " "]);
 
 export function list(page) {
-  const chosen = new Set();
+  const { view } = page;
   const search = el("input", {
     type: "search",
-    placeholder: "Search names and tags",
+    placeholder: "Id, name, tag, method or data",
     ariaLabel: "Search",
     maxLength: 200,
+    size: 28,
+    value: view.get("search"),
+    oninput: () => view.set({ search: search.value, after: [] }, { replace: true }),
   });
   const compare = el(
     "button",
     {
-      disabled: true,
       title: "Tick two or more experiments",
-      onclick: () => (location.hash = `#/compare/${[...chosen].join(",")}`),
+      onclick: () => (location.hash = `#/compare/${view.all("chosen").join(",")}`),
     },
     "Compare",
   );
-  const pages = pager(page, "v1/experiments", () => ({ limit: 25, search: search.value }));
-  search.oninput = pages.rewind;
-
-  function tick({ id, name }) {
-    const onchange = () => {
-      chosen.delete(id) || chosen.add(id);
-      compare.disabled = chosen.size < 2;
-    };
-    return el("input", {
+  const enable = () => (compare.disabled = view.all("chosen").length < 2);
+  view.onChange(enable);
+  enable();
+  const pages = pager(page, "v1/experiments", () => ({ limit: 25, search: search.value.trim() }));
+  const tick = ({ id, name }) =>
+    el("input", {
       type: "checkbox",
-      checked: chosen.has(id),
+      checked: view.all("chosen").includes(String(id)),
       ariaLabel: `Choose ${name}`,
-      onchange,
+      onchange: () => view.toggle("chosen", String(id), { replace: true }),
     });
-  }
   const body = region(".scroll.whole.overview", (items, searching) => {
     if (!items.length && searching)
-      return empty("No match", "No experiment has that in its name or tags.");
+      return empty("No match", "No experiment has that id, name, tag, method or data set.");
     if (!items.length) {
       const text =
         "Every run scores the same weights with the head and a nearest-mean classifier, so you see how much forgetting is the head's. The demo takes seconds.";
@@ -95,30 +92,16 @@ export function one(page, id) {
     status(own.status),
     el("span.grow", tags(own)),
     controls(page, path, can),
-    action("Delete", remove),
+    page.writing(action("Delete", remove)),
   ]);
   const state = region(".stack", (own) => [
     el("p.soft", `Experiment ${own.id} · ${when(own.created_at)} · ${tally(own.counts)}`),
     isActive(own) && progressOf(own),
   ]);
-  const names = ["queued", "running", "succeeded", "failed", "cancelled"];
-  const filter = choice(
-    "Status",
-    new Map([["", "Any status"], ...names.map((name) => [name, name])]),
-  );
-  const pages = pager(page, "v1/runs", () => ({
-    experiment_id: id,
-    limit: 25,
-    status: filter.value,
-  }));
-  filter.onchange = pages.rewind;
-  const runs = region(".scroll.whole", (items) =>
-    items.length ? runTable(items) : el("p.soft", "No run has this status."),
-  );
+  const runs = runList(page, { experiment_id: id });
   const spec = region("div", (posted) => specCard("Spec as posted", posted));
   const results = report(page, [id]);
   const curves = figure(page, { experiment: id }, "accuracy");
-  const runsCard = card(null, el(".row", el("h2.grow", "Runs"), filter), runs, pages);
   const failure = region(
     "section.card.stack.error",
     (failed, [first]) =>
@@ -127,8 +110,8 @@ export function one(page, id) {
         el("pre", link(`#/runs/${first.id}`, `Run ${first.id}`), `: ${first.reason}`),
       ],
   );
-  const top = el(".heading", head, state);
-  page.show(`Experiment ${id}`, top, failure, results.verdict, curves, results, runsCard, spec);
+  const top = el(".heading", head, el(".row", el(".grow", state), curves.variants));
+  page.show(`Experiment ${id}`, top, failure, results.verdict, curves, results, runs, spec);
 
   const [ended, moved] = [onChange(), onChange()];
   page.poll(async () => {
@@ -141,7 +124,7 @@ export function one(page, id) {
     state.show(own);
     spec.show(own.spec);
     await Promise.all([
-      pages.load(runs.show),
+      runs.refresh(),
       moved(own, curves.refresh),
       ended(counts, async () => {
         const failed = await get("v1/runs", { experiment_id: id, status: "failed", limit: 1 });
@@ -149,28 +132,5 @@ export function one(page, id) {
         await results.refresh();
       }),
     ]);
-  });
-}
-
-export function compare(page, listed) {
-  const ids = listed.split(",");
-  const names = region("p.soft", (found) =>
-    found.map((own, n) => [
-      n ? el("span", " · ") : null,
-      link(`#/experiments/${own.id}`, own.name),
-    ]),
-  );
-  const results = report(page, ids);
-  const curves = figure(page, { experiment: ids }, "accuracy");
-  const top = el(".heading", el("h1", `Comparing ${count(ids.length, "experiment")}`), names);
-  page.show("Comparison", top, results.verdict, curves, results);
-  const [ended, moved] = [onChange(), onChange()];
-  page.poll(async () => {
-    const found = await Promise.all(
-      ids.map((id) => get(`v1/experiments/${id}`, { with_runs: false })),
-    );
-    names.show(found.map(({ id, name }) => ({ id, name })));
-    const counts = found.map((own) => own.counts);
-    await Promise.all([moved(found, curves.refresh), ended(counts, results.refresh)]);
   });
 }

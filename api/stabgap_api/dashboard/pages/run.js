@@ -38,7 +38,7 @@ export function run(page, id) {
       active: isActive({ status: name }) || analysing,
       stopped: !imported && ["failed", "cancelled"].includes(name),
     }),
-    name === "succeeded" && weights && !analysing && action("Analyze", analyze),
+    name === "succeeded" && weights && !analysing && page.writing(action("Analyze", analyze)),
     name === "succeeded" &&
       weights &&
       action("Export model", () => download(`run-${id}.safetensors`, `${path}/export`)),
@@ -66,8 +66,8 @@ export function run(page, id) {
   const tiles = region(".stack", (scores) =>
     scores.length > MOST_TILED ? scoreTable(scores) : scores.length > 0 && scoreTiles(scores),
   );
-  const figures = ["accuracy", "average"].map((kind) =>
-    figure(page, { run: id }, kind, { compact: true }),
+  const figures = Object.entries({ "left-": "accuracy", "right-": "average" }).map(([side, kind]) =>
+    figure(page, { run: id }, kind, side),
   );
   const stages = region(
     "section.card.stack",

@@ -1,5 +1,5 @@
 import { download, post } from "../api.js";
-import { action, card, count, el, table } from "../ui.js";
+import { action, answerTo, card, count, el, table, type } from "../ui.js";
 
 const DRAFT = "stabgap-query";
 const SHOWN = 500;
@@ -22,27 +22,27 @@ export function sql(page) {
     rows: 7,
     spellcheck: false,
     ariaLabel: "Query",
-    value: sessionStorage.getItem(DRAFT) ?? EXAMPLES["Mean results"],
+    value: page.view.get("query") || (sessionStorage.getItem(DRAFT) ?? EXAMPLES["Mean results"]),
+    oninput: () => sessionStorage.setItem(DRAFT, editor.value),
   });
-  const answer = card(null);
-  answer.hidden = true;
+  const answer = answerTo(editor, "section.card.stack", "query");
   const run = action(
     "Run query",
     async () => {
-      sessionStorage.setItem(DRAFT, editor.value);
+      const query = editor.value;
+      page.view.set({ query });
+      answer.ariaBusy = true;
       try {
-        answer.replaceChildren(
-          ...shown(await post("v1/sql", { query: editor.value }), editor.value),
-        );
+        answer.show(query, ...shown(await post("v1/sql", { query }), query));
       } catch (error) {
-        answer.replaceChildren(el("pre.error", error.message));
+        answer.show(query, el("pre.error", error.message));
       }
-      answer.hidden = false;
+      answer.ariaBusy = false;
     },
     ".primary",
   );
   const ask = (query) => {
-    editor.value = query;
+    type(editor, query);
     run.click();
   };
   editor.onkeydown = (event) => {
@@ -70,6 +70,7 @@ export function sql(page) {
       ),
     ),
   );
+  if (page.view.get("query")) run.click();
 }
 
 function shown({ columns, rows, truncated }, query) {

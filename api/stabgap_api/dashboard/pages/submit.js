@@ -1,55 +1,78 @@
-import { get, post } from "../api.js";
-import { action, card, choice, count, el, link, table } from "../ui.js";
+import { request } from "../api.js";
+import { action, answerTo, card, choice, count, el, link, table, type } from "../ui.js";
 
 const DRAFT = "stabgap-draft";
+const REPLACED = "stabgap-replaced-drafts";
+const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 export async function submit(page) {
-  const { items } = await get("v1/recipes");
+  const { items } = await page.insist("v1/recipes");
   const texts = new Map(items.map((recipe) => [recipe.name, recipe.text]));
+  // The same text sent again, by a second click or after a lost answer, is the same experiment.
+  let key = newKey();
   const editor = el("textarea", {
     rows: 18,
     spellcheck: false,
     ariaLabel: "Spec",
     value: sessionStorage.getItem(DRAFT) ?? texts.get("demo"),
+    oninput: () => {
+      sessionStorage.setItem(DRAFT, editor.value);
+      key = newKey();
+    },
   });
-  editor.oninput = () => sessionStorage.setItem(DRAFT, editor.value);
+  const replaced = JSON.parse(sessionStorage.getItem(REPLACED) ?? "[]");
+  const isOwn = (text) => text.trim() && ![...texts.values()].includes(text);
+  const replace = (text, keep) => {
+    if (isOwn(editor.value)) replaced[keep](editor.value);
+    sessionStorage.setItem(REPLACED, JSON.stringify(replaced));
+    restore.hidden = !replaced.length;
+    type(editor, text);
+  };
+  const restore = el(
+    "button",
+    { hidden: !replaced.length, onclick: () => replace(replaced.pop(), "unshift") },
+    "Bring my draft back",
+  );
   const recipes = choice(
     "Recipe",
     new Map([["", "Start from a recipe…"], ...items.map(({ name }) => [name, name])]),
-    () => {
-      if (!recipes.value) return;
-      editor.value = texts.get(recipes.value);
-      editor.oninput();
-      outcome.replaceChildren();
-    },
+    () => recipes.value && replace(texts.get(recipes.value), "push"),
   );
-  const outcome = el(".stack", { role: "status" });
+  editor.addEventListener("input", () => {
+    if (editor.value !== texts.get(recipes.value)) recipes.value = "";
+  });
+  const outcome = answerTo(editor, ".stack", "spec");
 
   const send = (dry_run) => async () => {
+    const body = editor.value;
     try {
-      const found = await post("v1/experiments", editor.value, { dry_run });
+      const options = { method: "POST", body, headers: { "Idempotency-Key": key } };
+      const found = await (await request("v1/experiments", { ...options, query: { dry_run } })).json();
       const place = `#/experiments/${found.id}`;
       const warnings = found.warnings.map((text) => el("p.warning", `Warning: ${text}`));
       if (!dry_run && !warnings.length) return void (location.hash = place);
       // To leave at once would take the warnings away unread.
       if (!dry_run) {
         const queued = el("p.verdict", link(place, `Experiment ${found.id}`), " is queued.");
-        return outcome.replaceChildren(queued, ...warnings);
+        return outcome.show(body, queued, ...warnings);
       }
       const rows = found.runs.slice(0, 200).map((run) => [run.variant, run.seed]);
-      outcome.replaceChildren(
+      outcome.show(
+        body,
         el("p.verdict", `The spec is valid: ${count(found.runs.length, "run")}.`),
         ...warnings,
         el(".scroll", table(["Variant", "Seed"], rows)),
       );
     } catch (error) {
-      outcome.replaceChildren(el("pre.error", error.message));
+      outcome.show(body, el("pre.error", error.message));
     }
   };
+  const buttons = [action("Submit", send(false), ".primary"), action("Check", send(true))];
   const installed = el(".scroll", el("p.soft", "Loading…"));
-  const kind = choice("Catalog", {
+  const kind = page.view.choice("catalog", "Catalog", {
     methods: "Methods",
     datasets: "Data sets",
+    scenarios: "Scenarios",
     backbones: "Backbones",
     classifiers: "Classifiers",
     metrics: "Metrics",
@@ -61,21 +84,22 @@ export async function submit(page) {
       ".columns",
       card(
         null,
-        el(".row", el("h2.grow", "Spec, as YAML or JSON"), recipes),
+        el(".row", el("h2.grow", "Spec, as YAML or JSON"), restore, recipes),
         editor,
-        el(".row", action("Submit", send(false), ".primary"), action("Check", send(true))),
+        el(".row", buttons.map((button) => page.writing(button))),
         outcome,
       ),
       card(null, el(".row", el("h2.grow", "Installed"), kind), installed),
     ),
   );
-  const catalog = await get("v1/catalog");
-  kind.onchange = () => {
-    const rows = catalog[kind.value].map((item) => [
+  const catalog = await page.insist("v1/catalog");
+  const list = () => {
+    const rows = catalog[kind.value || "methods"].map((item) => [
       el("code", item.name),
       [item.summary, el("p.soft", el("code", Object.keys(item.options).join(", ")))],
     ]);
     installed.replaceChildren(table(["Name", "What it is, and its options"], rows));
   };
-  kind.onchange();
+  page.view.onChange(list);
+  list();
 }

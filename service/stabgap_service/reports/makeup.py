@@ -1,0 +1,41 @@
+"""What an experiment's runs were made of, in a form that can be set beside another's."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from sqlalchemy import Connection, func, select
+from typing_extensions import TypedDict
+
+from stabgap_service.reports.labels import value_text
+from stabgap_service.tables import attempts, run_params, runs
+
+
+class Makeup(TypedDict):
+    """Each key has every value that some run has."""
+
+    settings: dict[str, list[str]]
+    code: dict[str, list[str]]
+    """Packages' versions and plug-ins' digests, of the runs that have started."""
+
+
+def makeup_of(conn: Connection, experiment_id: int) -> Makeup:
+    own, param = runs.c.experiment_id == experiment_id, run_params.c
+    firsts = select(func.min(runs.c.id)).where(own).group_by(runs.c.variant)
+    stated = select(param.key, param.value, param.number).where(param.run_id.in_(firsts))
+    settings = [
+        (key, value_text(number) if number is not None else "none" if text is None else text)
+        for key, text, number in conn.execute(stated.order_by(param.run_id))
+    ]
+    seeds = conn.scalars(select(runs.c.seed).where(own).distinct().order_by(runs.c.seed))
+    settings += [("seeds", str(seed)) for seed in seeds]
+    used = select(attempts.c.versions, attempts.c.plugins).join(runs).where(own)
+    rows = conn.execute(used.order_by(attempts.c.run_id, attempts.c.number))
+    code = (pair for row in rows for names in row for pair in (names or {}).items())
+    return {"settings": _gathered(settings), "code": _gathered(code)}
+
+
+def _gathered(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for key, value in dict.fromkeys(pairs):
+        found[key].append(value)
+    return dict(sorted(found.items()))

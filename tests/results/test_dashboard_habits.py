@@ -1,0 +1,236 @@
+"""The dashboard as people use it: links, Back, second clicks, drafts and tokens."""
+
+import json
+import re
+from contextlib import closing
+from datetime import timedelta
+
+import pytest
+from playwright.sync_api import expect
+from sqlalchemy import insert, update
+
+from results.pages import button, fits, points, saved, status
+from results.written import NOW, add_experiment, add_run, add_settings, resolved, run_row
+from stabgap_service import tables
+from support.cluster import Cluster
+from support.runs import tiny
+from support.s3 import bucket
+
+pytestmark = pytest.mark.slow
+
+
+def add_sweep(conn, name, accuracies, plugins=None):
+    """A variant for each memory size."""
+    experiment = add_experiment(conn, name)
+    for total, acc in accuracies.items():
+        spec = resolved() | {"method": {"name": "er"}, "memory": {"total": total}}
+        oracle = {"acc": 0.9 + acc / 10, "sg": acc / 10}
+        final = {"head": {"acc": acc, "sg": acc / 2}, "nmc_oracle": oracle}
+        run = add_run(conn, experiment, final, plugins=plugins, variant=f"m{total}", spec=spec)
+        add_settings(conn, run, spec)
+    return experiment
+
+
+def column(table, number):
+    return table.locator(f"tbody td:nth-child({number})")
+
+
+def test_a_comparison_says_which_settings_and_code_differ(visit, service):
+    with service.database.write() as conn:
+        one = add_sweep(conn, "small", {20: 0.2, 50: 0.3}, {"method mine": "aaa"})
+        other = add_sweep(conn, "large", {2000: 0.6}, {"method mine": "bbb"})
+    page = visit(service, f"#/compare/{one},{other}")
+    expect(page.locator(".card", has_text="What differs").locator("td")).to_have_text(
+        ["memory.total", "20, 50", "2000", "method mine", "aaa", "bbb"]
+    )
+
+
+def test_a_sweep_is_filtered_sorted_and_pivoted_and_its_link_keeps_that(visit, sqlite_service):
+    with sqlite_service.database.write() as conn:
+        experiment = add_sweep(conn, "sweep", {20: 0.2, 100: 0.7, 50: 0.1, 2000: 0.6})
+    page = visit(sqlite_service, f"#/experiments/{experiment}")
+    table = page.locator(".card", has_text="Results").locator("table").first
+    expect(column(table, 4).locator("b")).to_have_text(["70.0", "97.0"])
+    expect(column(table, 3).locator("b")).to_have_text(["5.0", "1.0"])  # a lower SG is better
+
+    page.get_by_text("All variants").click()
+    for name in ("m20", "m50", "m2000"):
+        page.get_by_label(name, exact=True).check()
+    page.keyboard.press("Escape")
+    expect(column(table, 4).locator("b")).to_have_text(["60.0", "96.0"])
+    button(table, "ACC").press("Enter")
+    by_accuracy = ["m2000", "m20", "m50"] * 2
+    expect(column(table, 1)).to_have_text(by_accuracy)
+    expect(button(table, "ACC")).to_be_focused()
+    page.reload()
+    expect(column(table, 1)).to_have_text(by_accuracy)
+    expect(page.get_by_text("3 of the variants")).to_be_visible()
+
+    page.get_by_text("Pivot by settings").click()
+    page.get_by_label("Rows").fill("memory.totl")
+    page.keyboard.press("Enter")
+    expect(page.locator("pre.error")).to_contain_text("did you mean memory.total")
+    assert "422" in visit.errors.pop()
+    page.get_by_label("Rows").fill("memory.total")
+    page.keyboard.press("Enter")
+    expect(table.locator("td")).to_have_text(["20", "20.0", "50", "10.0", "2000", "60.0"])
+    expect(table.locator("b")).to_have_text(["60.0"])
+    csv = saved(page, lambda: page.get_by_label("Save").last.select_option("csv"))
+    assert csv.read_text().splitlines()[0].startswith("memory.total,acc_mean")
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.get_by_text("3 of the variants").click()
+    assert fits(page)
+
+
+def test_a_figures_choices_survive_a_reload_and_go_back(visit, sqlite_service, sqlite_study):
+    page = visit(sqlite_service, f"#/experiments/{sqlite_study['id']}")
+    figure = page.locator(".figure")
+    button(page, "After each task").click()
+    expect(figure).to_have_attribute("data-kind", "seen")
+    of_three = points(page)
+    page.get_by_text("All classifiers").click()
+    page.get_by_label("head", exact=True).check()
+    expect(figure).to_have_attribute("data-points", str(of_three // 3))
+
+    page.reload()
+    expect(figure).to_have_attribute("data-points", str(of_three // 3))
+    page.go_back()
+    expect(figure).to_have_attribute("data-points", str(of_three))
+    page.go_back()
+    expect(figure).to_have_attribute("data-kind", "accuracy")
+
+
+def test_the_place_in_a_list_and_the_search_are_kept(visit, sqlite_service):
+    with sqlite_service.database.write() as conn:
+        ids = [add_experiment(conn, f"many {n}") for n in range(60)]
+        conn.execute(insert(tables.runs), [run_row(own, method="rare_method") for own in ids])
+    page = visit(sqlite_service)
+    names = page.locator("tbody a")
+    page.get_by_label("Search").fill("rare_method")
+    button(page, "Next").click()
+    expect(names.first).to_have_text("many 34")
+    page.get_by_label("Choose many 30").check()
+    names.first.click()
+    expect(page.locator("h1")).to_have_text("many 34")
+
+    page.go_back()
+    expect(names.first).to_have_text("many 34")
+    expect(page.get_by_label("Choose many 30")).to_be_checked()
+    page.reload()
+    button(page, "Previous").click()
+    expect(names.first).to_have_text("many 59")
+    page.get_by_label("Search").fill(f"#{ids[7]}")
+    expect(names).to_have_text(["many 7"])
+
+
+def test_a_second_click_on_submit_makes_no_second_experiment(visit, sqlite_service):
+    page = visit(sqlite_service, "#/new")
+    warned = tiny(name="clicked", variants={"a": {"training": {"epochs": 1}}})  # so the page stays
+
+    def submit():
+        with page.expect_response("**/v1/experiments*") as answer:
+            button(page, "Submit").dblclick()
+        return answer.value.json()["id"]
+
+    page.get_by_label("Spec").fill(json.dumps(warned))
+    first = submit()
+    assert submit() == first
+    page.get_by_label("Spec").fill(json.dumps(warned | {"seeds": [1]}))
+    assert submit() != first
+    assert len(sqlite_service.rows("SELECT id FROM experiments WHERE name = 'clicked'")) == 2
+
+
+def test_a_draft_can_be_had_back_and_an_old_check_is_marked(visit, sqlite_service):
+    page = visit(sqlite_service, "#/new")
+    editor, mark = page.get_by_label("Spec"), page.get_by_text("The spec has been edited")
+    editor.fill("data: digits")
+    button(page, "Check").click()
+    expect(page.get_by_role("status")).to_contain_text("The spec is valid")
+    expect(mark).to_be_hidden()
+    for recipe in ("split-mnist", "demo"):
+        page.get_by_label("Recipe").select_option(recipe)
+        expect(editor).to_have_value(re.compile(f"name: {recipe}"))
+        expect(mark).to_be_visible()
+    page.reload()
+    button(page, "Bring my draft back").click()
+    expect(editor).to_have_value("data: digits")
+    expect(button(page, "Bring my draft back")).to_be_hidden()
+
+
+def test_the_csv_is_of_the_query_that_was_run(visit, sqlite_service):
+    page, held = visit(sqlite_service, "#/sql"), []
+    page.route("**/v1/sql", lambda route: held.append(route), times=1)
+    page.get_by_label("Query").fill("SELECT 1 AS asked")
+    button(page, "Run query").click()
+    page.get_by_label("Query").fill("SELECT 2 AS edited")
+    while not held:
+        page.wait_for_timeout(20)
+    held[0].continue_()
+    expect(page.get_by_text("The query has been edited")).to_be_visible()
+    assert saved(page, button(page, "CSV").click).read_text() == "asked\n1\n"
+    page.reload()
+    expect(page.locator("th")).to_have_text(["asked"])
+
+
+def test_a_long_queue_says_so_and_leads_to_the_rest(visit, sqlite_service):
+    waiting = sqlite_service.client.submit(tiny("resources.cpus=99", seeds=list(range(101))))
+    try:
+        page = visit(sqlite_service, "#/cluster")
+        expect(page.locator("main")).to_contain_text("The first 100 of 101.")
+        page.get_by_role("link", name="See all queued runs").click()
+        for number in range(2, 6):
+            button(page, "Next").click()
+            expect(page.locator("main")).to_contain_text(f"Page {number}")
+        expect(page.locator("tbody a")).to_have_text([f"Run {waiting['runs'][-1]['id']}"])
+    finally:
+        sqlite_service.client.cancel(waiting)
+
+
+def test_the_read_token_is_shown_as_such_and_can_sign_out(visit, sqlite_service):
+    with sqlite_service.database.write() as conn:
+        add_run(conn, experiment := add_experiment(conn), status="cancelled")
+    page = visit(sqlite_service, f"#/experiments/{experiment}")
+    expect(button(page, "Delete")).to_be_enabled()
+    expect(page.get_by_text("Read-only", exact=True)).to_be_hidden()
+    button(page, "Sign out").click()
+    assert page.evaluate("localStorage.length") == 0
+
+    page.get_by_label("Token").fill(sqlite_service.read_token)
+    button(page, "Sign in").click()
+    expect(page.get_by_text("Read-only", exact=True)).to_be_visible()
+    for name in ("Retry", "Delete"):
+        expect(button(page, name)).to_be_disabled()
+    page.get_by_role("link", name="New experiment").click()
+    expect(button(page, "Submit")).to_be_disabled()
+
+
+def test_a_resumed_runs_work_is_apart_from_its_pauses(visit, sqlite_service):
+    times = {"started_at": NOW, "finished_at": NOW + timedelta(hours=9)}
+    with sqlite_service.database.write() as conn:
+        run = add_run(conn, add_experiment(conn), **times)
+        own = update(tables.stages).where(tables.stages.c.run_id == run)
+        conn.execute(own.values(train_seconds=500, eval_seconds=100))
+    page = visit(sqlite_service, f"#/runs/{run}")
+    expect(page.locator(".heading")).to_contain_text("ran for 10 min · 9.0 h with waiting")
+
+
+def test_the_main_pages_with_two_nodes_and_artifacts_in_s3(visit, start_service):
+    with closing(Cluster()) as cluster, bucket("pages") as (_, environment):
+        cluster.start_head()
+        cluster.add_worker(environment=environment)
+        cluster.add_worker(environment=environment)
+        own = {"ray_address": cluster.address, "artifacts": "s3://pages/lab"}
+        service = start_service(environment=cluster.secret | environment, **own)
+        page = visit(service, "#/new")
+        page.get_by_label("Spec").fill(json.dumps(tiny("training.epochs=1", seeds=[0, 1])))
+        button(page, "Submit").click()
+        expect(status(page)).to_have_text("succeeded")
+        expect(page.locator(".figure svg")).to_contain_text("over 2 seeds")
+
+        page.get_by_role("link", name="Run 1").click()
+        model = saved(page, button(page, "Export model").click)
+        assert model.read_bytes() == service.http.get("/v1/runs/1/export").content
+        page.get_by_role("link", name="Cluster").click()
+        expect(page.locator(".card", has_text="Nodes").get_by_text("0 of 1")).to_have_count(2)
+        page.goto("about:blank")  # before the service goes
+        service.stop()
