@@ -44,7 +44,7 @@ def test_every_setting_is_documented_with_its_default(name, field):
 def test_every_route_event_and_series_is_documented(sqlite_service):
     paths = sqlite_service.http.get("/openapi.json").json()["paths"]
     served = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
-    assert set(re.findall(r"`((?:GET|POST|DELETE) /[^` ]+)`", page("rest"))) == served
+    assert set(re.findall(r"`((?:GET|POST|PATCH|DELETE) /[^` ]+)`", page("rest"))) == served
     stored = set(get_args(Kind)) - {"finished", "failed"}  # these two arrive as `status`
     assert [kind for kind in stored if f"`{kind}`" not in page("rest")] == []
     series = re.findall(r"^# TYPE (\w+)", sqlite_service.http.get("/metrics").text, re.M)

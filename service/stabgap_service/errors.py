@@ -11,5 +11,9 @@ class ConflictError(StabgapError):
     """The request is fine, but not in the present state."""
 
 
+class ForbiddenError(StabgapError):
+    """The token is known, but may not do this."""
+
+
 class SetupError(StabgapError):
     """A setting or the database needs an administrator."""

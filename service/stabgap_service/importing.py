@@ -11,14 +11,16 @@ from stabgap.run_folder import History, read
 from stabgap_service import artifact_store
 from stabgap_service.db.database import Database
 from stabgap_service.errors import SetupError
-from stabgap_service.store import files, imports
+from stabgap_service.store import files, imports, tokens
 from stabgap_service.store.imports import Outcome, Standing
 from stabgap_service.tables import sweeps
 
 _ABANDONED_SECONDS = 24 * 3600
 
 
-def import_folder(database: Database, folder: Path, *, weights: bool) -> tuple[int, Outcome]:
+def import_folder(
+    database: Database, folder: Path, *, weights: bool, holder: tokens.Holder
+) -> tuple[int, Outcome]:
     """Returns the run's id. Weights that the run has here already need not be in the folder."""
     history = read(folder, limited=True)
     with database.read() as conn:
@@ -28,7 +30,7 @@ def import_folder(database: Database, folder: Path, *, weights: bool) -> tuple[i
     lacking = [own for own in history.weights_files if own["path"] not in before.files]
     sources = [history.verify(own) for own in lacking] if weights else []
     with _Staging(database, sources) as staging, database.write() as conn:
-        imports.lock_experiment(conn, history)
+        imports.lock_experiment(conn, history, holder)
         before = imports.standing(conn, history, weights=weights)  # another import may have won
         if before.run_id and before.outcome == "unchanged":
             return before.run_id, before.outcome

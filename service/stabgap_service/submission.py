@@ -67,15 +67,15 @@ class Submissions:
         self._confine([run.spec for run in resolved[: len(variants)]])
         return Plan(variants, list(dict.fromkeys(run.spec.seed for run in resolved)))
 
-    def submit(self, document: Document, key: str | None) -> int:
-        if key and (earlier := self._earlier(key, document)):
+    def submit(self, document: Document, key: str | None, owner: str | None = None) -> int:
+        if key and (earlier := self._earlier(key, owner, document)):
             return earlier
         plan = self.plan(document)
         try:
             with self.database.write() as conn:
-                return experiments.create(conn, document, plan.variants, plan.seeds, key)
+                return experiments.create(conn, document, plan.variants, plan.seeds, key, owner)
         except exc.IntegrityError:  # the same key, in a request that raced this one
-            if key and (earlier := self._earlier(key, document)):
+            if key and (earlier := self._earlier(key, owner, document)):
                 return earlier
             raise
 
@@ -108,9 +108,9 @@ class Submissions:
                 f"run {run_id} was imported, and this service cannot run its spec: {error}"
             ) from None
 
-    def _earlier(self, key: str, document: Document) -> int | None:
+    def _earlier(self, key: str, owner: str | None, document: Document) -> int | None:
         with self.database.read() as conn:
-            return experiments.submitted_before(conn, key, document)
+            return experiments.submitted_before(conn, key, owner, document)
 
     def _check_stored(self, specs: list[Document]) -> None:
         with self._plugins.loaded():

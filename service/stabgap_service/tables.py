@@ -148,7 +148,17 @@ experiments = Table(
     _required("created_at", Time),
     Column("idempotency_key", Text, unique=True),
     Column("import_key", Text, index=True, unique=True),
+    Column("owner", Text),  # a token's name, which outlives the token
+    Column("notes", Text),
     sqlite_autoincrement=True,
+)
+tokens = Table(
+    "tokens",
+    metadata,
+    _key("name", Text),
+    Column("digest", Text, nullable=False, unique=True),
+    _required("role", Text),
+    _required("created_at", Time),
 )
 runs = _job(
     "runs",

@@ -1,16 +1,13 @@
 """/openapi.json says what the routes answer, well enough to generate a client."""
 
-import io
 import shutil
-import tarfile
 from pathlib import Path
 
-import torch
 from jsonschema import Draft202012Validator
 
 from serving.local import api
-from stabgap import Monitor
 from stabgap_service.settings import Settings
+from support.folders import monitored
 from support.runs import tiny
 
 JSON = "application/json"
@@ -55,19 +52,6 @@ class Checked:
                 self("GET", "/v1/runs/{id}" + tail, run["id"], params={"limit": 20})
 
 
-def monitored(folder):
-    """A user's own loop as a tar archive. It lacks much that the service's runs have."""
-    scores, labels = torch.eye(2), torch.arange(2)
-    with Monitor(folder, name="own loop", classifiers=["head"]) as monitor:
-        monitor.begin_task([0, 1])
-        monitor.observe(step=1, task_end=True, test=(scores, labels), logits=scores)
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w") as archive:
-        for file in sorted(folder.iterdir(), reverse=True):
-            archive.add(file, file.name)
-    return packed.getvalue()
-
-
 def answers(document):
     for route, methods in document["paths"].items():
         for method, operation in methods.items():
@@ -105,6 +89,11 @@ def test_real_answers_fit_their_models_with_no_undeclared_key(service, study, tm
     imported = ask("POST", "/v1/imports", content=monitored(tmp_path / "own"))
     ask.read({"id": imported["experiment_id"]})
     ask("GET", "/v1/imports/{uuid}", service.client.run(imported["run_id"])["uuid"])
+
+    ask("PATCH", "/v1/experiments/{id}", imported["experiment_id"], json={"notes": "mine"})
+    ask("POST", "/v1/experiments/{id}/prune", imported["experiment_id"], json={"keep": "none"})
+    ask("POST", "/v1/tokens", json={"name": "checked"})
+    assert ask("GET", "/v1/tokens")["items"] and ask("GET", "/v1/disk")["items"]
 
     unfit = tiny("resources.cpus=99")
     ask("POST", "/v1/experiments", json=unfit, params={"dry_run": True})

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from sqlalchemy import insert, update
 
 from results.pages import button, fits, points, saved, status
-from results.written import NOW, add_experiment, add_run, add_settings, resolved, run_row
+from results.written import HOSTILE, NOW, add_experiment, add_run, add_settings, resolved, run_row
 from stabgap_service import tables
 from support.cluster import Cluster
 from support.runs import tiny
@@ -202,6 +202,29 @@ def test_the_read_token_is_shown_as_such_and_can_sign_out(visit, sqlite_service)
         expect(button(page, name)).to_be_disabled()
     page.get_by_role("link", name="New experiment").click()
     expect(button(page, "Submit")).to_be_disabled()
+
+
+def test_an_owner_edits_their_own_experiment_and_no_other(visit, sqlite_service):
+    token = sqlite_service.http.post("/v1/tokens", json={"name": "user-1"}).json()["token"]
+    with sqlite_service.database.write() as conn:
+        own, other = (add_experiment(conn, name) for name in ("own", "other"))
+        conn.execute(insert(tables.runs), [run_row(own), run_row(other)])
+        conn.execute(update(tables.experiments).filter_by(id=own).values(owner="user-1"))
+    page = visit(sqlite_service, f"#token={token}")
+    expect(button(page, "Sign out user-1")).to_be_visible()
+    visit(sqlite_service, f"#/experiments/{other}")
+    expect(button(page, "Edit")).to_be_disabled()
+
+    visit(sqlite_service, f"#/experiments/{own}")
+    expect(page.locator(".heading")).to_contain_text("by user-1")
+    button(page, "Edit").click()
+    page.get_by_label("Tags").fill("a, b\n\nc")
+    page.get_by_label("Notes").fill(HOSTILE)
+    button(page, "Save changes").click()
+    expect(page.locator(".tag")).to_have_text(["a, b", "c"])
+    expect(page.locator(".notes")).to_have_text(HOSTILE)
+    visit(sqlite_service, "#/?search=user-1")
+    expect(page.locator("tbody a")).to_have_text(["own"])
 
 
 def test_a_resumed_runs_work_is_apart_from_its_pauses(visit, sqlite_service):

@@ -37,8 +37,9 @@ def test_the_read_token_only_reads(sqlite_service):
     headers = {"Authorization": f"Bearer {sqlite_service.read_token}"}
     for method, name, path in operations(sqlite_service):
         status = sqlite_service.http.request(method, path, headers=headers).status_code
+        changes = method != "GET" and name != "/v1/sql"
         assert status != 401
-        assert (status == 403) == (method != "GET" and name != "/v1/sql"), (method, path)
+        assert (status == 403) == (changes or name == "/v1/tokens"), (method, path)
 
 
 BOMB = "a: &a [x, x]\n" + "".join(
@@ -114,15 +115,6 @@ def test_search_finds_an_id_a_method_or_a_data_set(service):
     assert found(f"#{number}") == [number]
     assert all(number in found(search) for search in (str(number), "PODnet", "digit"))
     assert number not in found("icarl")
-
-
-def test_a_token_is_told_whether_it_writes(sqlite_service):
-    def me(token):
-        return sqlite_service.http.get("/v1/me", headers={"Stabgap-Token": token})
-
-    assert me(sqlite_service.token).json() == {"writes": True}
-    assert me(sqlite_service.read_token).json() == {"writes": False}
-    assert me("wrong").status_code == 401
 
 
 def test_health_the_cluster_and_prometheus(service):

@@ -1,4 +1,4 @@
-"""Commands that work on this machine's files: token, db and data."""
+"""Commands that work on this machine's files: db and data."""
 
 import os
 import sys
@@ -10,26 +10,9 @@ import typer
 from stabgap.errors import StabgapError
 from stabgap_api.cli.output import print_json, print_table, say
 from stabgap_api.cli.session import AsJson, Overrides, Spec, read_spec
-from stabgap_api.cli.start import dashboard_link
 
 db = typer.Typer(no_args_is_help=True, help="Upgrade, back up or adopt the database.")
 data = typer.Typer(no_args_is_help=True, help="Check data before queueing anything.")
-
-
-def token(
-    link: Annotated[bool, typer.Option("--link", help="The dashboard's link, with it.")] = False,
-) -> None:
-    """Print the access token."""
-    from stabgap.client import recorded_url
-    from stabgap_service.settings import load_settings
-
-    value = load_settings().access_token()
-    if not link:
-        print(value)
-    elif url := recorded_url():
-        print(dashboard_link(url, value))
-    else:
-        raise StabgapError("no service is running; start `stabgap serve`.")
 
 
 @db.command()

@@ -10,7 +10,19 @@ import typer
 
 from stabgap import __version__
 from stabgap.errors import StabgapError
-from stabgap_api.cli import admin, control, doctor, folders, read, results, start, train, worker
+from stabgap_api.cli import (
+    admin,
+    control,
+    doctor,
+    folders,
+    read,
+    results,
+    start,
+    tidy,
+    tokens,
+    train,
+    worker,
+)
 from stabgap_api.cli.output import complain
 
 app = typer.Typer(
@@ -24,10 +36,12 @@ for _command in (
     *(train.train, folders.import_, folders.bundle),
     *(read.list_, read.show, read.watch, read.logs),
     *(control.cancel, control.retry, control.seeds, control.delete, control.analyze),
+    *(tidy.edit, tidy.du, tidy.prune),
     *(results.report, results.plot, results.sql, results.export),
-    *(read.catalog, read.recipes, admin.token, doctor.doctor),
+    *(read.catalog, read.recipes, doctor.doctor),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)
+app.add_typer(tokens.token, name="token")
 app.add_typer(admin.db, name="db")
 app.add_typer(admin.data, name="data")
 

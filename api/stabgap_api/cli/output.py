@@ -46,6 +46,12 @@ def complain(text: str, lead: str = "error") -> None:
     print(f"{lead}: {plain(text)}", file=sys.stderr, flush=True)
 
 
+def local_time(stamp: str, *, seconds: bool = False) -> str:
+    from datetime import datetime
+
+    return datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M" + ":%S" * seconds)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 

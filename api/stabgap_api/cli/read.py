@@ -8,7 +8,7 @@ import typer
 from stabgap.errors import StabgapError, suggest
 from stabgap.events import ENDED
 from stabgap_api.cli import progress
-from stabgap_api.cli.output import print_json, print_report, print_table, say
+from stabgap_api.cli.output import local_time, print_json, print_report, print_table, say
 from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
 from stabgap_api.cli.start import conclude, follow
 from stabgap_service.reports.measures import KNOWN
@@ -23,32 +23,37 @@ _LATEST = ("acc", "sg", "sg_points", "ltb")
 def list_(
     limit: Annotated[int, typer.Option(min=1, help="The newest so many.")] = 20,
     search: Annotated[
-        str | None, typer.Option(help="An id, or part of a name, tag, method or data set.")
+        str | None, typer.Option(help="An id, or part of a name, tag, note, owner, method or data.")
     ] = None,
+    tag: Annotated[list[str] | None, typer.Option(help="Only those with this tag.")] = None,
+    owner: Annotated[str | None, typer.Option(help="Only this person's.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List experiments, newest first."""
+    filters = {"search": search, "tag": tag, "owner": owner}
     with connected() as client:
         found = list(
-            islice(client.pages("/v1/experiments", limit=min(limit, 1000), search=search), limit)
+            islice(client.pages("/v1/experiments", limit=min(limit, 1000), **filters), limit)
         )
     if as_json:
         print_json(found)
     elif not found:
         say("No experiments.")
     else:
+        owned = ["owner"] * any(e["owner"] for e in found)
         rows = [
             (
                 e["id"],
                 e["name"],
+                *(e[key] for key in owned),
                 e["status"],
                 _counts(e["counts"]),
                 ", ".join(e["tags"]),
-                _time(e["created_at"]),
+                local_time(e["created_at"]),
             )
             for e in found
         ]
-        print_table(["id", "name", "status", "runs", "tags", "created"], rows)
+        print_table(["id", "name", *owned, "status", "runs", "tags", "created"], rows)
 
 
 def show(experiment: Experiment = None, run: Run = None, as_json: AsJson = False) -> None:
@@ -60,6 +65,9 @@ def show(experiment: Experiment = None, run: Run = None, as_json: AsJson = False
         return
     if run is None:
         say(f"{found['name']} (experiment {found['id']}): {_counts(found['counts'])}\n", "bold")
+        for key in ("owner", "notes"):
+            if found[key]:
+                say(f"{key.capitalize()}: {found[key]}\n")
     print_table(*progress.run_table(found.get("runs", [found])))
     if run is not None:
         _show_details(found)
@@ -119,7 +127,10 @@ def logs(experiment: Experiment = None, run: Run = None, as_json: AsJson = False
         return
     for line in lines:
         style = {"warning": "yellow", "error": "red"}.get(line["level"])
-        say(f"{_time(line['time'], seconds=True)}  run {line['run_id']}  {line['message']}", style)
+        say(
+            f"{local_time(line['time'], seconds=True)}  run {line['run_id']}  {line['message']}",
+            style,
+        )
 
 
 def catalog(as_json: AsJson = False) -> None:
@@ -155,9 +166,3 @@ def recipes(
 
 def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{n} {status}" for status, n in counts.items() if n)
-
-
-def _time(stamp: str, *, seconds: bool = False) -> str:
-    from datetime import datetime
-
-    return datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M" + ":%S" * seconds)

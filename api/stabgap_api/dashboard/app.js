@@ -27,7 +27,7 @@ let current;
 /** One visit to a page: what it shows, and the polling that ends when the reader leaves. */
 class Page {
   left = false;
-  writes = false;
+  me;
   view = new View();
   #paused = false;
   #polling;
@@ -67,10 +67,13 @@ class Page {
     throw new Error("The page was left.");
   }
 
-  /** A button that changes something, which the read token may not. */
-  writing(button) {
-    if (this.writes) return button;
-    return Object.assign(button, { disabled: true, title: "This token only reads." });
+  /** A button that changes something. `owner` is that of the experiment, where there is one. */
+  writing(button, owner = this.me.name) {
+    const { role, name } = this.me;
+    if (role === "admin" || (role === "user" && owner === name)) return button;
+    const who = owner ? `${owner} or an admin` : "an admin";
+    const title = role === "reader" ? "This token only reads." : `Only ${who} may change this.`;
+    return Object.assign(button, { disabled: true, title });
   }
 
   refresh = () => this.attempt(this.#update);
@@ -165,9 +168,10 @@ function route() {
   signOut.hidden = false;
   main.inert = true; // the last page's controls would write into this page's address
   page.attempt(async () => {
-    page.writes = (await page.insist("v1/me")).writes;
+    page.me = await page.insist("v1/me");
     if (page.left) return;
-    readOnly.hidden = page.writes;
+    readOnly.hidden = page.me.role !== "reader";
+    signOut.textContent = page.me.name ? `Sign out ${page.me.name}` : "Sign out";
     await render(page, ...path.match(pattern).slice(1));
   });
 }

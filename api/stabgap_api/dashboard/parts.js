@@ -76,9 +76,9 @@ export const tally = (counts) =>
     .join(" · ");
 
 /** Cancel and retry, for an experiment or a run. */
-export function controls(page, path, { active, stopped }) {
+export function controls(page, path, { active, stopped, owner }) {
   const button = (label, verb) =>
-    page.writing(action(label, () => post(`${path}/${verb}`).then(page.refresh)));
+    page.writing(action(label, () => post(`${path}/${verb}`).then(page.refresh)), owner);
   return [active && button("Cancel", "cancel"), stopped && button("Retry", "retry")];
 }
 

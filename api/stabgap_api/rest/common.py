@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Path, Query, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
@@ -13,7 +14,10 @@ from pydantic_core import to_json
 
 from stabgap.spec.parse import MAX_BYTES, Document, read
 from stabgap_service.db.database import Database
+from stabgap_service.errors import ForbiddenError
 from stabgap_service.janitor import Janitor
+from stabgap_service.store import runs, tokens
+from stabgap_service.store.tokens import Holder
 from stabgap_service.submission import Submissions
 
 MAX_ID = 2**31 - 1
@@ -44,27 +48,48 @@ _OwnHeader = Annotated[str | None, Depends(APIKeyHeader(name="Stabgap-Token", au
 """For use behind a proxy that keeps `Authorization` for its own login."""
 
 
-async def _may_write(service: Ours, bearer: _Bearer, own: _OwnHeader) -> bool:
+async def _holder(service: Ours, bearer: _Bearer, own: _OwnHeader) -> Holder:
     given = (own or (bearer.credentials if bearer else "")).encode("latin-1")
-    writes, reads = (
-        bool(token) and secrets.compare_digest(given, (token or "").encode())
-        for token in (service.token, service.read_token)
-    )
-    if not (writes or reads):
-        detail = "send `Authorization: Bearer TOKEN` with the token that `stabgap token` prints."
-        raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
-    return writes
+    for token, holder in ((service.token, tokens.ADMIN), (service.read_token, tokens.READER)):
+        if token and secrets.compare_digest(given, token.encode()):
+            return holder
+
+    def look_up() -> Holder | None:
+        with service.database.read() as conn:
+            return tokens.holder_of(conn, given)
+
+    if given.startswith(tokens.PREFIX.encode()) and (named := await run_in_threadpool(look_up)):
+        return named
+    detail = "send `Authorization: Bearer TOKEN` with the token that `stabgap token` prints."
+    raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
 
-Writes = Annotated[bool, Depends(_may_write)]
+Caller = Annotated[Holder, Depends(_holder)]
 
 
-async def _writer(writes: Writes) -> None:
-    if not writes:
-        raise HTTPException(403, "this token only reads; use the one that `stabgap token` prints.")
+async def _writer(caller: Caller) -> None:
+    if caller.role == "reader":
+        raise ForbiddenError("this token only reads; use the one that `stabgap token` prints.")
 
 
-READER, WRITER = [Depends(_may_write)], [Depends(_writer)]
+async def _admin(caller: Caller) -> None:
+    if caller.role != "admin":
+        raise ForbiddenError("only an admin's token may do this.")
+
+
+def _experiments_owner(service: Ours, caller: Caller, id: Id) -> None:
+    with service.database.read() as conn:
+        tokens.check_owner(conn, caller, id)
+
+
+def _runs_owner(service: Ours, caller: Caller, id: Id) -> None:
+    with service.database.read() as conn:
+        tokens.check_owner(conn, caller, runs.require(conn, id)["experiment_id"])
+
+
+READER, WRITER, ADMIN = [Depends(_holder)], [Depends(_writer)], [Depends(_admin)]
+EXPERIMENTS_OWNER = [*WRITER, Depends(_experiments_owner)]
+RUNS_OWNER = [*WRITER, Depends(_runs_owner)]
 
 
 async def _received(request: Request) -> bytes:

@@ -11,14 +11,16 @@ from sqlalchemy import Connection, select
 from stabgap.spec.base import Section, build
 from stabgap.spec.expand import check_seeds, spec_warnings
 from stabgap.spec.parse import Document
-from stabgap.spec.sections import SECTIONS, Seed
+from stabgap.spec.sections import SECTIONS, Label, Seed
 from stabgap_api.rest import models
 from stabgap_api.rest.common import (
+    EXPERIMENTS_OWNER,
     MAX_ID,
     NO_NUL,
     READER,
     WRITER,
     Body,
+    Caller,
     Cursor,
     Id,
     Json,
@@ -37,6 +39,7 @@ from stabgap_service.submission import in_words
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
 Ids = list[Annotated[int, Field(ge=1, le=MAX_ID)]]
+_Word = Annotated[str, Field(max_length=200, pattern=NO_NUL)]
 
 _SPEC: dict[str, Any] = {
     "type": "object",
@@ -52,6 +55,14 @@ _SPEC: dict[str, Any] = {
 
 class Seeds(Section):
     seeds: list[Seed]
+
+
+class Edit(Section):
+    """What is left out stays as it is."""
+
+    name: Label | None = None
+    tags: list[Label] | None = Field(None, max_length=100)
+    notes: str | None = Field(None, max_length=10_000, description="Empty removes them.")
 
 
 def _warnings(document: Document) -> list[str]:
@@ -73,6 +84,7 @@ def _whole(conn: Connection, experiment_id: int) -> models.Experiment:
 )
 def submit(
     service: Ours,
+    caller: Caller,
     document: Body,
     dry_run: bool = False,
     idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
@@ -88,7 +100,7 @@ def submit(
         return Json(
             models.DryRun(id=None, status="valid", runs=planned, warnings=_warnings(document))
         )
-    created = service.submissions.submit(document, idempotency_key)
+    created = service.submissions.submit(document, idempotency_key, caller.name)
     with service.database.read() as conn:
         answer = {**_whole(conn, created), "warnings": _warnings(document)}
     prefix = quote(service.database.settings.path_prefix)
@@ -100,17 +112,33 @@ def list_experiments(
     service: Ours,
     cursor: Cursor = None,
     limit: Limit = 50,
-    search: Annotated[str | None, Query(max_length=200, pattern=NO_NUL)] = None,
+    search: _Word | None = None,
+    owner: _Word | None = None,
+    tag: Annotated[list[_Word], Query(max_length=100, description="All of these.")] = [],  # noqa: B006
 ) -> Json:
-    """Newest first. `search` finds an id, or part of a name, tag, method or data set."""
+    """Newest first. `search` finds an id, or part of a name, tag, note, owner, method or data."""
     with service.database.read() as conn:
-        return page(experiments.page(conn, cursor, limit + 1, search), limit)
+        return page(experiments.page(conn, cursor, limit + 1, search, owner, tag), limit)
 
 
 @router.get("/{id}", response_model=models.Experiment)
 def get_experiment(service: Ours, id: Id, with_runs: bool = True) -> Json:
     with service.database.read() as conn:
         return Json(_whole(conn, id) if with_runs else experiments.get(conn, id))
+
+
+@router.patch(
+    "/{id}",
+    dependencies=EXPERIMENTS_OWNER,
+    response_model=models.Experiment,
+    openapi_extra=takes(Edit),
+)
+def edit_experiment(service: Ours, id: Id, body: Body) -> Json:
+    """Change its name, tags or notes. The spec stays as it was posted."""
+    values = build(Edit, body).model_dump(exclude_none=True)
+    with service.database.write() as conn:
+        experiments.edit(conn, id, {key: None if v == "" else v for key, v in values.items()})
+        return Json(experiments.get(conn, id))
 
 
 @router.get("/{id}/results", dependencies=RESULTS_LANE, response_model=models.Page[shapes.Result])
@@ -131,7 +159,7 @@ def settings(service: Ours, id: Id) -> Json:
 
 @router.post(
     "/{id}/seeds",
-    dependencies=WRITER + SPECS_LANE,
+    dependencies=EXPERIMENTS_OWNER + SPECS_LANE,
     response_model=models.Experiment,
     openapi_extra=takes(Seeds),
 )
@@ -141,7 +169,7 @@ def add_seeds(service: Ours, id: Id, body: Body) -> Json:
     return get_experiment(service, id)
 
 
-@router.post("/{id}/cancel", dependencies=WRITER, response_model=models.Experiment)
+@router.post("/{id}/cancel", dependencies=EXPERIMENTS_OWNER, response_model=models.Experiment)
 def cancel_experiment(service: Ours, id: Id) -> Json:
     """Cancel its queued and running runs and analyses. Rows and checkpoints stay."""
     own = tables.runs.c.experiment_id == id
@@ -153,7 +181,7 @@ def cancel_experiment(service: Ours, id: Id) -> Json:
         return Json(_whole(conn, id))
 
 
-@router.post("/{id}/retry", dependencies=WRITER, response_model=models.Experiment)
+@router.post("/{id}/retry", dependencies=EXPERIMENTS_OWNER, response_model=models.Experiment)
 def retry_experiment(service: Ours, id: Id) -> Json:
     """Resume its failed and cancelled runs from their checkpoints."""
     with service.database.write() as conn:
@@ -163,7 +191,7 @@ def retry_experiment(service: Ours, id: Id) -> Json:
         return Json(_whole(conn, id))
 
 
-@router.delete("/{id}", status_code=204, dependencies=WRITER)
+@router.delete("/{id}", status_code=204, dependencies=EXPERIMENTS_OWNER)
 def delete_experiment(service: Ours, id: Id) -> None:
     """Remove its rows and files, ending whatever runs."""
     with service.database.write() as conn:

@@ -18,7 +18,7 @@ from typing_extensions import TypedDict
 from stabgap.run_folder import FolderError
 from stabgap.run_folder.archive import MEDIA_TYPE, Archive, Member, check_total, unpack
 from stabgap.run_folder.header import EVENTS, HEADER, TooLargeError
-from stabgap_api.rest.common import READER, WRITER, Id, Json, Ours
+from stabgap_api.rest.common import READER, WRITER, Caller, Id, Json, Ours
 from stabgap_service import artifact_store, tables
 from stabgap_service.db.database import Database
 from stabgap_service.errors import NotFoundError, SetupError
@@ -60,6 +60,7 @@ class StoredFiles(TypedDict):
 )
 def import_run(
     service: Ours,
+    caller: Caller,
     request: Request,
     weights: Weights = True,
     content_length: Annotated[int, Header(include_in_schema=False)] = 0,
@@ -70,7 +71,9 @@ def import_run(
         check_total(content_length)
         with tempfile.TemporaryDirectory(dir=home, prefix="import-") as folder:
             unpack(_chunks(request), Path(folder), limited=True)
-            run_id, outcome = import_folder(service.database, Path(folder), weights=weights)
+            run_id, outcome = import_folder(
+                service.database, Path(folder), weights=weights, holder=caller
+            )
     except TooLargeError as error:
         raise HTTPException(413, str(error)) from None
     except ClientDisconnect:

@@ -101,7 +101,3 @@ class Cluster(TypedDict):
     counts: dict[str, dict[str, int]]
     running: list[shapes.ListedRun]
     queue: list[shapes.ListedRun]
-
-
-class Me(TypedDict):
-    writes: bool

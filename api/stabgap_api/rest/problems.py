@@ -13,12 +13,12 @@ from starlette.exceptions import HTTPException
 
 from stabgap.errors import SpecError, StabgapError
 from stabgap_service.db.faults import describe_fault, is_lasting, is_outage
-from stabgap_service.errors import ConflictError, NotFoundError, SetupError
+from stabgap_service.errors import ConflictError, ForbiddenError, NotFoundError, SetupError
 from stabgap_workers.text import storable
 
 log = logging.getLogger("stabgap.api")
 MEDIA_TYPE = "application/problem+json"
-_STATUS = {NotFoundError: 404, ConflictError: 409, SetupError: 503}
+_STATUS = {ForbiddenError: 403, NotFoundError: 404, ConflictError: 409, SetupError: 503}
 
 
 _TEXT = {"type": "string"}

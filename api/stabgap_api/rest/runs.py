@@ -20,7 +20,7 @@ from stabgap_api.rest.common import (
     MAX_ID,
     NO_NUL,
     READER,
-    WRITER,
+    RUNS_OWNER,
     Body,
     Cursor,
     Id,
@@ -218,7 +218,7 @@ def events(
     return EventSourceResponse(replay(last_event_id))
 
 
-@router.post("/{id}/cancel", dependencies=WRITER, response_model=shapes.Run)
+@router.post("/{id}/cancel", dependencies=RUNS_OWNER, response_model=shapes.Run)
 def cancel_run(service: Ours, id: Id) -> Json:
     """Cancel it, or its analyses. A run that has ended is left as it is."""
     with service.database.write() as conn:
@@ -227,7 +227,7 @@ def cancel_run(service: Ours, id: Id) -> Json:
         return Json(runs.get(conn, id))
 
 
-@router.post("/{id}/retry", dependencies=WRITER, response_model=shapes.Run)
+@router.post("/{id}/retry", dependencies=RUNS_OWNER, response_model=shapes.Run)
 def retry_run(service: Ours, id: Id) -> Json:
     """Resume a failed or cancelled run from its checkpoint."""
     with service.database.write() as conn:
@@ -243,7 +243,7 @@ def retry_run(service: Ours, id: Id) -> Json:
 @router.post(
     "/{id}/analyses",
     status_code=201,
-    dependencies=WRITER + SPECS_LANE,
+    dependencies=RUNS_OWNER + SPECS_LANE,
     response_model=shapes.Analysis,
     openapi_extra=takes(Analyses),
 )

@@ -1,4 +1,4 @@
-"""The token, the catalog, recipes, the cluster and Prometheus."""
+"""The catalog, recipes, the cluster and Prometheus."""
 
 from typing import cast
 
@@ -9,7 +9,7 @@ from prometheus_client import generate_latest as exposition
 
 from stabgap_api.recipes import recipes
 from stabgap_api.rest import models
-from stabgap_api.rest.common import READER, Json, Ours, Writes
+from stabgap_api.rest.common import READER, Json, Ours
 from stabgap_api.rest.lanes import SPECS_LANE
 from stabgap_service.store import leader, runs
 from stabgap_service.tables import RUNNING
@@ -23,12 +23,6 @@ LATENCY = Histogram(
     "stabgap_request_seconds", "Until the answer starts.", ["route"], registry=_PROCESS
 )
 _QUEUE_SHOWN = 100
-
-
-@router.get("/v1/me", response_model=models.Me)
-async def me(writes: Writes) -> Json:
-    """What the token that was sent may do."""
-    return Json(models.Me(writes=writes))
 
 
 @router.get("/v1/catalog", dependencies=READER + SPECS_LANE, response_model=models.Catalog)

@@ -1,4 +1,4 @@
-"""Scalars, per-class accuracy, more metric columns, imported runs, and packed events."""
+"""Scalars, per-class accuracy, more metric columns, imported runs, owners, and packed events."""
 
 import zlib
 
@@ -40,7 +40,7 @@ def _add_columns() -> None:
 
     added = {
         "metrics": [sa.Column(name, sa.Double()) for name in NEW_METRICS],
-        "experiments": [sa.Column("import_key", sa.Text())],
+        "experiments": [sa.Column(name, sa.Text()) for name in ("import_key", "owner", "notes")],
         "runs": [
             *(sa.Column(name, sa.Text()) for name in ("reason_code", "uuid")),
             sa.Column("overrides", sa.JSON(none_as_null=True)),
@@ -76,6 +76,13 @@ def _run_id(table: str) -> sa.Column[int]:
 
 
 def _create_tables() -> None:
+    op.create_table(
+        "tokens",
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("name", "digest", "role")),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_tokens")),
+        sa.UniqueConstraint("digest", name=op.f("uq_tokens_digest")),
+    )
     op.create_table(
         "scalars",
         _run_id("scalars"),

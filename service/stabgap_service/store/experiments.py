@@ -12,7 +12,9 @@ from sqlalchemy import (
     Connection,
     Text,
     bindparam,
+    column,
     delete,
+    exists,
     func,
     insert,
     or_,
@@ -64,19 +66,28 @@ def create(
     variants: Sequence[Variant],
     seeds: Sequence[int],
     key: str | None = None,
+    owner: str | None = None,
 ) -> int:
     first = variants[0].spec
     methods = dict.fromkeys(variant.spec["method"]["name"] for variant in variants)
     name = first["name"] or "-".join([first["data"]["name"], *list(methods)[:3]])
-    values = {"name": name, "tags": first["tags"], "spec": posted, "idempotency_key": key}
+    values = {"name": name, "tags": first["tags"], "spec": posted, "owner": owner}
+    values["idempotency_key"] = key and _owners_key(key, owner)
     statement = insert(experiments).values(created_at=now(), **values).returning(experiments.c.id)
     experiment_id: int = conn.execute(statement).scalar_one()
     _add_runs(conn, experiment_id, [(variant, seed) for seed in seeds for variant in variants])
     return experiment_id
 
 
-def submitted_before(conn: Connection, key: str, posted: Document) -> int | None:
-    row = conn.execute(select(experiments).where(experiments.c.idempotency_key == key)).first()
+def _owners_key(key: str, owner: str | None) -> str:
+    """Two people may choose the same. A header cannot hold the line break that parts them."""
+    return f"{owner}\n{key}" if owner else key
+
+
+def submitted_before(conn: Connection, key: str, owner: str | None, posted: Document) -> int | None:
+    row = conn.execute(
+        select(experiments).filter_by(idempotency_key=_owners_key(key, owner))
+    ).first()
     if row and row.spec != posted:
         raise ConflictError(
             f"this Idempotency-Key made experiment {row.id} from another spec; use a new key."
@@ -112,6 +123,11 @@ def add_seeds(
         _add_runs(conn, experiment_id, missing)
 
 
+def edit(conn: Connection, experiment_id: int, values: Mapping[str, Any]) -> None:
+    if values:
+        conn.execute(update(experiments).filter_by(id=experiment_id).values(values))
+
+
 def remove(conn: Connection, experiment_id: int) -> list[int]:
     """Delete its rows. Returns the runs that may have files, now marked for sweeping."""
     require(conn, experiment_id)
@@ -135,26 +151,41 @@ def get(conn: Connection, experiment_id: int) -> shapes.Experiment:
 
 
 def page(
-    conn: Connection, before: int | None, limit: int, search: str | None
+    conn: Connection,
+    before: int | None,
+    limit: int,
+    search: str | None,
+    owner: str | None = None,
+    tags: Sequence[str] = (),
 ) -> list[shapes.ListedExperiment]:
     """Newest first."""
     query = select(*_NAMED).order_by(experiments.c.id.desc()).limit(limit)
     if before is not None:
         query = query.where(experiments.c.id < before)
     if search:
-        query = query.where(_matches(search))
+        query = query.where(_matches(conn, search))
+    if owner:
+        query = query.where(experiments.c.owner == owner)
+    each = _each_tag(conn)
+    query = query.where(*(exists().where(each == tag) for tag in tags))
     named: list[shapes.ExperimentName] = rows_of(conn, query)
     standings = _standings(conn, [row["id"] for row in named])
     return [{**row, **standings[row["id"]]} for row in named]
 
 
-def _matches(search: str) -> ColumnElement[bool]:
+def _each_tag(conn: Connection) -> ColumnElement[str]:
+    """As text, since SQLite's JSON escapes every letter beyond ASCII."""
+    items = func.json_each if conn.dialect.name == "sqlite" else func.jsonb_array_elements_text
+    return items(experiments.c.tags).table_valued(column("value", Text)).c.value
+
+
+def _matches(conn: Connection, search: str) -> ColumnElement[bool]:
     def within(*fields: ColumnElement[str]) -> ColumnElement[bool]:
         return or_(*(field.icontains(search, autoescape=True) for field in fields))
 
     own = experiments.c
     trained = select(runs.c.experiment_id).where(within(runs.c.method, runs.c.dataset))
-    named = within(own.name, own.tags.cast(Text))
+    named = within(own.name, own.notes, own.owner) | exists().where(within(_each_tag(conn)))
     return or_(named, own.id.cast(Text) == search.removeprefix("#"), own.id.in_(trained))
 
 

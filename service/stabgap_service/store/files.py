@@ -49,19 +49,26 @@ def record(conn: Connection, run_id: int, artifact: ArtifactData) -> None:
         retire(conn, run_id, artifacts.c.path.in_(old))
 
 
-def retire(conn: Connection, run_id: int, which: ColumnElement[bool]) -> None:
-    gone = delete(artifacts).where(artifacts.c.run_id == run_id, which).returning(artifacts.c.path)
-    sweep_later(conn, [(run_id, path) for path in conn.scalars(gone).all()], seconds=0)
+def retire(conn: Connection, run_id: int, which: ColumnElement[bool]) -> list[int]:
+    """The sizes of the files that no longer count."""
+    statement = delete(artifacts).where(artifacts.c.run_id == run_id, which)
+    gone = conn.execute(statement.returning(artifacts.c.path, artifacts.c.bytes)).all()
+    sweep_later(conn, [(run_id, path) for path, _ in gone], seconds=0)
+    return [size for _, size in gone]
 
 
 def keep_only_wanted(conn: Connection, run_id: int) -> None:
     """A finished run needs no checkpoint, and only the weights that its spec keeps."""
-    keep = conn.execute(select(runs.c.spec).where(runs.c.id == run_id)).scalar_one()["keep_weights"]
+    spec = conn.execute(select(runs.c.spec).where(runs.c.id == run_id)).scalar_one()
+    keep_only(conn, run_id, spec["keep_weights"])
+
+
+def keep_only(conn: Connection, run_id: int, keep: str) -> list[int]:
     stored = weights(conn, run_id)
     tasks = {"all": list(stored), "last": sorted(stored)[-1:], "none": []}[keep]
     kept = [stored[task] for task in tasks]
     kept += [row["path"] for row in listed(conn, run_id, "frozen") if kept]
-    retire(conn, run_id, artifacts.c.path.not_in(kept))
+    return retire(conn, run_id, artifacts.c.path.not_in(kept))
 
 
 def sweep_later(

@@ -17,9 +17,9 @@ from stabgap.run_folder.lines import Line, lines
 from stabgap.spec.expand import check_size, flatten
 from stabgap.spec.sections import Analysis, Label
 from stabgap_service.db.database import now
-from stabgap_service.errors import ConflictError
+from stabgap_service.errors import ConflictError, ForbiddenError
 from stabgap_service.reasons import Code, Reason, columns
-from stabgap_service.store import files, jobs, origins, stream
+from stabgap_service.store import files, jobs, origins, stream, tokens
 from stabgap_service.store.experiments import param_rows
 from stabgap_service.store.ingest import store_events
 from stabgap_service.tables import (
@@ -91,16 +91,22 @@ def standing(conn: Connection, history: History, *, weights: bool) -> Standing:
     return Standing("updated" if changes else "unchanged", experiment_id, run_id, by_name)
 
 
-def lock_experiment(conn: Connection, history: History) -> None:
+def lock_experiment(conn: Connection, history: History, holder: tokens.Holder) -> None:
     """Make the folder's experiment if need be, and hold it against other imports."""
     header, own = history.header, experiments.c
     if origins.find_experiment(conn, header.experiment) is None:
         values = {"name": header.name, "tags": _facts(history).tags, "created_at": now()}
         values |= {"spec": header.posted or header.spec, "import_key": header.experiment}
         with suppress(exc.IntegrityError), conn.begin_nested():  # another import made it first
-            conn.execute(insert(experiments).values(values))
+            conn.execute(insert(experiments).values(owner=holder.name, **values))
     found = origins.find_experiment(conn, header.experiment)
     conn.execute(update(experiments).where(own.id == found).values(name=own.name))
+    assert found is not None
+    try:
+        tokens.check_owner(conn, holder, found)
+    except ForbiddenError as error:
+        advice = "This folder would join it, having its spec or name; give yours another name."
+        raise ForbiddenError(f"{error} {advice}") from None
 
 
 def add_run(conn: Connection, history: History, before: Standing) -> int:

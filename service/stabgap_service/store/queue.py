@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Select, Table, and_, bindparam, func, or_, se
 from stabgap.training.job import Job
 from stabgap_service.db.database import Database, clock
 from stabgap_service.reasons import Reason, columns
-from stabgap_service.store import files
+from stabgap_service.store import files, turns
 from stabgap_service.store.jobs import JOB_TABLES, Claim
 from stabgap_service.tables import QUEUED, analyses, runs
 
@@ -31,32 +31,37 @@ class Waiting:
     reason: str | None
     last_seen: bool = False
     """More of its kind may wait behind it."""
+    owner: turns.Owner = None
 
 
 def waiting(conn: Connection, most: int) -> list[Waiting]:
-    """Those past their backoff: by priority, then oldest first.
+    """Those past their backoff: owners in turn, and each one's by priority, then oldest first.
 
-    `most` counts each kind of request apart, so a crowd that fits nowhere cannot hide the rest.
+    `most` counts each owner and kind of request apart, so that no crowd can hide the rest.
     """
     # Runs of one submission differ in id alone; created_at orders them against analyses.
     found = [
         (
             (-row.priority, row.created_at, row.id),
-            Waiting(table, row.id, Request(*row[4:8]), row.reason, row.rank == most),
+            Waiting(table, row.id, Request(*row[4:8]), row.reason, row.rank == most, row.owner),
         )
         for table in JOB_TABLES
         for row in conn.execute(_front(table), {"most": most})
     ]
-    return [job for _, job in sorted(found, key=lambda pair: pair[0])]
+    found.sort(key=lambda pair: pair[0])
+    return turns.in_turn(conn, [(job.owner, job) for _, job in found])
 
 
 @cache  # asked several times a second, and dearer to build than to run
 def _front(table: Table) -> Select[*tuple[Any, ...]]:
-    own = table.c
+    own, owner = table.c, turns.owner_of(table)
     request = (own.cpus, own.cpus_auto, own.gpus, own.threads)
-    rank = func.row_number().over(partition_by=request, order_by=(own.priority.desc(), own.id))
+    order = (own.priority.desc(), own.id)
+    rank = func.row_number().over(partition_by=(*request, owner), order_by=order)
     ranked = (
-        select(own.id, own.priority, own.created_at, own.reason, *request, rank.label("rank"))
+        select(
+            own.id, own.priority, own.created_at, own.reason, *request, owner, rank.label("rank")
+        )
         .where(own.status == QUEUED, own.not_before <= clock())
         .subquery()
     )
@@ -71,7 +76,7 @@ def explain(conn: Connection, reasons: Iterable[tuple[Waiting, Reason]]) -> None
 
 
 def explain_behind(conn: Connection, reasons: Iterable[tuple[Waiting, Reason]]) -> None:
-    """Give each job's reason to all of its kind that wait behind it."""
+    """Give each job's reason to all of its owner and kind that wait behind it."""
     for job, reason in reasons:
         own = job.table.c
         priority = select(own.priority).where(own.id == job.id).correlate(None).scalar_subquery()
@@ -79,6 +84,7 @@ def explain_behind(conn: Connection, reasons: Iterable[tuple[Waiting, Reason]]) 
             update(job.table)
             .where(own.status == QUEUED, own.not_before <= clock())
             .where(*(own[k].is_not_distinct_from(v) for k, v in asdict(job.request).items()))
+            .where(turns.owner_of(job.table).is_not_distinct_from(job.owner))
             .where(or_(own.priority < priority, and_(own.priority == priority, own.id > job.id)))
             .where(own.reason.is_distinct_from(reason.text))
             .values(columns(reason))

@@ -11,7 +11,7 @@ from stabgap.spec.sections import AnalysisOptions
 from stabgap_service.db.database import now
 from stabgap_service.db.rows import rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
-from stabgap_service.store import files, shapes
+from stabgap_service.store import files, shapes, turns
 from stabgap_service.store.jobs import JOB_TABLES
 from stabgap_service.tables import (
     FAILED,
@@ -78,6 +78,8 @@ def get(conn: Connection, run_id: int) -> shapes.Run:
 
     return {
         **_one(conn, shapes.StoredRun, run_id),
+        "owner": conn.scalar(select(turns.owner_of(runs)).where(runs.c.id == run_id)),
+        "weights": sorted(files.weights(conn, run_id)),
         "attempts": own(attempts, shapes.Attempt),
         "stages": own(stages, shapes.TaskEnd),
         "analyses": own(analyses, shapes.Analysis),
@@ -131,16 +133,23 @@ def outcomes(conn: Connection) -> dict[str, int]:
 
 
 def next_in_line(conn: Connection, limit: int) -> list[shapes.ListedRun]:
-    query = _LISTED.where(runs.c.status == QUEUED).order_by(runs.c.priority.desc(), runs.c.id)
-    return rows_of(conn, query.limit(limit))
+    own, owner = runs.c, turns.owner_of(runs)
+    rank = func.row_number().over(partition_by=owner, order_by=(own.priority.desc(), own.id))
+    ranked = select(own.id, own.priority, owner, rank.label("rank")).where(own.status == QUEUED)
+    line = ranked.subquery().c
+    front = select(line.owner, line.id).where(line.rank <= limit)
+    ids = turns.in_turn(conn, conn.execute(front.order_by(line.priority.desc(), line.id)).all())
+    found: list[shapes.ListedRun] = rows_of(conn, _LISTED.where(own.id.in_(ids[:limit])))
+    return sorted(found, key=lambda run: ids.index(run["id"]))
 
 
 def stored_weights(conn: Connection, run_id: int, task: int | None) -> tuple[int, str]:
     """A task's weights, by default the newest."""
     run, stored = require(conn, run_id), files.weights(conn, run_id)
     if not stored:
-        why = "its keep_weights was none" if run["status"] == SUCCEEDED else "no task has ended"
-        why = "it was imported from a run folder without any" if run["imported"] else why
+        why = "it was imported without any" if run["imported"] else "its keep_weights was none"
+        ended = run["imported"] or run["status"] == SUCCEEDED
+        why = f"{why}, or they were pruned" if ended else "no task has ended"
         raise ConflictError(f"run {run_id} has no stored weights: {why}.")
     task = task or max(stored)
     if task not in stored:
@@ -169,7 +178,9 @@ def queue_analysis(
     if reference_run_id:
         reference_task, _ = stored_weights(conn, reference_run_id, reference_task)
     elif 1 not in files.weights(conn, run_id):
-        raise ConflictError(f"run {run_id} kept only its last weights; use keep_weights: all.")
+        raise ConflictError(
+            f"run {run_id} kept only its last weights; use keep_weights: all, and no prune."
+        )
     run = conn.execute(select(runs).where(runs.c.id == run_id)).one()._asdict()
     merged = build(
         AnalysisOptions, {**run["spec"].get("analysis_options", {}), **options}, "options"

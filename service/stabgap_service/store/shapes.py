@@ -23,6 +23,8 @@ class ExperimentName(TypedDict):
     id: int
     name: str
     tags: list[str]
+    notes: str | None
+    owner: str | None
     created_at: datetime
 
 
@@ -131,6 +133,9 @@ class Analysis(Job):
 
 
 class Run(StoredRun):
+    owner: str | None
+    weights: list[int]
+    """The tasks whose weights are stored."""
     attempts: list[Attempt]
     stages: list[TaskEnd]
     analyses: list[Analysis]

@@ -1,4 +1,5 @@
 import { get, request } from "../api.js";
+import { labelsEditor } from "../edit.js";
 import { figure } from "../figure.js";
 import { controls, pager, progressOf, runList, specCard, tally } from "../parts.js";
 import { report } from "../report.js";
@@ -18,15 +19,16 @@ import {
 } from "../ui.js";
 
 const tags = (experiment) => experiment.tags.map((tag) => [el("span.tag", tag), " "]);
+const owner = (experiment) => experiment.owner && el("span.soft", `by ${experiment.owner}`);
 
 export function list(page) {
   const { view } = page;
   const search = el("input", {
     type: "search",
-    placeholder: "Id, name, tag, method or data",
+    placeholder: "Search",
     ariaLabel: "Search",
     maxLength: 200,
-    size: 28,
+    title: "An id, or part of a name, tag, note, owner, method or data set",
     value: view.get("search"),
     oninput: () => view.set({ search: search.value, after: [] }, { replace: true }),
   });
@@ -51,7 +53,7 @@ export function list(page) {
     });
   const body = region(".scroll.whole.overview", (items, searching) => {
     if (!items.length && searching)
-      return empty("No match", "No experiment has that id, name, tag, method or data set.");
+      return empty("No match", "No experiment has that id, name, tag, note, owner, method or data set.");
     if (!items.length) {
       const text =
         "Every run scores the same weights with the head and a nearest-mean classifier, so you see how much forgetting is the head's. The demo takes seconds.";
@@ -64,7 +66,7 @@ export function list(page) {
     const rows = items.map((own) => [
       tick(own),
       el("span.soft", own.id),
-      el(".label", link(`#/experiments/${own.id}`, el("b", own.name)), " ", tags(own)),
+      el(".label", link(`#/experiments/${own.id}`, el("b", own.name)), " ", tags(own), owner(own)),
       status(own.status),
       progressOf(own),
       el(".note.soft", tally(own.counts)),
@@ -87,15 +89,18 @@ export function one(page, id) {
     await page.stopFor(() => request(path, { method: "DELETE" })); // or it would poll what is gone
     location.hash = "#/";
   };
+  const editor = labelsEditor(page);
   const head = region(".row", (own, can) => [
     el("h1", own.name),
     status(own.status),
-    el("span.grow", tags(own)),
-    controls(page, path, can),
-    page.writing(action("Delete", remove)),
+    el("span.grow", tags(own), owner(own)),
+    controls(page, path, { ...can, owner: own.owner }),
+    page.writing(action("Edit", () => editor.open(path)), own.owner),
+    page.writing(action("Delete", remove), own.owner),
   ]);
   const state = region(".stack", (own) => [
     el("p.soft", `Experiment ${own.id} · ${when(own.created_at)} · ${tally(own.counts)}`),
+    own.notes && el("p.notes", own.notes),
     isActive(own) && progressOf(own),
   ]);
   const runs = runList(page, { experiment_id: id });
@@ -111,14 +116,14 @@ export function one(page, id) {
       ],
   );
   const top = el(".heading", head, el(".row", el(".grow", state), curves.variants));
-  page.show(`Experiment ${id}`, top, failure, results.verdict, curves, results, runs, spec);
+  page.show(`Experiment ${id}`, top, editor, failure, results.verdict, curves, results, runs, spec);
 
   const [ended, moved] = [onChange(), onChange()];
   page.poll(async () => {
     const own = await get(path, { with_runs: false });
     const { counts } = own;
     head.show(
-      { name: own.name, status: own.status, tags: own.tags },
+      { name: own.name, status: own.status, tags: own.tags, owner: own.owner },
       { active: isActive(own), stopped: counts.failed + counts.cancelled > 0 },
     );
     state.show(own);

@@ -31,16 +31,20 @@ export function run(page, id) {
   const path = `v1/runs/${id}`;
   const analyze = () =>
     post(`${path}/analyses`, { analysis: ["probe", "cka", "tsne"] }).then(page.refresh);
-  const head = region(".row", (name, analysing, weights, imported) => [
+  const head = region(".row", (name, analysing, weights, imported, owner) => [
     el("h1", `Run ${id}`),
     el("span.grow", status(name)),
     controls(page, path, {
       active: isActive({ status: name }) || analysing,
       stopped: !imported && ["failed", "cancelled"].includes(name),
+      owner,
     }),
-    name === "succeeded" && weights && !analysing && page.writing(action("Analyze", analyze)),
     name === "succeeded" &&
-      weights &&
+      weights.includes(1) &&
+      !analysing &&
+      page.writing(action("Analyze", analyze), owner),
+    name === "succeeded" &&
+      weights.length > 0 &&
       action("Export model", () => download(`run-${id}.safetensors`, `${path}/export`)),
   ]);
   const state = region(".stack", (own) => [
@@ -141,8 +145,7 @@ export function run(page, id) {
   const moved = onChange();
   page.poll(async () => {
     const own = await get(path);
-    const weights = own.spec.keep_weights !== "none";
-    head.show(own.status, own.analyses.some(isActive), weights, own.imported);
+    head.show(own.status, own.analyses.some(isActive), own.weights, own.imported, own.owner);
     state.show(own);
     failures.show(failed(own));
     tiles.show(latest(own));

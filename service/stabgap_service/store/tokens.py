@@ -1,0 +1,74 @@
+"""Named tokens, and what the holder of one may change."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from sqlalchemy import Connection, delete, exc, insert, select
+from typing_extensions import TypedDict
+
+from stabgap_service.db.database import now
+from stabgap_service.db.rows import rows_of
+from stabgap_service.errors import ConflictError, ForbiddenError, NotFoundError
+from stabgap_service.tables import experiments, tokens
+
+Role = Literal["admin", "user", "reader"]
+PREFIX = "sg_"
+
+
+@dataclass(frozen=True)
+class Holder:
+    role: Role
+    name: str | None = None
+    """None for the service's own two tokens."""
+
+
+ADMIN, READER = Holder("admin"), Holder("reader")
+
+
+class Listed(TypedDict):
+    name: str
+    role: Role
+    created_at: datetime
+
+
+def _digest(token: bytes) -> str:
+    # The token is random and long, so a slow or salted hash would add nothing.
+    return hashlib.sha256(token).hexdigest()
+
+
+def create(conn: Connection, name: str, role: Role) -> str:
+    """The token, which is not stored and so cannot be shown again."""
+    token = PREFIX + secrets.token_hex(24)
+    row = {"name": name, "role": role, "digest": _digest(token.encode())}
+    try:
+        conn.execute(insert(tokens).values(created_at=now(), **row))
+    except exc.IntegrityError:
+        raise ConflictError(f"{name} has a token already; revoke it to make another.") from None
+    return token
+
+
+def listed(conn: Connection) -> list[Listed]:
+    own = tokens.c
+    return rows_of(conn, select(own.name, own.role, own.created_at).order_by(own.name))
+
+
+def revoke(conn: Connection, name: str) -> None:
+    if not conn.execute(delete(tokens).where(tokens.c.name == name)).rowcount:
+        raise NotFoundError(f"no token is named {name}; `stabgap token list` shows them.")
+
+
+def holder_of(conn: Connection, token: bytes) -> Holder | None:
+    query = select(tokens.c.role, tokens.c.name).where(tokens.c.digest == _digest(token))
+    row = conn.execute(query).first()
+    return Holder(*row) if row else None
+
+
+def check_owner(conn: Connection, holder: Holder, experiment_id: int) -> None:
+    """Passes one that does not exist, which is for the caller to report."""
+    row = conn.execute(select(experiments.c.owner).filter_by(id=experiment_id)).first()
+    if row and holder.role != "admin" and row.owner != holder.name:
+        who = f"its owner, {row.owner}, or an admin" if row.owner else "an admin"
+        raise ForbiddenError(f"only {who} may change experiment {experiment_id}.")
