@@ -129,6 +129,17 @@ def test_only_what_was_edited_or_imports_it_is_loaded_again(lab):
     assert kept == [sys.modules["numpy"], sys.modules["lab"], registry.find("method", "other")]
 
 
+def test_a_library_installed_beside_the_users_files_is_never_loaded_again(lab):
+    (lab / "lab-1.0.dist-info").mkdir()
+    save(lab / "lab-1.0.dist-info/RECORD", "lab/__init__.py,,\nlab/values.py,,\n")
+    files = plugin(lab), plugin(lab, "from a package", "other")
+    loaded(*files)
+    library = sys.modules["lab.values"]
+    set_factor(lab, 2)
+    assert loaded(*files)[0] == 2
+    assert sys.modules["lab.values"] is library
+
+
 def test_plug_ins_that_share_a_helper_both_follow_it(lab):
     files = plugin(lab), plugin(lab, "from", "other")
     first = loaded(*files, name="other")

@@ -2,11 +2,14 @@
 
 import ast
 import importlib.util
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 
 from stabgap.registry import file_digest
@@ -120,5 +123,19 @@ def _file_of(module: str) -> Path | None:
 def _is_users(module: str, file: Path, plugin: str) -> bool:
     """Anything but an installed library, unless that is the plug-in's own package."""
     top = module.partition(".")[0]
-    installed = top in sys.stdlib_module_names or not _LIBRARY_FOLDERS.isdisjoint(file.parts)
-    return top not in _NEVER_THE_USERS and (top == plugin.partition(".")[0] or not installed)
+    own_package = top == plugin.partition(".")[0]
+    return top not in _NEVER_THE_USERS and (own_package or not _is_installed(module, file))
+
+
+def _is_installed(module: str, file: Path) -> bool:
+    top = module.partition(".")[0]
+    if top in sys.stdlib_module_names or not _LIBRARY_FOLDERS.isdisjoint(file.parts):
+        return True
+    return top in _installed_in(file.parents[module.count(".") + (file.name == "__init__.py")])
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """The top-level names that `pip install --target` has put here."""
+    records = (own.read_text("RECORD") or "" for own in distributions(path=[str(folder)]))
+    return {re.split("[/.]", line)[0] for record in records for line in record.splitlines()}
