@@ -22,6 +22,7 @@ def makeup_of(conn: Connection, experiment_id: int) -> Makeup:
     own, param = runs.c.experiment_id == experiment_id, run_params.c
     firsts = select(func.min(runs.c.id)).where(own).group_by(runs.c.variant)
     stated = select(param.key, param.value, param.number).where(param.run_id.in_(firsts))
+    stated = stated.where(param.key.not_in(["name", "tags"]))  # no settings, and may be edited
     settings = [
         (key, value_text(number) if number is not None else "none" if text is None else text)
         for key, text, number in conn.execute(stated.order_by(param.run_id))
