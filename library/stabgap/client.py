@@ -35,6 +35,7 @@ Answer = dict[str, Any]
 """A JSON object from the service, whose shape /openapi.json gives."""
 _PATIENCE_SECONDS = 120
 """How long a request outlasts a busy service, and waiting and following one that restarts."""
+_CODE = ("code", "git_commit", "git_dirty")
 _REPORT_OPTIONS = ("minima", "compare", "rows", "columns", "metrics", "classifier", "variant")
 _FIGURE_OPTIONS = (
     *("run", "variant", "classifier", "task", "task_aware", "key", "cadence", "reference_run"),
@@ -113,12 +114,54 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
-    def submit(self, spec: "SpecLike", *, idempotency_key: str | None = None) -> Answer:
-        """Queue a mapping, JSON or YAML text, or a file. Returns the experiment, with its runs."""
+    def submit(
+        self,
+        spec: "SpecLike",
+        *,
+        idempotency_key: str | None = None,
+        code: str | Path | None = None,
+    ) -> Answer:
+        """Queue a mapping, JSON or YAML text, or a file. Returns the experiment, with its runs.
+
+        `code` is a folder whose Python files are stored with the experiment; it runs that copy.
+        """
+        return self._post(spec, self._stored(code), idempotency_key)
+
+    def rerun(
+        self, experiment: int | Answer, *overrides: str, code: str | Path | None = None
+    ) -> Answer:
+        """A new experiment with an old one's spec, seeds and stored code, unless given new code.
+
+        Each override reads as on the command line: `"training.lr=0.01"`.
+        """
+        from stabgap.spec.expand import tidy_keys, with_overrides
+
+        old = self.experiment(experiment)
+        labels = {"name": old["name"], "tags": old["tags"]}
+        seeds = list(dict.fromkeys(run["seed"] for run in old["runs"]))
+        spec = with_overrides(tidy_keys(old["spec"], "") | labels | {"seeds": seeds}, overrides)
+        return self._post(spec, self._stored(code) or {key: old[key] for key in _CODE})
+
+    def _stored(self, code: str | Path | None) -> Answer:
+        """Upload a folder, and give the parameters that submit a spec with it."""
+        if code is None:
+            return {}
+        from stabgap import stored_code
+
+        folder = Path(code).expanduser()
+        archive = stored_code.pack(stored_code.collect(folder))
+        stored = self._json("POST", "/v1/code", content=archive)
+        return dict(zip(_CODE, (stored["digest"], *stored_code.git_state(folder)), strict=True))
+
+    def _post(self, spec: "SpecLike", parameters: Answer, key: str | None = None) -> Answer:
         from stabgap.spec.parse import read
 
-        headers = {"Idempotency-Key": idempotency_key or str(uuid.uuid4())}
-        return self._json("POST", "/v1/experiments", json=read(spec), headers=headers)
+        sent = {"params": parameters, "headers": {"Idempotency-Key": key or str(uuid.uuid4())}}
+        return self._json("POST", "/v1/experiments", json=read(spec), **sent)
+
+    def check(self, spec: "SpecLike", *, code: str | Path | None = None) -> Answer:
+        """The `runs` and `warnings` that `submit` would give. Nothing is queued."""
+        return self._post(spec, self._stored(code) | {"dry_run": True})
 
     def experiment(self, experiment: int | Answer) -> Answer:
         return self._json("GET", f"/v1/experiments/{_id(experiment)}")

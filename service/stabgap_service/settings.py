@@ -29,6 +29,7 @@ class Settings(BaseSettings):
     read_token: SecretStr | None = Field(None, description="A second token that only reads.")
     path_prefix: str = Field("", description="The path under which a proxy shows the service.")
     plugins: str = Field("", description="Modules or .py files to import, split by commas.")
+    allow_code: bool = Field(False, description="Take stored code although bound beyond loopback.")
     share_first_task: bool = Field(True, description="Train a first task once for all variants.")
     shared_bytes: int = Field(4 << 30, ge=0, description="Most that shared first tasks may take.")
     max_pending: int = Field(

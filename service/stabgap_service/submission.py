@@ -2,38 +2,26 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import exc
 
-from stabgap import registry
 from stabgap.errors import DataError, SpecError
-from stabgap.spec.expand import SpecWarning, expand
 from stabgap.spec.parse import Document
-from stabgap.spec.sections import RunSpec
+from stabgap_service import resolving
+from stabgap_service.code_process import with_code
 from stabgap_service.db.database import Database
-from stabgap_service.errors import ConflictError
+from stabgap_service.errors import ConflictError, ForbiddenError
 from stabgap_service.plugin_loader import PluginLoader
-from stabgap_service.store import experiments, runs
-from stabgap_service.store.experiments import Variant
+from stabgap_service.store import code, experiments, runs
 
 log = logging.getLogger("stabgap.api")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A run for each seed and variant."""
-
-    variants: list[Variant]
-    seeds: list[int]
-
-
-def in_words(warning: SpecWarning) -> str:
-    return f"{warning['field']}: {warning['message']}"
+T = TypeVar("T")
 
 
 class Submissions:
@@ -49,48 +37,53 @@ class Submissions:
 
             return describe()
 
-    def plan(self, document: Document) -> Plan:
-        with self._plugins.loaded():
-            from stabgap.resolve.runs import resolve
+    def check_takes_code(self) -> None:
+        if self.confined and not self.settings.allow_code:
+            raise ForbiddenError(
+                "this service is bound beyond loopback, and so runs no code that it is sent; "
+                "its administrator may set STABGAP_ALLOW_CODE=true."
+            )
 
-            resolved, warnings = resolve(document, self.settings.data_root), _warnings(document)
-            variants = [
-                Variant(
-                    label,
-                    run.spec.model_dump(mode="json"),
-                    registry.find("backbone", run.spec.model.backbone).component.cpus,
-                    run.overrides,
-                    warnings[label],
-                )
-                for label, run in {run.variant: run for run in resolved}.items()
-            ]
-        self._confine([run.spec for run in resolved[: len(variants)]])
-        return Plan(variants, list(dict.fromkeys(run.spec.seed for run in resolved)))
+    def plan(self, document: Document, digest: str | None = None) -> resolving.Plan:
+        plan = self._resolved(partial(resolving.plan, document, self.settings.data_root), digest)
+        self._confine(plan.paths)
+        return plan
 
-    def submit(self, document: Document, key: str | None, owner: str | None = None) -> int:
-        if key and (earlier := self._earlier(key, owner, document)):
-            return earlier
-        plan = self.plan(document)
+    def submit(
+        self,
+        document: Document,
+        key: str | None,
+        owner: str | None = None,
+        source: code.Source = code.NONE,
+    ) -> int:
+        def earlier() -> int | None:
+            with self.database.read() as conn:
+                return experiments.submitted_before(conn, key or "", owner, document, source.code)
+
+        if key and (found := earlier()):
+            return found
+        plan = self.plan(document, source.code)
         try:
             with self.database.write() as conn:
-                return experiments.create(conn, document, plan.variants, plan.seeds, key, owner)
+                variants, seeds = plan.variants, plan.seeds
+                return experiments.create(conn, document, variants, seeds, key, owner, source)
         except exc.IntegrityError:  # the same key, in a request that raced this one
-            if key and (earlier := self._earlier(key, owner, document)):
-                return earlier
+            if key and (found := earlier()):
+                return found
             raise
 
     def add_seeds(self, experiment_id: int, seeds: list[int]) -> None:
         with self.database.read() as conn:
-            posted = experiments.require(conn, experiment_id)["spec"]
+            posted = experiments.require(conn, experiment_id)
             if experiments.is_imported(conn, experiment_id):
                 raise ConflictError(
                     f"experiment {experiment_id} was imported, so this service does not train it; "
                     "train the new seeds where the others were, and import them."
                 )
             variants = experiments.stored_variants(conn, experiment_id)
-        self._check_stored([variant.spec for variant in variants])
+        self._check_stored([variant.spec for variant in variants], posted["code"])
         with suppress(SpecError):  # an earlier release took it, and its stored runs are sound
-            warnings = _warnings(posted)
+            warnings = resolving.warnings_of(posted["spec"])
             variants = [replace(v, warnings=warnings.get(v.label, ())) for v in variants]
         with self.database.write() as conn:
             experiments.add_seeds(conn, experiment_id, variants, seeds)
@@ -108,26 +101,21 @@ class Submissions:
                 f"run {run_id} was imported, and this service cannot run its spec: {error}"
             ) from None
 
-    def _earlier(self, key: str, owner: str | None, document: Document) -> int | None:
+    def _check_stored(self, specs: list[Document], digest: str | None = None) -> None:
+        self._confine(self._resolved(partial(resolving.check_stored, specs), digest))
+
+    def _resolved(self, work: Callable[[], T], digest: str | None) -> T:
+        if digest is None:
+            with self._plugins.loaded():
+                return work()
+        self.check_takes_code()
         with self.database.read() as conn:
-            return experiments.submitted_before(conn, key, owner, document)
+            archive = code.archive(conn, digest)
+        return with_code(self.settings, archive, work)
 
-    def _check_stored(self, specs: list[Document]) -> None:
-        with self._plugins.loaded():
-            from stabgap.resolve.runs import resolve_stored
-
-            self._confine([resolve_stored(spec) for spec in specs])
-
-    def _confine(self, specs: list[RunSpec]) -> None:
-        if self.confined:
-            paths = {spec.data.path or spec.data.name: "data.path" for spec in specs}
-            paths |= {f: "model.pretrained" for spec in specs if (f := spec.model.weights_file)}
-            for path, field in paths.items():
-                _keep_in_root(field, path, self.settings.data_root)
-
-
-def _warnings(document: Document) -> dict[str, list[str]]:
-    return {v.label: list(map(in_words, v.warnings)) for v in expand(document)[0]}
+    def _confine(self, paths: resolving.Paths) -> None:
+        for path, field in paths.items() if self.confined else ():
+            _keep_in_root(field, path, self.settings.data_root)
 
 
 def _keep_in_root(field: str, path: str, root: Path) -> None:

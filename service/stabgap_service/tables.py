@@ -150,7 +150,17 @@ experiments = Table(
     Column("import_key", Text, index=True, unique=True),
     Column("owner", Text),  # a token's name, which outlives the token
     Column("notes", Text),
+    Column("code", Text),  # a digest in `code`
+    Column("git_commit", Text),
+    Column("git_dirty", Boolean),
     sqlite_autoincrement=True,
+)
+code = Table(
+    "code",
+    metadata,
+    _key("digest", Text),
+    _required("archive", LargeBinary),
+    _required("sent", Double),  # when it was last uploaded or submitted with
 )
 tokens = Table(
     "tokens",

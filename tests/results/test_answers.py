@@ -6,6 +6,7 @@ from pathlib import Path
 from jsonschema import Draft202012Validator
 
 from serving.local import api
+from stabgap import stored_code
 from stabgap_service.settings import Settings
 from support.folders import monitored
 from support.runs import tiny
@@ -92,6 +93,7 @@ def test_real_answers_fit_their_models_with_no_undeclared_key(service, study, tm
 
     ask("PATCH", "/v1/experiments/{id}", imported["experiment_id"], json={"notes": "mine"})
     ask("POST", "/v1/experiments/{id}/prune", imported["experiment_id"], json={"keep": "none"})
+    ask("POST", "/v1/code", content=stored_code.pack({"a.py": b""}))
     ask("POST", "/v1/tokens", json={"name": "checked"})
     assert ask("GET", "/v1/tokens")["items"] and ask("GET", "/v1/disk")["items"]
 

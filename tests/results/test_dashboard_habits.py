@@ -11,6 +11,7 @@ from sqlalchemy import insert, update
 
 from results.pages import button, fits, points, saved, status
 from results.written import HOSTILE, NOW, add_experiment, add_run, add_settings, resolved, run_row
+from stabgap import stored_code
 from stabgap_service import tables
 from support.cluster import Cluster
 from support.runs import tiny
@@ -225,6 +226,27 @@ def test_an_owner_edits_their_own_experiment_and_no_other(visit, sqlite_service)
     expect(page.locator(".notes")).to_have_text(HOSTILE)
     visit(sqlite_service, "#/?search=user-1")
     expect(page.locator("tbody a")).to_have_text(["own"])
+
+
+def test_stored_code_is_downloaded_and_rerun_and_weights_are_pruned(
+    visit, sqlite_service, tmp_path
+):
+    (tmp_path / "notes.py").write_text("WHY = 1")
+    first = sqlite_service.client.submit(tiny("training.epochs=1", name="coded"), code=tmp_path)
+    page = visit(sqlite_service, f"#/experiments/{first['id']}")
+    expect(status(page)).to_have_text("succeeded")
+    archive = saved(page, button(page, "Download").click).read_bytes()
+    assert stored_code.unpack(archive) == {"notes.py": b"WHY = 1"}
+    page.on("dialog", lambda dialog: dialog.accept())
+    with page.expect_event("dialog", lambda dialog: dialog.message.startswith("Freed")):
+        button(page, "Prune").click()
+    assert len(sqlite_service.client.run(first["runs"][0])["weights"]) == 1
+
+    button(page, "Rerun").click()
+    expect(page.get_by_label("Spec")).to_have_value(re.compile('"name": "coded"'))
+    button(page, "Submit").click()
+    expect(page.locator(".heading")).to_contain_text(f"Experiment {first['id'] + 1}")
+    assert sqlite_service.client.wait(first["id"] + 1)["code"] == first["code"]
 
 
 def test_a_resumed_runs_work_is_apart_from_its_pauses(visit, sqlite_service):

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from itertools import product
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,6 +25,15 @@ def test_a_warm_slot_is_used_before_a_new_one_is_made():
     decided = plan(queue_of((1, 0), (1, 0)), [slot("warm", "idle")], [node(2)], most_pending=0)
     assert [(job.id, name) for job, name in decided.start] == [(0, "warm")]
     assert decided.create == [(Shape(1, 0), "a")]
+
+
+def test_a_slot_keeps_to_the_code_of_its_first_job():
+    (plain,) = queue_of((1, 0))
+    for ran, wanted in product(([], [None], ["old"]), (None, "old", "new")):
+        idle = replace(slot("warm", "idle"), ran=frozenset(ran))
+        decided = plan([replace(plain, code=wanted)], [idle], [node(1)], most_pending=0)
+        assert bool(decided.start) == (ran in ([], [wanted]))
+        assert decided.end == ([] if decided.start else ["warm"])
 
 
 def test_small_runs_do_not_starve_an_earlier_large_one():

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -10,6 +11,7 @@ from queue import SimpleQueue
 from stabgap import pulse
 from stabgap.training.job import Job
 from stabgap_workers.outbox import Numbered, Outbox
+from stabgap_workers.printing import printing_to
 
 _ABANDONED_SECONDS = 3600
 
@@ -25,7 +27,8 @@ class Reply:
 class Slot:
     """Every call carries the attempt's fence, since Ray may repeat or reorder calls."""
 
-    def __init__(self, gpus: float, fake_gpus: bool = False) -> None:
+    def __init__(self, gpus: float, fake_gpus: bool = False, *, own_process: bool = False) -> None:
+        """Only with `own_process` does it take over the standard streams."""
         # Ray's own processes run with a stand-in home; model caches are in the real one.
         if home := os.environ.get("STABGAP_REAL_HOME"):
             os.environ["HOME"] = home
@@ -33,6 +36,7 @@ class Slot:
         from stabgap_workers.work import work
 
         self._work = partial(work, gpus=gpus, fake_gpus=fake_gpus)
+        self._printing = printing_to if own_process else nullcontext
         self._lock = threading.Lock()
         self._fence: str | None = None
         self._past_fences: set[str] = set()
@@ -66,7 +70,8 @@ class Slot:
         """All in one thread, since torch ties its CUDA graphs to the first that records one."""
         while True:
             job, outbox = self._jobs.get()
-            last = self._work(job, outbox)
+            with self._printing(outbox):
+                last = self._work(job, outbox)
             with self._lock:
                 self._busy = False
             outbox.put(last.kind, last.data)

@@ -29,6 +29,11 @@ class Outbox:
             pulse.beat()
             self._changed.notify_all()
 
+    def drain(self, wait: float) -> None:
+        """Waits, at most so long, until all is stored."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._events, wait)
+
     def after(self, stored: int, wait: float, most: int = 500) -> list[Numbered]:
         """Forget events up to `stored`, and return the next ones once there are any."""
         with self._changed:

@@ -37,7 +37,7 @@ class Pool:
             placement = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)  # type: ignore[assignment]
         options = {"name": name, "lifetime": "detached", "max_restarts": 0, "max_concurrency": 4}
         options |= {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": placement}
-        return name, self._class.options(**options).remote(gpus, self._fake_gpus)
+        return name, self._class.options(**options).remote(gpus, self._fake_gpus, own_process=True)
 
     def find(self, name: str) -> Handle | None:
         try:

@@ -2,9 +2,12 @@
 
 import os
 from dataclasses import replace
+from functools import cache
 
 import torch
 
+from stabgap import stored_code
+from stabgap.data.cache import cache_folder
 from stabgap.events import Event, log, typed
 from stabgap.training.devices import default_device, limit_memory, require_gpu
 from stabgap.training.job import Job
@@ -24,7 +27,8 @@ def work(job: Job, outbox: Outbox, gpus: float, *, fake_gpus: bool) -> Event:
         device = default_device() if gpus else "cpu"
         limit_memory(device, gpus)
         root = os.environ.get("STABGAP_DATA_ROOT") or job.data_root
-        for event in execute(replace(job, device=device, data_root=root)):
+        plugins = [*job.plugins, *(_installed(job.code) if job.code else ())]
+        for event in execute(replace(job, device=device, data_root=root, plugins=plugins)):
             if event.kind == "log":
                 outbox.put("log", event.data | {"message": storable(event.data["message"])})
             elif event.kind != "finished":
@@ -34,6 +38,13 @@ def work(job: Job, outbox: Outbox, gpus: float, *, fake_gpus: bool) -> Event:
     except BaseException as error:  # a plug-in may even call sys.exit
         return typed("failed", failures.describe(error, job.spec["training"]["batch_size"], gpus))
     return typed("finished", {})
+
+
+@cache  # the dispatcher gives a slot no other code
+def _installed(code: bytes) -> list[str]:
+    """In a folder named by its content, since a killed slot cannot remove one of its own."""
+    folder = cache_folder() / "code" / stored_code.digest(stored_code.unpack(code))
+    return stored_code.install(code, folder)
 
 
 def _whereabouts(started: Event, *, unused_gpu: bool) -> Event:

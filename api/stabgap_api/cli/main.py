@@ -32,12 +32,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _command in (
-    *(start.demo, start.run, start.serve, start.submit, worker.worker),
+    *(start.demo, start.run, start.rerun, start.serve, start.submit, worker.worker),
     *(train.train, folders.import_, folders.bundle),
     *(read.list_, read.show, read.watch, read.logs),
     *(control.cancel, control.retry, control.seeds, control.delete, control.analyze),
     *(tidy.edit, tidy.du, tidy.prune),
-    *(results.report, results.plot, results.sql, results.export),
+    *(results.report, results.plot, results.sql, results.export, results.code),
     *(read.catalog, read.recipes, doctor.doctor),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)

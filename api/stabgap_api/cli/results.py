@@ -1,4 +1,4 @@
-"""Commands that take results away: report, plot, sql and export."""
+"""Commands that take results away: report, plot, sql, export and code."""
 
 import io
 import json
@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from stabgap.errors import StabgapError
-from stabgap_api.cli.output import complain, print_report, print_table, write
+from stabgap_api.cli.output import complain, print_report, print_table, say, write
 from stabgap_api.cli.session import AsJson, Run, connected, get
 from stabgap_api.figure_kinds import FigureKind
 
@@ -193,3 +193,30 @@ def _parquet(columns: list[str], rows: list[list[Any]]) -> bytes:
     buffer = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(arrays, names=columns), buffer)
     return buffer.getvalue()
+
+
+def code(
+    experiment: Annotated[int, typer.Argument(help="An experiment's id.")],
+    out: Annotated[Path | None, typer.Option(help="Write the files into this new folder.")] = None,
+) -> None:
+    """List the code that was stored with an experiment, or get it back."""
+    from stabgap import stored_code
+
+    with connected() as client:
+        found = get(client, f"/v1/experiments/{experiment}", with_runs=False)
+        if not found["code"]:
+            raise StabgapError(f"experiment {experiment} was submitted without --code.")
+        files = stored_code.unpack(client.request("GET", f"/v1/code/{found['code']}").content)
+    if out is None:
+        changed = ", with changes" * bool(found["git_dirty"])
+        origin = f" from commit {found['git_commit']}{changed}" * bool(found["git_commit"])
+        say("\n".join([f"Code {found['code'][:12]}{origin}:", *files]))
+        return
+    try:
+        out.mkdir(parents=True)
+        stored_code.write(files, out)
+    except OSError as error:
+        raise StabgapError(
+            f"cannot write into {out}: {error.strerror}; name a new folder."
+        ) from None
+    say(f"Wrote {out}")

@@ -26,6 +26,10 @@ Spec = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a field.")
 ]
+Code = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Store this folder's Python files, and run that copy."),
+]
 
 
 def _sendable(key: str | None) -> str | None:

@@ -1,8 +1,9 @@
-"""Commands that start things: demo, run, serve and submit."""
+"""Commands that start things: demo, run, rerun, serve and submit."""
 
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -14,6 +15,7 @@ from stabgap_api.cli.output import complain, print_json, print_report, print_tab
 from stabgap_api.cli.progress import watch
 from stabgap_api.cli.session import (
     AsJson,
+    Code,
     Key,
     Overrides,
     Spec,
@@ -37,7 +39,9 @@ def demo(overrides: Overrides = None) -> None:
     from stabgap_api.recipes import recipes
 
     say("Training a small network on handwritten digits: five tasks of two classes, with replay.")
-    number = _run(with_overrides(read(recipes()["demo"].text), overrides or []), as_json=False)
+    document = with_overrides(read(recipes()["demo"].text), overrides or [])
+    warn_about(document)
+    number = _run(lambda client: client.submit(document), as_json=False)
     # `make demo` leaves the virtual environment inactive, so say the name that works.
     on_path = any(Path(folder, "stabgap").exists() for folder in os.get_exec_path())
     command = "stabgap" if on_path else os.path.relpath(sys.argv[0])
@@ -52,12 +56,43 @@ def demo(overrides: Overrides = None) -> None:
         say(f"  {command} {words:<33} # {what}")
 
 
-def run(spec: Spec, overrides: Overrides = None, key: Key = None, as_json: AsJson = False) -> None:
+def run(
+    spec: Spec,
+    overrides: Overrides = None,
+    code: Code = None,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
     """Submit a spec, show its progress and print the report.
 
     Starts a service unless one is running. Exits 0 only if every run succeeded. Ctrl-C cancels.
     """
-    _run(read_spec(spec, overrides), key=key, as_json=as_json)
+    document = read_spec(spec, overrides)
+    warn_about(document)  # what is plainly wrong is refused before anything starts
+    _run(lambda client: client.submit(document, idempotency_key=key, code=code), as_json=as_json)
+
+
+def rerun(
+    experiment: Annotated[int, typer.Argument(help="An experiment's id.")],
+    overrides: Overrides = None,
+    code: Code = None,
+    wait: Annotated[bool, typer.Option(help="Follow it as `run` does, or only queue it.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Make a new experiment from an old one's spec and seeds, with its stored code or new."""
+
+    def again(client: "Client") -> Any:
+        found = client.rerun(experiment, *(overrides or []), code=code)
+        for warning in found["warnings"]:
+            complain(warning, "warning")
+        return found
+
+    if wait:
+        _run(again, as_json=as_json)
+        return
+    with connected() as client:
+        found = again(client)
+    _print_submitted(found, as_json)
 
 
 def serve(
@@ -88,6 +123,7 @@ def submit(
     spec: Spec,
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check it and list its runs.")] = False,
+    code: Code = None,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
@@ -96,12 +132,16 @@ def submit(
     warn_about(document)
     with connected(create=True) as client:
         if dry_run:
-            found = client.request("POST", "/v1/experiments?dry_run=true", json=document).json()
+            found = client.check(document, code=code)
         else:
-            found = client.submit(document, idempotency_key=key)
+            found = client.submit(document, idempotency_key=key, code=code)
+    _print_submitted(found, as_json)
+
+
+def _print_submitted(found: Any, as_json: bool) -> None:
     if as_json:
         print_json(found)
-    elif dry_run:
+    elif found["id"] is None:
         print_table(["variant", "seed"], [(own["variant"], own["seed"]) for own in found["runs"]])
         say(f"\nThe spec is valid: {count_runs(len(found['runs']))}. Nothing was queued.")
     else:
@@ -128,10 +168,9 @@ def how_to_follow(experiment: int) -> str:
     )
 
 
-def _run(document: dict[str, Any], *, key: str | None = None, as_json: bool) -> int:
-    warn_about(document)  # what is plainly wrong is refused before anything starts
+def _run(start: Callable[["Client"], Any], *, as_json: bool) -> int:
     with connected(dispatch=True) as client:
-        found = client.submit(document, idempotency_key=key)
+        found = start(client)
         number = int(found["id"])
         try:
             if not as_json:

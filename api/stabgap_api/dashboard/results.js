@@ -48,7 +48,8 @@ export function results({ name, header, spans = [], rows, labels, best, ahead },
 /** Pairs of a row's first place and its cells, with all labels spelled out. Blanks go last. */
 function sorted(rows, labels, column, way) {
   let above = [];
-  const whole = rows.map((row) => (above = row.map((text, n) => text || (n < labels && above[n]) || "")));
+  const spelled = (text, n) => text || (n < labels && above[n]) || "";
+  const whole = rows.map((row) => (above = row.map(spelled)));
   const key = (row) => (column < labels ? row[column] : parseFloat(row[column]));
   const order = ([, a], [, b]) => (column < labels ? byText(key(a), key(b)) : key(a) - key(b));
   const blank = ([, row]) => Number.isNaN(key(row));

@@ -11,7 +11,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stabgap import __version__
-from stabgap_api.rest import disk, experiments, health, imports, insight, runs, system, tokens
+from stabgap_api.rest import code, disk, experiments, health, imports, insight, runs, system, tokens
 from stabgap_api.rest.common import Json, Service
 from stabgap_api.rest.lanes import make_lanes
 from stabgap_api.rest.problems import DOCUMENTED, handle_errors
@@ -42,7 +42,7 @@ def create_app(service: Service) -> FastAPI:
     handle_errors(app)
     app.add_middleware(_Observed)
     app.add_middleware(_Prefixed, prefix=service.database.settings.path_prefix)
-    for module in (experiments, runs, imports, insight, disk, tokens, system, health):
+    for module in (experiments, runs, imports, insight, code, disk, tokens, system, health):
         app.include_router(module.router)
 
     @app.get("/", include_in_schema=False)

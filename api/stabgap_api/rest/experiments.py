@@ -13,6 +13,7 @@ from stabgap.spec.expand import check_seeds, spec_warnings
 from stabgap.spec.parse import Document
 from stabgap.spec.sections import SECTIONS, Label, Seed
 from stabgap_api.rest import models
+from stabgap_api.rest.code import DIGEST
 from stabgap_api.rest.common import (
     EXPERIMENTS_OWNER,
     MAX_ID,
@@ -34,8 +35,9 @@ from stabgap_api.rest.runs import IMPORTED
 from stabgap_service import tables
 from stabgap_service.errors import ConflictError
 from stabgap_service.reports.makeup import Makeup, makeup_of
+from stabgap_service.resolving import in_words
 from stabgap_service.store import experiments, jobs, runs, shapes
-from stabgap_service.submission import in_words
+from stabgap_service.store.code import Source
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
 Ids = list[Annotated[int, Field(ge=1, le=MAX_ID)]]
@@ -87,11 +89,14 @@ def submit(
     caller: Caller,
     document: Body,
     dry_run: bool = False,
+    code: Annotated[str | None, Query(pattern=DIGEST, description="From POST /v1/code.")] = None,
+    git_commit: Annotated[str | None, Query(pattern="^[0-9a-f]{7,64}$")] = None,
+    git_dirty: bool | None = None,
     idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
 ) -> Json:
     """Validate a spec, expand it into runs and queue them. A dry run only returns the runs."""
     if dry_run:
-        plan = service.submissions.plan(document)
+        plan = service.submissions.plan(document, code)
         planned = [
             models.PlannedRun(variant=variant.label, seed=seed, spec=variant.spec_with(seed))
             for seed in plan.seeds
@@ -100,7 +105,8 @@ def submit(
         return Json(
             models.DryRun(id=None, status="valid", runs=planned, warnings=_warnings(document))
         )
-    created = service.submissions.submit(document, idempotency_key, caller.name)
+    source = Source(code, git_commit, git_dirty)
+    created = service.submissions.submit(document, idempotency_key, caller.name, source)
     with service.database.read() as conn:
         answer = {**_whole(conn, created), "warnings": _warnings(document)}
     prefix = quote(service.database.settings.path_prefix)
@@ -153,7 +159,6 @@ def results(service: Ours, id: Id) -> Json:
 def settings(service: Ours, id: Id) -> Json:
     """The values that each resolved setting takes in its runs, and the code that they ran."""
     with service.database.read() as conn:
-        experiments.require(conn, id)
         return Json(makeup_of(conn, id))
 
 

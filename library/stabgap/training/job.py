@@ -22,6 +22,8 @@ class Job:
     resumable: bool = True
     """Whether to write checkpoints."""
     plugins: list[str] = field(default_factory=list)
+    code: bytes | None = None
+    """The experiment's stored code, which a slot installs before its first job."""
     device: str = "cpu"
     threads: int | None = None
     patient: bool = False

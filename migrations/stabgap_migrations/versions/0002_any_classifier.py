@@ -1,4 +1,4 @@
-"""Scalars, per-class accuracy, more metric columns, imported runs, owners, and packed events."""
+"""Scalars, per-class accuracy, more metrics, imported runs, owners, code, and packed events."""
 
 import zlib
 
@@ -40,7 +40,13 @@ def _add_columns() -> None:
 
     added = {
         "metrics": [sa.Column(name, sa.Double()) for name in NEW_METRICS],
-        "experiments": [sa.Column(name, sa.Text()) for name in ("import_key", "owner", "notes")],
+        "experiments": [
+            *(
+                sa.Column(name, sa.Text())
+                for name in ("import_key", "owner", "notes", "code", "git_commit")
+            ),
+            sa.Column("git_dirty", sa.Boolean()),
+        ],
         "runs": [
             *(sa.Column(name, sa.Text()) for name in ("reason_code", "uuid")),
             sa.Column("overrides", sa.JSON(none_as_null=True)),
@@ -76,6 +82,13 @@ def _run_id(table: str) -> sa.Column[int]:
 
 
 def _create_tables() -> None:
+    op.create_table(
+        "code",
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("archive", sa.LargeBinary(), nullable=False),
+        sa.Column("sent", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("digest", name=op.f("pk_code")),
+    )
     op.create_table(
         "tokens",
         *(sa.Column(name, sa.Text(), nullable=False) for name in ("name", "digest", "role")),

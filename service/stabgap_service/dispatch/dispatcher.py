@@ -44,13 +44,14 @@ class Slot:
     claim: Claim | None = None
     job: Job | None = None
     """Sent with each pull until the actor is seen to have it."""
+    ran: frozenset[str | None] = frozenset()
     stored: int = 0
     beats: tuple[int, float] | None = None
     """The count of work done, and the actor's clock when it last changed."""
 
     def view(self) -> SlotView:
         state = "busy" if self.claim else "idle" if self.node else "pending"
-        return SlotView(self.name, self.shape, state, self.node)  # type: ignore[arg-type]
+        return SlotView(self.name, self.shape, state, self.node, self.ran)  # type: ignore[arg-type]
 
 
 class Dispatcher:
@@ -266,10 +267,12 @@ class Dispatcher:
         with self.database.read() as conn:
             if (state := queue.state(conn, held)) is None:
                 return
-            job = queue.describe(conn, self.database, held)
+            job, code = queue.describe(conn, self.database, held), queue.code_of(conn, held)
         request, stored = state
         shape = shape_of(request, self.nodes)
-        self.slots[held.actor] = Slot(held.actor, handle, shape, claim=held, job=job, stored=stored)
+        self.slots[held.actor] = Slot(
+            held.actor, handle, shape, claim=held, job=job, ran=frozenset([code]), stored=stored
+        )
         log.info("adopted a running actor", extra={"run_id": held.run_id})
 
     def _start(self, job: queue.Waiting, slot: Slot) -> None:
@@ -278,6 +281,7 @@ class Dispatcher:
             order = queue.describe(conn, self.database, held) if held else None
         if held:
             slot.claim, slot.job, slot.stored, slot.beats, slot.silence = held, order, 0, None, 0.0
+            slot.ran |= {job.code}
             log.info("attempt started", extra={"run_id": held.run_id, "attempt": held.attempt})
 
     def _report(self, decided: Plan) -> None:

@@ -23,6 +23,11 @@ class SlotView:
     shape: Shape
     state: Literal["pending", "idle", "busy"]
     node: str | None
+    ran: frozenset[str | None] = frozenset()
+    """The stored code of its jobs so far. A process cannot unload any, so all have the same."""
+
+    def suits(self, job: Waiting, shape: Shape) -> bool:
+        return self.shape == shape and self.ran <= {job.code}
 
 
 @dataclass
@@ -94,7 +99,7 @@ def plan(
 
     for job in queue:
         shape = shapes[job.request]
-        warm = next((s for s in idle if s.shape == shape and free[s.node].fits(shape)), None)
+        warm = next((s for s in idle if s.suits(job, shape) and free[s.node].fits(shape)), None)
         if warm:
             idle.remove(warm)
             free[warm.node].take(shape)

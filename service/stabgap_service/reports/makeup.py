@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from sqlalchemy import Connection, func, select
 from typing_extensions import TypedDict
 
+from stabgap import stored_code
 from stabgap_service.reports.labels import value_text
+from stabgap_service.store import experiments
+from stabgap_service.store.code import archive
 from stabgap_service.tables import attempts, run_params, runs
 
 
@@ -15,7 +18,7 @@ class Makeup(TypedDict):
 
     settings: dict[str, list[str]]
     code: dict[str, list[str]]
-    """Packages' versions and plug-ins' digests, of the runs that have started."""
+    """Packages' versions, and digests of plug-ins and of each stored file."""
 
 
 def makeup_of(conn: Connection, experiment_id: int) -> Makeup:
@@ -31,7 +34,11 @@ def makeup_of(conn: Connection, experiment_id: int) -> Makeup:
     settings += [("seeds", str(seed)) for seed in seeds]
     used = select(attempts.c.versions, attempts.c.plugins).join(runs).where(own)
     rows = conn.execute(used.order_by(attempts.c.run_id, attempts.c.number))
-    code = (pair for row in rows for names in row for pair in (names or {}).items())
+    code = [pair for row in rows for names in row for pair in (names or {}).items()]
+    posted = experiments.require(conn, experiment_id)
+    if posted["code"]:
+        files = stored_code.unpack(archive(conn, posted["code"]))
+        code += [(name, stored_code.digest({name: files[name]})[:12]) for name in files]
     return {"settings": _gathered(settings), "code": _gathered(code)}
 
 

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any, TypeVar, cast
 
@@ -27,7 +27,7 @@ from stabgap.spec.parse import Document
 from stabgap_service.db.database import now
 from stabgap_service.db.rows import insert_rows, rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
-from stabgap_service.store import files, shapes, stream
+from stabgap_service.store import code, files, shapes, stream
 from stabgap_service.tables import (
     QUEUED,
     RUNNING,
@@ -39,6 +39,7 @@ from stabgap_service.tables import (
 
 T = TypeVar("T")
 _NAMED = [experiments.c[name] for name in shapes.ExperimentName.__annotations__]
+_POSTED = [experiments.c[name] for name in shapes.PostedExperiment.__annotations__]
 _RUNS_AT_ONCE = 100
 _PARAMS_AT_ONCE = 5000
 # Sorted, since PostgreSQL reorders a stored spec's keys and equal settings must be equal text.
@@ -67,12 +68,15 @@ def create(
     seeds: Sequence[int],
     key: str | None = None,
     owner: str | None = None,
+    source: code.Source = code.NONE,
 ) -> int:
+    if source.code:
+        code.hold(conn, source.code)
     first = variants[0].spec
     methods = dict.fromkeys(variant.spec["method"]["name"] for variant in variants)
     name = first["name"] or "-".join([first["data"]["name"], *list(methods)[:3]])
     values = {"name": name, "tags": first["tags"], "spec": posted, "owner": owner}
-    values["idempotency_key"] = key and _owners_key(key, owner)
+    values |= asdict(source) | {"idempotency_key": key and _owners_key(key, owner)}
     statement = insert(experiments).values(created_at=now(), **values).returning(experiments.c.id)
     experiment_id: int = conn.execute(statement).scalar_one()
     _add_runs(conn, experiment_id, [(variant, seed) for seed in seeds for variant in variants])
@@ -84,13 +88,16 @@ def _owners_key(key: str, owner: str | None) -> str:
     return f"{owner}\n{key}" if owner else key
 
 
-def submitted_before(conn: Connection, key: str, owner: str | None, posted: Document) -> int | None:
+def submitted_before(
+    conn: Connection, key: str, owner: str | None, posted: Document, digest: str | None
+) -> int | None:
     row = conn.execute(
         select(experiments).filter_by(idempotency_key=_owners_key(key, owner))
     ).first()
-    if row and row.spec != posted:
+    if row and (row.spec, row.code) != (posted, digest):
+        other = "another spec" if row.spec != posted else "other code"
         raise ConflictError(
-            f"this Idempotency-Key made experiment {row.id} from another spec; use a new key."
+            f"this Idempotency-Key made experiment {row.id} from {other}; use a new key."
         )
     return row.id if row else None
 
@@ -135,12 +142,13 @@ def remove(conn: Connection, experiment_id: int) -> list[int]:
     rows = conn.execute(gone.returning(runs.c.id, runs.c.attempt, runs.c.imported))
     run_ids = [run.id for run in rows if run.attempt or run.imported]
     conn.execute(delete(experiments).where(experiments.c.id == experiment_id))
+    code.drop_unused(conn)
     files.sweep_later(conn, [(run_id, files.run_folder(run_id)) for run_id in run_ids])
     return run_ids
 
 
 def require(conn: Connection, experiment_id: int) -> shapes.PostedExperiment:
-    query = select(*_NAMED, experiments.c.spec).where(experiments.c.id == experiment_id)
+    query = select(*_POSTED).where(experiments.c.id == experiment_id)
     if not (found := rows_of(conn, query)):
         raise NotFoundError(f"there is no experiment {experiment_id}; `stabgap list` shows them.")
     return cast(shapes.PostedExperiment, found[0])

@@ -21,6 +21,7 @@ from stabgap_service.tables import (
     analyses,
     artifacts,
     attempts,
+    experiments,
     runs,
 )
 
@@ -50,6 +51,13 @@ class Claim:
 
 def run_id_of(table: Table) -> ColumnElement[int]:
     return (table.c.id if table is runs else table.c.run_id).label("of_run")
+
+
+def of_its_experiment(table: Table, name: str) -> ColumnElement[Any]:
+    """A column of `experiments`, for a query of `runs` or of `analyses`."""
+    query = select(experiments.c[name]).where(experiments.c.id == runs.c.experiment_id)
+    query = query if table is runs else query.where(runs.c.id == table.c.run_id)
+    return query.correlate(table).label(name)
 
 
 def claim(

@@ -10,8 +10,8 @@ from sqlalchemy import Connection, Select, Table, and_, bindparam, func, or_, se
 from stabgap.training.job import Job
 from stabgap_service.db.database import Database, clock
 from stabgap_service.reasons import Reason, columns
-from stabgap_service.store import files, turns
-from stabgap_service.store.jobs import JOB_TABLES, Claim
+from stabgap_service.store import code, files, turns
+from stabgap_service.store.jobs import JOB_TABLES, Claim, of_its_experiment
 from stabgap_service.tables import QUEUED, analyses, runs
 
 
@@ -32,6 +32,7 @@ class Waiting:
     last_seen: bool = False
     """More of its kind may wait behind it."""
     owner: turns.Owner = None
+    code: str | None = None
 
 
 def waiting(conn: Connection, most: int) -> list[Waiting]:
@@ -43,7 +44,9 @@ def waiting(conn: Connection, most: int) -> list[Waiting]:
     found = [
         (
             (-row.priority, row.created_at, row.id),
-            Waiting(table, row.id, Request(*row[4:8]), row.reason, row.rank == most, row.owner),
+            Waiting(
+                table, row.id, Request(*row[4:8]), row.reason, row.rank == most, row.owner, row.code
+            ),
         )
         for table in JOB_TABLES
         for row in conn.execute(_front(table), {"most": most})
@@ -62,6 +65,7 @@ def _front(table: Table) -> Select[*tuple[Any, ...]]:
         select(
             own.id, own.priority, own.created_at, own.reason, *request, owner, rank.label("rank")
         )
+        .add_columns(of_its_experiment(table, "code"))
         .where(own.status == QUEUED, own.not_before <= clock())
         .subquery()
     )
@@ -99,6 +103,12 @@ def state(conn: Connection, held: Claim) -> tuple[Request, int] | None:
     return row and (Request(*row[:4]), row.last_event)
 
 
+def code_of(conn: Connection, held: Claim) -> str | None:
+    query = select(of_its_experiment(runs, "code")).where(runs.c.id == held.run_id)
+    digest: str | None = conn.scalar(query)
+    return digest
+
+
 def describe(conn: Connection, database: Database, held: Claim) -> Job:
     settings, own = database.settings, held.table.c
     spec = conn.execute(select(runs.c.spec).where(runs.c.id == held.run_id)).scalar_one()
@@ -119,6 +129,7 @@ def describe(conn: Connection, database: Database, held: Claim) -> Job:
         weights=files.weights(conn, held.run_id),
         analysis=analysis,
         plugins=settings.plugin_names,
+        code=code.archive(conn, digest) if (digest := code_of(conn, held)) else None,
         threads=row.threads,
         patient=True,
         shared=database.own_folder + files.SHARED_FOLDER if settings.share_first_task else None,

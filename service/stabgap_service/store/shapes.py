@@ -30,6 +30,10 @@ class ExperimentName(TypedDict):
 
 class PostedExperiment(ExperimentName):
     spec: dict[str, Any]
+    code: str | None
+    """The digest of its stored code."""
+    git_commit: str | None
+    git_dirty: bool | None
 
 
 class Standing(TypedDict):

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Table, func, select
 
-from stabgap_service.store.jobs import JOB_TABLES
-from stabgap_service.tables import RUNNING, experiments, runs
+from stabgap_service.store.jobs import JOB_TABLES, of_its_experiment
+from stabgap_service.tables import RUNNING
 
 Job = TypeVar("Job")
 Owner = str | None
@@ -17,10 +17,7 @@ _NEVER = datetime.min.replace(tzinfo=UTC)
 
 
 def owner_of(table: Table) -> ColumnElement[Owner]:
-    """For a query of `runs` or of `analyses`."""
-    owner = select(experiments.c.owner).where(experiments.c.id == runs.c.experiment_id)
-    owner = owner if table is runs else owner.where(runs.c.id == table.c.run_id)
-    return owner.correlate(table).label("owner")
+    return of_its_experiment(table, "owner")
 
 
 def in_turn(conn: Connection, line: Sequence[tuple[Owner, Job]]) -> list[Job]:

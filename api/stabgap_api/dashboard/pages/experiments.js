@@ -1,4 +1,4 @@
-import { get, request } from "../api.js";
+import { download, get, post, request } from "../api.js";
 import { labelsEditor } from "../edit.js";
 import { figure } from "../figure.js";
 import { controls, pager, progressOf, runList, specCard, tally } from "../parts.js";
@@ -89,17 +89,25 @@ export function one(page, id) {
     await page.stopFor(() => request(path, { method: "DELETE" })); // or it would poll what is gone
     location.hash = "#/";
   };
+  const prune = async () => {
+    if (!confirm("Delete the weights of its succeeded runs, but for their last task's?")) return;
+    const { bytes } = await post(`${path}/prune`, { keep: "last" });
+    alert(`Freed ${(bytes / 1e6).toFixed(1)} MB.`);
+  };
   const editor = labelsEditor(page);
   const head = region(".row", (own, can) => [
     el("h1", own.name),
     status(own.status),
     el("span.grow", tags(own), owner(own)),
     controls(page, path, { ...can, owner: own.owner }),
+    page.writing(action("Rerun", () => (location.hash = `#/new?from=${id}`))),
+    can.succeeded && page.writing(action("Prune", prune), own.owner),
     page.writing(action("Edit", () => editor.open(path)), own.owner),
     page.writing(action("Delete", remove), own.owner),
   ]);
   const state = region(".stack", (own) => [
     el("p.soft", `Experiment ${own.id} · ${when(own.created_at)} · ${tally(own.counts)}`),
+    own.code && codeLine(own),
     own.notes && el("p.notes", own.notes),
     isActive(own) && progressOf(own),
   ]);
@@ -124,7 +132,11 @@ export function one(page, id) {
     const { counts } = own;
     head.show(
       { name: own.name, status: own.status, tags: own.tags, owner: own.owner },
-      { active: isActive(own), stopped: counts.failed + counts.cancelled > 0 },
+      {
+        active: isActive(own),
+        stopped: counts.failed + counts.cancelled > 0,
+        succeeded: counts.succeeded > 0,
+      },
     );
     state.show(own);
     spec.show(own.spec);
@@ -138,4 +150,11 @@ export function one(page, id) {
       }),
     ]);
   });
+}
+
+function codeLine({ id, code, git_commit, git_dirty }) {
+  const origin = git_commit && ` from commit ${git_commit.slice(0, 12)}`;
+  const save = action("Download", () => download(`code-${id}.zip`, `v1/code/${code}`));
+  const words = el("span", `Code ${code.slice(0, 12)}`, origin, git_dirty && ", with changes");
+  return el(".row.soft", words, save);
 }

@@ -8,6 +8,9 @@ const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 export async function submit(page) {
   const { items } = await page.insist("v1/recipes");
   const texts = new Map(items.map((recipe) => [recipe.name, recipe.text]));
+  const from = /^\d+$/.test(page.view.get("from")) && page.view.get("from");
+  const old = from && (await page.insist(`v1/experiments/${from}`));
+  const { code, git_commit, git_dirty } = old || {};
   // The same text sent again, by a second click or after a lost answer, is the same experiment.
   let key = newKey();
   const editor = el("textarea", {
@@ -41,13 +44,22 @@ export async function submit(page) {
   editor.addEventListener("input", () => {
     if (editor.value !== texts.get(recipes.value)) recipes.value = "";
   });
+  // Only once, so that a reload keeps what was typed since.
+  if (old && !page.view.get("filled")) {
+    const seeds = [...new Set(old.runs.map((run) => run.seed))];
+    const kept = Object.entries(old.spec).filter(([key]) => !/^(seeds?|name|tags)$/i.test(key));
+    const spec = { name: old.name, tags: old.tags, ...Object.fromEntries(kept), seeds };
+    replace(JSON.stringify(spec, null, 2), "push");
+    page.view.set({ filled: "yes" }, { replace: true });
+  }
   const outcome = answerTo(editor, ".stack", "spec");
 
   const send = (dry_run) => async () => {
     const body = editor.value;
     try {
-      const options = { method: "POST", body, headers: { "Idempotency-Key": key } };
-      const found = await (await request("v1/experiments", { ...options, query: { dry_run } })).json();
+      const query = { dry_run, code, git_commit, git_dirty };
+      const options = { method: "POST", body, query, headers: { "Idempotency-Key": key } };
+      const found = await (await request("v1/experiments", options)).json();
       const place = `#/experiments/${found.id}`;
       const warnings = found.warnings.map((text) => el("p.warning", `Warning: ${text}`));
       if (!dry_run && !warnings.length) return void (location.hash = place);
@@ -86,6 +98,7 @@ export async function submit(page) {
         null,
         el(".row", el("h2.grow", "Spec, as YAML or JSON"), restore, recipes),
         editor,
+        code && el("p.soft", `It runs the code that is stored with experiment ${from}.`),
         el(".row", buttons.map((button) => page.writing(button))),
         outcome,
       ),

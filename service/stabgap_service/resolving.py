@@ -1,0 +1,59 @@
+"""Checking specs against the components that are registered in this process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from stabgap import registry
+from stabgap.spec.expand import SpecWarning, expand
+from stabgap.spec.parse import Document
+from stabgap.spec.sections import RunSpec
+from stabgap_service.store.experiments import Variant
+
+Paths = dict[str, str]
+"""The files that some specs read, each with the field that names it."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run for each seed and variant."""
+
+    variants: list[Variant]
+    seeds: list[int]
+    paths: Paths
+
+
+def in_words(warning: SpecWarning) -> str:
+    return f"{warning['field']}: {warning['message']}"
+
+
+def warnings_of(document: Document) -> dict[str, list[str]]:
+    return {v.label: list(map(in_words, v.warnings)) for v in expand(document)[0]}
+
+
+def plan(document: Document, root: Path) -> Plan:
+    from stabgap.resolve.runs import resolve
+
+    resolved, warnings = resolve(document, root), warnings_of(document)
+    variants = [
+        Variant(
+            label,
+            run.spec.model_dump(mode="json"),
+            registry.find("backbone", run.spec.model.backbone).component.cpus,
+            run.overrides,
+            warnings[label],
+        )
+        for label, run in {run.variant: run for run in resolved}.items()
+    ]
+    seeds = list(dict.fromkeys(run.spec.seed for run in resolved))
+    return Plan(variants, seeds, _paths([run.spec for run in resolved[: len(variants)]]))
+
+
+def check_stored(specs: list[Document]) -> Paths:
+    from stabgap.resolve.runs import resolve_stored
+
+    return _paths([resolve_stored(spec) for spec in specs])
+
+
+def _paths(specs: list[RunSpec]) -> Paths:
+    paths = {spec.data.path or spec.data.name: "data.path" for spec in specs}
+    return paths | {file: "model.pretrained" for spec in specs if (file := spec.model.weights_file)}
