@@ -25,6 +25,7 @@ from tenacity import (
 from stabgap import rows
 from stabgap.errors import ServiceError, SpecError, suggest
 from stabgap.events import ENDED, Event
+from stabgap.own_service import OwnService
 
 if TYPE_CHECKING:
     import pandas
@@ -36,7 +37,16 @@ Answer = dict[str, Any]
 _PATIENCE_SECONDS = 120
 """How long a request outlasts a busy service, and waiting and following one that restarts."""
 _CODE = ("code", "git_commit", "git_dirty")
-_REPORT_OPTIONS = ("minima", "compare", "rows", "columns", "metrics", "classifier", "variant")
+_REPORT_OPTIONS = (
+    "minima",
+    "compare",
+    "rows",
+    "columns",
+    "metrics",
+    "classifier",
+    "variant",
+    "best",
+)
 _FIGURE_OPTIONS = (
     *("run", "variant", "classifier", "task", "task_aware", "key", "cadence", "reference_run"),
     *("width", "height", "title", "theme"),
@@ -80,15 +90,17 @@ def recorded_url() -> str | None:
 class Client:
     """By default it finds the service and its token as the command line does.
 
+    With none running it starts one on the home folder, until `close` or this process's end.
+
     A bad spec or query raises `SpecError`; any other refusal raises `ServiceError`. A request
     that finds the service busy is sent again, for up to two minutes.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._own: OwnService | None = None
         if not (url := url or recorded_url()):
-            raise ServiceError(
-                "no service is running here; start `stabgap serve`, or set STABGAP_URL."
-            )
+            self._own = OwnService()
+            url = self._own.url
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         token = token or os.environ.get("STABGAP_TOKEN") or os.environ.get("STABGAP_READ_TOKEN")
         if not token and (file := home_folder() / "token").is_file():
@@ -113,6 +125,8 @@ class Client:
 
     def close(self) -> None:
         self._http.close()
+        if self._own:
+            self._own.stop()
 
     def submit(
         self,
@@ -128,19 +142,43 @@ class Client:
         return self._post(spec, self._stored(code), idempotency_key)
 
     def rerun(
-        self, experiment: int | Answer, *overrides: str, code: str | Path | None = None
+        self,
+        experiment: int | Answer,
+        *overrides: str,
+        code: str | Path | None = None,
+        best: bool | str = False,
     ) -> Answer:
         """A new experiment with an old one's spec, seeds and stored code, unless given new code.
 
-        Each override reads as on the command line: `"training.lr=0.01"`.
+        Each override reads as on the command line: `"training.lr=0.01"`. With `best`, only each
+        sweep's best variant is trained, for the test split. It may name the deciding classifier.
         """
-        from stabgap.spec.expand import tidy_keys, with_overrides
+        from stabgap.spec.expand import narrowed, tidy_keys, with_overrides, with_variants
 
         old = self.experiment(experiment)
-        labels = {"name": old["name"], "tags": old["tags"]}
-        seeds = list(dict.fromkeys(run["seed"] for run in old["runs"]))
-        spec = with_overrides(tidy_keys(old["spec"], "") | labels | {"seeds": seeds}, overrides)
-        return self._post(spec, self._stored(code) or {key: old[key] for key in _CODE})
+        spec = tidy_keys(with_variants(old["spec"], old["added_variants"]), "")
+        spec |= {"name": old["name"], "tags": old["tags"]}
+        spec["seeds"] = list(dict.fromkeys(run["seed"] for run in old["runs"]))
+        if best:
+            spec = narrowed(spec, self._winners(old, None if best is True else best))
+            overrides = ("evaluation.split=test", *overrides)
+        source = self._stored(code) or {key: old[key] for key in _CODE}
+        return self._post(with_overrides(spec, overrides), source)
+
+    def _winners(self, experiment: Answer, classifier: str | None) -> Any:
+        if experiment["status"] not in ENDED:
+            raise SpecError("best", "the experiment has not ended; wait for it, or cancel it.")
+        if any(run["split"] != "validation" for run in experiment["runs"]):
+            raise SpecError(
+                "best",
+                "this experiment was scored on test data, which must not choose a variant; "
+                "tune with evaluation.split: validation.",
+            )
+        asked = {"best": True, "classifier": classifier}
+        report = self._json("GET", f"/v1/experiments/{experiment['id']}/report", params=asked)
+        if not report["best"]:
+            raise SpecError("best", "no run of this experiment has succeeded.")
+        return report["best"]
 
     def _stored(self, code: str | Path | None) -> Answer:
         """Upload a folder, and give the parameters that submit a spec with it."""

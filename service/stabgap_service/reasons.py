@@ -11,6 +11,8 @@ class Code(StrEnum):
     STORAGE = "storage"
     RETRYING = "retrying"
     INTERRUPTED = "interrupted"
+    COMPARING = "comparing"
+    HALVED = "halved"
     CANCELLED = "cancelled"
     ERROR = "error"
     GAVE_UP = "gave_up"

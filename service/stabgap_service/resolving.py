@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stabgap import registry
-from stabgap.spec.expand import SpecWarning, expand
+from stabgap.errors import SpecError, suggest
+from stabgap.spec.expand import SpecWarning, expand, tuning_of
 from stabgap.spec.parse import Document
 from stabgap.spec.sections import RunSpec
+from stabgap.spec.tuning import Tuning
+from stabgap_service.reports.classifiers import entries
 from stabgap_service.store.experiments import Variant
 
 Paths = dict[str, str]
@@ -44,6 +47,7 @@ def plan(document: Document, root: Path) -> Plan:
         )
         for label, run in {run.variant: run for run in resolved}.items()
     ]
+    _check_halving(tuning_of(document), [run.spec for run in resolved[: len(variants)]])
     seeds = list(dict.fromkeys(run.spec.seed for run in resolved))
     return Plan(variants, seeds, _paths([run.spec for run in resolved[: len(variants)]]))
 
@@ -52,6 +56,21 @@ def check_stored(specs: list[Document]) -> Paths:
     from stabgap.resolve.runs import resolve_stored
 
     return _paths([resolve_stored(spec) for spec in specs])
+
+
+def _check_halving(tuning: Tuning, specs: list[RunSpec]) -> None:
+    for spec in specs if tuning.halve_after else ():
+        if spec.evaluation.split != "validation":
+            raise SpecError(
+                "tuning.halve_after",
+                "halving chooses between variants, which must not be done on test data; "
+                "set evaluation.split: validation, and data.validation: 0.1 if there is none.",
+            )
+        labels = [entry.label for entry in entries(spec.evaluation.classifiers)]
+        if (label := tuning.classifier) and label not in labels:
+            raise SpecError(
+                "tuning.classifier", f"no run scores {label!r}; {suggest(label, labels)}"
+            )
 
 
 def _paths(specs: list[RunSpec]) -> Paths:

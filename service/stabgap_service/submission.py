@@ -9,16 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import exc
+from sqlalchemy import Connection, exc
 
 from stabgap.errors import DataError, SpecError
+from stabgap.spec.expand import tidy_keys, with_variants
 from stabgap.spec.parse import Document
 from stabgap_service import resolving
 from stabgap_service.code_process import with_code
 from stabgap_service.db.database import Database
 from stabgap_service.errors import ConflictError, ForbiddenError
 from stabgap_service.plugin_loader import PluginLoader
-from stabgap_service.store import code, experiments, runs
+from stabgap_service.store import code, experiments, runs, shapes
 
 log = logging.getLogger("stabgap.api")
 T = TypeVar("T")
@@ -74,12 +75,7 @@ class Submissions:
 
     def add_seeds(self, experiment_id: int, seeds: list[int]) -> None:
         with self.database.read() as conn:
-            posted = experiments.require(conn, experiment_id)
-            if experiments.is_imported(conn, experiment_id):
-                raise ConflictError(
-                    f"experiment {experiment_id} was imported, so this service does not train it; "
-                    "train the new seeds where the others were, and import them."
-                )
+            posted = _trained_here(conn, experiment_id, "seeds")
             variants = experiments.stored_variants(conn, experiment_id)
         self._check_stored([variant.spec for variant in variants], posted["code"])
         with suppress(SpecError):  # an earlier release took it, and its stored runs are sound
@@ -87,6 +83,17 @@ class Submissions:
             variants = [replace(v, warnings=warnings.get(v.label, ())) for v in variants]
         with self.database.write() as conn:
             experiments.add_seeds(conn, experiment_id, variants, seeds)
+
+    def add_variants(self, experiment_id: int, stated: Document) -> None:
+        """They are crossed with its sweep, as those that were posted are."""
+        with self.database.read() as conn:
+            posted = _trained_here(conn, experiment_id, "variants")
+        whole = tidy_keys(with_variants(posted["spec"], posted["added_variants"]), "")
+        if twice := stated.keys() & (whole.get("variants") or {}):
+            raise ConflictError(f"experiment {experiment_id} has the variant {min(twice)} already.")
+        plan = self.plan(whole | {"variants": stated}, posted["code"])
+        with self.database.write() as conn:
+            experiments.add_variants(conn, experiment_id, stated, plan.variants)
 
     def check_analysable(self, run_id: int) -> None:
         """An imported run's spec comes from elsewhere, and has passed no check here."""
@@ -116,6 +123,16 @@ class Submissions:
     def _confine(self, paths: resolving.Paths) -> None:
         for path, field in paths.items() if self.confined else ():
             _keep_in_root(field, path, self.settings.data_root)
+
+
+def _trained_here(conn: Connection, experiment_id: int, new: str) -> shapes.PostedExperiment:
+    posted = experiments.require(conn, experiment_id)
+    if experiments.is_imported(conn, experiment_id):
+        raise ConflictError(
+            f"experiment {experiment_id} was imported, so this service does not train it; "
+            f"train the new {new} where the others were, and import them."
+        )
+    return posted
 
 
 def _keep_in_root(field: str, path: str, root: Path) -> None:

@@ -153,6 +153,7 @@ experiments = Table(
     Column("code", Text),  # a digest in `code`
     Column("git_commit", Text),
     Column("git_dirty", Boolean),
+    Column("added_variants", JSON(none_as_null=True)),
     sqlite_autoincrement=True,
 )
 code = Table(
@@ -181,6 +182,7 @@ runs = _job(
     _required("stream_position", Integer, 0),
     Column("uuid", Text, index=True, unique=True),  # of the run folder that it came from
     Column("overrides", JSON(none_as_null=True)),
+    Column("until_task", Integer),  # where it next waits to be compared; see store/halving.py
     _flag("imported"),
     _flag("trained"),  # all that is left is its spec's analyses
     UniqueConstraint("experiment_id", "variant", "seed"),

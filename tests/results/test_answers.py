@@ -101,6 +101,7 @@ def test_real_answers_fit_their_models_with_no_undeclared_key(service, study, tm
     ask("POST", "/v1/experiments", json=unfit, params={"dry_run": True})
     waiting = ask("POST", "/v1/experiments", json=unfit)
     assert ask("GET", "/v1/cluster")["queue"]
+    ask("POST", "/v1/experiments/{id}/variants", waiting["id"], json={"variants": {"more": {}}})
     for action in ("seeds", "retry", "cancel"):
         ask("POST", "/v1/experiments/{id}/" + action, waiting["id"], json={"seeds": [1]})
     for action in ("retry", "cancel"):

@@ -1,11 +1,14 @@
 import json
+import subprocess
+import sys
 
 import httpx
 import pytest
 
 from stabgap import Client, ServiceError, SpecError
-from support.processes import free_port
-from support.runs import Gate
+from stabgap.client import recorded_url
+from support.processes import free_port, until
+from support.runs import Gate, tiny
 
 
 def answered_by(handler):
@@ -165,10 +168,26 @@ def test_refusals_are_errors_that_name_the_cause(sqlite_service):
         away.experiment(1)
 
 
-def test_it_finds_the_service_of_the_home_folder(sqlite_service, monkeypatch, tmp_path):
+@pytest.mark.slow
+def test_with_no_service_it_starts_one_for_as_long_as_it_is_open(monkeypatch, tmp_path):
     monkeypatch.setenv("STABGAP_HOME", str(tmp_path))
-    with pytest.raises(ServiceError, match="no service is running"):
+    with Client() as client:
+        assert client.wait(client.submit(tiny()), timeout=500)["status"] == "succeeded"
+        assert recorded_url() == client.url
+    assert recorded_url() is None
+
+    abandoning = "import os, stabgap; client = stabgap.Client(); "
+    abandoning += "print(client.experiment(1)['status'], flush=True); os._exit(0)"
+    said = subprocess.run([sys.executable, "-c", abandoning], stdout=subprocess.PIPE, text=True)
+    assert said.stdout == "succeeded\n"
+    until(lambda: recorded_url() is None, "its service to end")
+
+    monkeypatch.setenv("STABGAP_CPUS", "many")
+    with pytest.raises(ServiceError, match=r"none could be started.*STABGAP_CPUS"):
         Client()
+
+
+def test_it_finds_the_service_of_the_home_folder(sqlite_service, monkeypatch):
     monkeypatch.setenv("STABGAP_HOME", str(sqlite_service.home))
     monkeypatch.setenv("STABGAP_TOKEN", sqlite_service.token)
     with Client() as found:

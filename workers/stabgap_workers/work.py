@@ -37,7 +37,7 @@ def work(job: Job, outbox: Outbox, gpus: float, *, fake_gpus: bool) -> Event:
                 outbox.put("log", _whereabouts(event, unused_gpu=gpus > 0 and device == "cpu").data)
     except BaseException as error:  # a plug-in may even call sys.exit
         return typed("failed", failures.describe(error, job.spec["training"]["batch_size"], gpus))
-    return typed("finished", {})
+    return Event("finished", {"paused": event.kind != "finished"})
 
 
 @cache  # the dispatcher gives a slot no other code

@@ -1,7 +1,8 @@
-"""Commands that change experiments: cancel, retry, seeds, delete and analyze."""
+"""Commands that change experiments: cancel, retry, seeds, variants, delete and analyze."""
 
 import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -43,6 +44,24 @@ def seeds(
     with connected() as client:
         path = f"/v1/experiments/{experiment}/seeds"
         _print_queued(client.request("POST", path, json={"seeds": seeds}).json(), as_json)
+
+
+def variants(
+    experiment: Required,
+    stated: Annotated[
+        str,
+        typer.Argument(metavar="VARIANTS", help="As in a spec: '{lwf: {method: lwf}}', or a file."),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Add named variants to an experiment, with its sweep, seeds and stored code."""
+    from stabgap.spec.parse import read
+
+    found = read(stated if ":" in stated else Path(stated))
+    body = found if found.keys() == {"variants"} else {"variants": found}
+    with connected() as client:
+        path = f"/v1/experiments/{experiment}/variants"
+        _print_queued(client.request("POST", path, json=body).json(), as_json)
 
 
 def delete(

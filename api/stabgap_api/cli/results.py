@@ -44,6 +44,7 @@ def report(
     ] = None,
     classifier: Classifiers = None,
     variant: Variants = None,
+    best: Annotated[bool, typer.Option("--best", help="Only each sweep's best variant.")] = False,
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
@@ -56,6 +57,7 @@ def report(
         "minima": minima,
         "compare": list(compare or ()),
         "variant": variant,
+        "best": best,
     }
     asked |= {"rows": rows, "columns": columns, "metrics": metrics, "classifier": classifier}
     path = f"/v1/experiments/{experiments[0]}/report"

@@ -5,12 +5,13 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from stabgap.errors import ServiceError
+from stabgap.errors import ServiceError, SpecError, some
 from stabgap_api.cli.output import complain, print_json, print_report, print_table, say
 from stabgap_api.cli.progress import watch
 from stabgap_api.cli.session import (
@@ -27,6 +28,7 @@ from stabgap_api.cli.session import (
 
 if TYPE_CHECKING:
     from stabgap.client import Client
+    from stabgap_service.estimate import Estimate
     from stabgap_service.store import shapes
 
 _RECONNECT_SECONDS = 120
@@ -76,13 +78,19 @@ def rerun(
     experiment: Annotated[int, typer.Argument(help="An experiment's id.")],
     overrides: Overrides = None,
     code: Code = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Only each sweep's best variant, for the test split.")
+    ] = False,
+    classifier: Annotated[str | None, typer.Option(help="That chooses the best.")] = None,
     wait: Annotated[bool, typer.Option(help="Follow it as `run` does, or only queue it.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Make a new experiment from an old one's spec and seeds, with its stored code or new."""
 
     def again(client: "Client") -> Any:
-        found = client.rerun(experiment, *(overrides or []), code=code)
+        found = client.rerun(
+            experiment, *(overrides or []), code=code, best=best and (classifier or True)
+        )
         for warning in found["warnings"]:
             complain(warning, "warning")
         return found
@@ -144,9 +152,22 @@ def _print_submitted(found: Any, as_json: bool) -> None:
     elif found["id"] is None:
         print_table(["variant", "seed"], [(own["variant"], own["seed"]) for own in found["runs"]])
         say(f"\nThe spec is valid: {count_runs(len(found['runs']))}. Nothing was queued.")
+        say(_estimate(found["estimate"], len(found["runs"])))
     else:
         number = found["id"]
         say(f"Experiment {number}: {count_runs(len(found['runs']))}. {how_to_follow(number)}")
+
+
+def _estimate(cost: "Estimate", planned: int) -> str:
+    from rich.filesize import decimal
+
+    if not cost["runs"]:
+        return "No estimate: no like run has succeeded here. One of a single epoch would give one."
+    which = "they" if cost["runs"] == planned else f"{cost['runs']} of them"
+    disk = "" if cost["bytes"] is None else f", and {decimal(cost['bytes'])} of weights"
+    like = f"run{'s' * (len(cost['like_runs']) > 1)} {some(map(str, cost['like_runs']))}"
+    time_taken = timedelta(seconds=round(cost["seconds"]))
+    return f"Going by the like {like}, {which} take about {time_taken} on one slot{disk}."
 
 
 def warn_about(document: dict[str, Any]) -> None:
@@ -154,6 +175,16 @@ def warn_about(document: dict[str, Any]) -> None:
 
     for warning in spec_warnings(document):
         complain(f"{warning['field']}: {warning['message']}", "warning")
+
+
+def refuse_halving(document: dict[str, Any]) -> None:
+    from stabgap.spec.expand import tuning_of
+
+    if tuning_of(document).halve_after:
+        raise SpecError(
+            "tuning.halve_after",
+            "halving needs the service; use `stabgap run`, or --set tuning.halve_after=[].",
+        )
 
 
 def count_runs(count: int) -> str:
@@ -226,6 +257,7 @@ def conclude(found: "shapes.Experiment | shapes.ListedRun") -> None:
             "warning",
         )
     stopped = [own for own in runs_of(found) if own["status"] != "succeeded"]
+    stopped = [own for own in stopped if own["reason_code"] != "halved"]
     for own in stopped[:10]:
         complain(f"run {own['id']} {own['status']}: {own['reason']}")
     if stopped:

@@ -6,7 +6,7 @@ const FORMATS = { markdown: "Markdown", latex: "LaTeX", csv: "CSV", json: "JSON"
 const ENDINGS = { markdown: "md", latex: "tex" };
 const MINIMA = { "": "Minima over the last task", whole_run: "Minima over the whole run" };
 const PIVOT = { rows: "method", columns: "memory.total", metrics: "acc, sg" };
-const ASKED = ["variant", "minima", "first", "second", ...Object.keys(PIVOT)];
+const ASKED = ["variant", "minima", "best", "first", "second", ...Object.keys(PIVOT)];
 const MOST_WARNINGS = 5;
 
 /** The report on one or several experiments. `refresh` fetches it; `verdict` is shown apart. */
@@ -36,8 +36,9 @@ export function report(page, [first, ...also]) {
   );
   const query = () => {
     const compare = new Set(["first", "second"].map(view.get).filter(Boolean));
-    const own = ["variant", "minima", ...Object.keys(PIVOT)].map((key) => [key, view.all(key)]);
-    return { ...Object.fromEntries(own), also, compare: compare.size === 2 ? [...compare] : [] };
+    const own = ["variant", "minima", "best", ...Object.keys(PIVOT)];
+    const chosen = Object.fromEntries(own.map((key) => [key, view.all(key)]));
+    return { ...chosen, also, compare: compare.size === 2 ? [...compare] : [] };
   };
   const save = menu("Save", FORMATS, (format) =>
     download(`report.${ENDINGS[format] ?? format}`, path, { query: { ...query(), format } }),
@@ -57,7 +58,10 @@ export function report(page, [first, ...also]) {
         ],
   );
   const minima = view.choice("minima", "Window of the minima", MINIMA);
-  const node = card(null, el(".row", el("h2.grow", "Results"), pair, minima, save), pivot, body);
+  const rows = { "": "Every variant", true: "The best of each sweep" };
+  const best = view.choice("best", "Which variants", rows, { first: "", second: "" });
+  const top = el(".row", el("h2.grow", "Results"), pair, best, minima, save);
+  const node = card(null, top, pivot, body);
   node.hidden = true;
   let latest = 0;
 

@@ -34,6 +34,8 @@ from stabgap_api.rest.lanes import RESULTS_LANE, SPECS_LANE
 from stabgap_api.rest.runs import IMPORTED
 from stabgap_service import tables
 from stabgap_service.errors import ConflictError
+from stabgap_service.estimate import estimate
+from stabgap_service.reasons import Code
 from stabgap_service.reports.makeup import Makeup, makeup_of
 from stabgap_service.resolving import in_words
 from stabgap_service.store import experiments, jobs, runs, shapes
@@ -57,6 +59,10 @@ _SPEC: dict[str, Any] = {
 
 class Seeds(Section):
     seeds: list[Seed]
+
+
+class Variants(Section):
+    variants: dict[Label, dict[str, Any] | None] = Field(min_length=1)
 
 
 class Edit(Section):
@@ -102,8 +108,12 @@ def submit(
             for seed in plan.seeds
             for variant in plan.variants
         ]
+        with service.database.read() as conn:
+            cost = estimate(conn, plan.variants, len(plan.seeds))
         return Json(
-            models.DryRun(id=None, status="valid", runs=planned, warnings=_warnings(document))
+            models.DryRun(
+                id=None, status="valid", runs=planned, estimate=cost, warnings=_warnings(document)
+            )
         )
     source = Source(code, git_commit, git_dirty)
     created = service.submissions.submit(document, idempotency_key, caller.name, source)
@@ -174,6 +184,18 @@ def add_seeds(service: Ours, id: Id, body: Body) -> Json:
     return get_experiment(service, id)
 
 
+@router.post(
+    "/{id}/variants",
+    dependencies=EXPERIMENTS_OWNER + SPECS_LANE,
+    response_model=models.Experiment,
+    openapi_extra=takes(Variants),
+)
+def add_variants(service: Ours, id: Id, body: Body) -> Json:
+    """Queue more named variants, with the experiment's sweep, seeds and stored code."""
+    service.submissions.add_variants(id, build(Variants, body).variants)
+    return get_experiment(service, id)
+
+
 @router.post("/{id}/cancel", dependencies=EXPERIMENTS_OWNER, response_model=models.Experiment)
 def cancel_experiment(service: Ours, id: Id) -> Json:
     """Cancel its queued and running runs and analyses. Rows and checkpoints stay."""
@@ -188,11 +210,13 @@ def cancel_experiment(service: Ours, id: Id) -> Json:
 
 @router.post("/{id}/retry", dependencies=EXPERIMENTS_OWNER, response_model=models.Experiment)
 def retry_experiment(service: Ours, id: Id) -> Json:
-    """Resume its failed and cancelled runs from their checkpoints."""
+    """Resume its failed and cancelled runs from their checkpoints, but none that was halved."""
     with service.database.write() as conn:
         if experiments.is_imported(conn, id):
             raise ConflictError(f"experiment {id} {IMPORTED}")
-        jobs.retry(conn, tables.runs, tables.runs.c.experiment_id == id)
+        own = tables.runs.c
+        wanted = own.reason_code.is_distinct_from(Code.HALVED.value)
+        jobs.retry(conn, tables.runs, (own.experiment_id == id) & wanted)
         return Json(_whole(conn, id))
 
 

@@ -76,11 +76,13 @@ def report(
     metrics: Annotated[Words, Query(description="A pivot's measures.")] = [],  # noqa: B006
     classifier: Annotated[list[str], Query(description="Only these.")] = [],  # noqa: B006
     variant: Annotated[list[str], Query(description="Only these.")] = [],  # noqa: B006
+    best: Annotated[bool, Query(description="Only each group's best variant.")] = False,
 ) -> Response:
     """Means over seeds. `rows`, `columns` or `metrics` give one pivoted table instead."""
     ids, axes = [id, *also], Axes.asked(rows, columns, metrics)
     with service.database.read() as conn:
-        found = build_report(conn, ids, minima, compare, classifier, variant)
+        found = build_report(conn, ids, minima, compare, classifier, variant, best=best)
+        variant = [row["label"] for row in found["summary"]] if best else variant
         pivot = pivot_of(conn, found, axes, all_classifiers=bool(classifier)) if axes else None
         if format == "html":
             charts, specs = gallery(conn, ids, classifier, variant), specs_of(conn, ids)

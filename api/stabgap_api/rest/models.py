@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, NotRequired, TypeVar
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
+from stabgap_service.estimate import Estimate
 from stabgap_service.reasons import Code
 from stabgap_service.store import shapes
 
@@ -35,6 +36,7 @@ class DryRun(TypedDict):
     id: None
     status: Literal["valid"]
     runs: list[PlannedRun]
+    estimate: Estimate
     warnings: list[str]
 
 

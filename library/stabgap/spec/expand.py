@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from stabgap.errors import SpecError, some, suggest
 from stabgap.spec.base import Section, build
 from stabgap.spec.parse import Document, parse_value
 from stabgap.spec.sections import SECTIONS, RunSpec, Seed
+from stabgap.spec.tuning import Tuning, check_range, drawn
 
 MAX_RUNS = 10_000
 MAX_STORED = 64 << 20
@@ -21,7 +22,7 @@ MAX_STORED = 64 << 20
 MAX_LABEL = 500
 MEMORY_SIZES = ("memory.total", "memory.per_class")
 _BARE_NAME = {"data": "name", "scenario": "name", "method": "name", "model": "backbone"}
-_PER_EXPERIMENT = ("name", "tags", "seeds", "variants")
+_PER_EXPERIMENT = ("name", "tags", "seeds", "variants", "tuning")
 
 Settings = dict[str, Any]
 """Dotted keys, such as `training.lr`, to their values."""
@@ -85,11 +86,47 @@ def size_of(value: Any) -> int:
     return len(json.dumps(value, separators=(",", ":")))
 
 
+def _without_tuning(document: Document) -> tuple[Document, Document]:
+    """The rest, and what it states of `tuning`, which is the experiment's and no run's."""
+    top = tidy_keys(document, "")
+    stated = tidy_keys(_mapping(top.pop("tuning", None), "tuning"), "tuning")
+    dotted = [key for key in top if key.startswith("tuning.")]
+    return top, stated | {key.removeprefix("tuning."): top.pop(key) for key in dotted}
+
+
+def tuning_of(document: Document) -> Tuning:
+    return build(Tuning, _without_tuning(document)[1], "tuning")
+
+
+def groups_of(variants: Sequence[Overrides]) -> list[str | None]:
+    """Who competes with whom: a named variant's points, or with no sweep all the variants."""
+    swept = any(own["sweep"] for own in variants)
+    return [own["name"] if swept else None for own in variants]
+
+
+def with_variants(document: Document, added: Mapping[str, Any] | None) -> Document:
+    """As if these had stood in its `variants` too."""
+    if not added:
+        return document
+    top = tidy_keys(document, "")
+    return top | {"variants": {**(top.get("variants") or {"": {}}), **added}}
+
+
+def narrowed(document: Document, chosen: Iterable[Overrides]) -> Document:
+    """With only these variants, at most one of each name, and no tuning."""
+    top, _ = _without_tuning(document)
+    named, variants = top.get("variants") or {}, {}
+    for own in chosen:
+        body = tidy_keys(named.get(name := own["name"] or "") or {}, "variants")
+        variants[name] = body | {"sweep": {key: [value] for key, value in own["sweep"].items()}}
+    return {key: value for key, value in top.items() if key != "sweep"} | {"variants": variants}
+
+
 def expand(document: Document) -> tuple[list[Variant], list[int]]:
     """The variants, each with only what the spec states, and the seeds."""
-    top = tidy_keys(document, "")
+    (top, _), tuning = _without_tuning(document), tuning_of(document)
     seeds = check_seeds(top.pop("seeds", [0]))
-    shared_grid = _grid(top.pop("sweep", None), "sweep")
+    shared_grid = _grid(top.pop("sweep", None), "sweep", tuning)
     named = _mapping(top.pop("variants", None), "variants") or {"": {}}
     base = _override({}, top)
 
@@ -97,13 +134,13 @@ def expand(document: Document) -> tuple[list[Variant], list[int]]:
     for name, body in named.items():
         field = f"variants.{name}"
         overrides = tidy_keys(_mapping(body, field), field)
-        grid = _grid(overrides.pop("sweep", None), f"{field}.sweep")
+        grid = _grid(overrides.pop("sweep", None), f"{field}.sweep", tuning)
         grid |= {key: values for key, values in shared_grid.items() if key not in grid}
         if fixed := [key for key in (*overrides, *grid) if key in _PER_EXPERIMENT]:
             raise SpecError(fixed[0], "this key cannot vary by variant; state it once, at the top.")
         plans.append((name, overrides, grid))
         # Checked as the count grows, and before anything is copied for each variant.
-        points = _points(grid)
+        points = tuning.trials if tuning.trials and grid else _points(grid)
         swept = sum(size_of(values) * points // len(values) for values in grid.values())
         runs += len(seeds) * points
         spec_bytes += len(seeds) * (swept + points * (base_bytes + size_of(overrides)))
@@ -112,7 +149,7 @@ def expand(document: Document) -> tuple[list[Variant], list[int]]:
     variants: dict[str, Variant] = {}
     for name, overrides, grid in plans:
         unswept = _override(base, overrides)
-        for values in product(*grid.values()):
+        for values in drawn(grid, tuning) if tuning.trials else product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
             words = [name, *(f"{key}={as_text(value)}" for key, value in point.items())]
             label = " ".join(words).strip() or "default"
@@ -143,9 +180,12 @@ def with_overrides(document: Document, assignments: Iterable[str]) -> Document:
         if not equals:
             raise SpecError("--set", f"{assignment!r} has no value; write key=value.")
         ((key, value),) = tidy_keys({typed: parse_value(text)}, "--set").items()
-        top = tidy_keys(document, "")
+        top, tuning = _without_tuning(document)
+        if key.partition(".")[0] == "tuning":
+            document = top | {"tuning": _without_tuning({"tuning": tuning} | {key: value})[1]}
+            continue
         if key in ("variants", "sweep"):
-            document = top | {key: value}
+            document = tidy_keys(document, "") | {key: value}
             continue
         named, grid = _mapping(top.pop("variants", None), "variants"), top.pop("sweep", None)
         document = nest(_override(_override({}, top), {key: value}))
@@ -156,6 +196,8 @@ def with_overrides(document: Document, assignments: Iterable[str]) -> Document:
             }
         if grid:
             document["sweep"] = _yielding(grid, "sweep", key, [value])
+        if tuning:
+            document["tuning"] = tuning
     return document
 
 
@@ -239,7 +281,7 @@ def _nearest(key: str) -> str:
     for section, model in SECTIONS.items():
         if key in model.model_fields:
             return f"did you mean {section}.{key}?"
-    return suggest(key.partition(".")[0], [*RunSpec.model_fields, "variants", "sweep"])
+    return suggest(key.partition(".")[0], [*RunSpec.model_fields, "variants", "sweep", "tuning"])
 
 
 def tidy_keys(mapping: Mapping[str, Any], field: str) -> dict[str, Any]:
@@ -247,7 +289,8 @@ def tidy_keys(mapping: Mapping[str, Any], field: str) -> dict[str, Any]:
     tidy: dict[str, Any] = {}
     for typed, value in mapping.items():
         key = str(typed).strip().lower().replace("-", "_").replace(" ", "_")
-        key = "seeds" if key == "seed" and field.partition(".")[0] not in SECTIONS else key
+        has_own_seed = field.partition(".")[0] in (*SECTIONS, "tuning")
+        key = "seeds" if key == "seed" and not has_own_seed else key
         if key in tidy:
             raise SpecError(f"{field}.{key}".lstrip("."), "this key is repeated; keep one.")
         tidy[key] = value
@@ -260,10 +303,13 @@ def _mapping(value: Any, field: str) -> dict[str, Any]:
     return value or {}
 
 
-def _grid(value: Any, field: str) -> dict[str, list[Any]]:
+def _grid(value: Any, field: str, tuning: Tuning) -> dict[str, Any]:
     grid = tidy_keys(_mapping(value, field), field)
     for key, values in grid.items():
-        if not isinstance(values, list) or not values:
+        if isinstance(values, dict) and {"range", "log_range"} & tidy_keys(values, key).keys():
+            check_range(own := tidy_keys(values, key), tuning, f"{field}.{key}")
+            grid[key] = own
+        elif not isinstance(values, list) or not values:
             raise SpecError(
                 f"{field}.{key}",
                 "a sweep maps dotted keys to lists, as in {training.lr: [0.1, 1]}.",

@@ -56,14 +56,16 @@ class Attempt:
             yield _started(spec, data, None)
             kinds, reference = job.analysis["kinds"], job.analysis.get("reference")
         else:
-            yield from self._train(data)
+            if not (yield from self._train(data)):
+                return
             if kinds:
                 yield typed("trained", {})
         if kinds:
             yield from analyse(spec, data, root, self._read, self._weights, kinds, reference)
         yield typed("finished", {})
 
-    def _train(self, data: RunData) -> Iterator[Event]:
+    def _train(self, data: RunData) -> Generator[Event, None, bool]:
+        """Whether it reached the last task's end."""
         job, spec, files = self._job, self.spec, self._files
         loop = Loop(spec, data, torch.device(job.device))
         checkpoint, notes = yield from self._resume(loop, data)
@@ -75,6 +77,8 @@ class Attempt:
         yield from map(log, loop.learner.net.backbone.notes)
         yield from (log(note, "warning") for note in data.notes + _short_classes(spec, data))
         for number in range(loop.place.task + loop.place.ended, loop.tasks + 1):
+            if job.until_task and number > job.until_task:
+                return False
             if number == 1 and checkpoint is None and files and job.shared:
                 training = sharing.first_task(loop, data, files, job.shared)
             else:
@@ -91,6 +95,7 @@ class Attempt:
                 saved = task_weights(spec, data, number, net, means, posted=job.spec)
                 self._weights[number] = yield from self._save("weights", saved, loop)
             yield from self._checkpoint(loop, data)
+        return True
 
     def _resume(
         self, loop: Loop, data: RunData

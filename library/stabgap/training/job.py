@@ -19,6 +19,8 @@ class Job:
     """The weights that earlier attempts stored, by task."""
     analysis: dict[str, Any] | None = None
     """Analyse `weights` instead of training: the `kinds`, and for CKA perhaps a `reference`."""
+    until_task: int | None = None
+    """If later tasks follow, the attempt ends after this one, without `finished`."""
     resumable: bool = True
     """Whether to write checkpoints."""
     plugins: list[str] = field(default_factory=list)

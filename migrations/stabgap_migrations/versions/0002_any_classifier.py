@@ -46,10 +46,12 @@ def _add_columns() -> None:
                 for name in ("import_key", "owner", "notes", "code", "git_commit")
             ),
             sa.Column("git_dirty", sa.Boolean()),
+            sa.Column("added_variants", sa.JSON(none_as_null=True)),
         ],
         "runs": [
             *(sa.Column(name, sa.Text()) for name in ("reason_code", "uuid")),
             sa.Column("overrides", sa.JSON(none_as_null=True)),
+            sa.Column("until_task", sa.Integer()),
             *map(flag, ("imported", "trained")),
         ],
         "analyses": [sa.Column("reason_code", sa.Text())],

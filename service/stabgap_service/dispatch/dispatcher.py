@@ -13,7 +13,7 @@ from stabgap.training.job import Job
 from stabgap_service.db.database import Database
 from stabgap_service.db.faults import describe_fault, is_lasting, is_outage
 from stabgap_service.dispatch.plan import Plan, Shape, SlotView, plan, shape_of
-from stabgap_service.store import jobs, leader, queue
+from stabgap_service.store import halving, jobs, leader, queue
 from stabgap_service.store.ingest import ingest
 from stabgap_service.store.jobs import Claim, ClaimLostError
 from stabgap_workers.actor import Reply
@@ -23,6 +23,7 @@ from stabgap_workers.text import storable
 log = logging.getLogger("stabgap.dispatcher")
 _SCHEDULE_SECONDS = 0.2
 _SURVEY_SECONDS = 1.0
+_HALVING_SECONDS = 1.0
 _STRAYS_SECONDS = 10.0
 _BEHIND_SECONDS = 2.0
 _CREATION_BACKOFF_SECONDS = 5.0
@@ -66,7 +67,9 @@ class Dispatcher:
         self.nodes: list[dict[str, Any]] = []
         self._workers: dict[str, bool] = {}
         self._reported: object = None
-        self._due = dict.fromkeys(("schedule", "survey", "strays", "create", "behind"), 0.0)
+        self._due = dict.fromkeys(
+            ("schedule", "survey", "strays", "create", "behind", "halving"), 0.0
+        )
         self._creation_problem: str | None = None
         self._failed_at: float | None = None
 
@@ -75,6 +78,8 @@ class Dispatcher:
             self._listen()
             if self._is_due("survey", _SURVEY_SECONDS):
                 self.nodes, self._workers = self.pool.nodes(), self.pool.workers()
+            if self._is_due("halving", _HALVING_SECONDS):
+                self._halve()
             if self._is_due("schedule", _SCHEDULE_SECONDS):
                 self._schedule()
         except Exception as error:
@@ -237,6 +242,14 @@ class Dispatcher:
             name, handle = self.pool.create(shape.cpus, shape.gpus, node)
             self.slots[name] = Slot(name, handle, shape)
         self._report(decided)
+
+    def _halve(self) -> None:
+        with self.database.read() as conn:
+            waiting = halving.waiting(conn)
+        for experiment_id in waiting:
+            with self.database.write() as conn:
+                if leader.is_leader(conn, self.holder):
+                    halving.advance(conn, experiment_id)
 
     def _reach(self) -> int:
         """More jobs of one kind than could start or be asked for, so the last is sure to wait."""

@@ -8,6 +8,7 @@ from sqlalchemy import Column, ColumnElement, Connection, func, select
 
 from stabgap.errors import SpecError, some, suggest
 from stabgap.rows import Cadence
+from stabgap_service.reports.best import cautions, winners
 from stabgap_service.reports.classifiers import labels_of, shown_names
 from stabgap_service.reports.inventory import data_used
 from stabgap_service.reports.labels import experiment_names, in_a_row, picked
@@ -48,6 +49,8 @@ def build_report(
     compare: Sequence[str] = (),
     classifiers: Sequence[str] = (),
     only: Sequence[str] = (),
+    *,
+    best: bool = False,
 ) -> Findings:
     """With `classifiers`, or variants in `only`, just their rows and differences are kept."""
     shown = [experiments.require(conn, number) for number in dict.fromkeys(ids)]
@@ -57,6 +60,8 @@ def build_report(
     listed = (entry.label for own in variants for entry in own.classifiers or own.setup.classifiers)
     names = shown_names(listed)
     kept = {None, *(labels_of(classifiers, names) or names)}
+    unfinished = any(own.statuses[QUEUED] + own.statuses[RUNNING] for own in variants)
+    variants = winners(variants, labels_of(classifiers, names)) if best else variants
     suffix = "_in_task" if minima == "in_task" else ""
     compared = (f"wc_acc{suffix}", f"min_acc{suffix}", "sg", "acc")
     pairs = _two_variants(variants, compare) if compare else _against_the_head(variants)
@@ -70,11 +75,13 @@ def build_report(
         ],
         "verdict": verdict(variants),
         "warnings": [
+            *(cautions(variants, unfinished) if best else ()),
             *_unlike_scenarios(variants),
             *_blind_online(variants),
             *_shortfalls(variants),
             *_mixed_plugins(conn, variants),
         ],
+        "best": [own.overrides for own in variants] if best else None,
         "data": data_used(conn, variants),
         "evaluated": _evaluated(variants),
     }

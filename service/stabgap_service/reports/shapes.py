@@ -4,6 +4,7 @@ from typing import Literal, NotRequired, cast
 
 from typing_extensions import TypedDict
 
+from stabgap.spec.expand import Overrides
 from stabgap_service.reports.measures import OF_STEPS
 
 Minima = Literal["in_task", "whole_run"]
@@ -199,6 +200,8 @@ class Findings(TypedDict):
     differences: list[Difference]
     verdict: str | None
     warnings: list[str]
+    best: list[Overrides] | None
+    """If only each group's best variant was asked for, what sets each apart."""
     data: list[DataUsed]
     evaluated: dict[str, str]
     """By cadence, in words: how often, and on which images."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import Connection, select
 
 from stabgap.rows import Cadence
+from stabgap.spec.expand import Overrides
 from stabgap_service.reports.classifiers import Entry, scored
 from stabgap_service.reports.labels import VariantKey, label_variants
 from stabgap_service.reports.reading import near_zero_gaps, of_runs
@@ -44,6 +45,7 @@ class Variant:
     split: str
     dataset: str
     setup: Setup
+    overrides: Overrides
     statuses: Counter[str] = field(default_factory=Counter)
     runs: list[int] = field(default_factory=list)
     succeeded: list[int] = field(default_factory=list)
@@ -82,8 +84,8 @@ def read_variants(conn: Connection, names: dict[int, str]) -> list[Variant]:
     query = select(*columns).where(own.experiment_id.in_(names))
     for run, number, name, seed, status, split, dataset in conn.execute(query.order_by(own.id)):
         if (key := (number, name)) not in found:
-            label, first, _ = labelled[key]
-            found[key] = Variant(number, name, label, split, dataset, setups[first])
+            label, first, stated = labelled[key]
+            found[key] = Variant(number, name, label, split, dataset, setups[first], stated)
         variant = found[key]
         variant.statuses[status] += 1
         variant.runs.append(run)

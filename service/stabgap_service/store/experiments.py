@@ -22,11 +22,12 @@ from sqlalchemy import (
     update,
 )
 
-from stabgap.spec.expand import Overrides, check_size, flatten, size_of
+from stabgap.spec.expand import Overrides, check_size, flatten, size_of, tuning_of
 from stabgap.spec.parse import Document
 from stabgap_service.db.database import now
 from stabgap_service.db.rows import insert_rows, rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
+from stabgap_service.reasons import Code
 from stabgap_service.store import code, files, shapes, stream
 from stabgap_service.tables import (
     QUEUED,
@@ -80,6 +81,8 @@ def create(
     statement = insert(experiments).values(created_at=now(), **values).returning(experiments.c.id)
     experiment_id: int = conn.execute(statement).scalar_one()
     _add_runs(conn, experiment_id, [(variant, seed) for seed in seeds for variant in variants])
+    if stop := tuning_of(posted).next_stop():
+        conn.execute(update(runs).filter_by(experiment_id=experiment_id).values(until_task=stop))
     return experiment_id
 
 
@@ -128,6 +131,21 @@ def add_seeds(
         count = Counter([*(label for label, _ in taken), *(v.label for v, _ in missing)])
         check_size(count.total(), sum(count[v.label] * size_of(v.spec) for v in variants))
         _add_runs(conn, experiment_id, missing)
+
+
+def add_variants(
+    conn: Connection, experiment_id: int, stated: Document, variants: Sequence[Variant]
+) -> None:
+    """With each seed that the experiment has."""
+    own = experiments.c
+    conn.execute(update(experiments).where(own.id == experiment_id).values(name=own.name))  # a lock
+    before, taken = require(conn, experiment_id), _run_ids(conn, experiment_id)
+    if twice := {label for label, _ in taken} & {variant.label for variant in variants}:
+        raise ConflictError(f"experiment {experiment_id} has the variant {min(twice)} already.")
+    seeds = sorted({seed for _, seed in taken})
+    check_size(len(taken) + len(variants) * len(seeds))
+    _add_runs(conn, experiment_id, [(variant, seed) for seed in seeds for variant in variants])
+    edit(conn, experiment_id, {"added_variants": (before["added_variants"] or {}) | stated})
 
 
 def edit(conn: Connection, experiment_id: int, values: Mapping[str, Any]) -> None:
@@ -230,24 +248,28 @@ def param_rows(run_id: int, spec: Document) -> list[dict[str, Any]]:
 def _standings(conn: Connection, ids: Sequence[int]) -> dict[int, shapes.Standing]:
     counts: dict[int, Counter[str]] = defaultdict(Counter)
     own, keys = runs.c.experiment_id.in_(ids), (runs.c.experiment_id, runs.c.status)
-    for experiment_id, status, n in conn.execute(
-        select(*keys, func.count()).where(own).group_by(*keys)
+    halved: Counter[int] = Counter()
+    stopped = func.count().filter(runs.c.reason_code == Code.HALVED.value)
+    for experiment_id, status, n, cut in conn.execute(
+        select(*keys, func.count(), stopped).where(own).group_by(*keys)
     ):
         counts[experiment_id][status] = n
+        halved[experiment_id] += cut
     partly: dict[int, float] = defaultdict(float)
     active = select(runs.c.experiment_id, runs.c.progress).where(own, runs.c.status == RUNNING)
     for experiment_id, progress in conn.execute(active):
         partly[experiment_id] += progress["fraction"] if progress else 0
-    return {number: _standing(counts[number], partly[number]) for number in ids}
+    return {number: _standing(counts[number], partly[number], halved[number]) for number in ids}
 
 
-def _standing(count: Counter[str], partly_done: float) -> shapes.Standing:
+def _standing(count: Counter[str], partly_done: float, halved: int) -> shapes.Standing:
     unfinished = count[QUEUED] + count[RUNNING]
     status: shapes.Status
     if unfinished:
         status = "queued" if count[QUEUED] == count.total() else "running"
     else:
-        status = "failed" if count["failed"] else "cancelled" if count["cancelled"] else "succeeded"
+        cancelled = count["cancelled"] > halved
+        status = "failed" if count["failed"] else "cancelled" if cancelled else "succeeded"
     return {
         "counts": cast(shapes.Counts, {name: count[name] for name in STATUSES}),
         "status": status,

@@ -48,6 +48,8 @@ def ingest(
     batch.flush()
     conn.execute(update(held.table).where(own.id == held.id).values(last_event=stored, **batch.job))
     match ending:
+        case ("finished", {"paused": True}):
+            jobs.pause(conn, holder, held)
         case ("finished", _):
             jobs.succeed(conn, holder, held)
         case ("failed", {"retry": True, "reason": reason}):

@@ -27,6 +27,7 @@ from stabgap_service.tables import (
 
 JOB_TABLES = (runs, analyses)
 _LONGEST_BACKOFF = 300
+_NEVER = 1e18
 
 
 class ClaimLostError(Exception):
@@ -110,6 +111,28 @@ def interrupt(
 ) -> None:
     """An end that was to be expected, which costs the job no retry."""
     _close(conn, holder, held, QUEUED, Reason(Code.INTERRUPTED, why), "interrupted")
+
+
+def pause(conn: Connection, holder: str, held: Claim) -> None:
+    """It has reached its `until_task`, and waits for `go_on` or `halve`."""
+    reason = Reason(Code.COMPARING, "waiting for the rest of its sweep, to be compared with them")
+    _close(conn, holder, held, QUEUED, reason, "paused", not_before=_NEVER)
+
+
+IS_PAUSED = and_(runs.c.status == QUEUED, runs.c.not_before == _NEVER)
+
+
+def go_on(conn: Connection, ids: list[int], until_task: int | None) -> None:
+    paused = and_(runs.c.id.in_(ids), IS_PAUSED)
+    _move(conn, runs, paused, QUEUED, None, None, not_before=0, until_task=until_task)
+    # A failed seed counts against its variant at the next comparison too.
+    failed = update(runs).where(runs.c.id.in_(ids), runs.c.status == FAILED)
+    conn.execute(failed.values(until_task=until_task))
+
+
+def halve(conn: Connection, ids: list[int], why: str) -> None:
+    paused = and_(runs.c.id.in_(ids), IS_PAUSED)
+    _move(conn, runs, paused, CANCELLED, Reason(Code.HALVED, why), None, until_task=None)
 
 
 def lose(conn: Connection, holder: str, held: Claim, cause: str, settings: Settings) -> None:

@@ -128,6 +128,7 @@ def describe(conn: Connection, database: Database, held: Claim) -> Job:
         checkpoints=[row["path"] for row in files.listed(conn, held.run_id, "checkpoint")],
         weights=files.weights(conn, held.run_id),
         analysis=analysis,
+        until_task=row.until_task if held.table is runs else None,
         plugins=settings.plugin_names,
         code=code.archive(conn, digest) if (digest := code_of(conn, held)) else None,
         threads=row.threads,

@@ -34,6 +34,7 @@ class PostedExperiment(ExperimentName):
     """The digest of its stored code."""
     git_commit: str | None
     git_dirty: bool | None
+    added_variants: dict[str, Any] | None
 
 
 class Standing(TypedDict):

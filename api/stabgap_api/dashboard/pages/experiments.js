@@ -134,7 +134,8 @@ export function one(page, id) {
       { name: own.name, status: own.status, tags: own.tags, owner: own.owner },
       {
         active: isActive(own),
-        stopped: counts.failed + counts.cancelled > 0,
+        // What halving stopped is continued run by run.
+        stopped: own.status !== "succeeded" && counts.failed + counts.cancelled > 0,
         succeeded: counts.succeeded > 0,
       },
     );
