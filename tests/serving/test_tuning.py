@@ -100,7 +100,9 @@ def test_halving_keeps_rows_exact_and_the_winner_is_trained_for_the_test_split(s
     assert (cut["status"], cut["counts"]["succeeded"]) == ("succeeded", 1)
     stopped = [run for run in cut["runs"] if run["reason_code"] == "halved"]
     assert sorted(client.metrics(run).task.max() for run in stopped) == [1, 1, 2]
-    assert service.cli("watch", cut["id"]).returncode == 0
+    watched = service.cli("watch", cut["id"])
+    assert watched.returncode == 0 and "halving stopped 3 runs" in watched.stdout
+    assert client.report(cut).label.nunique() == 1
 
     retried = service.http.post(f"/v1/experiments/{cut['id']}/retry").json()
     assert retried["counts"]["cancelled"] == 3

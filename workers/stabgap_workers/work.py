@@ -19,6 +19,7 @@ from stabgap_workers.text import storable
 
 def work(job: Job, outbox: Outbox, gpus: float, *, fake_gpus: bool) -> Event:
     """Returns the last event, `finished` or `failed`, for the slot to send once it is free."""
+    paused = job.until_task is not None
     try:
         # `auto` may settle for the CPU, and then says so.
         if gpus and job.spec["resources"]["gpus"] != "auto" and not fake_gpus:
@@ -31,13 +32,15 @@ def work(job: Job, outbox: Outbox, gpus: float, *, fake_gpus: bool) -> Event:
         for event in execute(replace(job, device=device, data_root=root, plugins=plugins)):
             if event.kind == "log":
                 outbox.put("log", event.data | {"message": storable(event.data["message"])})
-            elif event.kind != "finished":
+            elif event.kind == "finished":
+                paused = False
+            else:
                 outbox.put(event.kind, event.data)
             if event.kind == "started":
                 outbox.put("log", _whereabouts(event, unused_gpu=gpus > 0 and device == "cpu").data)
     except BaseException as error:  # a plug-in may even call sys.exit
         return typed("failed", failures.describe(error, job.spec["training"]["batch_size"], gpus))
-    return Event("finished", {"paused": event.kind != "finished"})
+    return Event("finished", {"paused": paused})
 
 
 @cache  # the dispatcher gives a slot no other code

@@ -18,6 +18,7 @@ from stabgap_api.cli import (
     read,
     results,
     start,
+    sync,
     tidy,
     tokens,
     train,
@@ -37,7 +38,7 @@ for _command in (
     *(read.list_, read.show, read.watch, read.logs),
     *(control.cancel, control.retry, control.seeds, control.variants),
     *(control.delete, control.analyze),
-    *(tidy.edit, tidy.du, tidy.prune),
+    *(tidy.edit, tidy.du, tidy.prune, sync.sync),
     *(results.report, results.plot, results.sql, results.export, results.code),
     *(read.catalog, read.recipes, doctor.doctor),
 ):

@@ -11,7 +11,7 @@ from stabgap.rows import Cadence
 from stabgap_service.reports.best import cautions, winners
 from stabgap_service.reports.classifiers import labels_of, shown_names
 from stabgap_service.reports.inventory import data_used
-from stabgap_service.reports.labels import experiment_names, in_a_row, picked
+from stabgap_service.reports.labels import counted, experiment_names, in_a_row, picked
 from stabgap_service.reports.measures import OF_STEPS
 from stabgap_service.reports.reading import of_runs
 from stabgap_service.reports.setups import evaluation_text, regimes
@@ -25,7 +25,7 @@ from stabgap_service.reports.shapes import (
 )
 from stabgap_service.reports.statistics import paired, spread
 from stabgap_service.reports.updates import missed
-from stabgap_service.reports.variants import Final, Variant, read_variants, succeeded_ids
+from stabgap_service.reports.variants import HALVED, Final, Variant, read_variants, succeeded_ids
 from stabgap_service.reports.verdict import gaps_of, verdict
 from stabgap_service.store import experiments
 from stabgap_service.tables import (
@@ -57,6 +57,8 @@ def build_report(
     variants = read_variants(conn, experiment_names(conn, ids))
     wanted = picked([(own.label, own.name) for own in variants], only)
     variants = [own for own in variants if own.label in wanted]
+    halved = sum(own.statuses[HALVED] for own in variants)
+    variants = [own for own in variants if own.statuses[HALVED] < len(own.runs)] or variants
     listed = (entry.label for own in variants for entry in own.classifiers or own.setup.classifiers)
     names = shown_names(listed)
     kept = {None, *(labels_of(classifiers, names) or names)}
@@ -76,6 +78,7 @@ def build_report(
         "verdict": verdict(variants),
         "warnings": [
             *(cautions(variants, unfinished) if best else ()),
+            *[f"halving stopped {counted(halved, 'run')} early; none is counted."] * bool(halved),
             *_unlike_scenarios(variants),
             *_blind_online(variants),
             *_shortfalls(variants),

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, case, select
 
 from stabgap.rows import Cadence
 from stabgap.spec.expand import Overrides
+from stabgap_service.reasons import Code
 from stabgap_service.reports.classifiers import Entry, scored
 from stabgap_service.reports.labels import VariantKey, label_variants
 from stabgap_service.reports.reading import near_zero_gaps, of_runs
@@ -15,6 +16,9 @@ from stabgap_service.reports.setups import Setup, read_setups
 from stabgap_service.reports.shapes import MEASURES
 from stabgap_service.reports.updates import last_rows
 from stabgap_service.tables import SUCCEEDED, results, runs
+
+HALVED = Code.HALVED.value
+"""Counted as a status of its own, since such a run is not missing by accident."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,8 @@ def read_variants(conn: Connection, names: dict[int, str]) -> list[Variant]:
     setups = read_setups(conn, [variant.first_run for variant in labelled.values()])
     found: dict[VariantKey, Variant] = {}
     whole: dict[int, tuple[Variant, int]] = {}
-    columns = own.id, own.experiment_id, own.variant, own.seed, own.status, own.split, own.dataset
+    status_of = case((own.reason_code == HALVED, HALVED), else_=own.status)
+    columns = own.id, own.experiment_id, own.variant, own.seed, status_of, own.split, own.dataset
     query = select(*columns).where(own.experiment_id.in_(names))
     for run, number, name, seed, status, split, dataset in conn.execute(query.order_by(own.id)):
         if (key := (number, name)) not in found:

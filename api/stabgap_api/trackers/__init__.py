@@ -1,0 +1,1 @@
+"""Copying runs to other experiment trackers. Each has a module, and an extra of its name."""
