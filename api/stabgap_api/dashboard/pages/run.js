@@ -112,6 +112,7 @@ export function run(page, id) {
             ]),
           ),
         ),
+        el("p.soft", versions(rows.at(-1))),
       ],
   );
   const lines = el("pre.scroll");
@@ -155,6 +156,11 @@ export function run(page, id) {
     await moved(own, () => Promise.all([readLog(), ...figures.map((one) => one.refresh())]));
   });
 }
+
+const versions = (attempt) =>
+  Object.entries(attempt.versions ?? {})
+    .map((pair) => pair.join(" "))
+    .join(" · ");
 
 function failure({ title, reason, traceback }) {
   return el(

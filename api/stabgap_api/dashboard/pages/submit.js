@@ -49,7 +49,8 @@ export async function submit(page) {
     const seeds = [...new Set(old.runs.map((run) => run.seed))];
     const kept = Object.entries(old.spec).filter(([key]) => !/^(seeds?|name|tags)$/i.test(key));
     const spec = { name: old.name, tags: old.tags, ...Object.fromEntries(kept), seeds };
-    if (old.added_variants) spec.variants = { ...(spec.variants ?? { "": {} }), ...old.added_variants };
+    if (old.added_variants)
+      spec.variants = { ...(spec.variants ?? { "": {} }), ...old.added_variants };
     replace(JSON.stringify(spec, null, 2), "push");
     page.view.set({ filled: "yes" }, { replace: true });
   }
