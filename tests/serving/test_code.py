@@ -69,6 +69,7 @@ def git(folder, *words):
     subprocess.run(["git", *who, *words], cwd=folder, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_week_of_editing_and_rerunning_on_one_service(sqlite_service, lab, tmp_path):
     service, client = sqlite_service, sqlite_service.client
 

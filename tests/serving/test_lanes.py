@@ -29,7 +29,7 @@ def test_a_crowd_is_refused_past_the_limit_while_other_routes_answer(
 ):
     release, begun, excess = threading.Event(), [], 5
 
-    def slow(*_):  # work that lasts as long as the test needs, which no real query can promise
+    def slow(*_, **__):  # work that lasts as long as the test needs, as no real query does
         begun.append(1)
         release.wait()
         raise ConflictError("done")

@@ -92,6 +92,7 @@ def test_a_paused_run_that_is_cancelled_and_retried_starts_again(database):
     assert claim(database, run, LEADER)
 
 
+@pytest.mark.slow
 def test_halving_keeps_rows_exact_and_the_winner_is_trained_for_the_test_split(sqlite_service):
     service, client = sqlite_service, sqlite_service.client
     spec = tiny(*VALIDATED, "resources.cpus=1", sweep={"training.lr": [1e-6, 0.03, 1e-5, 0.1]})

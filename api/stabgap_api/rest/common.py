@@ -11,13 +11,15 @@ from fastapi.responses import JSONResponse
 from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
 from pydantic_core import to_json
+from sqlalchemy import select
 
 from stabgap.spec.parse import MAX_BYTES, Document, read
 from stabgap_service.db.database import Database
 from stabgap_service.errors import ForbiddenError
 from stabgap_service.janitor import Janitor
-from stabgap_service.store import runs, tokens
+from stabgap_service.store import tokens
 from stabgap_service.store.tokens import Holder
+from stabgap_service.tables import runs
 from stabgap_service.submission import Submissions
 
 MAX_ID = 2**31 - 1
@@ -84,7 +86,8 @@ def _experiments_owner(service: Ours, caller: Caller, id: Id) -> None:
 
 def _runs_owner(service: Ours, caller: Caller, id: Id) -> None:
     with service.database.read() as conn:
-        tokens.check_owner(conn, caller, runs.require(conn, id)["experiment_id"])
+        if experiment_id := conn.scalar(select(runs.c.experiment_id).filter_by(id=id)):
+            tokens.check_owner(conn, caller, experiment_id)
 
 
 READER, WRITER, ADMIN = [Depends(_holder)], [Depends(_writer)], [Depends(_admin)]
