@@ -202,3 +202,11 @@ def test_of_much_printing_the_first_and_last_lines_are_kept(monkeypatch):
     assert lines[:2] == ["100%", "2"] and lines[-2:] == ["999", "x" * 1000]
     assert lines[FIRST_LINES] == f"({1000 - FIRST_LINES - LAST_LINES} printed lines are left out.)"
     assert len(lines) == FIRST_LINES + 1 + LAST_LINES
+
+
+def test_a_stream_that_one_job_kept_writes_to_the_next_jobs_log():
+    with printing_to(Outbox()):
+        kept = sys.stderr
+    with printing_to(outbox := Outbox()):
+        print("later", file=kept)
+    assert [data["message"] for *_, data in outbox.after(0, 0)] == ["later"]

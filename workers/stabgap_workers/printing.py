@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
 
 from stabgap.events import log
 from stabgap_workers.outbox import Outbox
@@ -21,12 +22,15 @@ class _Lines(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox, self._count, self._partial = outbox, 0, ""
-        self._last: deque[str] = deque(maxlen=LAST_LINES)
+    def __init__(self) -> None:
+        self.begin(Outbox())
         self._process = os.getpid()
         # Bytes, and programs that are handed this stream, go where they always did.
         self.buffer = sys.stdout.buffer
+
+    def begin(self, outbox: Outbox) -> None:
+        self._outbox, self._count, self._partial = outbox, 0, ""
+        self._last: deque[str] = deque(maxlen=LAST_LINES)
 
     def fileno(self) -> int:
         return self.buffer.fileno()
@@ -48,7 +52,7 @@ class _Lines(io.TextIOBase):
             self._send(f"({skipped:,} printed lines are left out.)")
         for line in self._last:
             self._send(line)
-        self._count = FIRST_LINES  # a logging handler may hold this stream after the job
+        self._count = FIRST_LINES  # nothing more is sent until the next job
 
     def _take(self, line: str) -> None:
         if not line.strip():
@@ -70,9 +74,14 @@ def _as_shown(line: str) -> str:
     return line.rpartition("\r")[2][:_LONGEST_LINE]
 
 
+@cache  # a logging handler that one job makes holds this stream in the next
+def _stream() -> _Lines:
+    return _Lines()
+
+
 @contextmanager
 def printing_to(outbox: Outbox) -> Iterator[None]:
-    lines = _Lines(outbox)
+    (lines := _stream()).begin(outbox)
     try:
         with redirect_stdout(lines), redirect_stderr(lines):
             yield

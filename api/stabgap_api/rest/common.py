@@ -19,8 +19,8 @@ from stabgap_service.errors import ForbiddenError
 from stabgap_service.janitor import Janitor
 from stabgap_service.store import tokens
 from stabgap_service.store.tokens import Holder
-from stabgap_service.tables import runs
 from stabgap_service.submission import Submissions
+from stabgap_service.tables import runs
 
 MAX_ID = 2**31 - 1
 MAX_PAGE = 1000

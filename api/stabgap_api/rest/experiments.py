@@ -38,7 +38,7 @@ from stabgap_service.estimate import estimate
 from stabgap_service.reasons import Code
 from stabgap_service.reports.makeup import Makeup, makeup_of
 from stabgap_service.resolving import in_words
-from stabgap_service.store import experiments, jobs, runs, shapes
+from stabgap_service.store import experiments, finding, jobs, runs, shapes
 from stabgap_service.store.code import Source
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
@@ -134,7 +134,8 @@ def list_experiments(
 ) -> Json:
     """Newest first. `search` finds an id, or part of a name, tag, note, owner, method or data."""
     with service.database.read() as conn:
-        return page(experiments.page(conn, cursor, limit + 1, search, owner, tag), limit)
+        filters = finding.filters(conn, search, owner, tag)
+        return page(experiments.page(conn, cursor, limit + 1, filters), limit)
 
 
 @router.get("/{id}", response_model=models.Experiment)

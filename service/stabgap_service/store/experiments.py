@@ -10,14 +10,10 @@ from typing import Any, TypeVar, cast
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    Text,
     bindparam,
-    column,
     delete,
-    exists,
     func,
     insert,
-    or_,
     select,
     update,
 )
@@ -180,39 +176,15 @@ def page(
     conn: Connection,
     before: int | None,
     limit: int,
-    search: str | None,
-    owner: str | None = None,
-    tags: Sequence[str] = (),
+    filters: Sequence[ColumnElement[bool]] = (),
 ) -> list[shapes.ListedExperiment]:
     """Newest first."""
-    query = select(*_NAMED).order_by(experiments.c.id.desc()).limit(limit)
+    query = select(*_NAMED).where(*filters).order_by(experiments.c.id.desc()).limit(limit)
     if before is not None:
         query = query.where(experiments.c.id < before)
-    if search:
-        query = query.where(_matches(conn, search))
-    if owner:
-        query = query.where(experiments.c.owner == owner)
-    each = _each_tag(conn)
-    query = query.where(*(exists().where(each == tag) for tag in tags))
     named: list[shapes.ExperimentName] = rows_of(conn, query)
     standings = _standings(conn, [row["id"] for row in named])
     return [{**row, **standings[row["id"]]} for row in named]
-
-
-def _each_tag(conn: Connection) -> ColumnElement[str]:
-    """As text, since SQLite's JSON escapes every letter beyond ASCII."""
-    items = func.json_each if conn.dialect.name == "sqlite" else func.jsonb_array_elements_text
-    return items(experiments.c.tags).table_valued(column("value", Text)).c.value
-
-
-def _matches(conn: Connection, search: str) -> ColumnElement[bool]:
-    def within(*fields: ColumnElement[str]) -> ColumnElement[bool]:
-        return or_(*(field.icontains(search, autoescape=True) for field in fields))
-
-    own = experiments.c
-    trained = select(runs.c.experiment_id).where(within(runs.c.method, runs.c.dataset))
-    named = within(own.name, own.notes, own.owner) | exists().where(within(_each_tag(conn)))
-    return or_(named, own.id.cast(Text) == search.removeprefix("#"), own.id.in_(trained))
 
 
 def run_row(variant: Variant, seed: int) -> dict[str, Any]:
