@@ -38,7 +38,8 @@ def test_every_import_is_a_declared_dependency():
 
     # These two come with FastAPI and Pydantic, which choose their versions.
     declared = {*map(plain, PROJECT["project"]["dependencies"]), "starlette", "pydantic-core"}
-    declared |= {*map(plain, PROJECT["project"]["optional-dependencies"]["avalanche"])}
+    extras = PROJECT["project"]["optional-dependencies"]
+    declared |= {plain(name) for extra in extras.keys() - {"dev"} for name in extras[extra]}
     owners, imported = packages_distributions(), set()
     for package in PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]:
         for file in (ROOT / package).rglob("*.py"):
