@@ -65,9 +65,9 @@ def _costs(
 
 def _work(spec: Document) -> list[Any]:
     """What must be equal. The time that any other setting adds or saves is not foreseen."""
-    sections = [spec[name] for name in ("data", "scenario", "model", "evaluation", "resources")]
+    sections = [spec.get(name) for name in ("data", "scenario", "model", "evaluation", "resources")]
     keys = ("online", "updates_per_batch", "batch_size", "precision")
-    return [*sections, *map(spec["training"].get, keys)]
+    return [*sections, *map(spec.get("training", {}).get, keys)]
 
 
 def _epochs(spec: Document, tasks: int) -> int:

@@ -89,6 +89,13 @@ def test_two_people_may_choose_the_same_key(http):
     assert [submit(headers) for headers in people * 2] == [1, 2, 3] * 2
 
 
+def test_an_empty_key_is_no_key(http):
+    sent = [
+        http.post("/v1/experiments", json=tiny(), headers={"Idempotency-Key": ""}) for _ in "ab"
+    ]
+    assert [answer.json()["id"] for answer in sent] == [1, 2]
+
+
 def test_an_import_belongs_to_who_sent_it(http, tmp_path):
     def send_folder(headers, seed):
         return http.post(

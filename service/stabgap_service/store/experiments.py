@@ -73,7 +73,7 @@ def create(
     methods = dict.fromkeys(variant.spec["method"]["name"] for variant in variants)
     name = first["name"] or "-".join([first["data"]["name"], *list(methods)[:3]])
     values = {"name": name, "tags": first["tags"], "spec": posted, "owner": owner}
-    values |= asdict(source) | {"idempotency_key": key and _owners_key(key, owner)}
+    values |= asdict(source) | {"idempotency_key": _owners_key(key, owner) if key else None}
     statement = insert(experiments).values(created_at=now(), **values).returning(experiments.c.id)
     experiment_id: int = conn.execute(statement).scalar_one()
     _add_runs(conn, experiment_id, [(variant, seed) for seed in seeds for variant in variants])
