@@ -26,10 +26,11 @@ def test_schemathesis_finds_no_server_error(start_service, backend, tmp_path):
     events = "/v1/runs/{id}/events"
     middle = [f"--exclude-path={events}", "--exclude-path=/readyz", "--exclude-method=DELETE"]
     rounds = ([f"--include-path={events}"], middle, ["--include-method=DELETE"])
-    # It knows no tar archives, so /v1/imports gets arbitrary bytes.
+    # It knows no archives, so /v1/imports and /v1/code get arbitrary bytes.
     (tmp_path / "tar_hook.py").write_text(
         "import schemathesis\n"
         "schemathesis.serializer.alias('application/x-tar', 'application/octet-stream')\n"
+        "schemathesis.serializer.alias('application/zip', 'application/octet-stream')\n"
     )
     options = {"cwd": tmp_path, "env": os.environ | {"SCHEMATHESIS_HOOKS": "tar_hook"}}
     for chosen in rounds:
