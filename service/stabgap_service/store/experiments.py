@@ -114,11 +114,15 @@ def is_imported(conn: Connection, experiment_id: int) -> bool:
     return bool(conn.scalar(select(own.exists())))
 
 
+def lock(conn: Connection, experiment_id: int) -> None:
+    """Hold its row against others who add runs, until the transaction ends."""
+    edit(conn, experiment_id, {"name": experiments.c.name})
+
+
 def add_seeds(
     conn: Connection, experiment_id: int, variants: Sequence[Variant], seeds: Sequence[int]
 ) -> None:
-    own = experiments.c
-    conn.execute(update(experiments).where(own.id == experiment_id).values(name=own.name))  # a lock
+    lock(conn, experiment_id)
     require(conn, experiment_id)
     check_size(len(variants) * len(seeds))
     taken = _run_ids(conn, experiment_id)
@@ -133,8 +137,7 @@ def add_variants(
     conn: Connection, experiment_id: int, stated: Document, variants: Sequence[Variant]
 ) -> None:
     """With each seed that the experiment has."""
-    own = experiments.c
-    conn.execute(update(experiments).where(own.id == experiment_id).values(name=own.name))  # a lock
+    lock(conn, experiment_id)
     before, taken = require(conn, experiment_id), _run_ids(conn, experiment_id)
     if twice := {label for label, _ in taken} & {variant.label for variant in variants}:
         raise ConflictError(f"experiment {experiment_id} has the variant {min(twice)} already.")

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
-from sqlalchemy import Connection, delete, exc, func, insert, select, update
+from sqlalchemy import Connection, delete, exc, func, insert, select
 
 from stabgap.metrics import COLUMNS
 from stabgap.run_folder import FolderError, History
@@ -20,7 +20,7 @@ from stabgap_service.db.database import now
 from stabgap_service.errors import ConflictError, ForbiddenError
 from stabgap_service.reasons import Code, Reason, columns
 from stabgap_service.store import files, jobs, origins, stream, tokens
-from stabgap_service.store.experiments import param_rows
+from stabgap_service.store.experiments import lock, param_rows
 from stabgap_service.store.ingest import store_events
 from stabgap_service.tables import (
     CANCELLED,
@@ -93,15 +93,15 @@ def standing(conn: Connection, history: History, *, weights: bool) -> Standing:
 
 def lock_experiment(conn: Connection, history: History, holder: tokens.Holder) -> None:
     """Make the folder's experiment if need be, and hold it against other imports."""
-    header, own = history.header, experiments.c
+    header = history.header
     if origins.find_experiment(conn, header.experiment) is None:
         values = {"name": header.name, "tags": _facts(history).tags, "created_at": now()}
         values |= {"spec": header.posted or header.spec, "import_key": header.experiment}
         with suppress(exc.IntegrityError), conn.begin_nested():  # another import made it first
             conn.execute(insert(experiments).values(owner=holder.name, **values))
     found = origins.find_experiment(conn, header.experiment)
-    conn.execute(update(experiments).where(own.id == found).values(name=own.name))
     assert found is not None
+    lock(conn, found)
     try:
         tokens.check_owner(conn, holder, found)
     except ForbiddenError as error:
