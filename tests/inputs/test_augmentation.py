@@ -62,7 +62,7 @@ def test_a_batch_matches_torchvision_for_the_same_boxes(stored, channels, stated
             x, top + pad, left + pad, height, width, ours.size, antialias=True
         )
         expected.append(reference.normalize(reference.hflip(x) if flip else x, **STATISTICS))
-    batch = ours.augmented(images, draws(64))
+    batch = ours.augmented(images, ours.filters(draws(64)))
     torch.testing.assert_close(batch, torch.stack(expected), atol=1e-4, rtol=0)
     assert batch.is_contiguous(memory_format=torch.channels_last)
 
@@ -212,7 +212,7 @@ def test_bicubic_training_crops_are_torchvisions_for_the_same_boxes():
         x = reference.resized_crop(as_image(image), *box, [box[2], 24], cubic)
         x = reference.resize(x, [24, 24], cubic)
         expected.append(reference.hflip(x) if flip else x)
-    off = differences(ours.augmented(torch.from_numpy(images), draws(64)), expected)
+    off = differences(ours.augmented(torch.from_numpy(images), ours.filters(draws(64))), expected)
     assert off.max() <= 2
     assert off.mean() < 0.005
 

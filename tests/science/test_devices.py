@@ -140,3 +140,15 @@ def test_a_compiled_run_follows_the_eager_one_and_resumes_exactly(need, tmp_path
     middle = artifacts(compiled, "checkpoint")[2]["path"]
     resumed = attempt(spec, artifacts=str(tmp_path), checkpoints=[middle])
     assert artifacts(resumed, "weights") == artifacts(compiled, "weights")[1:]
+
+
+def test_a_compiled_step_gives_a_plug_in_its_maps(own_registry):
+    @stabgap.register("probing")
+    class Probing(stabgap.Method):
+        def loss(self, batch, out):
+            return super().loss(batch, out) | {"maps": out.maps[0].square().mean()}
+
+    settings = {"scenario.stop_after_task": 1}
+    with torch.compiler.set_stance(force_backend="eager"):
+        compiled, eager = (events("probing", settings | own) for own in (COMPILED, {}))
+    assert losses(compiled) == pytest.approx(losses(eager), rel=1e-4)

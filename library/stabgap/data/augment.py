@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stabgap.data.framing import margin, shorter_side_to
-from stabgap.data.resample import filtered_as_pillow, pillows_cubic, resample
+from stabgap.data.resample import Filters, box_filters, filtered, filtered_as_pillow, pillows_cubic
 from stabgap.spec.sections import DataConfig
 
 Boxes = NDArray[np.int64]
@@ -82,9 +82,12 @@ class Pipeline:
         columns = np.broadcast_arrays(top, left, h, w, draws[:, 2] < 0.5)
         return np.stack(columns, 1).astype(np.int64)
 
-    def augmented(self, pixels: Tensor, draws: np.ndarray) -> Tensor:
-        boxes, pad = upload(self.boxes(draws), self.device), self.config.pad
-        return self.normalised(resample(pixels, boxes, *self.size, pad, cubic=self._cubic))
+    def filters(self, draws: np.ndarray) -> Filters:
+        boxes = upload(self.boxes(draws), self.device)
+        return box_filters(boxes, self.stored, self.size, self.config.pad, cubic=self._cubic)
+
+    def augmented(self, pixels: Tensor, filters: Filters) -> Tensor:
+        return self.normalised(filtered(pixels, *filters, cubic=self._cubic))
 
     def plain(self, pixels: Tensor) -> Tensor:
         if self._cubic:
@@ -93,7 +96,7 @@ class Pipeline:
             top, left, h, w, _ = self._centres(1)[0].tolist()
             return self.normalised(pixels[:, top : top + h, left : left + w])
         boxes = upload(self._centres(len(pixels)), self.device)
-        return self.normalised(resample(pixels, boxes, *self.size))
+        return self.normalised(filtered(pixels, *box_filters(boxes, self.stored, self.size)))
 
     def normalised(self, pixels: Tensor) -> Tensor:
         """The permuted view is channels-last, which is the fast layout for convolutions."""
@@ -110,7 +113,7 @@ class Pipeline:
         if self._scaled == self.stored:
             rows, columns = self._crop
             return pixels[:, rows, columns]
-        return filtered_as_pillow(pixels, *self._filters)
+        return filtered_as_pillow(pixels, *self._plain_filters)
 
     @cached_property
     def _crop(self) -> list[slice]:
@@ -118,7 +121,7 @@ class Pipeline:
         return [slice(start, start + side) for start, side in zip(starts, self.size, strict=True)]
 
     @cached_property
-    def _filters(self) -> list[Tensor]:
+    def _plain_filters(self) -> list[Tensor]:
         whole = map(pillows_cubic, self.stored, self._scaled)
         return [own[part].to(self.device) for own, part in zip(whole, self._crop, strict=True)]
 

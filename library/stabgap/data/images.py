@@ -22,6 +22,7 @@ from stabgap.data.source import Indices, Pixels, Split
 _DEVICE_SHARE = 0.1
 """Most of a run's GPU memory that a split may take."""
 _INFERENCE_PIXELS = {"cuda": 1 << 23, "mps": 1 << 21}
+_FILTER_NUMBERS = {"cuda": 1 << 23}
 _SMALLEST_CROP = 4
 """An image's side is at most about so many times that of a random crop."""
 
@@ -93,11 +94,12 @@ class _FromHost(Images):
 
         shape = pipeline.size if one_by_one else pipeline.stored
         for pixels, draws in prefetched(requests, read, shape, pipeline):
-            yield pipeline.normalised(pixels) if one_by_one else self._finish(pixels, draws)
-
-    def _finish(self, pixels: Tensor, draws: Draws) -> Tensor:
-        pipeline = self.pipeline
-        return pipeline.plain(pixels) if draws is None else pipeline.augmented(pixels, draws)
+            if one_by_one:
+                yield pipeline.normalised(pixels)
+            elif draws is None:
+                yield pipeline.plain(pixels)
+            else:
+                yield pipeline.augmented(pixels, pipeline.filters(draws))
 
 
 class HeldImages(_FromHost):
@@ -117,11 +119,26 @@ class HeldImages(_FromHost):
         return np.asarray(self._host[index])
 
     def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[Tensor]:
-        if self._resident is None or (augmented and self.pipeline.config.randaugment):
+        pipeline, resident = self.pipeline, self._resident
+        if resident is None or (augmented and pipeline.config.randaugment):
             yield from super()._load(requests, augmented=augmented)
-            return
-        for indices, draws in requests:
-            yield self._finish(self._resident.index_select(0, upload(indices, self.device)), draws)
+        elif augmented:
+            yield from self._augmented(resident, requests)
+        else:
+            for indices, _ in requests:
+                yield pipeline.plain(resident.index_select(0, upload(indices, self.device)))
+
+    def _augmented(self, resident: Tensor, requests: Iterable[Request]) -> Iterator[Tensor]:
+        """Filters take some seventy operations, so those of many batches are made together."""
+        pipeline = self.pipeline
+        budget = _FILTER_NUMBERS.get(self.device.type, 1 << 21)
+        most = budget // (max(pipeline.size) * max(pipeline.stored))
+        for group in _grouped(requests, most):
+            indices, draws = map(np.concatenate, zip(*group, strict=True))
+            sizes = [len(own) for own, _ in group]
+            parts = (upload(indices, self.device), *pipeline.filters(draws))
+            for chosen, rows, columns in zip(*(own.split(sizes) for own in parts), strict=True):
+                yield pipeline.augmented(resident.index_select(0, chosen), (rows, columns))
 
 
 class StreamedImages(_FromHost):
@@ -173,6 +190,18 @@ class StreamedImages(_FromHost):
 
     def _damaged(self, pixels: Pixels, index: int) -> Pixels:
         return self._damage(pixels, index) if self._damage else pixels
+
+
+def _grouped(requests: Iterable[Request], images: int) -> Iterator[list[Request]]:
+    """A group ends with the request that brings it to so many images."""
+    group, count = [], 0
+    for request in requests:
+        group.append(request)
+        if (count := count + len(request[0])) >= images:
+            yield group
+            group, count = [], 0
+    if group:
+        yield group
 
 
 def _memory(device: torch.device) -> float:

@@ -1,22 +1,33 @@
 """Scaling a batch of images. That is separable, so it takes two batched matrix products."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 _WEIGHT_STEPS = 1 << 22
 """Pillow's filters are in fixed point."""
+Filters = tuple[Tensor, Tensor]
+"""For the height and for the width: images × target × source."""
 
 
-def resample(
-    pixels: Tensor, boxes: Tensor, height: int, width: int, pad: int = 0, *, cubic: bool = False
-) -> Tensor:
-    """Cut each image's box and scale it, as torchvision's antialiased resize does."""
-    count, in_height, in_width, channels = pixels.shape
-    rows = _weights(boxes[:, 0], boxes[:, 2], in_height, height, pad, cubic)
-    columns = _weights(boxes[:, 1], boxes[:, 3], in_width, width, pad, cubic)
-    columns = torch.where(boxes[:, 4, None, None] > 0, columns.flip(1), columns)
+def box_filters(
+    boxes: Tensor,
+    source: Sequence[int],
+    target: Sequence[int],
+    pad: int = 0,
+    *,
+    cubic: bool = False,
+) -> Filters:
+    """What cuts each image's box and scales it, as torchvision's antialiased resize does."""
+    rows = _weights(boxes[:, 0], boxes[:, 2], source[0], target[0], pad, cubic)
+    columns = _weights(boxes[:, 1], boxes[:, 3], source[1], target[1], pad, cubic)
+    return rows, torch.where(boxes[:, 4, None, None] > 0, columns.flip(1), columns)
+
+
+def filtered(pixels: Tensor, rows: Tensor, columns: Tensor, *, cubic: bool = False) -> Tensor:
+    (count, _, in_width, channels), height, width = pixels.shape, rows.shape[1], columns.shape[1]
     if cubic:
         return filtered_as_pillow(pixels, rows, columns)
     tall = (rows @ pixels.float().flatten(2)).view(count, height, in_width, channels)

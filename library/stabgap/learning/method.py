@@ -50,6 +50,8 @@ class Method(nn.Module, Component):
     """Lets runs share their first task. Never inherited: a subclass may have changed that task."""
     supports: ClassVar[Collection[Setting]]
     """Where it works besides offline tasks of new classes. Never inherited either."""
+    _reads_maps: ClassVar[bool] = False
+    """A compiled step leaves `Output.maps` empty for a built-in method that does not say so."""
 
     class Config(MethodConfig):
         pass

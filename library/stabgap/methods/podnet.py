@@ -31,6 +31,7 @@ class ProxyMethod(Method):
 
     uses_teacher = needs_memory = True
     heads, least_stages = ("lsc", "cosine"), 2
+    _reads_maps = True
     defaults: ClassVar[Mapping[str, Any]] = {
         "model.head": "lsc",
         "memory.selection": "herding",

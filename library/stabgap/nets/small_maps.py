@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 _LEAST_CHANNELS = 64
 """With fewer, rearranging the pixels costs more than it saves."""
-_LARGEST_SIDE = 16
+_LARGEST_GATHERED = 16
 _TILE, _SPAN = 4, 6
 _POINTS = (0, 1, -1, 0.5, -2)
 """With infinity, where Winograd's polynomials are evaluated; these round the least."""
@@ -44,28 +44,36 @@ class WinogradConv(_OnCpu):
 
     def __init__(self, conv: nn.Conv2d, side: int) -> None:
         super().__init__(conv, side)
-        tiles = side // _TILE
-        into = torch.zeros(_SPAN, tiles, side + 2, dtype=torch.float64)
-        back = torch.zeros(side, _SPAN, tiles, dtype=torch.float64)
+        self.tiles = tiles = _tiles(side)
+        into = torch.zeros(_SPAN, tiles, _TILE * tiles + 2, dtype=torch.float64)
+        back = torch.zeros(_TILE * tiles, _SPAN, tiles, dtype=torch.float64)
         for tile, start in enumerate(range(0, side, _TILE)):
             into[:, tile, start : start + _SPAN] = _powers(_SPAN).inverse().T
             back[start : start + _TILE, :, tile] = _powers(_TILE).T
         # Whole rows at a time, so tiling and padding need no copy.
-        self.into, self.back = into[..., 1:-1].flatten(0, 1), back.flatten(1)
+        self.into, self.back = into[..., 1 : side + 1].flatten(0, 1), back[:side].flatten(1)
         self.spread = torch.kron(_powers(3), _powers(3))
 
     def product(self, x: Tensor) -> Tensor:
         into, back, spread = (m.to(x.dtype) for m in (self.into, self.back, self.spread))
-        side, tiles, points = self.side, self.side // _TILE, len(into)
-        shape = (self.in_channels, self.out_channels)
+        side, points = self.side, len(into)
         kernels = spread @ self.weight.permute(2, 3, 1, 0).reshape(9, -1)
-        kernels = kernels.view(_SPAN, 1, _SPAN, *shape).expand(-1, tiles, -1, -1, -1).flatten(0, 2)
         x = into @ x.permute(2, 3, 0, 1).reshape(side, -1)
         x = torch.bmm(into.expand(points, -1, -1), x.view(points, side, -1))
-        x = torch.bmm(x.view(len(kernels), -1, self.in_channels), kernels)
-        x = torch.bmm(back.expand(points, -1, -1), x.view(points, points, -1))
+        x = self._mixed(
+            x.view(_SPAN, self.tiles, _SPAN, -1, self.in_channels),
+            kernels.view(_SPAN, _SPAN, self.in_channels, self.out_channels),
+        )
+        x = torch.bmm(back.expand(points, -1, -1), x.reshape(points, points, -1))
         x = back @ x.view(points, -1)
         return x.view(side, side, -1, self.out_channels).permute(2, 3, 0, 1)
+
+    def _mixed(self, x: Tensor, kernels: Tensor) -> Tensor:
+        """Each point's channels times its kernel. One way copies the pixels, one the kernels."""
+        if self.tiles > 1 and 2 * x.shape[3] < self.out_channels:
+            return torch.einsum("atbni,abio->atbno", x, kernels)
+        kernels = kernels[:, None].expand(-1, self.tiles, -1, -1, -1)
+        return torch.bmm(x.flatten(0, 2), kernels.flatten(0, 2))
 
 
 class GatheredConv(_OnCpu):
@@ -89,14 +97,19 @@ class GatheredConv(_OnCpu):
 def for_small_map(conv: nn.Conv2d, size: tuple[int, ...]) -> nn.Conv2d | None:
     """A quicker form of a dense, zero-padded convolution at this input size, if there is one."""
     side, channels = size[0], min(conv.in_channels, conv.out_channels)
-    if size[1] != side or side > _LARGEST_SIDE or channels < _LEAST_CHANNELS:
+    if size[1] != side or channels < _LEAST_CHANNELS:
         return None
     match conv.kernel_size, conv.stride, conv.padding:
-        case (3, 3), (1, 1), (1, 1) if side % _TILE == 0:
+        # The transforms grow with the side, and tiles that jut out of the map are waste.
+        case (3, 3), (1, 1), (1, 1) if 3 * _tiles(side) <= side <= channels // 4:
             return WinogradConv(conv, side)
-        case ((3, 3), (2, 2), (1, 1)) | ((1, 1), (2, 2), (0, 0)):
+        case ((3, 3), (2, 2), (1, 1)) | ((1, 1), (2, 2), (0, 0)) if side <= _LARGEST_GATHERED:
             return GatheredConv(conv, side)
     return None
+
+
+def _tiles(side: int) -> int:
+    return -(-side // _TILE)
 
 
 def _powers(count: int) -> Tensor:

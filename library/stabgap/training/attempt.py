@@ -67,7 +67,7 @@ class Attempt:
     def _train(self, data: RunData) -> Generator[Event, None, bool]:
         """Whether it reached the last task's end."""
         job, spec, files = self._job, self.spec, self._files
-        loop = Loop(spec, data, torch.device(job.device))
+        loop = Loop(spec, data, torch.device(job.device), stored=files is not None)
         checkpoint, notes = yield from self._resume(loop, data)
         yield _started(spec, data, checkpoint)
         yield from notes

@@ -21,11 +21,14 @@ def usual_size(draws: Sequence[Draw]) -> int:
     return Counter(len(draw.indices) for draw in draws).most_common(1)[0][0]
 
 
-def compiled_forward(net: Net, x: Tensor) -> Output:
-    """The head stays eager, since it changes shape with every task."""
+def compiled_forward(net: Net, x: Tensor, *, maps: bool) -> Output:
+    """The head stays eager, since it changes shape with every task.
+
+    Each of the `maps` that nothing reads would still be given a gradient, of zeros.
+    """
     with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
-        features, maps = _embed(x.is_cuda and may_record_graphs())(net, x)
-    return Output(net.head(features), features, maps)
+        features, stages = _compiled(x.is_cuda and may_record_graphs())(net, x, maps)
+    return Output(net.head(features), features, stages)
 
 
 def may_record_graphs() -> bool:
@@ -36,6 +39,11 @@ def may_record_graphs() -> bool:
 _first_thread = cache(threading.current_thread)
 
 
+def _embed(net: Net, x: Tensor, maps: bool) -> Features:
+    features, stages = net.embed(x)
+    return features, stages if maps else []
+
+
 @cache
-def _embed(graphs: bool) -> Callable[[Net, Tensor], Features]:
-    return torch.compile(Net.embed, dynamic=False, mode="reduce-overhead" if graphs else None)
+def _compiled(graphs: bool) -> Callable[[Net, Tensor, bool], Features]:
+    return torch.compile(_embed, dynamic=False, mode="reduce-overhead" if graphs else None)

@@ -1,6 +1,8 @@
 """What learns: the network, its method, the teacher and the memory."""
 
+from collections.abc import Callable
 from copy import deepcopy
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from stabgap.learning.memory import Memory
 from stabgap.learning.method import Method
 from stabgap.learning.phase import Batch, Phase
 from stabgap.learning.task import Task
-from stabgap.nets.net import Net
+from stabgap.nets.net import Net, Output
 from stabgap.spec.sections import RunSpec
 from stabgap.training.compiled import compiled_forward
 from stabgap.training.devices import precision_on
@@ -62,17 +64,18 @@ class Learner:
         method, own = self.method, phase.name != HEAD_WARMUP
         if own:
             method.before_step(batch)
-        forward = Net.__call__
+        forward: Callable[[Net, Tensor], Output] = Net.__call__
         if len(batch.x) == compiled_size:
             # The last step's CUDA graph outputs may now be overwritten.
             torch.compiler.cudagraph_mark_step_begin()
-            forward = compiled_forward
+            maps = method._reads_maps or not registry.is_built_in(type(method))
+            forward = partial(compiled_forward, maps=maps)
         out = forward(method.net, batch.x)
         if self.teacher is not None and phase.loss is None:
             with torch.no_grad():
                 out.teacher = forward(self.teacher, batch.x)
         terms = (phase.loss or method.loss)(batch, out)
-        torch.stack(list(terms.values())).sum().backward()
+        reduce(torch.add, terms.values()).backward()
         if own:
             method.after_backward(batch, out)
         optimiser.step()

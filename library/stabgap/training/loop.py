@@ -31,11 +31,14 @@ class Pause:
 
 
 class Loop:
-    def __init__(self, spec: RunSpec, data: RunData, device: torch.device) -> None:
+    def __init__(
+        self, spec: RunSpec, data: RunData, device: torch.device, *, stored: bool = True
+    ) -> None:
+        """`stored` is whether its weights go to files, which also carry the class means."""
         self.spec = spec
         self.tasks = spec.scenario.stop_after_task or len(data.sizes)
         self.learner = Learner(spec, data, device)
-        keeps_means = spec.keep_weights != "none"
+        keeps_means = stored and spec.keep_weights != "none"
         self.evaluator = Evaluator(
             spec.evaluation, data, self.learner.method, keeps_means=keeps_means
         )

@@ -11,6 +11,7 @@ from torchvision.models.resnet import BasicBlock
 
 from stabgap.nets.backbone import Backbone
 from stabgap.nets.backbones.pretrained import pretrained_input, torchvision_model
+from stabgap.nets.narrow_norm import NarrowNorm
 from stabgap.registry import register
 
 
@@ -118,8 +119,9 @@ class ResNet18Slim(Backbone):
         conv = nn.Conv2d(3, 20, 3, padding=1, bias=False)
         layers = []
         for inputs, width in ((20, 20), (20, 40), (40, 80), (80, 160)):
-            stride = width // inputs
+            stride, norm = width // inputs, NarrowNorm if width <= 40 else nn.BatchNorm2d
             projection = nn.Conv2d(inputs, width, 1, stride, bias=False)
-            shortcut = nn.Sequential(projection, nn.BatchNorm2d(width)) if stride > 1 else None
-            layers.append([BasicBlock(inputs, width, stride, shortcut), BasicBlock(width, width)])
-        return _staged({"conv1": conv, "bn1": nn.BatchNorm2d(20), "relu": nn.ReLU()}, layers)
+            shortcut = nn.Sequential(projection, norm(width)) if stride > 1 else None
+            first = BasicBlock(inputs, width, stride, shortcut, norm_layer=norm)
+            layers.append([first, BasicBlock(width, width, norm_layer=norm)])
+        return _staged({"conv1": conv, "bn1": NarrowNorm(20), "relu": nn.ReLU()}, layers)
