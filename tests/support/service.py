@@ -84,8 +84,8 @@ class Service:
         """The id of the spec's first run."""
         return self.client.submit(spec)["runs"][0]["id"]
 
-    def finish(self, spec):
-        return self.client.wait(self.client.submit(spec), timeout=500)
+    def finish(self, spec, timeout=500):
+        return self.client.wait(self.client.submit(spec), timeout=timeout)
 
     def run_when(self, run_id, condition):
         return until(lambda: condition(run := self.client.run(run_id)) and run, f"run {run_id}")
