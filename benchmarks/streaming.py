@@ -84,7 +84,7 @@ def growth(count):
 
 def indexing(count):
     """List and stat the files, as every run does. Empty ones do, since none is opened."""
-    from stabgap.data.cache import fingerprint
+    from stabgap.data.decoded import fingerprint
     from stabgap.data.folders import read_folders
 
     with tempfile.TemporaryDirectory() as root:

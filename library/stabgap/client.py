@@ -1,41 +1,26 @@
 """The REST API from Python."""
 
-import json
 import math
-import os
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import httpx
 from httpx_sse import EventSource
-from tenacity import (
-    Retrying,
-    retry_if_exception,
-    retry_if_exception_type,
-    stop_after_delay,
-    stop_before_delay,
-    wait_exception,
-    wait_fixed,
-)
 
 from stabgap import rows
+from stabgap.connection import Answer, Connection, given, outlasting, shown
 from stabgap.errors import ServiceError, SpecError, suggest
 from stabgap.events import ENDED, Event
-from stabgap.own_service import OwnService
 
 if TYPE_CHECKING:
     import pandas
 
     from stabgap.spec.parse import SpecLike
 
-Answer = dict[str, Any]
-"""A JSON object from the service, whose shape /openapi.json gives."""
-_PATIENCE_SECONDS = 120
-"""How long a request outlasts a busy service, and waiting and following one that restarts."""
 _CODE = ("code", "git_commit", "git_dirty")
 _REPORT_OPTIONS = (
     "minima",
@@ -53,41 +38,7 @@ _FIGURE_OPTIONS = (
 )
 
 
-class _BusyError(ServiceError):
-    """A 429: nothing was done, and the same request may be sent again after `pause` seconds."""
-
-    def __init__(self, message: str, pause: float = 1) -> None:
-        super().__init__(message, 429)
-        self.pause = pause
-
-
-class _LastingError(ServiceError):
-    """A 503 that the service itself does not expect to pass."""
-
-
-def home_folder() -> Path:
-    return Path(os.environ.get("STABGAP_HOME") or ".stabgap").expanduser()
-
-
-def recorded_url() -> str | None:
-    """STABGAP_URL, or the address of a service that runs on the home folder."""
-    if stated := os.environ.get("STABGAP_URL"):
-        return stated
-    import fcntl
-
-    for record in sorted(home_folder().glob("service-*.json")):
-        try:
-            with record.open() as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:  # a live service holds this lock; a dead one cannot
-                    return str(json.load(file)["url"])
-        except (OSError, ValueError):
-            continue
-    return None
-
-
-class Client:
+class Client(Connection):
     """By default it finds the service and its token as the command line does.
 
     With none running it starts one on the home folder, until `close` or this process's end.
@@ -95,38 +46,6 @@ class Client:
     A bad spec or query raises `SpecError`; any other refusal raises `ServiceError`. A request
     that finds the service busy is sent again, for up to two minutes.
     """
-
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._own: OwnService | None = None
-        if not (url := url or recorded_url()):
-            self._own = OwnService()
-            url = self._own.url
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
-        token = token or os.environ.get("STABGAP_TOKEN") or os.environ.get("STABGAP_READ_TOKEN")
-        if not token and (file := home_folder() / "token").is_file():
-            token = file.read_text()
-        try:
-            local = httpx.URL(self.url).host in ("127.0.0.1", "localhost", "::1")
-        except httpx.InvalidURL as error:
-            raise ServiceError(f"{url} is not a service's address: {error}") from None
-        self._http = httpx.Client(
-            base_url=self.url,
-            headers=_token_headers(token.strip().encode()) if token else {},
-            timeout=httpx.Timeout(300, connect=5),
-            trust_env=not local,  # no proxy for this machine
-            verify=self.url.startswith("https"),  # loading certificates takes a noticeable time
-        )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._http.close()
-        if self._own:
-            self._own.stop()
 
     def submit(
         self,
@@ -153,12 +72,10 @@ class Client:
         Each override reads as on the command line: `"training.lr=0.01"`. With `best`, only each
         sweep's best variant is trained, for the test split. It may name the deciding classifier.
         """
-        from stabgap.spec.expand import narrowed, tidy_keys, with_overrides, with_variants
+        from stabgap.spec.rewrite import narrowed, with_overrides
 
         old = self.experiment(experiment)
-        spec = tidy_keys(with_variants(old["spec"], old["added_variants"]), "")
-        spec |= {"name": old["name"], "tags": old["tags"]}
-        spec["seeds"] = list(dict.fromkeys(run["seed"] for run in old["runs"]))
+        spec = self._json("GET", f"/v1/experiments/{old['id']}/spec")
         if best:
             spec = narrowed(spec, self._winners(old, None if best is True else best))
             overrides = ("evaluation.split=test", *overrides)
@@ -225,7 +142,7 @@ class Client:
             if time.monotonic() > limit:
                 raise TimeoutError(f"experiment {_id(experiment)} has not ended after {timeout} s")
 
-        while not (found := _outlasting(before_sleep=keep_time)(ended)):
+        while not (found := outlasting(before_sleep=keep_time)(ended)):
             keep_time()
             time.sleep(0.25)
         return found
@@ -234,10 +151,10 @@ class Client:
         """A run's events from its start until it ends, reconnecting where it left off."""
         path, cursor = f"/v1/runs/{_id(run)}/events", "0"
         while True:
-            response = _outlasting()(self._open, path, headers={"Last-Event-ID": cursor})
+            response = outlasting()(self._open, path, headers={"Last-Event-ID": cursor})
             with closing(response), suppress(httpx.TransportError):
                 if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
-                    raise ServiceError(f"{_shown(response.url)} sent no events; is it stabgap?")
+                    raise ServiceError(f"{shown(response.url)} sent no events; is it stabgap?")
                 for sent in EventSource(response).iter_sse():
                     cursor = sent.id or cursor
                     if sent.event == "end":
@@ -308,103 +225,9 @@ class Client:
         asked["experiment"] = list(map(_id, experiments))
         return self.request("GET", f"/v1/figures/{kind}", params=asked | {"format": format}).content
 
-    def pages(self, path: str, **parameters: Any) -> Iterator[Answer]:
-        """Every item of a list route."""
-        while True:
-            page = self._json("GET", path, params=parameters)
-            yield from page["items"]
-            if page["next"] is None:
-                return
-            parameters["cursor"] = page["next"]
-
-    def request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        """Any route, with the token and this class's errors. `options` are httpx's."""
-        if parameters := options.get("params"):
-            options["params"] = _given(parameters)
-        spent = isinstance(options.get("content"), Iterator)  # it would be sent empty
-        while_busy = Retrying(
-            retry=retry_if_exception_type(() if spent else _BusyError),
-            wait=wait_exception(lambda busy: cast(_BusyError, busy).pause),
-            stop=stop_before_delay(_PATIENCE_SECONDS),
-            reraise=True,
-        )
-        with self._reaching():
-            return while_busy(lambda: _checked(self._http.request(method, path, **options)))
-
-    def download(self, path: str, **parameters: Any) -> Iterator[bytes]:
-        """The body of a GET in pieces, for one that is too large to hold."""
-        with self._reaching(), closing(self._open(path, params=_given(parameters))) as response:
-            yield from response.iter_bytes()
-
     def _measured(self, run: int | Answer, table: str, shape: type) -> "pandas.DataFrame":
         found = list(self.pages(f"/v1/runs/{_id(run)}/{table}", limit=10_000))
         return _frame(found, None if found else ["run_id", *shape.__annotations__])
-
-    def _json(self, method: str, path: str, **options: Any) -> Answer:
-        return dict(self.request(method, path, **options).json())
-
-    def _open(self, path: str, **options: Any) -> httpx.Response:
-        """A GET whose body is still to be read."""
-        with self._reaching():
-            request = self._http.build_request("GET", path, **options)
-            return _checked(self._http.send(request, stream=True))
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except httpx.TransportError as error:
-            where = _shown(httpx.URL(self.url))
-            raise ServiceError(
-                f"the service at {where} does not answer ({error}); is it running?"
-            ) from None
-
-
-def _token_headers(token: bytes) -> dict[bytes, bytes]:
-    """Both, since a proxy may take the first, and an older service knows no other."""
-    return {b"Authorization": b"Bearer " + token, b"Stabgap-Token": token}
-
-
-def _checked(response: httpx.Response) -> httpx.Response:
-    if response.is_success:
-        return response
-    status, pause = response.status_code, response.headers.get("Retry-After", "")
-    try:
-        problem = json.loads(response.read())
-        detail = problem["detail"]
-    except (ValueError, KeyError, TypeError):  # from a proxy
-        problem, detail = {}, f"{_shown(response.url)} answered {status}"
-    if fields := [(item["field"], item["message"]) for item in problem.get("errors", ())]:
-        raise SpecError(*fields[0], *fields[1:])
-    if status == 429:
-        raise _BusyError(detail, float(pause) if pause.isdecimal() else 1)
-    lasting = status == 503 and problem and not pause
-    raise (_LastingError if lasting else ServiceError)(detail, status)
-
-
-def _outlasting(**options: Any) -> Retrying:
-    """Tries again while the service restarts, or a proxy has lost it."""
-    return Retrying(
-        retry=retry_if_exception(_passes),
-        wait=wait_fixed(0.5),
-        stop=stop_after_delay(_PATIENCE_SECONDS),
-        reraise=True,
-        **options,
-    )
-
-
-def _passes(error: BaseException) -> bool:
-    hopeful = isinstance(error, ServiceError) and error.status in (None, 429, 502, 503, 504)
-    return hopeful and not isinstance(error, _LastingError)
-
-
-def _shown(url: httpx.URL) -> httpx.URL:
-    """Without a proxy's password."""
-    return url.copy_with(userinfo=b"")
-
-
-def _given(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in parameters.items() if value is not None}
 
 
 def _known(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
@@ -412,7 +235,7 @@ def _known(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     for name in options:
         if name not in names:
             raise SpecError(name, f"unknown option; {suggest(name, names)}")
-    return _given(options)
+    return given(options)
 
 
 def _id(item: int | Answer) -> int:

@@ -1,7 +1,7 @@
 """Using a trained model: `stabgap.load(path).predict(images)`."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,9 +13,11 @@ from torch import Tensor
 from stabgap import registry
 from stabgap.data.arrays import as_pixels
 from stabgap.data.augment import Pipeline
-from stabgap.data.decode import as_rgb, fit, open_image
+from stabgap.data.crops import as_image
+from stabgap.data.decode import Reading, as_rgb, open_image, white_of
+from stabgap.data.framing import Framing
 from stabgap.data.source import Pixels
-from stabgap.errors import DataError
+from stabgap.errors import DataError, SpecError, StabgapError
 from stabgap.measurement.classifiers.nmc import nmc_scores
 from stabgap.resolve.catalog import load_plugins
 from stabgap.training.files import read_file
@@ -38,8 +40,13 @@ class Model:
             raise DataError(f"cannot read {path}: {error.strerror}.") from None
         if PROTOTYPES not in tensors:
             raise DataError(f"{path} is a checkpoint; get a model with `stabgap export`.")
-        load_plugins()
-        spec, self._net = rebuild(tensors, header, torch.device(device))
+        failures = load_plugins()
+        try:
+            spec, self._net = rebuild(tensors, header, torch.device(device))
+        except SpecError as error:
+            if failures:  # which may be why its method is unknown
+                raise StabgapError(f"{error} {'; '.join(failures)}") from None
+            raise
         self.classes: list[str] = header["classes"]
         self.spec: dict[str, Any] = header["spec"]
         self.preprocessing: dict[str, Any] = header["preprocessing"]
@@ -50,6 +57,9 @@ class Model:
         self._stored: tuple[int, int] = tuple(self.preprocessing["stored"])
         self._channels: int = self.preprocessing["stored_channels"]
         self._pipeline = Pipeline(spec.data, self._stored, self._channels, self._net.device)
+        frame: Any = self.preprocessing["frame"] or self._stored
+        self._framing = Framing.of(spec.data, tuple(frame) if isinstance(frame, list) else frame)
+        self._white: float | None = getattr(spec.data, "pixel_max", None)
 
     def predict(
         self, images: Pictures, classifier: Stored = "head", *, task: int | None = None
@@ -116,10 +126,19 @@ class Model:
             single = bool({array.shape[0], array.shape[2]} & {1, 3})
         elif array.ndim == 3:
             single = array.shape[2] in (1, 3) and array.shape[1:] != self._stored
-        try:
-            return as_pixels(array[None] if single else array)
-        except ValueError as error:
-            raise DataError(f"{error}.") from None
+        return self._as_pixels(array[None] if single else array)
+
+    def _as_pixels(self, stack: np.ndarray) -> Pixels:
+        white = self._white
+        with _as_data_error():
+            pixels = as_pixels(stack, white=white)
+        usual = stack.dtype == np.uint8 or (stack.any() and white_of(stack.max()) == 1)
+        if usual and white and white > 255:
+            raise DataError(
+                f"these {stack.dtype} pixels would be nearly black, since this model was trained "
+                f"with data.pixel_max={white:g}; give them on that scale."
+            )
+        return pixels
 
     def _pixels(self, item: Picture) -> Pixels:
         if isinstance(item, np.ndarray | Tensor):
@@ -128,17 +147,27 @@ class Model:
             pixels: Pixels = stack[0]
             if pixels.shape == (*self._stored, self._channels):
                 return pixels
-            item = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        if not isinstance(item, str | Path | Image.Image):
+            image = as_image(pixels)
+        elif isinstance(item, Image.Image):
+            with _as_data_error():
+                image = as_rgb(item, self._white)
+        elif isinstance(item, str | Path):
+            image = open_image(str(item), reading=Reading(pixel_max=self._white))
+        else:
             raise DataError(
                 f"a {type(item).__name__} is not an image; give files, PIL images or arrays."
             )
-        image = as_rgb(item) if isinstance(item, Image.Image) else open_image(str(item))
-        frame = self.preprocessing["frame"] or self._stored
-        frame = frame if isinstance(frame, int) else tuple(frame)
-        return (
-            fit(image, frame) if self._channels == 3 else fit(image.convert("L"), frame)[..., None]
-        )
+        if self._channels == 3:
+            return self._framing(image.convert("RGB"))
+        return self._framing(image.convert("L"))[..., None]
+
+
+@contextmanager
+def _as_data_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise DataError(f"{error}.") from None
 
 
 def load(path: str | Path, device: str = "cpu") -> Model:

@@ -86,10 +86,7 @@ class Series:
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:
-        stored = dict(stored)
-        if "anytime" in stored:  # the mean, which was stored before the sum was
-            stored["area"] = stored.pop("anytime") * (stored["step"] or stored["evaluations"])
-        # Of the tasks that such a release ended, only the last has left its own accuracy.
+        # Of the tasks that the first release ended, only the last has left its own accuracy.
         return cls(**{"whole": False, "learned": stored["baseline"][-1:]} | stored)
 
     def extend(

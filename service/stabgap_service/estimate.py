@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from stabgap.spec.parse import Document
 from stabgap_service.store import files
 from stabgap_service.store import runs as run_store
-from stabgap_service.store.experiments import Variant
+from stabgap_service.store.adding import Variant
 from stabgap_service.tables import SUCCEEDED, runs
 
 _NEWEST = 50

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from stabgap import registry
 from stabgap.errors import SpecError, suggest
-from stabgap.spec.expand import SpecWarning, expand, tuning_of
+from stabgap.spec.expand import expand, in_words, tuning_of
 from stabgap.spec.parse import Document
 from stabgap.spec.sections import RunSpec
 from stabgap.spec.tuning import Tuning
 from stabgap_service.reports.classifiers import entries
-from stabgap_service.store.experiments import Variant
+from stabgap_service.store.adding import Variant
 
 Paths = dict[str, str]
 """The files that some specs read, each with the field that names it."""
@@ -23,10 +23,6 @@ class Plan:
     variants: list[Variant]
     seeds: list[int]
     paths: Paths
-
-
-def in_words(warning: SpecWarning) -> str:
-    return f"{warning['field']}: {warning['message']}"
 
 
 def warnings_of(document: Document) -> dict[str, list[str]]:

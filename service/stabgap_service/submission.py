@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, exc
 
 from stabgap.errors import DataError, SpecError
-from stabgap.spec.expand import tidy_keys, with_variants
+from stabgap.spec.keys import tidy_keys
 from stabgap.spec.parse import Document
+from stabgap.spec.rewrite import with_variants
 from stabgap_service import resolving
 from stabgap_service.code_process import with_code
 from stabgap_service.db.database import Database
 from stabgap_service.errors import ConflictError, ForbiddenError
 from stabgap_service.plugin_loader import PluginLoader
-from stabgap_service.store import code, experiments, runs, shapes
+from stabgap_service.store import adding, code, experiments, runs, shapes
 
 log = logging.getLogger("stabgap.api")
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class Submissions:
     ) -> int:
         def earlier() -> int | None:
             with self.database.read() as conn:
-                return experiments.submitted_before(conn, key or "", owner, document, source.code)
+                return adding.submitted_before(conn, key or "", owner, document, source.code)
 
         if key and (found := earlier()):
             return found
@@ -67,7 +68,7 @@ class Submissions:
         try:
             with self.database.write() as conn:
                 variants, seeds = plan.variants, plan.seeds
-                return experiments.create(conn, document, variants, seeds, key, owner, source)
+                return adding.create(conn, document, variants, seeds, key, owner, source)
         except exc.IntegrityError:  # the same key, in a request that raced this one
             if key and (found := earlier()):
                 return found
@@ -76,13 +77,15 @@ class Submissions:
     def add_seeds(self, experiment_id: int, seeds: list[int]) -> None:
         with self.database.read() as conn:
             posted = _trained_here(conn, experiment_id, "seeds")
-            variants = experiments.stored_variants(conn, experiment_id)
+            variants = adding.stored_variants(conn, experiment_id)
         self._check_stored([variant.spec for variant in variants], posted["code"])
         with suppress(SpecError):  # an earlier release took it, and its stored runs are sound
-            warnings = resolving.warnings_of(posted["spec"])
+            warnings = resolving.warnings_of(
+                with_variants(posted["spec"], posted["added_variants"])
+            )
             variants = [replace(v, warnings=warnings.get(v.label, ())) for v in variants]
         with self.database.write() as conn:
-            experiments.add_seeds(conn, experiment_id, variants, seeds)
+            adding.add_seeds(conn, experiment_id, variants, seeds)
 
     def add_variants(self, experiment_id: int, stated: Document) -> None:
         """They are crossed with its sweep, as those that were posted are."""
@@ -93,7 +96,7 @@ class Submissions:
             raise ConflictError(f"experiment {experiment_id} has the variant {min(twice)} already.")
         plan = self.plan(whole | {"variants": stated}, posted["code"])
         with self.database.write() as conn:
-            experiments.add_variants(conn, experiment_id, stated, plan.variants)
+            adding.add_variants(conn, experiment_id, stated, plan.variants)
 
     def check_analysable(self, run_id: int) -> None:
         """An imported run's spec comes from elsewhere, and has passed no check here."""

@@ -8,7 +8,7 @@ import pytest
 
 from inputs.miniatures import save, split_folders, tinted
 from inputs.tools import loaded
-from stabgap.data import cache as caching
+from stabgap.data import decoded as caching
 from stabgap.data.source import Split
 
 pytestmark = pytest.mark.usefixtures("cache")

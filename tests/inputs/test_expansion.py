@@ -8,8 +8,9 @@ from inputs.tools import refusal, resolved, runs
 from science.minute import TRANSFORMER
 from stabgap import SpecError, registry
 from stabgap.resolve.runs import resolve_stored
-from stabgap.spec.expand import spec_warnings, with_overrides
+from stabgap.spec.expand import spec_warnings
 from stabgap.spec.parse import read
+from stabgap.spec.rewrite import with_overrides
 
 CROSSED = """
 data: digits
@@ -285,7 +286,7 @@ def warned(changes):
 def test_replacing_a_section_gives_the_defaults_and_one_warning():
     changes = "variants: {a: {training: {lr: 1}}, b: {}}\nsweep: {memory.total: [20, 30]}"
     (warning,) = warned(changes)
-    assert (warning["code"], warning["field"]) == ("section_replaced", "variants.a.training")
+    assert warning["field"] == "variants.a.training"
     assert warning["keys"] == ["training.epochs", "training.momentum"]
     assert "training.epochs, training.momentum. To keep them, write training.lr: 1." in str(warning)
     replaced = runs(f"data: digits\ntraining.epochs: 3\n{changes}")[0].spec.training

@@ -7,16 +7,18 @@ import pytest
 
 from inputs.tools import refusal, resolved, runs
 from stabgap import registry
-from stabgap.data import cache, decode, kept, loading, prescaled
+from stabgap.data import decode, decoded, kept, loading, prescaled
 from stabgap.spec import expand, parse, sections
 from stabgap.spec.sections import SECTIONS, RunSpec
 
 DOCS = Path(__file__).parents[2] / "docs"
-SPEC, DATA, OWN, LOADING, PRETRAINED = (
+SPEC, DATA, OWN, LOADING, PRETRAINED, SWITCHING = (
     (DOCS / f"{name}.md").read_text("utf-8")
-    for name in ("spec", "data", "own-data", "loading", "pretrained")
+    for name in ("spec", "data", "own-data", "loading", "pretrained", "switching")
 )
-EXAMPLES = re.findall(r"```yaml\n(.*?)```", SPEC + DATA + OWN + LOADING + PRETRAINED, re.DOTALL)
+EXAMPLES = re.findall(
+    r"```yaml\n(.*?)```", SPEC + DATA + OWN + LOADING + PRETRAINED + SWITCHING, re.DOTALL
+)
 
 
 def rows(page, columns):
@@ -91,6 +93,6 @@ def test_the_quoted_messages_and_limits_are_the_real_ones():
     assert f"{warning['field']}: {warning['message']}" in SPEC
     assert [limit for limit in limits if f"| {limit} |" not in SPEC] == []
     assert f"{decode.MAX_PIXELS:,} pixels" in OWN
-    limits = [f"to {loading.HOLD_BYTES >> 30} GiB", f"Past {cache.CACHE_BYTES >> 30} GiB"]
+    limits = [f"to {loading.HOLD_BYTES >> 30} GiB", f"Past {decoded.CACHE_BYTES >> 30} GiB"]
     limits += [f"{kept.KEEP_BYTES >> 30} GiB", f"quality {prescaled.QUALITY}"]
     assert [limit for limit in limits if limit not in LOADING] == []

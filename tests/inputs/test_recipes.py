@@ -10,8 +10,9 @@ from inputs import miniatures
 from inputs.tools import last, runs, tables
 from stabgap.data.sets.imagenet import CMC_CLASSES
 from stabgap.resolve.scenarios import outline
-from stabgap.spec.expand import spec_warnings, with_overrides
+from stabgap.spec.expand import spec_warnings
 from stabgap.spec.parse import read
+from stabgap.spec.rewrite import with_overrides
 from stabgap_api.recipes import recipes
 
 RECIPES = recipes()

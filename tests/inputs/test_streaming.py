@@ -13,7 +13,7 @@ import torch
 from inputs.miniatures import save, split_folders, tinted, tints_of
 from inputs.tools import QUICK, loaded, pixels, resolved, tables, trained
 from stabgap import DataError
-from stabgap.data import cache as caching
+from stabgap.data import decoded as caching
 from stabgap.data import kept, loading, prefetch, source
 from stabgap.data.framing import Framing
 from stabgap.data.images import HeldImages, StreamedImages

@@ -46,7 +46,7 @@ class Checked:
         return answer.json()
 
     def read(self, experiment):
-        for tail in ("", "/results", "/report", "/settings"):
+        for tail in ("", "/results", "/report", "/settings", "/spec"):
             self("GET", "/v1/experiments/{id}" + tail, experiment["id"])
         for run in self("GET", "/v1/runs", params={"experiment_id": experiment["id"]})["items"][:2]:
             for tail in ("", "/metrics", "/scalars", "/class_metrics", "/logs", "/artifacts"):

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from stabgap import Client, ServiceError, SpecError
-from stabgap.client import recorded_url
+from stabgap.connection import recorded_url
 from support.processes import free_port, until
 from support.runs import Gate, tiny
 
@@ -193,3 +193,9 @@ def test_it_finds_the_service_of_the_home_folder(sqlite_service, monkeypatch):
     with Client() as found:
         assert found.url == sqlite_service.url
         assert found.sql("SELECT 1 AS one").one[0] == 1
+
+
+def test_a_download_outlasts_a_busy_service():
+    busy = httpx.Response(429, json={"detail": "busy"}, headers={"Retry-After": "0"})
+    answers = iter([busy, httpx.Response(200, content=b"whole")])
+    assert b"".join(answered_by(lambda _: next(answers)).download("/v1/any")) == b"whole"

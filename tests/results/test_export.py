@@ -159,3 +159,29 @@ def test_the_manuals_examples_run(sqlite_service, exported, tmp_path, monkeypatc
     assert len(examples) == 3
     assert "('nmc_oracle', " in printed
     assert printed.count("'digit ") == 5
+
+
+@pytest.mark.parametrize(
+    ("data", "brightest"), [({"interpolation": "bicubic"}, 255), ({"pixel_max": 4095}, 4095)]
+)
+def test_files_are_read_and_scaled_as_the_run_did(tmp_path, data, brightest):
+    rng, files = np.random.default_rng(0), {"a": [], "b": []}
+    for name, own in files.items():
+        for split in ("train", "test"):
+            (tmp_path / "set" / split / name).mkdir(parents=True)
+        for n in range(6):
+            file = tmp_path / "set" / ("train" if n else "test") / name / f"{n}.png"
+            pixels = rng.integers(brightest + 1, size=(40, 50), dtype=np.min_scalar_type(brightest))
+            Image.fromarray(pixels).save(file)
+            own += [file] if n else []
+    spec = {"data": {"path": str(tmp_path / "set"), "size": 16} | data, "model": "small"}
+    list(stabgap.train(spec | {"training.epochs": 1}, artifacts=tmp_path))
+    (weights,) = tmp_path.glob("weights-*")
+    model = stabgap.load(weights)
+
+    for own, stored in zip(files.values(), load_file(weights)["nmc.prototypes"], strict=True):
+        unit = torch.nn.functional.normalize(torch.from_numpy(model.features(own)))
+        torch.testing.assert_close(unit.mean(0) / unit.mean(0).norm(), stored)
+    if brightest > 255:
+        with pytest.raises(stabgap.DataError, match="pixel_max=4095"):
+            model.predict(rng.random((2, 40, 50)))

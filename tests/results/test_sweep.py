@@ -5,7 +5,8 @@ from sqlalchemy import insert
 
 from results.shown import drawn, points
 from results.written import add_experiment, add_run
-from stabgap.spec.expand import as_text, expand
+from stabgap.spec.expand import expand
+from stabgap.spec.keys import as_text
 from stabgap_service import tables
 
 

@@ -7,7 +7,7 @@ from sqlalchemy import insert
 from science.series import Outcome, observe
 from stabgap.metrics import Series
 from stabgap_service import tables
-from stabgap_service.store.experiments import param_rows
+from stabgap_service.store.adding import param_rows
 
 NOW = datetime(2025, 1, 1, tzinfo=UTC)
 HOSTILE = '=<img src=x onerror="alert(1)"> \\input{x} & 100% $a_b$ | [a](b) **#'

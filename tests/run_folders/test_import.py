@@ -1,6 +1,7 @@
 """`stabgap import` and `stabgap bundle`."""
 
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import pytest
@@ -94,6 +96,21 @@ def test_a_later_copy_never_undoes_an_analysis_made_here(open_site, folder):
     write_events(folder, [*events[:-1], events[-1] | {"time": "2999-01-01T00:00:00Z"}])
     assert site.imported(folder)["outcome"] == "unchanged"
     assert len(site.client.run(1)["analyses"]) == 1
+
+
+def test_nor_one_of_another_run_that_was_compared_with_it(open_site, folder, tmp_path):
+    site, events = open_site("home"), events_of(folder)
+    header = (other := shutil.copytree(folder, tmp_path / "other")) / "stabgap-run.json"
+    header.write_text(
+        json.dumps(json.loads(header.read_text()) | {"seed": 9, "uuid": str(uuid4())})
+    )
+    for own in (folder, other):
+        site.cli("import", own)
+    asked = {"analysis": ["cka"], "reference_run_id": 1}
+    site.client.request("POST", "/v1/runs/2/analyses", json=asked)
+    write_events(folder, [*events[:-1], events[-1] | {"time": "2999-01-01T00:00:00Z"}])
+    assert site.imported(folder)["outcome"] == "unchanged"
+    assert len(site.client.run(2)["analyses"]) == 1
 
 
 def test_imports_at_once_store_a_run_once(site, trained):

@@ -12,7 +12,8 @@ import stabgap
 from run_folders.commands import RESULTS, SPEC, command, comparable, events_of, write_spec
 from stabgap.resolve.catalog import require_plugins
 from stabgap.run_folder import RunFolder, read
-from stabgap.run_folder.header import folder_name
+from stabgap.run_folder.header import experiment_of, folder_name
+from stabgap.spec.rewrite import with_overrides
 from support.processes import BIN, clean_environment
 from support.runs import Gate, stored, tiny, undisturbed
 from support.service import PLUGIN
@@ -202,3 +203,9 @@ def test_a_plugin_that_fails_at_import_shows_where(tmp_path):
     words = ("train", write_spec(tmp_path, SPEC), "--out", tmp_path / "runs")
     said = command(*words, env={"STABGAP_PLUGINS": str(tmp_path / "broken.py")}, status=1)
     assert 'broken.py", line 2' in said
+
+
+def test_overriding_the_seeds_leaves_the_experiment_the_same():
+    typed = {"Data": "digits", "training.epochs": 3, "variants": {"a": None}, "seed": 1}
+    assert experiment_of(with_overrides(typed, ["seeds=[2, 3]"])) == experiment_of(typed)
+    assert experiment_of(with_overrides(typed, ["training.epochs=4"])) != experiment_of(typed)

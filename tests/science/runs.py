@@ -8,9 +8,10 @@ import torch
 import stabgap
 from science import minute
 from stabgap import registry
+from stabgap.analysis.cka import gram
 from stabgap.data.prepare import prepare
 from stabgap.resolve.runs import resolve_one
-from stabgap.spec.expand import nest
+from stabgap.spec.keys import nest
 from stabgap.training.job import Job
 from stabgap.training.loop import Loop, Pause
 from stabgap.training.run import execute
@@ -84,6 +85,12 @@ def artifacts(found, kind):
 
 def messages(found):
     return [event.data["message"] for event in found if event.kind == "log"]
+
+
+def full_batch_cka(x, y):
+    """The biased form, as the reference code has it, on our Gram matrices."""
+    k, m = gram(x), gram(y)
+    return float((k * m).sum() / (k.norm() * m.norm()))
 
 
 def weights(module):

@@ -8,9 +8,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from science.runs import CPU, Run, artifacts, attempt, events, rows, tables, tiny
+from science.runs import CPU, Run, artifacts, attempt, events, full_batch_cka, rows, tables, tiny
 from stabgap import DataError, registry
-from stabgap.analysis.cka import MiniBatchCka, compare, full_batch_cka, gram, unbiased_hsic
+from stabgap.analysis.cka import MiniBatchCka, compare, gram, unbiased_hsic
 from stabgap.analysis.probe import probe
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_one

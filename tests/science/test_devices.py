@@ -11,9 +11,11 @@ from torch._dynamo.utils import counters
 import stabgap
 from science.runs import Run, artifacts, attempt, events, messages, rows, tiny
 from stabgap import Draw, grant
-from stabgap.nets.pooling import pool_by_products
+from stabgap.nets.backbones.zoo import Vgg11
+from stabgap.nets.pooling import AdaptivePool, pool_by_products
+from stabgap.resolve.runs import resolve_one
 from stabgap.spec.sections import DataConfig
-from stabgap.training import devices
+from stabgap.training import devices, waiting
 from stabgap.training.compiled import may_record_graphs, usual_size
 from stabgap.training.waiting import bottleneck_notes
 
@@ -98,6 +100,13 @@ def test_pooling_by_products_is_torchs_adaptive_pooling(shape):
     torch.testing.assert_close(*(torch.autograd.grad(y, maps, direction) for y in (ours, theirs)))
 
 
+def test_vgg_pools_in_a_way_that_every_device_has():
+    config = resolve_one({"data": "cifar10", "model": "vgg11"}).model
+    with torch.device("meta"):
+        (model,) = Vgg11(config).build(3, (32, 32))
+    assert type(model.avgpool) is AdaptivePool
+
+
 def test_cuda_graphs_are_recorded_by_one_thread_only():
     assert may_record_graphs()
     with ThreadPoolExecutor(1) as other:
@@ -121,6 +130,13 @@ def test_the_log_says_what_to_do_when_images_are_the_bottleneck(waited, data, ad
     for message in said:
         assert message.startswith("Task 2 spent 60% of its time (60 s) waiting for images.")
         assert advice in message
+
+
+def test_a_run_that_waited_for_images_logs_that_advice(monkeypatch):
+    monkeypatch.setattr(waiting, "_NOTABLE_SECONDS", 1e-9)
+    monkeypatch.setattr(waiting, "_NOTABLE_SHARE", 0)
+    said = messages(events(settings={"data.randaugment": True}))
+    assert sum("do without data.randaugment" in message for message in said) == 3
 
 
 def test_only_an_epochs_usual_batch_size_is_compiled():

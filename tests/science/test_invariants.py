@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from classifiers.fitting import scores
 from science.runs import Run, changed, history, rows, weights
 from stabgap.errors import DivergedError
 from stabgap.learning.losses import nca
-from stabgap.measurement.classifiers.nmc import nmc_scores, prototypes
 from stabgap.methods.gradients import flat
 
 NAIVE = {"model.head": "cosine", "model.head_scale": 24}
@@ -110,8 +110,8 @@ def test_ssil_adds_a_fixed_cycled_share_of_replay():
 def test_rescaling_features_does_not_change_nmc():
     generator = torch.Generator().manual_seed(0)
     h, scale = torch.randn(12, 5, generator=generator), torch.arange(1.0, 13)[:, None]
-    scores, rescaled = (nmc_scores(own, prototypes(own.split(4))) for own in (h, h * scale))
-    torch.testing.assert_close(scores, rescaled)
+    labels = torch.arange(12) // 4
+    torch.testing.assert_close(*(scores("nmc", own, labels, own) for own in (h, h * scale)))
 
 
 def test_lucir_imprints_new_rows_at_the_old_rows_length():

@@ -161,13 +161,6 @@ def test_no_value_depends_on_how_many_evaluations_come_at_once(history, from_tas
     assert found == [row for *_, row in observed(history, from_task)]
 
 
-def test_a_stored_mean_is_carried_on_as_a_sum():
-    stored = asdict(Series(step=4, evaluations=2))
-    del stored["area"]
-    row, _ = observe(Series.restored(stored | {"anytime": 0.5}), outcome(200), task_end=False)
-    assert row["aaa"] == pytest.approx(0.6)
-
-
 def outcome(*correct, images=200):
     confusion = (images * np.eye(len(correct), dtype=int)).tolist()
     return Outcome(correct, correct, confusion)

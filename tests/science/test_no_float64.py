@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from science.borrowed import borrowed_gpu
-from stabgap import float64
-from stabgap.analysis import probe
+from science.runs import Run, rows
+from stabgap import float64, registry
+from stabgap.analysis import cka, probe
 
 
 def test_the_stand_in_refuses_float64_and_mixing_but_computes():
@@ -35,3 +36,29 @@ def test_a_probe_in_pieces_is_the_whole_one_and_holds_one_piece_on_the_device(mo
         pieces = probe.logistic_scores(features, labels, 3, queries).cpu()
     torch.testing.assert_close(pieces, whole, atol=0.01, rtol=0)
     assert max(sent) == 160
+
+
+EVERY_CLASSIFIER = {
+    "evaluation.classifiers": [e.name for e in registry.entries("classifier") if e.file is None],
+    "evaluation.metrics": ["ece", "loss"],
+    "evaluation.first_steps": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"), [("finetune", EVERY_CLASSIFIER), ("gem", {}), ("agem", {})]
+)
+def test_a_run_gives_the_rows_that_it_gives_on_a_cpu(method, settings):
+    settings = settings | {"training.epochs": 1}
+    usual = Run(method, settings).through(2).events
+    with borrowed_gpu() as device:
+        found = Run(method, settings, device=device).through(2).events
+    for table, column in (("metrics", "acc"), ("scalars", "value")):
+        expected = [row[column] for row in rows(usual, table)]
+        assert [row[column] for row in rows(found, table)] == pytest.approx(expected, rel=1e-3)
+
+
+def test_cka_is_the_cpus():
+    activations = torch.randn(6, 4)
+    with borrowed_gpu() as device:
+        torch.testing.assert_close(cka.gram(activations.to(device)), cka.gram(activations))

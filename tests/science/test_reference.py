@@ -9,10 +9,9 @@ import pytest
 import torch
 
 import stabgap
-from science.runs import REFERENCE, rows
+from classifiers.fitting import fitter
+from science.runs import REFERENCE, full_batch_cka, rows
 from science.series import Outcome, counted, observe
-from stabgap.analysis.cka import full_batch_cka
-from stabgap.measurement.classifiers.nmc import nmc_scores, prototypes
 from stabgap.metrics import Series
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -53,8 +52,8 @@ def test_metrics_reproduce_a_trace(name):
 def test_nmc_reproduces_prototypes_distances_and_predictions():
     case = reference("nmc")
     features, labels = torch.tensor(case["train_features"]), torch.tensor(case["train_labels"])
-    means = prototypes(features[labels == label] for label in range(6))
-    scores = nmc_scores(torch.tensor(case["query_features"]), means)
+    (nmc := fitter("nmc")).fit(features, labels, 6)
+    means, scores = nmc.classifier.means, nmc.scores(torch.tensor(case["query_features"]))
     np.testing.assert_allclose(means, case["prototypes"], atol=1e-6, rtol=0)
     np.testing.assert_allclose(-scores, case["squared_distances"], atol=1e-6, rtol=0)
     assert scores.argmax(1).tolist() == case["pred_task_agnostic"]

@@ -75,7 +75,7 @@ def test_a_lasting_fault_fails_the_run_with_its_cause_and_a_retry_resumes(databa
 
     with database.write() as conn:
         conn.execute(text("ALTER TABLE mislaid RENAME TO losses"))
-        dispatcher.jobs.retry(conn, tables.runs, tables.runs.c.id == run_id)
+        dispatcher.jobs.retry(conn, tables.runs.c.id == run_id)
     assert dispatch(database, LocalPool(random.Random(0)), run_id).status == "succeeded"
     assert stored_in(database, run_id) == undisturbed(SPEC)
 

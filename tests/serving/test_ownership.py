@@ -13,7 +13,8 @@ from serving.local_pool import LocalPool, dispatch
 from stabgap import Client
 from stabgap_api.server import serving
 from stabgap_service import ownership, tables
-from stabgap_service.db.schema import backup, open_database
+from stabgap_service.db.backups import backup
+from stabgap_service.db.schema import open_database
 from stabgap_service.janitor import Janitor
 from stabgap_service.settings import Settings
 from support.postgres import programs

@@ -113,7 +113,7 @@ class Run(RuleBasedStateMachine):
     @rule()
     def retry(self):
         stopped = self.status in ("failed", "cancelled")
-        assert self.change(jobs.retry) == stopped
+        assert self.change(lambda conn, _, which: jobs.retry(conn, which)) == stopped
         if stopped:
             self.status, self.failures = "queued", 0
 

@@ -22,7 +22,7 @@ from serving.events import (
 )
 from serving.local import api
 from stabgap import Client, SpecError
-from stabgap.spec.expand import as_text, flatten
+from stabgap.spec.keys import as_text, flatten
 from stabgap_service import tables
 from stabgap_service.db.schema import open_database
 from stabgap_service.errors import ConflictError
@@ -106,6 +106,28 @@ def test_added_seeds_cannot_pass_the_limit_on_stored_specs(tmp_path):
         refused = http.post("/v1/experiments/1/seeds", json={"seeds": list(range(10_000))})
         assert (refused.status_code, "64 MiB" in refused.json()["detail"]) == (422, True)
         assert len(http.get("/v1/experiments/1").json()["runs"]) == 1
+
+
+def test_added_variants_cannot_pass_it_either(tmp_path, monkeypatch):
+    with api(Settings(home=tmp_path)) as http:
+        http.post("/v1/experiments", json=with_long_names(50, range(3))).raise_for_status()
+        monkeypatch.setattr("stabgap.spec.expand.MAX_STORED", 250_000)  # five of these six
+        refused = http.post("/v1/experiments/1/variants", json={"variants": {"more": {}}})
+        assert (refused.status_code, "limit" in refused.json()["detail"]) == (422, True)
+        assert len(http.get("/v1/experiments/1").json()["runs"]) == 3
+
+
+def test_the_spec_for_a_rerun_keeps_a_range_of_fractions(tmp_path):
+    sweep = {"training.momentum": {"range": [0.0, 0.5]}}
+    with api(Settings(home=tmp_path)) as http:
+        spec = {"data": "digits", "sweep": sweep, "tuning": {"trials": 2}}
+        http.post("/v1/experiments", json=spec).raise_for_status()
+        http.post("/v1/experiments/1/seeds", json={"seeds": [4]}).raise_for_status()
+        again = http.get("/v1/experiments/1/spec")
+        empty = http.get("/v1/experiments/1/report", params={"best": True, "format": "csv"})
+    assert "0.0," in again.text
+    assert again.json() == spec | {"name": "digits-finetune", "tags": [], "seeds": [0, 4]}
+    assert empty.text.count("\n") == 1  # only the header, since no run has succeeded
 
 
 def test_runs_are_stored_in_bulk(database):

@@ -9,7 +9,8 @@ from sqlalchemy import update
 
 from serving.events import FAILED, LEADER, claim, evaluation, rows, send, started, submit
 from stabgap import SpecError
-from stabgap.spec.expand import expand, narrowed, with_overrides
+from stabgap.spec.expand import expand
+from stabgap.spec.rewrite import narrowed, with_overrides
 from stabgap_service import tables
 from stabgap_service.store import halving, jobs
 from support.runs import tiny
@@ -79,6 +80,8 @@ def test_who_goes_on_does_not_depend_on_the_order_of_arrival(database, order):
     found = [(row.status, row.reason_code, row.until_task) for row in rows(database, tables.runs)]
     halved, going = ("cancelled", "halved", None), ("queued", None, 2)
     assert found == [halved, going, halved, going, ("failed", "error", 1), going, halved, going]
+    with database.write() as conn:  # alone at its comparison, the failed seed would go on
+        assert jobs.retry(conn, ~halving.STOPPED) == 0
 
 
 def test_a_paused_run_that_is_cancelled_and_retried_starts_again(database):
@@ -87,7 +90,7 @@ def test_a_paused_run_that_is_cancelled_and_retried_starts_again(database):
     with database.write() as conn:
         assert halving.waiting(conn) == [1]
         jobs.cancel(conn, tables.runs, tables.runs.c.id == run)
-        jobs.retry(conn, tables.runs, tables.runs.c.id == run)
+        jobs.retry(conn, tables.runs.c.id == run)
         assert halving.waiting(conn) == []
     assert claim(database, run, LEADER)
 

@@ -12,7 +12,7 @@ from sqlalchemy import text
 
 from stabgap import Client
 from stabgap_service.db.database import Database
-from stabgap_service.db.query import create_reader
+from stabgap_service.db.reader import create_reader
 from stabgap_service.db.schema import open_database
 from stabgap_service.settings import Settings
 from support.processes import BIN, clean_environment, free_port, kill_all, marked, until

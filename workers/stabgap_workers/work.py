@@ -8,6 +8,7 @@ import torch
 
 from stabgap import stored_code
 from stabgap.data.cache import cache_folder
+from stabgap.data.source import data_root_of
 from stabgap.events import Event, log, typed
 from stabgap.training.devices import default_device, limit_memory, require_gpu
 from stabgap.training.job import Job
@@ -27,7 +28,7 @@ def work(job: Job, outbox: Outbox, gpus: float, *, fake_gpus: bool) -> Event:
         # An actor granted no GPU still sees them all, so the grant decides.
         device = default_device() if gpus else "cpu"
         limit_memory(device, gpus)
-        root = os.environ.get("STABGAP_DATA_ROOT") or job.data_root
+        root = str(data_root_of(os.environ.get("STABGAP_DATA_ROOT") or job.data_root))
         plugins = [*job.plugins, *(_installed(job.code) if job.code else ())]
         for event in execute(replace(job, device=device, data_root=root, plugins=plugins)):
             if event.kind == "log":

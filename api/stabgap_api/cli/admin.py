@@ -1,6 +1,5 @@
 """Commands that work on this machine's files: db and data."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -19,7 +18,7 @@ data = typer.Typer(no_args_is_help=True, help="Check data before queueing anythi
 def upgrade() -> None:
     """Create the database or bring it to the present format, and set up the SQL login."""
     import stabgap_migrations
-    from stabgap_service.db.query import create_reader
+    from stabgap_service.db.reader import create_reader
     from stabgap_service.db.schema import open_database
     from stabgap_service.settings import load_settings
 
@@ -32,14 +31,14 @@ def upgrade() -> None:
 @db.command()
 def backup(target: Annotated[Path, typer.Argument(help="A new file.")]) -> None:
     """Copy the database; safe while the service runs. Artifacts are not included."""
-    from stabgap_service.db import schema
+    from stabgap_service.db import backups
     from stabgap_service.db.database import Database
     from stabgap_service.settings import load_settings
 
     database = Database(load_settings())
     if database.is_sqlite and not database.file.exists():
         raise StabgapError(f"there is no database at {database.file}; check STABGAP_HOME.")
-    schema.backup(database, target.expanduser())
+    backups.backup(database, target.expanduser())
     say(f"Wrote {target}")
 
 
@@ -61,9 +60,10 @@ def adopt() -> None:
 def check(spec: Spec, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Read a spec's data and weights here, and list its classes, tasks and every problem file."""
     document = read_spec(spec, overrides)
+    from stabgap.data.source import data_root_of
     from stabgap.resolve.inspect import inspect_data
 
-    root = Path(os.environ.get("STABGAP_DATA_ROOT") or ".").expanduser()
+    root = data_root_of()
     found = inspect_data(document, root, lambda line: print(line, file=sys.stderr))
     if as_json:
         print_json(found)

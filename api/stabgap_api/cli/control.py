@@ -9,9 +9,10 @@ import typer
 
 from stabgap.errors import StabgapError
 from stabgap.events import ENDED
+from stabgap_api.cli.following import how_to_follow, runs_of
 from stabgap_api.cli.output import complain, print_json, say
 from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
-from stabgap_api.cli.start import count_runs, how_to_follow, runs_of
+from stabgap_api.cli.start import count_runs
 
 if TYPE_CHECKING:
     from stabgap_service.store import shapes

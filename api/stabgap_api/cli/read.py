@@ -8,15 +8,15 @@ import typer
 from stabgap.errors import StabgapError, suggest
 from stabgap.events import ENDED
 from stabgap_api.cli import progress
+from stabgap_api.cli.following import conclude, follow
 from stabgap_api.cli.output import local_time, print_json, print_report, print_table, say
 from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
-from stabgap_api.cli.start import conclude, follow
 from stabgap_service.reports.measures import KNOWN
 
 if TYPE_CHECKING:
     from stabgap_service.store import shapes
 
-_CATALOG = ("methods", "datasets", "backbones", "classifiers", "metrics")
+_CATALOG = ("methods", "scenarios", "datasets", "backbones", "classifiers", "metrics")
 _LATEST = ("acc", "sg", "sg_points", "ltb")
 
 
@@ -134,7 +134,7 @@ def logs(experiment: Experiment = None, run: Run = None, as_json: AsJson = False
 
 
 def catalog(as_json: AsJson = False) -> None:
-    """List the installed methods, data sets, backbones, classifiers and metrics."""
+    """List the installed methods, scenarios, data sets, backbones, classifiers and metrics."""
     with connected(create=True) as client:
         found = get(client, "/v1/catalog")
     if as_json:

@@ -59,7 +59,8 @@ def connected(*, dispatch: bool = False, create: bool = False) -> Iterator["Clie
 
     Only `dispatch` starts Ray for it, and only that or `create` makes a database that is missing.
     """
-    from stabgap.client import Client, home_folder, recorded_url
+    from stabgap.client import Client
+    from stabgap.connection import home_folder, recorded_url
 
     if url := recorded_url():
         with Client(url) as client:
@@ -82,7 +83,7 @@ def connected(*, dispatch: bool = False, create: bool = False) -> Iterator["Clie
 
 
 def service_is_up() -> bool:
-    from stabgap.client import recorded_url
+    from stabgap.connection import recorded_url
 
     return recorded_url() is not None
 
@@ -98,8 +99,8 @@ def get(client: "Client", path: str, **parameters: Any) -> Any:
 
 
 def read_spec(spec: str, overrides: list[str] | None) -> dict[str, Any]:
-    from stabgap.spec.expand import with_overrides
     from stabgap.spec.parse import MAX_BYTES, read
+    from stabgap.spec.rewrite import with_overrides
     from stabgap_api.recipes import recipes
 
     if spec == "-":

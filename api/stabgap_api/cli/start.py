@@ -7,13 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stabgap.errors import ServiceError, SpecError, some
+from stabgap.errors import SpecError, some
+from stabgap_api.cli.following import conclude, follow, how_to_follow
 from stabgap_api.cli.output import complain, print_json, print_report, print_table, say
-from stabgap_api.cli.progress import watch
 from stabgap_api.cli.session import (
     AsJson,
     Code,
@@ -23,21 +23,17 @@ from stabgap_api.cli.session import (
     connected,
     get,
     read_spec,
-    service_is_up,
 )
 
 if TYPE_CHECKING:
     from stabgap.client import Client
     from stabgap_service.estimate import Estimate
-    from stabgap_service.store import shapes
-
-_RECONNECT_SECONDS = 120
 
 
 def demo(overrides: Overrides = None) -> None:
     """See the stability gap in under a minute, offline."""
-    from stabgap.spec.expand import with_overrides
     from stabgap.spec.parse import read
+    from stabgap.spec.rewrite import with_overrides
     from stabgap_api.recipes import recipes
 
     say("Training a small network on handwritten digits: five tasks of two classes, with replay.")
@@ -171,10 +167,10 @@ def _estimate(cost: "Estimate", planned: int) -> str:
 
 
 def warn_about(document: dict[str, Any]) -> None:
-    from stabgap.spec.expand import spec_warnings
+    from stabgap.spec.expand import in_words, spec_warnings
 
     for warning in spec_warnings(document):
-        complain(f"{warning['field']}: {warning['message']}", "warning")
+        complain(in_words(warning), "warning")
 
 
 def refuse_halving(document: dict[str, Any]) -> None:
@@ -189,14 +185,6 @@ def refuse_halving(document: dict[str, Any]) -> None:
 
 def count_runs(count: int) -> str:
     return f"{count} run{'s' * (count != 1)}"
-
-
-def how_to_follow(experiment: int) -> str:
-    if service_is_up():
-        return f"Follow with `stabgap watch {experiment}`."
-    return (
-        f"No service is running; `stabgap watch {experiment}` or `stabgap serve` starts the work."
-    )
 
 
 def _run(start: Callable[["Client"], Any], *, as_json: bool) -> int:
@@ -221,44 +209,3 @@ def _run(start: Callable[["Client"], Any], *, as_json: bool) -> int:
         print_report(report)
     conclude(found)
     return number
-
-
-def follow(client: "Client", path: str, *, silent: bool = False) -> Any:
-    """Watch to the end. If the service goes away, wait for it or carry on with one of our own."""
-    with suppress(ServiceError):
-        return watch(client, path, silent=silent)
-    since = time.monotonic()
-    while True:
-        try:
-            with connected(dispatch=True) as again:
-                get(again, path)
-                since = time.monotonic()
-                return watch(again, path, silent=silent)
-        except ServiceError as error:
-            if (
-                error.status not in (None, 502, 503)
-                or time.monotonic() - since > _RECONNECT_SECONDS
-            ):
-                raise
-            time.sleep(1)
-
-
-def runs_of(found: "shapes.Experiment | shapes.ListedRun") -> "list[shapes.ListedRun]":
-    """A command takes an experiment or one run."""
-    return cast("list[shapes.ListedRun]", found.get("runs", [found]))
-
-
-def conclude(found: "shapes.Experiment | shapes.ListedRun") -> None:
-    """Exit 1, saying why, unless everything succeeded."""
-    for own in [own for own in runs_of(found) if own["analysis_error"]][:10]:
-        complain(
-            f"run {own['id']} succeeded, but its analysis failed: {own['analysis_error']}\n"
-            f"`stabgap analyze --run {own['id']}` queues it again.",
-            "warning",
-        )
-    stopped = [own for own in runs_of(found) if own["status"] != "succeeded"]
-    stopped = [own for own in stopped if own["reason_code"] != "halved"]
-    for own in stopped[:10]:
-        complain(f"run {own['id']} {own['status']}: {own['reason']}")
-    if stopped:
-        raise typer.Exit(1)

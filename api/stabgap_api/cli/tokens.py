@@ -22,7 +22,7 @@ def own(
     """Print the service's own token, or manage named ones."""
     if context.invoked_subcommand:
         return
-    from stabgap.client import recorded_url
+    from stabgap.connection import recorded_url
     from stabgap_service.settings import load_settings
 
     value = load_settings().access_token()

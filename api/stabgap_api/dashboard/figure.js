@@ -21,7 +21,7 @@ const NAMES = {
   tsne: "t-SNE",
 };
 const KEYS = ["figure", "task", "aware", "key", "classifier", "cadence"];
-const BY_TASK = ["accuracy", "layers", "steps", "confusion", "cka"];
+const BY_TASK = ["accuracy", "layers", "steps", "boundary", "confusion", "cka"];
 const TASK_AWARE = ["accuracy", "average", "seen", "matrix", "steps", "boundary", "sweep"];
 
 // Not awaited here: a service takes seconds to build it, and pages need not wait for that.

@@ -6,7 +6,8 @@ from fastapi import APIRouter, Path, Response
 from typing_extensions import TypedDict
 
 from stabgap import stored_code
-from stabgap_api.rest.common import READER, WRITER, Json, Ours, Received, files_of
+from stabgap_api.rest.access import READER, WRITER
+from stabgap_api.rest.common import Json, Ours, Received, files_of
 from stabgap_service.store import code
 
 router = APIRouter(prefix="/v1/code", tags=["code"], dependencies=READER)

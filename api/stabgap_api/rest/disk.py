@@ -8,7 +8,8 @@ from typing_extensions import TypedDict
 
 from stabgap.spec.base import Section, build
 from stabgap_api.rest import models
-from stabgap_api.rest.common import EXPERIMENTS_OWNER, READER, Body, Id, Json, Ours, takes
+from stabgap_api.rest.access import EXPERIMENTS_OWNER, READER
+from stabgap_api.rest.common import Body, Id, Json, Ours, takes
 from stabgap_service.store import disk
 
 router = APIRouter(tags=["disk"], dependencies=READER)

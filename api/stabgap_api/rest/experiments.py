@@ -1,27 +1,26 @@
 """/v1/experiments"""
 
+import json
 from contextlib import suppress
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Header, Query
+from fastapi import APIRouter, Header, Query, Response
 from pydantic import Field
 from sqlalchemy import Connection, select
 
 from stabgap.spec.base import Section, build
-from stabgap.spec.expand import check_seeds, spec_warnings
+from stabgap.spec.expand import check_seeds, in_words, spec_warnings
+from stabgap.spec.keys import tidy_keys
 from stabgap.spec.parse import Document
+from stabgap.spec.rewrite import with_variants
 from stabgap.spec.sections import SECTIONS, Label, Seed
 from stabgap_api.rest import models
+from stabgap_api.rest.access import EXPERIMENTS_OWNER, READER, WRITER, Caller
 from stabgap_api.rest.code import DIGEST
 from stabgap_api.rest.common import (
-    EXPERIMENTS_OWNER,
-    MAX_ID,
     NO_NUL,
-    READER,
-    WRITER,
     Body,
-    Caller,
     Cursor,
     Id,
     Json,
@@ -35,14 +34,11 @@ from stabgap_api.rest.runs import IMPORTED
 from stabgap_service import tables
 from stabgap_service.errors import ConflictError
 from stabgap_service.estimate import estimate
-from stabgap_service.reasons import Code
 from stabgap_service.reports.makeup import Makeup, makeup_of
-from stabgap_service.resolving import in_words
-from stabgap_service.store import experiments, finding, jobs, runs, shapes
+from stabgap_service.store import experiments, finding, halving, jobs, runs, shapes
 from stabgap_service.store.code import Source
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
-Ids = list[Annotated[int, Field(ge=1, le=MAX_ID)]]
 _Word = Annotated[str, Field(max_length=200, pattern=NO_NUL)]
 
 _SPEC: dict[str, Any] = {
@@ -163,7 +159,19 @@ def results(service: Ours, id: Id) -> Json:
     """Its rows of the `results` view."""
     with service.database.read() as conn:
         experiments.require(conn, id)
-        return Json({"items": runs.result_rows(conn, [id]), "next": None})
+        return Json({"items": runs.result_rows(conn, id), "next": None})
+
+
+@router.get("/{id}/spec", response_model=dict[str, Any])
+def spec_now(service: Ours, id: Id) -> Response:
+    """A spec that makes it again: as posted, with its present name, tags, seeds and variants."""
+    with service.database.read() as conn:
+        old = _whole(conn, id)
+    posted = tidy_keys(with_variants(old["spec"], old["added_variants"]), "")
+    seeds = list(dict.fromkeys(run["seed"] for run in old["runs"]))
+    spec = posted | {"name": old["name"], "tags": old["tags"], "seeds": seeds}
+    # Laid out for an editor, since JavaScript would turn the 1.0 of a range into a whole number.
+    return Response(json.dumps(spec, indent=2, ensure_ascii=False), media_type="application/json")
 
 
 @router.get("/{id}/settings", dependencies=RESULTS_LANE, response_model=Makeup)
@@ -215,9 +223,7 @@ def retry_experiment(service: Ours, id: Id) -> Json:
     with service.database.write() as conn:
         if experiments.is_imported(conn, id):
             raise ConflictError(f"experiment {id} {IMPORTED}")
-        own = tables.runs.c
-        wanted = own.reason_code.is_distinct_from(Code.HALVED.value)
-        jobs.retry(conn, tables.runs, (own.experiment_id == id) & wanted)
+        jobs.retry(conn, (tables.runs.c.experiment_id == id) & ~halving.STOPPED)
         return Json(_whole(conn, id))
 
 

@@ -18,7 +18,8 @@ from typing_extensions import TypedDict
 from stabgap.run_folder import FolderError
 from stabgap.run_folder.archive import MEDIA_TYPE, Archive, Member, check_total, unpack
 from stabgap.run_folder.header import EVENTS, HEADER, TooLargeError
-from stabgap_api.rest.common import READER, WRITER, Caller, Id, Json, Ours
+from stabgap_api.rest.access import READER, WRITER, Caller
+from stabgap_api.rest.common import Id, Json, Ours
 from stabgap_service import artifact_store, tables
 from stabgap_service.db.database import Database
 from stabgap_service.errors import NotFoundError, SetupError

@@ -10,10 +10,9 @@ from stabgap.rows import Cadence
 from stabgap.spec.base import Section, build
 from stabgap_api.figure_kinds import FigureKind
 from stabgap_api.rest import models
-from stabgap_api.rest.common import NO_NUL, READER, Body, Id, Json, Ours, files_of, takes
-from stabgap_api.rest.experiments import Ids
+from stabgap_api.rest.access import READER
+from stabgap_api.rest.common import NO_NUL, Body, Id, Ids, Json, Number, Ours, files_of, takes
 from stabgap_api.rest.lanes import RESULTS_LANE, SQL_LANE
-from stabgap_api.rest.runs import Number
 from stabgap_service.db.query import run_query
 from stabgap_service.figures.draw import draw, render
 from stabgap_service.figures.gallery import gallery
@@ -82,7 +81,7 @@ def report(
     ids, axes = [id, *also], Axes.asked(rows, columns, metrics)
     with service.database.read() as conn:
         found = build_report(conn, ids, minima, compare, classifier, variant, best=best)
-        variant = [row["label"] for row in found["summary"]] if best else variant
+        variant = list(dict.fromkeys(row["label"] for row in found["summary"]))
         pivot = pivot_of(conn, found, axes, all_classifiers=bool(classifier)) if axes else None
         if format == "html":
             charts, specs = gallery(conn, ids, classifier, variant), specs_of(conn, ids)

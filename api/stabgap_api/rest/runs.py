@@ -16,16 +16,16 @@ from stabgap.rows import Cadence
 from stabgap.spec.base import Section, build
 from stabgap.spec.sections import Analysis
 from stabgap_api.rest import models
+from stabgap_api.rest.access import READER, RUNS_OWNER
 from stabgap_api.rest.common import (
     MAX_ID,
     NO_NUL,
-    READER,
-    RUNS_OWNER,
     Body,
     Cursor,
     Id,
     Json,
     Limit,
+    Number,
     Ours,
     Service,
     files_of,
@@ -40,7 +40,6 @@ from stabgap_service.store import files, jobs, runs, shapes, stream
 from stabgap_workers.text import storable
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"], dependencies=READER)
-Number = Annotated[int | None, Query(ge=1, le=MAX_ID)]
 MAX_METRIC_PAGE = 10_000
 Many = Annotated[int, Query(ge=1, le=MAX_METRIC_PAGE)]
 Text = Annotated[str | None, Query(min_length=1, max_length=1000, pattern=NO_NUL)]
@@ -231,7 +230,7 @@ def cancel_run(service: Ours, id: Id) -> Json:
 def retry_run(service: Ours, id: Id) -> Json:
     """Resume a failed or cancelled run from its checkpoint."""
     with service.database.write() as conn:
-        retried = jobs.retry(conn, tables.runs, tables.runs.c.id == id)
+        retried = jobs.retry(conn, tables.runs.c.id == id)
         run = runs.get(conn, id)
     if run["imported"]:
         raise ConflictError(f"run {id} {IMPORTED}")

@@ -9,7 +9,8 @@ from prometheus_client import generate_latest as exposition
 
 from stabgap_api.recipes import recipes
 from stabgap_api.rest import models
-from stabgap_api.rest.common import READER, Json, Ours
+from stabgap_api.rest.access import READER
+from stabgap_api.rest.common import Json, Ours
 from stabgap_api.rest.lanes import SPECS_LANE
 from stabgap_service.store import leader, runs
 from stabgap_service.tables import RUNNING

@@ -9,7 +9,8 @@ from typing_extensions import TypedDict
 
 from stabgap.spec.base import Section, build
 from stabgap_api.rest import models
-from stabgap_api.rest.common import ADMIN, NO_NUL, Body, Caller, Json, Ours, takes
+from stabgap_api.rest.access import ADMIN, Caller
+from stabgap_api.rest.common import NO_NUL, Body, Json, Ours, takes
 from stabgap_service.store import tokens
 from stabgap_service.store.tokens import Role
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
-from stabgap.client import Answer, Client
+from stabgap.client import Client
+from stabgap.connection import Answer
 from stabgap.metrics import COLUMNS
-from stabgap.spec.expand import flatten
+from stabgap.spec.keys import flatten
 
 
 class Point(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
-from stabgap.spec.expand import as_text
+from stabgap.spec.keys import as_text
 from stabgap_api.trackers.copying import Run, Series
 
 _KEY = "stabgap.run"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stabgap import seeds
+from stabgap import float64, seeds
 from stabgap.data.images import Images
 from stabgap.data.source import Indices
 from stabgap.errors import DataError
@@ -29,12 +29,7 @@ def gram(activations: Tensor) -> Tensor:
     # HSIC ignores a shift, and removing it first keeps float32 accurate.
     flat = flat - flat.mean(0)
     with torch.autocast(flat.device.type, enabled=False):
-        return (flat @ flat.T).double()
-
-
-def full_batch_cka(x: Tensor, y: Tensor) -> float:
-    k, m = gram(x), gram(y)
-    return float((k * m).sum() / (k.norm() * m.norm()))
+        return float64.of(flat @ flat.T)
 
 
 def unbiased_hsic(k: Tensor, m: Tensor) -> Tensor:

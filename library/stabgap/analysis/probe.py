@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stabgap import float64, pulse, seeds
-from stabgap.data.augment import upload
+from stabgap.any_device import sent
 from stabgap.data.prepare import RunData
 from stabgap.learning.phase import shuffled
 from stabgap.learning.schedules import lr_factor
@@ -34,12 +34,12 @@ def probe(spec: RunSpec, data: RunData, net: Net, task: int) -> list[ProbeRow]:
         fitted = torch.cat([net.features([x]).cpu() for x in data.train.in_order(train)])
         if spec.model.head != "linear":  # a cosine head sees directions only
             fitted, features = F.normalize(fitted, dim=1), F.normalize(features, dim=1)
-        labels = upload(data.train.labels[train], net.device)
+        labels = sent(data.train.labels[train], net.device)
         scores = logistic_scores(fitted, labels, len(classes), features)
     truth = data.test.labels[test]
     if data.gives_task:
         homes = np.repeat(np.arange(tasks), data.sizes)
-        scores = scores.masked_fill(upload(homes != homes[truth, None], net.device), -torch.inf)
+        scores = scores.masked_fill(sent(homes != homes[truth, None], net.device), -torch.inf)
     right = scores.argmax(1).cpu().numpy() == truth
     parts = [right, *(right[np.isin(test, own)] for own in data.test_parts)]
     return [{"task": task, "eval_task": i, "acc": float(own.mean())} for i, own in enumerate(parts)]
@@ -112,7 +112,7 @@ def _trained_head(spec: RunSpec, data: RunData, net: Net, classes: int) -> Head:
         rng = seeds.generator(spec.seed, "probe", epoch)
         plan = [draw.indices for draw in shuffled(data.train_through(len(data.sizes)), 512, rng)]
         for indices, x in zip(plan, data.train.batches(plan, rng), strict=True):
-            labels = upload(np.asarray(data.train.labels[indices]), net.device)
+            labels = sent(np.asarray(data.train.labels[indices]), net.device)
             optimiser.zero_grad()
             F.cross_entropy(head(net.features([x])), labels).backward()
             optimiser.step()

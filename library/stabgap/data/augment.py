@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stabgap.any_device import sent
 from stabgap.data.framing import margin, shorter_side_to
 from stabgap.data.resample import Filters, box_filters, filtered, filtered_as_pillow, pillows_cubic
 from stabgap.spec.sections import DataConfig
@@ -18,19 +19,6 @@ Boxes = NDArray[np.int64]
 _TRIES = 10
 DRAWS = 2 * _TRIES + 3
 """Uniform numbers that decide one image's box."""
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device without making the host wait."""
-    return send(torch.from_numpy(np.ascontiguousarray(array)), device)
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """`upload` for a tensor, which is not copied again if it is in pinned memory."""
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    # Apple's GPU would read the source after it has been freed: PyTorch issue 139550.
-    return tensor.to(device, non_blocking=device.type != "mps")
 
 
 def resized_crop_box(draws: np.ndarray, height: int, width: int, pad: int) -> list[int]:
@@ -83,7 +71,7 @@ class Pipeline:
         return np.stack(columns, 1).astype(np.int64)
 
     def filters(self, draws: np.ndarray) -> Filters:
-        boxes = upload(self.boxes(draws), self.device)
+        boxes = sent(self.boxes(draws), self.device)
         return box_filters(boxes, self.stored, self.size, self.config.pad, cubic=self._cubic)
 
     def augmented(self, pixels: Tensor, filters: Filters) -> Tensor:
@@ -95,7 +83,7 @@ class Pipeline:
         if self.window == self.size:
             top, left, h, w, _ = self._centres(1)[0].tolist()
             return self.normalised(pixels[:, top : top + h, left : left + w])
-        boxes = upload(self._centres(len(pixels)), self.device)
+        boxes = sent(self._centres(len(pixels)), self.device)
         return self.normalised(filtered(pixels, *box_filters(boxes, self.stored, self.size)))
 
     def normalised(self, pixels: Tensor) -> Tensor:

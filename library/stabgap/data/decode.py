@@ -141,11 +141,9 @@ def array_levels(pixels: Pixels) -> NDArray[np.float32]:
     return np.stack([flat.min(1), flat.max(1), np.zeros(len(flat))], 1).astype(np.float32)
 
 
-def fit(
-    image: Image.Image, frame: int | tuple[int, int], interpolation: str = "bilinear"
-) -> Pixels:
+def fit(image: Image.Image, frame: int | tuple[int, int]) -> Pixels:
     """Scale the shorter side to `frame` and keep the central square, or squash to a pair."""
-    resampling = Image.Resampling[interpolation.upper()]
+    resampling = Image.Resampling.BILINEAR
     if isinstance(frame, tuple):
         return np.asarray(image.resize(frame[::-1], resampling))
     if image.size != (frame, frame):

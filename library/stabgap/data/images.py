@@ -10,7 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from stabgap import pulse
-from stabgap.data.augment import DRAWS, Pipeline, resized_crop_box, upload
+from stabgap.any_device import sent
+from stabgap.data.augment import DRAWS, Pipeline, resized_crop_box
 from stabgap.data.crops import RANDAUGMENT_DRAWS, as_image, cut, randaugment
 from stabgap.data.damage import Damage
 from stabgap.data.framing import Framing
@@ -126,7 +127,7 @@ class HeldImages(_FromHost):
             yield from self._augmented(resident, requests)
         else:
             for indices, _ in requests:
-                yield pipeline.plain(resident.index_select(0, upload(indices, self.device)))
+                yield pipeline.plain(resident.index_select(0, sent(indices, self.device)))
 
     def _augmented(self, resident: Tensor, requests: Iterable[Request]) -> Iterator[Tensor]:
         """Filters take some seventy operations, so those of many batches are made together."""
@@ -136,7 +137,7 @@ class HeldImages(_FromHost):
         for group in _grouped(requests, most):
             indices, draws = map(np.concatenate, zip(*group, strict=True))
             sizes = [len(own) for own, _ in group]
-            parts = (upload(indices, self.device), *pipeline.filters(draws))
+            parts = (sent(indices, self.device), *pipeline.filters(draws))
             for chosen, rows, columns in zip(*(own.split(sizes) for own in parts), strict=True):
                 yield pipeline.augmented(resident.index_select(0, chosen), (rows, columns))
 

@@ -8,8 +8,8 @@ import torch
 
 from stabgap.data.arrays import content_of
 from stabgap.data.augment import Pipeline
-from stabgap.data.cache import Decoded, decode_files, describe_arrays
 from stabgap.data.damage import Damage
+from stabgap.data.decoded import Decoded, decode_files, describe_arrays
 from stabgap.data.framing import Frame, Framing
 from stabgap.data.images import HeldImages, Images, StreamedImages
 from stabgap.data.prescaled import prescaled

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import time
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
@@ -17,7 +16,7 @@ import pyarrow.parquet as pq
 
 from stabgap import pulse
 from stabgap.data import columns
-from stabgap.data.cache import cache_folder, one_at_a_time
+from stabgap.data.cache import cache_folder, one_at_a_time, unused
 from stabgap.data.labels import Record, in_plain_order, source_of
 from stabgap.data.roles import by_role, role_in, unlabelled
 from stabgap.data.source import Source
@@ -26,7 +25,6 @@ from stabgap.errors import DataError, some
 
 _ROWS_A_FOLDER = 1000
 _SHARD_NUMBER = re.compile(r"[-_.]?[0-9]+(?:-of-[0-9]+.*)?$|^part[-_.].*")
-_UNUSED_DAYS = 30
 
 
 def shards_in(folder: Path) -> list[Path]:
@@ -186,10 +184,8 @@ def _unpacked(table: pq.ParquetFile, column: str, shard: Path) -> list[str]:
 
 
 def _drop_unused(parent: Path) -> None:
-    for home in subfolders(parent):
-        with suppress(FileNotFoundError):
-            if time.time() - home.stat().st_mtime > _UNUSED_DAYS * 86_400:
-                shutil.rmtree(home, ignore_errors=True)
+    for home in unused(subfolders(parent)):
+        shutil.rmtree(home, ignore_errors=True)
 
 
 def _write(file: Path, cell: bytes | dict[str, Any] | None, beside: Path) -> None:

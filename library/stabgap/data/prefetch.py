@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stabgap.data.augment import Pipeline, send
+from stabgap.any_device import sent
+from stabgap.data.augment import Pipeline
 from stabgap.data.source import Indices, Pixels
 
 Draws = np.ndarray | None
@@ -41,7 +42,7 @@ def prefetched(
         for chunk in chunks:
             chunk.result()
         pipeline.waited_seconds += time.perf_counter() - started
-        return send(batch, device), draws
+        return sent(batch, device), draws
 
     pool = ThreadPoolExecutor(threads)
     try:

@@ -5,7 +5,6 @@ import io
 import math
 import os
 import struct
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from stabgap import pulse
-from stabgap.data.cache import cache_folder, one_at_a_time
+from stabgap.data.cache import cache_folder, one_at_a_time, unused
 from stabgap.data.framing import Frame, Framing, shorter_side_to
 from stabgap.data.source import Pixels, Split
 from stabgap.errors import DataError
@@ -24,7 +23,6 @@ from stabgap.errors import DataError
 RAW_PIXELS = 2 << 30
 """A copy whose frames have more than this is compressed, since it would not stay in memory."""
 QUALITY = 90
-UNUSED_DAYS = 30
 """After this long a copy is deleted, when another is made."""
 
 _FORMAT = 1  # The pixels are part of a run's results: a change needs a new value of the setting.
@@ -116,7 +114,5 @@ def _scaled_down(split: Split, frame: Frame, raw: bool, index: int) -> bytes:
 
 
 def _drop_unused(folder: Path) -> None:
-    for file in (*folder.glob("*.images"), *folder.glob("*.part")):
-        with suppress(FileNotFoundError):
-            if time.time() - file.stat().st_mtime > UNUSED_DAYS * 86_400:
-                file.unlink()
+    for file in unused([*folder.glob("*.images"), *folder.glob("*.part")]):
+        file.unlink(missing_ok=True)

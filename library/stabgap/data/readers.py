@@ -1,6 +1,5 @@
 """Which data set reads a path, for a spec that names none."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from stabgap.data.layout import unwrapped
 from stabgap.data.lists import SUFFIXES, WORKBOOKS, lists_in
 from stabgap.data.parquet import shards_in
 from stabgap.data.roles import role_in
-from stabgap.data.source import locate
+from stabgap.data.source import data_root_of, locate
 from stabgap.data.tree import files_in, image_files, suffix_of
 from stabgap.errors import DataError
 
@@ -20,7 +19,7 @@ _BY_SUFFIX |= dict.fromkeys((*SUFFIXES, *WORKBOOKS), "image_list")
 def reader_for(path: str, root: Path | None = None) -> str:
     """By a file's suffix, or by what a folder holds. A folder out of sight is an `image_folder`."""
     with suppress(DataError, OSError, ValueError):
-        place = locate(path, root or Path(os.environ.get("STABGAP_DATA_ROOT") or ".").expanduser())
+        place = locate(path, data_root_of(root))
         if place.is_dir():
             return other_reader(place) or "image_folder"
     return _BY_SUFFIX.get(suffix_of(path), "image_folder")

@@ -1,5 +1,6 @@
 """What a data set hands over: class names, and labelled images as arrays or files."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -132,3 +133,8 @@ def first_of_each_class(labels: Indices, most: int | None) -> Indices:
     order = np.argsort(labels, kind="stable")
     rank = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     return np.sort(order[rank < most])
+
+
+def data_root_of(stated: str | Path | None = None) -> Path:
+    """Where a relative `data.path` starts."""
+    return Path(stated or os.environ.get("STABGAP_DATA_ROOT") or ".").expanduser()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stabgap.data.augment import upload
+from stabgap.any_device import sent
 from stabgap.data.dealing import Transform
 from stabgap.data.images import Images
 from stabgap.data.source import Indices
@@ -42,7 +42,7 @@ class Views(Images):
             for look in np.unique(looks):
                 if (transform := self._transforms[look]) is None:
                     continue
-                rows = upload(np.flatnonzero(looks == look), self.device)
+                rows = sent(np.flatnonzero(looks == look), self.device)
                 changed = transform(torch.addcmul(self._mean, x.index_select(0, rows), self._std))
                 x.index_copy_(0, rows, (changed - self._mean) / self._std)
             yield x

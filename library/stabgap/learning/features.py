@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stabgap.data.augment import upload
+from stabgap.any_device import sent
 from stabgap.data.images import Images
 from stabgap.data.source import Indices
 from stabgap.learning.feature_cache import Arrays, FeatureCache
@@ -31,7 +31,7 @@ def embed(net: Net, images: Images, indices: Indices, layers: Sequence[Layer]) -
     row_of = np.empty(len(images.labels), np.int64)
     row_of[np.concatenate(pieces)] = np.arange(sum(map(len, pieces)))
     whole = {layer: np.concatenate([own[str(layer)] for own in found]) for layer in layers}
-    return {layer: upload(own[row_of[indices]], net.device) for layer, own in whole.items()}
+    return {layer: sent(own[row_of[indices]], net.device) for layer, own in whole.items()}
 
 
 def _computed(

@@ -24,15 +24,15 @@ def identity(net: Net) -> bytes:
 
     That image stands for the code: an option or an edit can change features, and no weight.
     """
-    extractor, numerics = net.extractor, _numerics(net)
+    extractor, rounding = net.extractor, numerics(net)
     tensors = [*extractor.parameters(), *extractor.buffers()]
     # Hashing takes long, so it is done again only when these cheap signs change.
     sums = torch.stack([torch.zeros((), device=net.device), *(t.sum().float() for t in tensors)])
-    signs = [numerics, sums.tolist(), [(t.data_ptr(), t._version) for t in tensors]]
+    signs = [rounding, sums.tolist(), [(t.data_ptr(), t._version) for t in tensors]]
     if extractor not in _known or _known[extractor][0] != signs:
         noise = torch.randn(1, net.channels, *net.size, generator=torch.Generator().manual_seed(0))
         final, maps = net.embed(noise.to(net.device))
-        parts = [numerics, *map(digest, [*tensors, final, *maps])]
+        parts = [rounding, *map(digest, [*tensors, final, *maps])]
         _known[extractor] = signs, hashlib.sha256(repr(parts).encode()).digest()
     return _known[extractor][1]
 
@@ -64,7 +64,8 @@ def processor() -> str:
     return f"{name} {torch.backends.cpu.get_cpu_capability()}"
 
 
-def _numerics(net: Net) -> list[Any]:
+def numerics(net: Net) -> list[Any]:
+    """All that decides how its arithmetic rounds."""
     if net.device.type == "cuda":
         backends: Any = torch.backends
         hardware = [torch.cuda.get_device_name(net.device), backends.cuda.matmul.fp32_precision]

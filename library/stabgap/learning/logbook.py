@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from stabgap import float64
 from stabgap.errors import StabgapError
 
 MOST_NAMES = 1000
@@ -72,7 +73,9 @@ def _number(name: str, value: object) -> Tensor | float:
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:
         value = value.item()
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        return value.detach().reshape(()).double()
+        # It stays on its device, since a copy to the CPU would wait for it.
+        number = value.detach().reshape(())
+        return number.float() if number.device.type in float64.LACKING else number.double()
     if isinstance(value, Real):
         return float(value)
     given = reprlib.repr(value)

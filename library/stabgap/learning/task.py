@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stabgap import registry, seeds
-from stabgap.data.augment import upload
+from stabgap.any_device import sent
 from stabgap.data.images import Images
 from stabgap.data.source import Indices
 from stabgap.learning.features import embed
@@ -109,7 +109,7 @@ class Task:
             (draw.indices for draw in draws), self.rng(*purpose, "augment"), start
         )
         for draw, x in zip(draws[start:], inputs, strict=True):
-            yield Batch(x, upload(self.images.labels[draw.indices], x.device), draw.note, own)
+            yield Batch(x, sent(self.images.labels[draw.indices], x.device), draw.note, own)
 
     def cross_entropy(self, logits: Tensor, y: Tensor) -> Tensor:
         """Over the logits that the scenario and `training.softmax` name."""
@@ -126,7 +126,7 @@ class Task:
     @cached_property
     def _homes(self) -> Tensor:
         sizes = [len(classes) for classes in (*self.earlier, self.new)]
-        return upload(np.repeat(np.arange(self.number), sizes), self._net.device)
+        return sent(np.repeat(np.arange(self.number), sizes), self._net.device)
 
     def features(self, indices: Indices) -> Tensor:
         """In eval mode, without augmentation or gradient."""

@@ -12,7 +12,7 @@ from stabgap.errors import SpecError
 from stabgap.measurement.classifier import Classifier
 from stabgap.measurement.metric import Metric
 from stabgap.spec.base import Section, build
-from stabgap.spec.expand import tidy_keys
+from stabgap.spec.keys import tidy_keys
 from stabgap.spec.sections import FIRST_CLASSIFIERS, MAX_ENTRIES, Entry
 
 Stated = Iterable[str | Mapping[str, Any]]

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from stabgap import registry
+from stabgap.any_device import sent
 from stabgap.errors import StabgapError, some
 from stabgap.measurement.classifier import Classifier
 from stabgap.measurement.classifiers.means import ClassMeans, Parts
 from stabgap.measurement.isolation import isolated
-from stabgap.measurement.tensors import sent, widened
+from stabgap.measurement.tensors import widened
 
 Drift = tuple[Tensor, Tensor]
 """Features of the same training images of the task at hand: before it began, and now."""

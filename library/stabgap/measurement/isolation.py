@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
+from stabgap.any_device import seeded
 from stabgap.registry import is_built_in
 
 T = TypeVar("T")
@@ -16,8 +16,6 @@ def isolated(hook: Callable[..., T], *arguments: Any) -> T:
     if is_built_in(type(hook.__self__)):  # type: ignore[attr-defined]
         return hook(*arguments)
     copies = [given.clone() if isinstance(given, Tensor) else given for given in arguments]
-    gpus = {given.get_device() for given in copies if isinstance(given, Tensor) and given.is_cuda}
-    with torch.random.fork_rng(gpus):
-        for stream in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
-            stream.manual_seed(0)
+    device = next(given.device for given in copies if isinstance(given, Tensor))
+    with seeded(0, device):
         return hook(*copies)

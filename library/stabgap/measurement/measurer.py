@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stabgap import pulse, registry
+from stabgap import float64, pulse, registry
 from stabgap.errors import StabgapError
 from stabgap.measurement.classifier import Classifier
 from stabgap.measurement.classifiers.means import Parts
@@ -134,6 +134,7 @@ class Measurer:
             scores = observation.logits[config.weights]
         else:
             assert features is not None
+            features = float64.able(features)
             with _blaming(who, at):
                 fitter.fit(*_fitted_on(fitter, observation, layout))
                 scores = _checked(who, fitter.scores(features), (len(features), layout.classes))
@@ -168,7 +169,7 @@ def _fitted_on(
     fitter: Fitter, observation: Observation, layout: Layout
 ) -> tuple[Tensor, Tensor, int, Drift | None, Parts | None]:
     weights, layer = fitter.config.weights, fitter.config.layer
-    device = observation.test.features[weights][layer].device
+    device = float64.device_for(observation.test.features[weights][layer].device)
     sample = observation.seen if fitter.source == "seen" else observation.available
     assert sample is not None
     features, drift = sample.features[weights][layer].to(device), None

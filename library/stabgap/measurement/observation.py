@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stabgap.measurement.tensors import sent
+from stabgap.any_device import sent
 from stabgap.rows import Cadence
 
 Labels = NDArray[np.int64]

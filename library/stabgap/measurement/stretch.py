@@ -7,10 +7,11 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from stabgap import float64
+from stabgap.any_device import sent
 from stabgap.errors import StabgapError
 from stabgap.measurement.counting import Marking
 from stabgap.measurement.observation import Labels, Layout, Moment, Observation
-from stabgap.measurement.tensors import sent
 from stabgap.metrics import Counts
 from stabgap.rows import Cadence
 
@@ -44,7 +45,7 @@ class Stretch:
     ) -> None:
         test = observation.test
         features = chain.from_iterable(own.values() for own in test.features.values())
-        device = next(chain(features, observation.logits.values())).device
+        device = float64.device_for(next(chain(features, observation.logits.values())).device)
         self.layout, self.labels = layout, sent(test.labels, device)
         self.moments: list[Moment] = []
         """Of the evaluations that every classifier has scored."""

@@ -2,21 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stabgap.any_device import sent
+
 _BLOCK = 1 << 24
 """The most numbers in one intermediate result: 128 MiB of float64."""
-
-
-def sent(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
-    """On the device, without making the host wait for it."""
-    tensor = torch.as_tensor(values)
-    if tensor.is_cpu and device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
 def unit(features: Tensor) -> Tensor:

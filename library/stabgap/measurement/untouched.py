@@ -8,23 +8,20 @@ import numpy as np
 import torch
 from torch import nn
 
+from stabgap.any_device import seeded
+
 
 @contextmanager
 def own_randomness(
     seed: int, device: torch.device, generators: Iterable[torch.Generator] = ()
 ) -> Iterator[None]:
     """Draws inside depend on `seed` alone, and no draw outside depends on them."""
-    cuda = [device] if device.type == "cuda" else []
     python, numpy = random.getstate(), np.random.get_state()
     states = [(generator, generator.get_state()) for generator in generators]
-    with torch.random.fork_rng(cuda):
+    with seeded(seed, device):
         try:
             random.seed(seed)
             np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            for gpu in cuda:
-                with torch.cuda.device(gpu):
-                    torch.cuda.manual_seed(seed)
             yield
         finally:
             random.setstate(python)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.data.augment import upload
+from stabgap.any_device import sent
 from stabgap.errors import SpecError
 from stabgap.learning.method import Method
 from stabgap.learning.phase import Batch
@@ -56,7 +56,7 @@ class DERPlusPlus(ER):
         (fresh, dark, labelled), y = out.logits.split(sizes), batch.y.split(sizes)
         terms = {"ce": self.task.cross_entropy(fresh, y[0])}
         if len(dark):
-            slots = upload(batch.note.replayed[0], dark.device)
+            slots = sent(batch.note.replayed[0], dark.device)
             covered = self.covered[slots]
             if self.task.gives_task:
                 covered = covered * self.task.own_logits(torch.zeros_like(dark), y[1]).exp()
@@ -68,6 +68,6 @@ class DERPlusPlus(ER):
     def after_step(self, batch: Batch, out: Output) -> None:
         super().after_step(batch, out)
         offer, device = batch.note.offer, out.logits.device
-        slots = upload(offer.slots, device)
-        self.logits.index_copy_(0, slots, out.logits[upload(offer.positions, device)])
+        slots = sent(offer.slots, device)
+        self.logits.index_copy_(0, slots, out.logits[sent(offer.positions, device)])
         self.covered.index_fill_(0, slots, 1)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.data.augment import upload
+from stabgap.any_device import sent
 from stabgap.learning.method import FirstTask, Method
 from stabgap.learning.phase import Batch, Draw, Phase
 from stabgap.learning.task import Task
@@ -82,7 +82,7 @@ class FeTrIL(Method):
 
     def pseudo_features(self, batch: Batch, out: Output) -> tuple[Tensor, Tensor]:
         """h − μ of its own class + μ of the old class, and that old class."""
-        rows, old = (upload(own, batch.y.device) for own in batch.note)
+        rows, old = (sent(own, batch.y.device) for own in batch.note)
         return out.features[rows] - self.means[batch.y[rows]] + self.means[old], old
 
     def end_task(self, task: Task) -> None:

@@ -13,6 +13,7 @@ from pydantic import Field
 from scipy.optimize import nnls
 from torch import Tensor
 
+from stabgap import float64
 from stabgap.learning.method import FirstTask, Method
 from stabgap.learning.phase import Batch, Phase
 from stabgap.learning.task import Task
@@ -66,11 +67,11 @@ class GEM(Method):
 
 def project(gradient: Tensor, old: Tensor, margin: float) -> Tensor:
     """g + Gᵀv, where G is `old`, with a row for each earlier task."""
-    products = old.new_zeros(len(old), len(old) + 1, dtype=torch.float64)
+    products = float64.of(old.new_zeros(len(old), len(old) + 1))
     for rows, own in zip(old.split(_COLUMNS, 1), gradient.split(_COLUMNS), strict=True):
-        both = torch.cat([rows, own[None]]).double()
+        both = float64.of(torch.cat([rows, own[None]]))
         products += both[:-1] @ both.T
-    return gradient + solve(products, margin).to(old.dtype) @ old
+    return gradient + solve(products, margin).to(old.dtype).to(old.device) @ old
 
 
 def solve(products: Tensor, margin: float) -> Tensor:

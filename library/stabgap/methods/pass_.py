@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.data.augment import upload
+from stabgap.any_device import sent
 from stabgap.errors import SpecError
 from stabgap.learning.method import FirstTask, Method
 from stabgap.learning.phase import Batch
@@ -98,8 +98,8 @@ class PASS(Method):
         """Features around the means of random old classes, and those classes."""
         task, device = self.task, self.net.device
         count = task.spec.training.batch_size * max(1, len(task.old) // len(task.new))
-        labels = upload(rng.integers(len(task.old), size=count), device)
-        noise = upload(rng.standard_normal((count, self.net.head.dim), np.float32), device)
+        labels = sent(rng.integers(len(task.old), size=count), device)
+        noise = sent(rng.standard_normal((count, self.net.head.dim), np.float32), device)
         radius = self.variances[: task.new.start].mean().sqrt()
         return self.means[labels] + radius * noise, labels
 

@@ -58,7 +58,7 @@ class _Normalise(torch.autograd.Function):
         return _affine(x, gain, bias - mean * gain)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, inverse = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a gradient of this gradient
             own = _backward(grad, x, weight, None, None, mean, inverse, True, ctx.eps, [True] * 3)

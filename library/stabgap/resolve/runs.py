@@ -19,7 +19,8 @@ from stabgap.resolve.scenarios import (
     outline,
 )
 from stabgap.spec.base import Section, build
-from stabgap.spec.expand import MEMORY_SIZES, Overrides, Settings, check_size, expand, flatten, nest
+from stabgap.spec.expand import MEMORY_SIZES, Overrides, check_size, expand
+from stabgap.spec.keys import Settings, flatten, nest
 from stabgap.spec.parse import Document
 from stabgap.spec.sections import SECTIONS, RunSpec, Training
 

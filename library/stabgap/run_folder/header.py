@@ -13,7 +13,9 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
 from stabgap.errors import SpecError, StabgapError
 from stabgap.spec import parse
-from stabgap.spec.expand import MAX_LABEL, Overrides, flatten
+from stabgap.spec.expand import MAX_LABEL, Overrides
+from stabgap.spec.keys import flatten
+from stabgap.spec.rewrite import with_overrides
 from stabgap.spec.sections import Label, Seed
 
 HEADER, EVENTS = "stabgap-run.json", "events.jsonl"
@@ -152,7 +154,7 @@ class Header(BaseModel):
 
 def experiment_of(posted: dict[str, Any]) -> str:
     """Seeds do not count, so that those trained later or elsewhere join the same experiment."""
-    shared = {k: v for k, v in posted.items() if k.strip().lower() not in ("seed", "seeds")}
+    shared = with_overrides(posted, ["seeds=0"])  # which also spells every spec alike
     return f"spec:{_digest(json.dumps(shared, sort_keys=True), 32)}"
 
 

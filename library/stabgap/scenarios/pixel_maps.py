@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stabgap.data.augment import upload
+from stabgap.any_device import sent
 from stabgap.data.dealing import Transform
 from stabgap.data.source import Indices
 
@@ -39,7 +39,7 @@ def _moving(sources: Callable[[int, int], Indices]) -> Transform:
 
     @cache
     def on_device(height: int, width: int, device: torch.device) -> Tensor:
-        return upload(sources(height, width), device)
+        return sent(sources(height, width), device)
 
     def transform(images: Tensor) -> Tensor:
         taken = on_device(*images.shape[2:], images.device)

@@ -11,7 +11,7 @@ MAX_EPOCHS = 100_000
 MAX_PASSES = 1_000
 MAX_ENTRIES = 64
 FIRST_CLASSIFIERS = ("head", "nmc", "nmc_oracle")
-"""The default list. A resolved spec holds these as bare names, as it always has."""
+"""The default list. A resolved spec holds these as bare names."""
 
 # For what the data bounds in any case, such as images of a class.
 Count = Annotated[int, Field(ge=1, le=100_000_000)]

@@ -17,14 +17,13 @@ from stabgap import registry
 from stabgap.data.images import Images
 from stabgap.data.prepare import RunData, prepare
 from stabgap.data.source import Indices
-from stabgap.errors import StabgapError
 from stabgap.events import Event
 from stabgap.learning.memory import Memory
 from stabgap.learning.method import Method
 from stabgap.learning.phase import Batch, Phase
-from stabgap.resolve.catalog import load_plugins
+from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.runs import resolve_one
-from stabgap.spec.expand import nest
+from stabgap.spec.keys import nest
 from stabgap.spec.sections import Evaluation, RunSpec
 from stabgap.training.files import pack, unpack
 from stabgap.training.learner import Learner
@@ -59,9 +58,9 @@ def check_method(method: str | type[Method], settings: Mapping[str, Any] | None 
     and be rebuilt from its stored weights. `settings` are dotted spec keys, such as its options,
     or a scenario or `training.online`, to check what it lists in `supports`.
     """
-    if failures := load_plugins():
-        raise StabgapError("; ".join(failures))
-    spec = _spec({"method.name": _name(method), **(settings or {})})
+    require_plugins()
+    name = method if isinstance(method, str) else registry.name_of("method", method)
+    spec = _spec({"method.name": name, **(settings or {})})
     data = prepare(spec, Path(), _CPU)
     with torch.random.fork_rng([]), run_settings(threads=1, strict=False):
         whole = _Run(spec, data).finish()
@@ -258,12 +257,3 @@ def _difference(first: torch.nn.Module, second: torch.nn.Module) -> str | None:
         if name not in one or name not in other or not torch.equal(one[name], other[name]):
             return name
     return None
-
-
-def _name(method: str | type[Method]) -> str:
-    if isinstance(method, str):
-        return method
-    for entry in registry.entries("method"):
-        if entry.component is method:
-            return entry.name
-    raise StabgapError(f"{method!r} is no registered method; decorate it with stabgap.register.")

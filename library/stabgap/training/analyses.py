@@ -78,7 +78,8 @@ def analyse(
 
 def _as_seen_by(other: RunSpec, spec: RunSpec, data: RunData, root: Path) -> RunData:
     """This run's images, with the other run's preprocessing."""
-    looks = {key: getattr(other.data, key) for key in ("size", "resize", "mean", "std")}
+    keys = ("size", "resize", "interpolation", "mean", "std")
+    looks = {key: getattr(other.data, key) for key in keys}
     if all(getattr(spec.data, key) == value for key, value in looks.items()):
         return data
     restyled = spec.model_copy(update={"data": spec.data.model_copy(update=looks)})

@@ -6,31 +6,28 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
 import torch
-import torchvision
 
-from stabgap import __version__
+from stabgap import registry
 from stabgap.data.fetch import fetch
 from stabgap.data.prepare import RunData, prepare
-from stabgap.data.source import Indices
-from stabgap.errors import SpecError, StabgapError, some
+from stabgap.errors import SpecError, StabgapError
 from stabgap.events import Event, log, typed
-from stabgap.learning.memory import quota
-from stabgap.resolve.catalog import load_plugins, plugin_digests
+from stabgap.resolve.catalog import load_plugins
 from stabgap.resolve.runs import check_method, resolve_stored
 from stabgap.resolve.weights import with_weights_located
-from stabgap.rows import ArtifactData, ArtifactKind, ClassRow, StartedData
+from stabgap.rows import ArtifactData, ArtifactKind
 from stabgap.spec.sections import RunSpec
 from stabgap.training import notice, sharing
 from stabgap.training.analyses import analyse
-from stabgap.training.devices import device_name, precision_on
 from stabgap.training.files import DamagedError, Files, Saved, pack
 from stabgap.training.fingerprints import check_same_data, fingerprints
 from stabgap.training.frozen import FrozenFile
 from stabgap.training.job import Job
 from stabgap.training.loop import Loop, Pause
+from stabgap.training.opening import short_classes, started, summary
 from stabgap.training.outages import patiently
+from stabgap.training.waiting import bottleneck_notes
 from stabgap.training.weights import task_weights
 
 T = TypeVar("T")
@@ -53,7 +50,7 @@ class Attempt:
         check_method(spec, data.sizes)
         kinds, reference = spec.analysis, None
         if job.analysis is not None:
-            yield _started(spec, data, None)
+            yield started(spec, data, None)
             kinds, reference = job.analysis["kinds"], job.analysis.get("reference")
         else:
             if not (yield from self._train(data)):
@@ -69,13 +66,15 @@ class Attempt:
         job, spec, files = self._job, self.spec, self._files
         loop = Loop(spec, data, torch.device(job.device), stored=files is not None)
         checkpoint, notes = yield from self._resume(loop, data)
-        yield _started(spec, data, checkpoint)
+        yield started(spec, data, checkpoint)
         yield from notes
-        yield log(_summary(spec, data))
+        yield log(summary(spec, data))
         if files and job.resumable:
             loop.wants_pause = self._checkpoint_due if spec.training.online else notice.given
         yield from map(log, loop.learner.net.backbone.notes)
-        yield from (log(note, "warning") for note in data.notes + _short_classes(spec, data))
+        yield from (log(note, "warning") for note in data.notes + short_classes(spec, data))
+        side = registry.find("dataset", spec.data.name).component.side
+        photographs = data.from_files and side is None
         for number in range(loop.place.task + loop.place.ended, loop.tasks + 1):
             if job.until_task and number > job.until_task:
                 return False
@@ -88,7 +87,8 @@ class Attempt:
                     yield item
                 elif self._checkpoint_due():
                     yield from self._checkpoint(loop, data)
-            yield loop.close()
+            yield (stage := loop.close())
+            yield from bottleneck_notes(stage.data["stages"][0], spec.data, photographs=photographs)
             keep, last = spec.keep_weights, number == loop.tasks
             if files and (keep == "all" or (keep == "last" and last) or spec.analysis):
                 net, means = loop.learner.net, loop.evaluator.means
@@ -159,65 +159,6 @@ class Attempt:
         if self._job.patient:
             return (yield from patiently(lambda: action(files)))
         return action(files)
-
-
-def _started(spec: RunSpec, data: RunData, checkpoint: str | None) -> Event:
-    device = data.train.device
-    versions = {"stabgap": __version__, "python": platform.python_version()}
-    versions |= {"torch": str(torch.__version__), "torchvision": torchvision.__version__}
-    facts = StartedData(
-        checkpoint=checkpoint,
-        classes=_classes(data),
-        node=platform.node(),
-        device=device_name(device),
-        threads=torch.get_num_threads(),
-        versions=versions,
-        plugins=plugin_digests(spec),
-        precision=precision_on(device, spec.training.precision),
-        data=data.content,
-        data_notes=data.notes,
-    )
-    return typed("started", facts)
-
-
-def _classes(data: RunData) -> list[ClassRow]:
-    """A class that several tasks test is listed under the first that trains on it."""
-    met = np.repeat(np.arange(len(data.sizes)) + 1, data.sizes)
-    train, test = _counts(data)
-    return [
-        ClassRow(task=int(task), name=name, train_images=int(train[n]), test_images=int(test[n]))
-        for n, (task, name) in enumerate(
-            zip(met if data.homes is None else data.homes, data.class_names, strict=True)
-        )
-    ]
-
-
-def _counts(data: RunData) -> tuple[Indices, Indices]:
-    """Each class's training and evaluated images, over all tasks."""
-    return (
-        np.bincount(data.train.labels[data.train_tasks > 0]),
-        np.bincount(data.test.labels[data.test_tasks > 0]),
-    )
-
-
-def _summary(spec: RunSpec, data: RunData) -> str:
-    (train, test), tasks = _counts(data), len(data.sizes)
-    return (
-        f"{len(data.class_names)} classes ({some(data.class_names)}) in {tasks} "
-        f"task{'s' * (tasks > 1)}, with {train.sum():,} training and {test.sum():,} "
-        f"{spec.evaluation.split} images."
-    )
-
-
-def _short_classes(spec: RunSpec, data: RunData) -> list[str]:
-    counts, short = _counts(data)[0], []
-    for task in range(1, len(data.sizes) + 1):
-        classes = data.classes_of(task)
-        least = quota(spec.memory, classes.stop) or 0
-        short += [data.class_names[c] for c in classes if counts[c] < least]
-    if not short or spec.memory.streams:
-        return []
-    return [f"The classes {some(short)} have fewer images than their quota and are kept whole."]
 
 
 def _resolved_here(job: Job) -> RunSpec:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stabgap.data.augment import upload
+from stabgap.any_device import sent
 from stabgap.data.images import Images
 from stabgap.data.prepare import RunData
 from stabgap.data.source import Indices
@@ -44,7 +44,7 @@ class _Embedded:
         rows = self._row_of[indices]
         if np.array_equal(rows, np.arange(self._rows)):
             return self._features
-        chosen = upload(rows, self.images.device)
+        chosen = sent(rows, self.images.device)
         return {layer: own[chosen] for layer, own in self._features.items()}
 
 

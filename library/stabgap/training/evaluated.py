@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stabgap.any_device import sent
 from stabgap.data.prepare import RunData
 from stabgap.data.source import Indices, first_of_each_class
 from stabgap.learning.task import Task
 from stabgap.measurement.measurer import Role
 from stabgap.measurement.observation import ByLayer, Layout, Sample
-from stabgap.measurement.tensors import sent
 from stabgap.spec.sections import Evaluation
 
 Chosen = dict[Role, Indices]

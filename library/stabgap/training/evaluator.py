@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stabgap import seeds
+from stabgap import float64, seeds
 from stabgap.data.prepare import RunData
 from stabgap.errors import StabgapError
 from stabgap.events import Event, typed
@@ -153,7 +153,8 @@ class Evaluator:
         means = {"means": tensors["means"].to(device)} if len(tensors["means"]) else {}
         parts = {name: tensor.to(device) for name, tensor in within("exported", own).items()}
         self._exported.load_state_dict(means | parts)
-        kept = {name: tensor.to(device) for name, tensor in within("classifiers", own).items()}
+        fitted_on = float64.device_for(device)
+        kept = {name: tensor.to(fitted_on) for name, tensor in within("classifiers", own).items()}
         self._measurer.load_state_dict(kept, header["series"])
         if "evaluator" not in header:  # the first release had nothing else to keep
             for fitter in self._measurer.fitters:

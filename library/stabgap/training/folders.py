@@ -11,7 +11,7 @@ from stabgap.events import Event
 from stabgap.resolve.runs import Run, resolve, resolve_stored
 from stabgap.run_folder import FolderError, Header, History, RunFolder, read
 from stabgap.run_folder.header import EVENTS, HEADER, folder_name
-from stabgap.spec.expand import as_text, flatten
+from stabgap.spec.keys import as_text, flatten
 from stabgap.spec.parse import Document
 from stabgap.training.job import Job
 from stabgap.training.run import execute, local_job

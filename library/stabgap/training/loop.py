@@ -24,6 +24,7 @@ from stabgap.training.optimiser import Optimiser, Optimisers, train_only
 from stabgap.training.progress import Place, Progress, task_costs
 from stabgap.training.schedule import Epoch, schedule
 from stabgap.training.underway import Underway
+from stabgap.training.waiting import waited_seconds
 
 
 class Pause:
@@ -38,14 +39,13 @@ class Loop:
         self.spec = spec
         self.tasks = spec.scenario.stop_after_task or len(data.sizes)
         self.learner = Learner(spec, data, device)
-        keeps_means = stored and spec.keep_weights != "none"
+        keeps_means = stored and (spec.keep_weights != "none" or bool(spec.analysis))
         self.evaluator = Evaluator(
             spec.evaluation, data, self.learner.method, keeps_means=keeps_means
         )
-        pipelines = (data.train.pipeline, data.test.pipeline)
         self.progress = Progress(
             task_costs(spec, data, self.learner.method, self.tasks),
-            waited=lambda: sum(pipeline.waited_seconds for pipeline in pipelines),
+            waited=lambda: waited_seconds(data),
         )
         self.wants_pause: Callable[[], bool] = lambda: False
         """Asked after each update, for a pause inside the epoch. One between epochs is free."""

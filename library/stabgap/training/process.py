@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-_GPUS = ("cuda", "mps")
-
 
 @contextmanager
 def run_settings(threads: int | None, strict: bool, *, tf32: bool = False) -> Iterator[None]:
@@ -75,19 +73,6 @@ def float32_math(*, tf32: bool) -> Iterator[None]:
 def _set_each(operations: list[Any], precision: str) -> None:
     for operation in operations:
         operation.fp32_precision = precision
-
-
-def random_state(device: torch.device) -> list[torch.Tensor]:
-    state = [torch.get_rng_state()]
-    if device.type in _GPUS:
-        state.append(torch.get_device_module(device).get_rng_state(device))
-    return state
-
-
-def set_random_state(state: list[torch.Tensor], device: torch.device) -> None:
-    torch.set_rng_state(state[0])
-    if device.type in _GPUS:
-        torch.get_device_module(device).set_rng_state(state[1], device)
 
 
 @cache

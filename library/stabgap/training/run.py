@@ -1,6 +1,5 @@
 """Running a job in this process, and `train`, which needs no service to make one."""
 
-import os
 import tempfile
 import warnings
 from collections.abc import Generator
@@ -11,17 +10,18 @@ from pathlib import Path
 import torch
 
 from stabgap import grant, registry
-from stabgap.errors import StabgapError
+from stabgap.any_device import random_state, set_random_state
+from stabgap.data.source import data_root_of
 from stabgap.events import Event
-from stabgap.resolve.catalog import load_plugins
+from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.runs import resolve_one
-from stabgap.spec.expand import spec_warnings
+from stabgap.spec.expand import in_words, spec_warnings
 from stabgap.spec.parse import SpecLike, read
 from stabgap.spec.sections import RunSpec
 from stabgap.training.attempt import Attempt
 from stabgap.training.devices import default_device, default_threads, require_gpu
 from stabgap.training.job import Job
-from stabgap.training.process import keep_freed_memory, random_state, run_settings, set_random_state
+from stabgap.training.process import keep_freed_memory, run_settings
 
 
 def train(
@@ -38,12 +38,11 @@ def train(
 
     Unless `training.speedups` is false, glibc keeps freed memory for the rest of the process.
     """
-    if failures := load_plugins():
-        raise StabgapError("; ".join(failures))
+    require_plugins()
     document = read(spec)
-    resolved = resolve_one(document, _root(data_root))
+    resolved = resolve_one(document, data_root_of(data_root))
     for warning in spec_warnings(document):
-        warnings.warn(f"{warning['field']}: {warning['message']}", stacklevel=2)
+        warnings.warn(in_words(warning), stacklevel=2)
     job = local_job(resolved, data_root=data_root, device=device)
 
     def events() -> Generator[Event, None, None]:
@@ -68,14 +67,10 @@ def local_job(
     usual = registry.find("backbone", spec.model.backbone).component.cpus
     return Job(
         spec.model_dump(mode="json"),
-        data_root=str(_root(data_root)),
+        data_root=str(data_root_of(data_root)),
         device=device,
         threads=default_threads(device, usual) if cpus == "auto" else cpus,
     )
-
-
-def _root(stated: str | Path | None) -> Path:
-    return Path(stated or os.environ.get("STABGAP_DATA_ROOT", "."))
 
 
 def execute(job: Job) -> Generator[Event, None, None]:

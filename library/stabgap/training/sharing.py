@@ -7,11 +7,10 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
-import torch
-
+from stabgap import registry
 from stabgap.data.prepare import RunData
 from stabgap.events import Event, log
-from stabgap.learning.identity import processor
+from stabgap.learning.identity import numerics
 from stabgap.resolve.catalog import plugin_digests
 from stabgap.training.files import Files, pack
 from stabgap.training.learner import SELECTED
@@ -55,22 +54,20 @@ def first_task(loop: Loop, data: RunData, files: Files, folder: str) -> Iterator
 
 def first_task_key(loop: Loop, data: RunData) -> str | None:
     """A hash of all that the first task's weights and rows depend on; None if it is not shared."""
-    spec, learner, device = loop.spec, loop.learner, loop.learner.net.device
+    spec, learner = loop.spec, loop.learner
     declared = type(learner.method).first_task_depends_on(spec)
     if declared is None:
         return None
     settings = spec.model_dump(mode="json", exclude=_IRRELEVANT)
     # Built-ins that declare the same thing share with each other; a plug-in only with itself.
-    built_in = type(learner.method).__module__.startswith("stabgap.")
+    built_in = registry.is_built_in(type(learner.method))
     settings["method"] = [None if built_in else spec.method.name, declared]
     settings["keep_weights"] = loop.evaluator.keeps_means
     for later in _ACT_LATER:
         del settings["training"][later]
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
-    numerics = [hardware, torch.get_num_threads(), learner.precision, torch.__version__]
     names = data.class_names[: data.sizes[0]]
     digest = hashlib.sha256(
-        json.dumps([settings, names, numerics, plugin_digests(spec), _code()]).encode()
+        json.dumps([settings, names, numerics(learner.net), plugin_digests(spec), _code()]).encode()
     )
     # Where tasks share classes, the first task already scores the later ones' test images.
     scored = data.test_through(1 if data.split_by_class else len(data.sizes))

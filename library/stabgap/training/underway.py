@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stabgap.any_device import random_state, set_random_state
 from stabgap.errors import DivergedError
 from stabgap.learning.memory import Memory
 from stabgap.training.files import Header, Saved, Tensors, under, within
@@ -47,15 +48,11 @@ class Underway:
     def hold_randomness(self, rng: np.random.Generator, device: torch.device) -> None:
         """Within an epoch, dropout and the method's own choices are running streams."""
         self._method_rng = dict(rng.bit_generator.state)
-        self._torch_rngs = {"cpu": torch.get_rng_state()}
-        if device.type == "cuda":
-            self._torch_rngs["cuda"] = torch.cuda.get_rng_state(device)
+        self._torch_rngs = random_state(device)
 
     def restore_randomness(self, rng: np.random.Generator, device: torch.device) -> None:
         rng.bit_generator.state = self._method_rng
-        torch.set_rng_state(self._torch_rngs["cpu"])
-        if device.type == "cuda" and "cuda" in self._torch_rngs:
-            torch.cuda.set_rng_state(self._torch_rngs["cuda"], device)
+        set_random_state(self._torch_rngs, device)
 
     def state_dict(self) -> Saved:
         assert not self._pending

@@ -19,8 +19,8 @@ def rows_of(conn: Connection, query: Executable) -> list[Any]:
 
 
 def insert_rows(conn: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Rows of one table differ in their columns only where an older release wrote some."""
-    for _, alike in groupby(rows, key=len):
+    """A row may leave out its optional columns."""
+    for _, alike in groupby(rows, key=lambda row: row.keys()):
         _insert_alike(conn, table, list(alike))
 
 

@@ -1,9 +1,6 @@
-"""Creating, upgrading and backing up a database."""
+"""Creating and upgrading a database."""
 
-import os
-import shutil
 import sqlite3
-import subprocess
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +9,7 @@ from filelock import FileLock
 from sqlalchemy import Connection, exc, inspect, text
 
 import stabgap_migrations
-from stabgap_service.db.database import Database, libpq_url
+from stabgap_service.db.database import Database
 from stabgap_service.db.faults import describe_fault
 from stabgap_service.errors import SetupError
 from stabgap_service.settings import Settings
@@ -73,7 +70,7 @@ def upgrade(database: Database) -> None:
             command.upgrade(alembic_config(conn), "head")
         return
     if found:
-        _copy_sqlite(database, database.file.with_suffix(f".{found}.backup"))
+        copy_sqlite(database, database.file.with_suffix(f".{found}.backup"))
     with database.engine.connect() as conn:
         conn.detach()  # not back into the pool with its foreign keys off
         # With them on, rebuilding a table would cascade and delete its children's rows.
@@ -85,57 +82,11 @@ def upgrade(database: Database) -> None:
         conn.commit()
 
 
-def backup(database: Database, target: Path) -> None:
-    """A consistent copy, safe while the service writes. It appears whole or not at all."""
-    if target.exists():
-        raise SetupError(f"{target} exists; choose another name.")
-    try:
-        (_copy_sqlite if database.is_sqlite else _dump_postgresql)(database, target)
-    except exc.DBAPIError as error:
-        raise SetupError(f"{describe_fault(error)}; check STABGAP_DATABASE_URL.") from None
-    except (OSError, sqlite3.Error) as error:
-        raise SetupError(f"cannot write {target}: {error}") from None
-
-
-def _copy_sqlite(database: Database, target: Path) -> None:
+def copy_sqlite(database: Database, target: Path) -> None:
     partial = target.with_name(f"{target.name}.partial")
     with (
         closing(sqlite3.connect(database.file)) as source,
         closing(sqlite3.connect(partial)) as copy,
     ):
         source.backup(copy)
-    partial.replace(target)
-
-
-def _dumped(database: Database) -> list[str]:
-    """The options that keep pg_dump out of other people's schemas, which it may not read."""
-    with database.read() as conn:
-        told = conn.connection.driver_connection.info.backend_pid  # type: ignore[union-attr]
-        if conn.scalar(text("SELECT pg_backend_pid()")) != told:
-            raise SetupError(
-                "pg_dump cannot work through a pooler such as PgBouncer; for this command, give "
-                "PostgreSQL's own address in STABGAP_DATABASE_URL."
-            )
-        if revision(conn) is None or database.schema == "public":
-            return []
-        return [f"--schema={conn.dialect.identifier_preparer.quote_identifier(database.schema)}"]
-
-
-def _dump_postgresql(database: Database, target: Path) -> None:
-    if not (program := shutil.which("pg_dump")):
-        raise SetupError("pg_dump is not on the PATH; install PostgreSQL's client programs.")
-    partial = target.with_name(f"{target.name}.partial")
-    url = libpq_url(database.url._replace(password=None))
-    secret = {"PGPASSWORD": str(database.url.password)} if database.url.password else {}
-    command = [
-        program,
-        "--format=custom",
-        f"--file={partial}",
-        f"--dbname={url}",
-        *_dumped(database),
-    ]
-    done = subprocess.run(command, env=os.environ | secret, capture_output=True, text=True)
-    if done.returncode:
-        partial.unlink(missing_ok=True)
-        raise SetupError(f"pg_dump failed: {done.stderr.strip()}")
     partial.replace(target)

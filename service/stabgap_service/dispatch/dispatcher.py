@@ -13,7 +13,7 @@ from stabgap.training.job import Job
 from stabgap_service.db.database import Database
 from stabgap_service.db.faults import describe_fault, is_lasting, is_outage
 from stabgap_service.dispatch.plan import Plan, Shape, SlotView, plan, shape_of
-from stabgap_service.store import halving, jobs, leader, queue
+from stabgap_service.store import halving, jobs, leader, orders, queue
 from stabgap_service.store.ingest import ingest
 from stabgap_service.store.jobs import Claim, ClaimLostError
 from stabgap_workers.actor import Reply
@@ -278,9 +278,9 @@ class Dispatcher:
                 )
             return
         with self.database.read() as conn:
-            if (state := queue.state(conn, held)) is None:
+            if (state := orders.state(conn, held)) is None:
                 return
-            job, code = queue.describe(conn, self.database, held), queue.code_of(conn, held)
+            job, code = orders.describe(conn, self.database, held), orders.code_of(conn, held)
         request, stored = state
         shape = shape_of(request, self.nodes)
         self.slots[held.actor] = Slot(
@@ -291,7 +291,7 @@ class Dispatcher:
     def _start(self, job: queue.Waiting, slot: Slot) -> None:
         with self.database.write() as conn:
             held = jobs.claim(conn, self.holder, job.table, job.id, slot.name, slot.shape.cpus)
-            order = queue.describe(conn, self.database, held) if held else None
+            order = orders.describe(conn, self.database, held) if held else None
         if held:
             slot.claim, slot.job, slot.stored, slot.beats, slot.silence = held, order, 0, None, 0.0
             slot.ran |= {job.code}

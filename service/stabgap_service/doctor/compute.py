@@ -57,6 +57,7 @@ def gpus(settings: Settings) -> Iterator[Finding]:
     else:
         device = device_name(torch.device(default_device()))
         yield Finding("ok", f"there is no NVIDIA GPU; runs train on: {device}.")
+    count = count or int(default_device() == "mps")
     if (settings.gpus or 0) > count and not settings.fake_gpus:
         text = f"STABGAP_GPUS is {settings.gpus}, but torch sees {count}"
         yield Finding("warning", f"{text}, so runs would be given one that is not there; lower it.")

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, func, select
 
 from stabgap.errors import SpecError, suggest
-from stabgap.spec.expand import Overrides, as_text, expand
+from stabgap.spec.expand import Overrides, expand
+from stabgap.spec.keys import as_text
 from stabgap_service.reports.reading import of_runs
 from stabgap_service.store import experiments
 from stabgap_service.tables import runs

@@ -18,6 +18,7 @@ from stabgap_service.reports.shapes import (
     Report,
     SummaryRow,
     TextTable,
+    headline,
 )
 from stabgap_service.reports.statistics import CONFIDENCE
 
@@ -74,11 +75,6 @@ def lay_out(report: Findings, pivot: Pivot | None = None) -> Report:
     }
 
 
-def _headline(report: Findings) -> list[str]:
-    suffix = "_in_task" if report["minima"] == "in_task" else ""
-    return [f"wc_acc{suffix}", f"min_acc{suffix}", "sg", "acc"]
-
-
 def _plans(report: Findings, done: list[SummaryRow], words: _Words) -> Iterator[_Plan]:
     """Several tables, since one for all measures would not fit a page."""
     units = cells.units(report["summary"])
@@ -87,7 +83,9 @@ def _plans(report: Findings, done: list[SummaryRow], words: _Words) -> Iterator[
         return _Plan(name, f"{title}, {units}", rows, cells.with_values(rows, measures) or ["acc"])
 
     name = "final" if report["minima"] == "in_task" else "final-whole-run"
-    yield plan(name, "At the end of training", report["summary"], [*_headline(report), "ltb"])
+    yield plan(
+        name, "At the end of training", report["summary"], [*headline(report["minima"]), "ltb"]
+    )
     pooled, probed = ["acc_pooled"] * report["unequal_tasks"], cells.with_values(done, _PROBED)
     if pooled or "probe_delta" in probed:
         yield plan("overall", "Over all images and tasks", done, [*pooled, "avg_inc_acc", *probed])
@@ -158,7 +156,7 @@ def _differences(
         return _interval(pair, measure) + f" {cells.RESTS_ON_LITTLE}" * marked
 
     both = [row for pair in pairs for row in compared(pair)]
-    measures = cells.with_values(both, _headline(report))
+    measures = cells.with_values(both, headline(report["minima"]))
     figures = [[*(cell(pair, m) for m in measures), str(pair["acc"]["n"])] for pair in pairs]
     splits = " and ".join(sorted({row["split"] for row in both}))
     whole_run = "-whole-run" * (report["minima"] == "whole_run")

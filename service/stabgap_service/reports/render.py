@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stabgap_service.reports.shapes import Report, TextTable
+from stabgap_service.reports.shapes import Report, SummaryRow, TextTable
 
 
 def markdown(report: Report) -> str:
@@ -35,8 +35,8 @@ def summary_csv(report: Report) -> str:
     """The numbers themselves, as fractions."""
     if pivot := report["pivot"]:
         return as_csv(pivot["columns"], pivot["rows"])
-    summary = report["summary"]
-    return as_csv(list(summary[0]), [list(row.values()) for row in summary])
+    columns = list(report["summary"][0] if report["summary"] else SummaryRow.__annotations__)
+    return as_csv(columns, [list(row.values()) for row in report["summary"]])
 
 
 def as_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

@@ -22,6 +22,7 @@ from stabgap_service.reports.shapes import (
     Findings,
     Minima,
     SummaryRow,
+    headline,
 )
 from stabgap_service.reports.statistics import paired, spread
 from stabgap_service.reports.updates import missed
@@ -64,8 +65,7 @@ def build_report(
     kept = {None, *(labels_of(classifiers, names) or names)}
     unfinished = any(own.statuses[QUEUED] + own.statuses[RUNNING] for own in variants)
     variants = winners(variants, labels_of(classifiers, names)) if best else variants
-    suffix = "_in_task" if minima == "in_task" else ""
-    compared = (f"wc_acc{suffix}", f"min_acc{suffix}", "sg", "acc")
+    compared = headline(minima)
     pairs = _two_variants(variants, compare) if compare else _against_the_head(variants)
     return {
         "experiments": [{"id": row["id"], "name": row["name"]} for row in shown],

@@ -242,3 +242,9 @@ class Report(Findings):
     notes: list[str]
     pivot: Numbers | None
     """The pivoted table, unrounded, if one was asked for."""
+
+
+def headline(minima: str) -> list[str]:
+    """The measures of the first table, which are also those that are compared."""
+    suffix = "_in_task" if minima == "in_task" else ""
+    return [f"wc_acc{suffix}", f"min_acc{suffix}", "sg", "acc"]

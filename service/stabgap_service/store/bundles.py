@@ -17,9 +17,9 @@ from stabgap_service import tables
 from stabgap_service.db.database import now
 from stabgap_service.db.rows import rows_of
 from stabgap_service.store import files, origins, stream
+from stabgap_service.store.ingest import FACTS
 from stabgap_service.tables import FAILED, SUCCEEDED, attempts, experiments, runs
 
-_FACTS = ("node", "device", "threads", "versions", "plugins", "precision", "data", "data_notes")
 _Tables = dict[str, list[dict[str, Any]]]
 _Event = tuple[str, dict[str, Any]]
 
@@ -58,7 +58,7 @@ class Bundle:
         tried = select(attempts).where(attempts.c.run_id == run.id, attempts.c.node.is_not(None))
         started = rows_of(self.conn, tried.order_by(attempts.c.number))
         for attempt in started:
-            facts = {key: attempt[key] for key in _FACTS} | {"checkpoint": None, "classes": classes}
+            facts = {key: attempt[key] for key in FACTS} | {"checkpoint": None, "classes": classes}
             yield encode(attempt["started_at"], "started", facts)
         for kind, data in chain(self._logs(), self._results() if started else (), self._ending()):
             yield encode(until, kind, data)

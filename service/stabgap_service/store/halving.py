@@ -8,10 +8,11 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, exists, select
 
 from stabgap.spec.expand import groups_of, tuning_of
 from stabgap.spec.tuning import Tuning
+from stabgap_service.reasons import Code
 from stabgap_service.store import jobs
 from stabgap_service.tables import CANCELLED, FAILED, SUCCEEDED, experiments, metrics, runs
 
@@ -63,3 +64,15 @@ def _accuracy(conn: Connection, run: _Run, task: int, tuning: Tuning) -> float:
     label = tuning.classifier or min(run.latest, key=lambda own: run.latest[own]["place"])
     key = {"run_id": run.id, "task": task, "classifier": label, "cadence": "epoch"}
     return conn.scalar(select(metrics.c.acc).filter_by(task_end=True, **key)) or 0
+
+
+_sibling = runs.alias()
+STOPPED = (runs.c.reason_code.is_not_distinct_from(Code.HALVED.value)) | (
+    runs.c.until_task.is_not(None)
+    & exists().where(
+        _sibling.c.experiment_id == runs.c.experiment_id,
+        _sibling.c.variant == runs.c.variant,
+        _sibling.c.reason_code == Code.HALVED.value,
+    )
+)
+"""Runs that were halved, and those that had failed when the rest of their variant was."""

@@ -14,13 +14,15 @@ from stabgap.metrics import COLUMNS
 from stabgap.run_folder import FolderError, History
 from stabgap.run_folder.header import EVENTS, HEADER, first_problem
 from stabgap.run_folder.lines import Line, lines
-from stabgap.spec.expand import check_size, flatten
+from stabgap.spec.expand import check_size
+from stabgap.spec.keys import flatten
 from stabgap.spec.sections import Analysis, Label
 from stabgap_service.db.database import now
 from stabgap_service.errors import ConflictError, ForbiddenError
 from stabgap_service.reasons import Code, Reason, columns
 from stabgap_service.store import files, jobs, origins, stream, tokens
-from stabgap_service.store.experiments import lock, param_rows
+from stabgap_service.store.adding import param_rows
+from stabgap_service.store.experiments import lock
 from stabgap_service.store.ingest import store_events
 from stabgap_service.tables import (
     CANCELLED,
@@ -83,7 +85,8 @@ def standing(conn: Connection, history: History, *, weights: bool) -> Standing:
     stored = files.weights(conn, run_id)
     later = run.imported and history.until > run.finished_at
     fuller = weights and history.until == run.finished_at and history.weights.keys() - stored
-    analysed = select(analyses.c.id).filter_by(run_id=run_id).where(analyses.c.status != FAILED)
+    reads_it = (analyses.c.run_id == run_id) | (analyses.c.reference_run_id == run_id)
+    analysed = select(analyses.c.id).where(reads_it, analyses.c.status != FAILED)
     # A copy replaces the run whole, so it must not undo a success or what was computed here.
     loses = (run.status == SUCCEEDED and not history.succeeded) or conn.scalar(analysed)
     changes = run.imported and (later or fuller) and not loses

@@ -21,7 +21,7 @@ _BY_TASK = (tables.confusion, tables.class_metrics, stages)
 _ANALYSES = (tables.probes, tables.cka, tables.tsne)
 _TRAINING = {table.name: table for table in (*_BY_EPOCH, *_BY_TASK)}
 _LATEST = ("acc", "sg", "sg_points", "min_acc_in_task", "ltb")
-_FACTS = ("node", "device", "threads", "versions", "plugins", "precision", "data", "data_notes")
+FACTS = ("node", "device", "threads", "versions", "plugins", "precision", "data", "data_notes")
 _EVENTS_AT_ONCE = 500
 
 
@@ -124,7 +124,7 @@ class _Batch:
 
     def _started(self, data: StartedData) -> None:
         conn, run_id = self.conn, self.run_id
-        facts = {key: data.get(key) for key in _FACTS}
+        facts = {key: data.get(key) for key in FACTS}
         self.job["trained"] = False
         this = (attempts.c.run_id == run_id, attempts.c.number == self.attempt)
         conn.execute(update(attempts).where(*this).values(facts))

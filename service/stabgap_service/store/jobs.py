@@ -2,10 +2,11 @@
 
 import secrets
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, and_, func, insert, select, true, update
+from sqlalchemy import ColumnElement, Connection, Table, and_, func, insert, select, update
 
 from stabgap.events import ENDED
 from stabgap_service.db.database import clock, now
@@ -157,21 +158,27 @@ def cancel(conn: Connection, table: Table, which: ColumnElement[bool]) -> int:
     return _move(conn, table, waiting, CANCELLED, reason, CANCELLED)
 
 
-def retry(conn: Connection, table: Table, which: ColumnElement[bool]) -> int:
-    ours = ~runs.c.imported if table is runs else true()
-    stopped = and_(which, ours, table.c.status.in_([FAILED, CANCELLED]))
-    return _move(conn, table, stopped, QUEUED, None, None, failures=0, not_before=0, traceback=None)
+def retry(conn: Connection, which: ColumnElement[bool]) -> int:
+    stopped = and_(which, ~runs.c.imported, runs.c.status.in_([FAILED, CANCELLED]))
+    return _move(conn, runs, stopped, QUEUED, None, None, failures=0, not_before=0, traceback=None)
+
+
+def add_analysis(conn: Connection, run_id: int, asked: Mapping[str, Any]) -> int:
+    """Queue one, with its run's priority and resources."""
+    inherited = select(*runs.c["priority", "cpus", "cpus_auto", "gpus", "threads"])
+    values = conn.execute(inherited.where(runs.c.id == run_id)).one()._asdict() | dict(asked)
+    queued = insert(analyses).values(run_id=run_id, status=QUEUED, created_at=now(), **values)
+    analysis_id: int = conn.execute(queued.returning(analyses.c.id)).scalar_one()
+    return analysis_id
 
 
 def record_failed_analysis(
     conn: Connection, run_id: int, reason: Reason, trace: str | None
 ) -> None:
     """The spec's own analyses failed. Every weights file stays, so that they can run again."""
-    run = conn.execute(select(runs).where(runs.c.id == run_id)).one()._asdict()
-    values = {key: run[key] for key in ("priority", "cpus", "cpus_auto", "gpus", "threads")}
-    values |= {"kinds": run["spec"]["analysis"], "options": run["spec"]["analysis_options"]}
-    queued = insert(analyses).values(run_id=run_id, status=QUEUED, created_at=now(), **values)
-    made = analyses.c.id == conn.execute(queued.returning(analyses.c.id)).scalar_one()
+    spec = conn.execute(select(runs.c.spec).where(runs.c.id == run_id)).scalar_one()
+    asked = {"kinds": spec["analysis"], "options": spec["analysis_options"]}
+    made = analyses.c.id == add_analysis(conn, run_id, asked)
     _move(conn, analyses, made, FAILED, reason, None, traceback=trace, attempt=1)
     files.retire(conn, run_id, artifacts.c.kind == "checkpoint")
 

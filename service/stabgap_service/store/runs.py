@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Select, Table, case, func, insert, select
+from sqlalchemy import Connection, Select, Table, case, func, select
 
 from stabgap.errors import SpecError
 from stabgap.spec.base import build
 from stabgap.spec.sections import AnalysisOptions
-from stabgap_service.db.database import now
 from stabgap_service.db.rows import rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
 from stabgap_service.store import files, shapes, turns
-from stabgap_service.store.jobs import JOB_TABLES
+from stabgap_service.store.jobs import JOB_TABLES, add_analysis
 from stabgap_service.tables import (
     FAILED,
     QUEUED,
@@ -112,8 +111,8 @@ def measured_page(
     return rows_of(conn, query.offset(offset).limit(limit))
 
 
-def result_rows(conn: Connection, experiment_ids: Sequence[int]) -> list[shapes.Result]:
-    query = select(results).where(results.c.experiment_id.in_(experiment_ids))
+def result_rows(conn: Connection, experiment_id: int) -> list[shapes.Result]:
+    query = select(results).where(results.c.experiment_id == experiment_id)
     return rows_of(conn, query.order_by(results.c.run_id, results.c.classifier))
 
 
@@ -165,6 +164,9 @@ def queue_analysis(
     reference_run_id: int | None,
     reference_task: int | None,
 ) -> shapes.Analysis:
+    # Against a prune, which would not yet see this analysis.
+    read = select(runs.c.id).where(runs.c.id.in_([run_id, reference_run_id or run_id]))
+    conn.execute(read.order_by(runs.c.id).with_for_update(read=True))
     require(conn, run_id)
     if reference_task and not reference_run_id:
         reference_run_id = run_id
@@ -181,14 +183,10 @@ def queue_analysis(
         raise ConflictError(
             f"run {run_id} kept only its last weights; use keep_weights: all, and no prune."
         )
-    run = conn.execute(select(runs).where(runs.c.id == run_id)).one()._asdict()
-    merged = build(
-        AnalysisOptions, {**run["spec"].get("analysis_options", {}), **options}, "options"
-    )
-    values = {key: run[key] for key in ("priority", "cpus", "cpus_auto", "gpus", "threads")}
-    values |= {"run_id": run_id, "kinds": list(kinds), "options": merged.model_dump(mode="json")}
-    values |= {"reference_run_id": reference_run_id, "reference_task": reference_task}
-    statement = insert(analyses).values(status=QUEUED, created_at=now(), **values)
-    shown = _select(analyses, shapes.Analysis).selected_columns
-    queued: shapes.Analysis = rows_of(conn, statement.returning(*shown))[0]
+    spec = conn.execute(select(runs.c.spec).where(runs.c.id == run_id)).scalar_one()
+    merged = build(AnalysisOptions, {**spec.get("analysis_options", {}), **options}, "options")
+    asked = {"kinds": list(kinds), "options": merged.model_dump(mode="json")}
+    reference = {"reference_run_id": reference_run_id, "reference_task": reference_task}
+    made = analyses.c.id == add_analysis(conn, run_id, asked | reference)
+    queued: shapes.Analysis = rows_of(conn, _select(analyses, shapes.Analysis).where(made))[0]
     return queued

@@ -46,12 +46,7 @@ export async function submit(page) {
   });
   // Only once, so that a reload keeps what was typed since.
   if (old && !page.view.get("filled")) {
-    const seeds = [...new Set(old.runs.map((run) => run.seed))];
-    const kept = Object.entries(old.spec).filter(([key]) => !/^(seeds?|name|tags)$/i.test(key));
-    const spec = { name: old.name, tags: old.tags, ...Object.fromEntries(kept), seeds };
-    if (old.added_variants)
-      spec.variants = { ...(spec.variants ?? { "": {} }), ...old.added_variants };
-    replace(JSON.stringify(spec, null, 2), "push");
+    replace(await (await request(`v1/experiments/${from}/spec`)).text(), "push");
     page.view.set({ filled: "yes" }, { replace: true });
   }
   const outcome = answerTo(editor, ".stack", "spec");

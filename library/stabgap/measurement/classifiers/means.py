@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stabgap.any_device import sent
 from stabgap.errors import StabgapError
 from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.tensors import by_class, sent, widened
+from stabgap.measurement.tensors import by_class, widened
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """The nearest-mean classifier of the stability-gap paper's code, and its oracle."""
 
-from collections.abc import Iterable
 from typing import Literal
 
-import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
@@ -32,12 +30,6 @@ class OracleNMC(NMC):
 
     class Config(NMC.Config):
         fit_on: Literal["seen"] = Field("seen", description="For any other, use nmc.")
-
-
-def prototypes(class_features: Iterable[Tensor]) -> Tensor:
-    """Each class's normalised mean of normalised features."""
-    means = [F.normalize(features, dim=1).mean(0) for features in class_features]
-    return F.normalize(torch.stack(means), dim=1)
 
 
 def nmc_scores(features: Tensor, means: Tensor) -> Tensor:

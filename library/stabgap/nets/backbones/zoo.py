@@ -15,6 +15,7 @@ from stabgap.nets.backbones.pretrained import (
     timm_name,
     torchvision_model,
 )
+from stabgap.nets.pooling import AdaptivePool
 from stabgap.registry import register
 
 
@@ -34,6 +35,11 @@ class Vgg11(_Torchvision):
     """torchvision's VGG11, without BatchNorm; features are its last 4,096 units."""
 
     least_size = 32
+
+    def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
+        model = torchvision_model(self)
+        model.avgpool = AdaptivePool(7)
+        return [model]
 
 
 @register("mobilenet_v2")
