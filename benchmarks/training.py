@@ -41,6 +41,7 @@ def main():
             )
         if python := options.avalanche:
             show("head", head, "Avalanche", timed("peer.py", *work, "finetune", python=python))
+        if python and not options.head_only:
             icarl = timed("ours.py", *work, "nmc", options.device, "icarl")
             show("iCaRL", icarl, "Avalanche", timed("peer.py", *work, "icarl", python=python))
 

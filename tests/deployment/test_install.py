@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from support.processes import BIN, clean_environment, kill_all, marked, until
+from support.tutorial import follow
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -54,7 +55,7 @@ def test_every_import_is_a_declared_dependency():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_the_demo_offline(source, tmp_path, user):
+def test_an_install_runs_the_demo_and_the_tutorial_offline(source, tmp_path, user):
     options, mark = user
     wanted = f"git+{ROOT.as_uri()}"
     if source == "wheel":
@@ -79,6 +80,10 @@ def test_an_install_runs_the_demo_offline(source, tmp_path, user):
     assert marked(mark) == []
     assert not (tmp_path / "home" / ".ray").exists()
     assert "succeeded" in subprocess.check_output([command, "list"], **options)
+
+    (empty := tmp_path / "tutorial").mkdir()
+    path = f"{folder / 'bin'}:{options['env']['PATH']}"
+    follow(empty, options["env"] | {"PATH": path}, offline)
 
 
 @pytest.mark.slow
