@@ -24,7 +24,9 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 LIBRARY = Path(__file__).resolve().parents[1] / "library" / "stabgap"
-BROKEN = re.compile(r"methods/|measurement/(classifiers/|scores/|counting)|learning/losses|metrics")
+BROKEN = re.compile(
+    r"methods/(?!_)|measurement/(classifiers/|scores/|counting)|learning/losses|metrics"
+)
 TESTS = ["tests/science", "tests/classifiers"]
 SECONDS = 15
 """Of tests for one fault, the likeliest first."""

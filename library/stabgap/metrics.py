@@ -14,8 +14,6 @@ Array = NDArray[Any]
 Columns = dict[str, Array]
 """Each has a row for each evaluation. NaN stands for NULL."""
 
-CLASSIFIERS = ("head", "nmc", "nmc_oracle")
-"""Those that are scored unless others are named."""
 COLUMNS = (
     "acc",
     "acc_pooled",

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import stabgap
 from classifiers.fitting import blobs, doubles, fitter, scores
+from stabgap.measurement.classifiers.means import Parts
 from stabgap.measurement.classifiers.sdc import semantic_drift
 
 FEATURES, LABELS = blobs([30, 8, 30, 20])
@@ -152,3 +153,19 @@ def test_ldc_recovers_a_linear_drift_and_saves_it_only_at_the_tasks_end():
     assert_close(ldc.state_dict()["means"], means[:2])
     ldc.end_task(*second, 4, drift)
     assert_close(ldc.state_dict()["means"], means @ change)
+
+
+def test_ldcs_ridge_is_a_share_of_the_mean_square_and_pulls_towards_the_identity():
+    before, now, identity = SECOND[0], SECOND[0].flip(1), torch.eye(12).double()
+    ridge = 0.5 * before.square().sum(0).mean() * identity
+    change = torch.linalg.solve(before.T @ before + ridge, before.T @ now + ridge)
+    ldc = after_two_tasks("ldc", (now, SECOND[1]), (before, now), strength=0.5)
+    old = torch.stack([FEATURES[label == LABELS].mean(0) for label in range(2)])
+    assert_close(ldc.classifier.means[:2], old @ change)
+
+
+def test_a_mean_over_tasks_weighs_each_by_its_share():
+    features, labels = torch.tensor([[4.0], [8.0], [20.0]]), torch.zeros(3, dtype=torch.int64)
+    parts = Parts(torch.tensor([0, 1, 1]), labels[:2], torch.tensor([0.75, 0.25]))
+    (euclidean := fitter("nmc_euclidean")).fit(features, labels, 1, parts=parts)
+    assert euclidean.classifier.means.tolist() == [[0.75 * 4 + 0.25 * 14]]

@@ -8,8 +8,8 @@ import pytest
 import stabgap
 from science.runs import METHODS, ROOT, events, rows
 from stabgap import registry
-from stabgap.metrics import CLASSIFIERS, COLUMNS
-from stabgap.spec.sections import AnalysisOptions
+from stabgap.metrics import COLUMNS
+from stabgap.spec.sections import FIRST_CLASSIFIERS, AnalysisOptions
 
 
 def page(name):
@@ -39,7 +39,9 @@ def test_every_method_has_a_section_with_its_options_and_defaults(name):
 
 
 def test_every_metric_and_classifier_is_defined():
-    assert [own for own in (*COLUMNS, *CLASSIFIERS) if f"| `{own}` |" not in page("metrics")] == []
+    assert [
+        own for own in (*COLUMNS, *FIRST_CLASSIFIERS) if f"| `{own}` |" not in page("metrics")
+    ] == []
 
 
 def test_every_analysis_option_is_explained():

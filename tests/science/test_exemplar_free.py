@@ -12,7 +12,8 @@ from torch.testing import assert_close
 import stabgap
 from science import minute
 from science.runs import ROOT, Run, artifacts, changed, events, history, rows, tiny, weights
-from stabgap import registry
+from stabgap import pulse, registry
+from stabgap.methods import inflora
 from stabgap.methods.ranpac import STRENGTHS
 from stabgap.nets.vit import vit_of
 from stabgap.resolve.runs import resolve_one
@@ -323,3 +324,29 @@ def test_what_cannot_work_is_refused_before_it_starts(method, settings, field):
 )
 def test_without_its_transformer_part_it_takes_any_backbone(method, settings):
     assert events(method, SMALL | settings | {"scenario.stop_after_task": 2})[-1].kind == "finished"
+
+
+def test_codas_components_may_fill_the_transformers_width():
+    settings = {"method.components": 16, "scenario.stop_after_task": 2}
+    assert resolve_one(tiny("coda_prompt", settings)).method.components == 16
+
+
+def test_infloras_directions_avoid_the_used_ones_even_where_nothing_is_left():
+    used = torch.diag(torch.tensor([1.0, 1, 0, 0]))
+    directions, _ = inflora._unused(used, torch.diag(torch.tensor([3.0, 2, 1, 0])).double())
+    assert not (used.double() @ directions).any()
+
+
+def test_ranpac_stores_its_projection_once():
+    net = Run("ranpac").begin(1).net
+    assert any(weight.equal(net.head.projection) for weight in net.frozen_weights())
+
+
+def test_ranpac_raises_a_strength_that_rounding_would_swallow_and_shows_that_it_works():
+    run = Run("ranpac", UNADAPTED | {"method.strength": 1e-300}).through(1)
+    (logged,) = rows(run.events, "scalars", name="strength")
+    gram = run.method.sums.both[:, : run.net.head.width]
+    assert logged["value"] == pytest.approx(2**-52 * float(gram.trace()), abs=0)
+    features, beats = train_features(run)[0], pulse.count()
+    run.method.best_strength(features, torch.zeros(len(features), dtype=torch.int64))
+    assert pulse.count() > beats

@@ -107,3 +107,9 @@ def test_strength_zero_is_finetuning(method):
     plain = history("finetune")[1][2, "end"]
     assert not changed(plain, weights(Run(method, {"method.strength": 0}).through(2).method))
     assert changed(plain, history(method)[1][2, "end"])
+
+
+def test_the_cap_is_where_one_step_of_the_backbone_would_reach_the_anchor():
+    method = Run("si", {"training.lr": 0.1, "training.backbone_lr_factor": 0.25}).begin(1).method
+    method.importance += 1e9
+    assert 0.1 * 0.25 * 2 * method.stiffness().max() == pytest.approx(1)

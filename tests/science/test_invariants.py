@@ -152,6 +152,21 @@ def test_aanet_keeps_its_stable_kernels_and_mixes_in_a_phase_of_its_own():
     assert changed(states[3, "train"], states[3, "mixing"]) == {"net.extractor.alpha"}
 
 
+def test_aanet_mixes_on_as_many_images_of_each_new_class_as_of_each_old():
+    run = Run("aanet", {"memory.per_class": 4}).begin(2)
+    mixing = run.method.phases(run.task)[1]
+    labels = run.task.images.labels[
+        np.concatenate([draw.indices for draw in mixing.plan(np.random.default_rng(0))])
+    ]
+    assert ((labels < 4).sum(), (labels >= 4).sum()) == (4 * 4, 3 * 4)
+
+
+def test_bics_correction_has_a_schedule_of_its_own():
+    run = Run("bic", {"training.schedule": "constant", "training.warmup_epochs": 1}).begin(2)
+    own = run.method.phases(run.task)[1].training
+    assert (own.schedule, own.warmup_epochs, own.weight_decay) == ("cosine", 0, 0)
+
+
 def test_aanet_can_fix_its_second_branch():
     run = Run("aanet", {"method.plastic": False}).through(2)
     before = weights(run.net.extractor.plastic)

@@ -202,6 +202,12 @@ def test_the_anytime_average_weighs_evaluations_by_the_updates_before_them(steps
     assert row["aaa"] == pytest.approx(expected)
 
 
+def test_evaluations_before_any_update_weigh_alike_also_when_they_come_together():
+    counts = counts_of([outcome(correct) for correct in (40, 120, 200)])
+    found, _ = Series().extend(counts, [0, 0, 0], task_end=False)
+    assert found["aaa"].tolist() == pytest.approx([0.2, 0.4, 0.6])
+
+
 def test_the_gap_is_not_clamped():
     history = [[Outcome([2], [2], [[4]])], [Outcome([3, 4], [3, 4], [[4, 0], [0, 4]])]]
     *_, (_, _, row) = observed(history)

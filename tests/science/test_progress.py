@@ -50,3 +50,9 @@ def test_the_fraction_rises_to_one_and_no_time_is_left(method):
     assert fractions == sorted(fractions)
     assert 0 < fractions[0] < 1
     assert (fractions[-1], reports[-1]["seconds_left"], reports[-1]["tasks"]) == (1, 0, 2)
+
+
+@pytest.mark.parametrize(("method", "batches"), [("er", 2), ("derpp", 3)])
+def test_replayed_images_count_as_work(method, batches):
+    run = Run(method)
+    assert run.method._images_drawn(run.spec.training, fresh=96, held=500) == batches * 96

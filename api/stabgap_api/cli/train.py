@@ -17,6 +17,7 @@ from stabgap.events import Event
 from stabgap.rows import MetricsRow
 from stabgap_api.cli.ending import Ending
 from stabgap_api.cli.output import complain, print_table, say
+from stabgap_api.cli.progress import percent
 from stabgap_api.cli.session import Overrides, Spec, read_spec
 from stabgap_api.cli.start import count_runs, refuse_halving, warn_about
 
@@ -149,7 +150,7 @@ class _Narrator:
             case "evaluation":
                 ends = [r for r in data["metrics"] if r["task_end"] and r["cadence"] == "epoch"]
                 if ends:
-                    scores = ", ".join(f"{r['classifier']} {_percent(r['acc'])}" for r in ends)
+                    scores = ", ".join(f"{r['classifier']} {percent(r['acc'])}" for r in ends)
                     self._say(f"Task {ends[0]['task']} ended. ACC: {scores}")
             case "trained":
                 self._say("Trained; the analyses follow.")
@@ -196,8 +197,4 @@ def _problem(history: "History | None") -> str | None:
 
 
 def _figures(row: MetricsRow) -> list[str]:
-    return [_percent(share) for share in (row["acc"], row["sg"], row.get("sg_points"))]
-
-
-def _percent(share: float | None) -> str:
-    return "–" if share is None else f"{100 * share:z.1f}"
+    return [percent(share) for share in (row["acc"], row["sg"], row.get("sg_points"))]

@@ -1,17 +1,19 @@
 import { get, token } from "./api.js";
 import { theme } from "./figure.js";
+import { main, Page, sleep } from "./page.js";
 import { cluster, runs } from "./pages/cluster.js";
-import * as experiments from "./pages/experiments.js";
+import { experiment } from "./pages/experiment.js";
+import { experiments } from "./pages/experiments.js";
 import { compare } from "./pages/compare.js";
 import { run } from "./pages/run.js";
 import { sql } from "./pages/sql.js";
 import { submit } from "./pages/submit.js";
-import { el, empty, link, notify, sentence } from "./ui.js";
-import { address, View } from "./view.js";
+import { el, empty, link, notify } from "./ui.js";
+import { address } from "./view.js";
 
 const ROUTES = [
-  [/^\/$/, experiments.list],
-  [/^\/experiments\/(\d+)$/, experiments.one],
+  [/^\/$/, experiments],
+  [/^\/experiments\/(\d+)$/, experiment],
   [/^\/compare\/([\d,]+)$/, compare],
   [/^\/runs$/, runs],
   [/^\/runs\/(\d+)$/, run],
@@ -19,100 +21,13 @@ const ROUTES = [
   [/^\/sql$/, sql],
   [/^\/cluster$/, cluster],
 ];
-const main = document.querySelector("main");
 const [readOnly, signOut] = ["read-only", "sign-out"].map((id) => document.getElementById(id));
-const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 let current;
-
-/** One visit to a page: what it shows, and the polling that ends when the reader leaves. */
-class Page {
-  left = false;
-  me;
-  view = new View();
-  #paused = false;
-  #polling;
-  #failing = false;
-  #update = async () => {};
-  #leaving = [];
-  #restyling = [];
-
-  show(title, ...parts) {
-    if (this.left) return;
-    document.title = `${title} · stabgap`;
-    main.replaceChildren(...parts);
-    main.inert = false;
-    scrollTo(0, 0);
-  }
-
-  attempt = async (work) => {
-    try {
-      await work();
-      if (this.#failing) notify(null);
-      this.#failing = false;
-    } catch (error) {
-      if (this.left) return;
-      if (error.status === 401) return signIn("That token is not this service's.");
-      if (error.status === 404) return missing(`${sentence(error.message.split(";")[0])}.`);
-      this.#failing = true;
-      notify(error.message);
-    }
-  };
-
-  /** The answer to something that a page cannot be shown without, once the service gives it. */
-  async insist(path) {
-    for (let found; !this.left; await sleep(1000)) {
-      await this.attempt(async () => (found = await get(path)));
-      if (found) return found;
-    }
-    throw new Error("The page was left.");
-  }
-
-  /** A button that changes something. `owner` is that of the experiment, where there is one. */
-  writing(button, owner = this.me.name) {
-    const { role, name } = this.me;
-    if (role === "admin" || (role === "user" && owner === name)) return button;
-    const who = owner ? `${owner} or an admin` : "an admin";
-    const title = role === "reader" ? "This token only reads." : `Only ${who} may change this.`;
-    return Object.assign(button, { disabled: true, title });
-  }
-
-  refresh = () => this.attempt(this.#update);
-
-  /** Slower when an update is slow, so that a large experiment cannot keep the service busy. */
-  async poll(update) {
-    this.#update = update;
-    while (!this.left) {
-      const started = performance.now();
-      await (this.#polling = this.refresh());
-      await sleep(Math.max(700, 3 * (performance.now() - started)));
-      while ((document.hidden || this.#paused) && !this.left) await sleep(500);
-    }
-  }
-
-  /** Ends polling once the update under way is done. It goes on only if `work` fails. */
-  async stopFor(work) {
-    this.#paused = true;
-    await this.#polling;
-    await work().catch((error) => {
-      this.#paused = false;
-      throw error;
-    });
-  }
-
-  onLeave = (work) => this.#leaving.push(work);
-  onRestyle = (work) => this.#restyling.push(work);
-  restyle = () => this.#restyling.forEach((work) => work());
-
-  leave() {
-    this.left = true;
-    this.#leaving.forEach((work) => work());
-  }
-}
 
 function visit() {
   current?.leave();
   notify(null);
-  return (current = new Page());
+  return (current = new Page({ signIn, missing }));
 }
 
 function missing(text) {

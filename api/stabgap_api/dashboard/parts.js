@@ -135,3 +135,6 @@ export function runList(page, query) {
   const node = card(null, el(".row", el("h2.grow", "Runs"), filter), rows, pages);
   return Object.assign(node, { refresh: () => pages.load(rows.show) });
 }
+
+export const tags = (experiment) => experiment.tags.map((tag) => [el("span.tag", tag), " "]);
+export const owner = (experiment) => experiment.owner && el("span.soft", `by ${experiment.owner}`);

@@ -3,6 +3,7 @@
 import numpy as np
 from PIL import Image, ImageFilter
 
+from stabgap.data.crops import as_image
 from stabgap.data.source import Pixels
 
 # By severity, 1 to 5.
@@ -20,7 +21,7 @@ def corrupt(pixels: Pixels, kind: str, severity: int, rng: np.random.Generator) 
     if kind == "none":
         return pixels
     if kind in ("pixelate", "blur"):
-        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        image = as_image(pixels)
         if kind == "blur":
             radius = max(_BLUR_AT_224[level] * min(image.size) / 224, _LEAST_BLUR[level])
             image = image.filter(ImageFilter.GaussianBlur(radius))

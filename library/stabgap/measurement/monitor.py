@@ -21,9 +21,9 @@ from stabgap.measurement.measurer import Measurer
 from stabgap.measurement.model_reader import ModelReader, Part, Reading, generators_of
 from stabgap.measurement.timeline import Timeline
 from stabgap.measurement.untouched import own_randomness
-from stabgap.metrics import CLASSIFIERS
 from stabgap.rows import MetricsRow, StageRow, StartedData
 from stabgap.run_folder import RunFolder
+from stabgap.spec.sections import FIRST_CLASSIFIERS
 
 Given = tuple[Any, Any] | tuple[Any, Any, Any]
 """Features and labels, as tensors or arrays; where tasks share classes, each image's task too."""
@@ -49,7 +49,7 @@ class Monitor:
         name: str = "monitor",
         variant: str = "default",
         seed: int = 0,
-        classifiers: Entries = CLASSIFIERS,
+        classifiers: Entries = FIRST_CLASSIFIERS,
         metrics: Entries = (),
         scenario: Scenario = "class",
     ) -> None:

@@ -34,7 +34,6 @@ class MIR(ER):
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        super().check(spec, sizes)
         refuse_compile(spec)
         candidates, picks = cast(MIR.Config, spec.method).candidates, spec.training.batch_size
         if candidates < picks:

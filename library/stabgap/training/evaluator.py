@@ -22,9 +22,8 @@ from stabgap.measurement.fitter import Fitter
 from stabgap.measurement.measurer import Measurer, parts_of
 from stabgap.measurement.observation import Layout, Moment
 from stabgap.measurement.untouched import own_randomness
-from stabgap.metrics import CLASSIFIERS
 from stabgap.nets.net import Net
-from stabgap.spec.sections import Evaluation
+from stabgap.spec.sections import FIRST_CLASSIFIERS, Evaluation
 from stabgap.training.ema import Ema
 from stabgap.training.embedding import Embedder
 from stabgap.training.evaluated import Chosen, all_finite, images_of, layout_of, sample_of
@@ -39,7 +38,7 @@ class Evaluator:
     ) -> None:
         self._config, self._data, self._net = config, data, method.net
         entries, (plain,) = classifier_entries(config.classifiers), classifier_entries(["nmc"])
-        entries.sort(key=lambda entry: (*CLASSIFIERS, entry.label).index(entry.label))
+        entries.sort(key=lambda entry: (*FIRST_CLASSIFIERS, entry.label).index(entry.label))
         metrics, stride = build_metrics(config.metrics), max(config.every_steps, 1)
         self._measurer = Measurer(entries, metrics, config.from_task, stride)
         self.keeps_means = keeps_means or plain in entries

@@ -1,27 +1,7 @@
-import { download, get, post, request } from "../api.js";
-import { labelsEditor } from "../edit.js";
-import { figure } from "../figure.js";
-import { controls, pager, progressOf, runList, specCard, tally } from "../parts.js";
-import { report } from "../report.js";
-import {
-  action,
-  card,
-  count,
-  el,
-  empty,
-  isActive,
-  link,
-  onChange,
-  region,
-  status,
-  table,
-  when,
-} from "../ui.js";
+import { owner, pager, progressOf, tags, tally } from "../parts.js";
+import { card, el, empty, link, region, status, table, when } from "../ui.js";
 
-const tags = (experiment) => experiment.tags.map((tag) => [el("span.tag", tag), " "]);
-const owner = (experiment) => experiment.owner && el("span.soft", `by ${experiment.owner}`);
-
-export function list(page) {
+export function experiments(page) {
   const { view } = page;
   const search = el("input", {
     type: "search",
@@ -80,82 +60,4 @@ export function list(page) {
     card(null, body, pages),
   );
   page.poll(() => pages.load((items) => body.show(items, Boolean(search.value))));
-}
-
-export function one(page, id) {
-  const path = `v1/experiments/${id}`;
-  const remove = async () => {
-    if (!confirm("Delete this experiment, with its rows and files?")) return;
-    await page.stopFor(() => request(path, { method: "DELETE" })); // or it would poll what is gone
-    location.hash = "#/";
-  };
-  const prune = async () => {
-    if (!confirm("Delete the weights of its succeeded runs, but for their last task's?")) return;
-    const { bytes } = await post(`${path}/prune`, { keep: "last" });
-    alert(`Freed ${(bytes / 1e6).toFixed(1)} MB.`);
-  };
-  const editor = labelsEditor(page);
-  const head = region(".row", (own, can) => [
-    el("h1", own.name),
-    status(own.status),
-    el("span.grow", tags(own), owner(own)),
-    controls(page, path, { ...can, owner: own.owner }),
-    page.writing(action("Rerun", () => (location.hash = `#/new?from=${id}`))),
-    can.succeeded && page.writing(action("Prune", prune), own.owner),
-    page.writing(action("Edit", () => editor.open(path)), own.owner),
-    page.writing(action("Delete", remove), own.owner),
-  ]);
-  const state = region(".stack", (own) => [
-    el("p.soft", `Experiment ${own.id} · ${when(own.created_at)} · ${tally(own.counts)}`),
-    own.code && codeLine(own),
-    own.notes && el("p.notes", own.notes),
-    isActive(own) && progressOf(own),
-  ]);
-  const runs = runList(page, { experiment_id: id });
-  const spec = region("div", (posted) => specCard("Spec as posted", posted));
-  const results = report(page, [id]);
-  const curves = figure(page, { experiment: id }, "accuracy");
-  const failure = region(
-    "section.card.stack.error",
-    (failed, [first]) =>
-      first && [
-        el("h2", `${count(failed, "run")} failed`),
-        el("pre", link(`#/runs/${first.id}`, `Run ${first.id}`), `: ${first.reason}`),
-      ],
-  );
-  const top = el(".heading", head, el(".row", el(".grow", state), curves.variants));
-  page.show(`Experiment ${id}`, top, editor, failure, results.verdict, curves, results, runs, spec);
-
-  const [ended, moved] = [onChange(), onChange()];
-  page.poll(async () => {
-    const own = await get(path, { with_runs: false });
-    const { counts } = own;
-    head.show(
-      { name: own.name, status: own.status, tags: own.tags, owner: own.owner },
-      {
-        active: isActive(own),
-        // What halving stopped is continued run by run.
-        stopped: own.status !== "succeeded" && counts.failed + counts.cancelled > 0,
-        succeeded: counts.succeeded > 0,
-      },
-    );
-    state.show(own);
-    spec.show(own.spec);
-    await Promise.all([
-      runs.refresh(),
-      moved(own, curves.refresh),
-      ended(counts, async () => {
-        const failed = await get("v1/runs", { experiment_id: id, status: "failed", limit: 1 });
-        failure.show(counts.failed, failed.items);
-        await results.refresh();
-      }),
-    ]);
-  });
-}
-
-function codeLine({ id, code, git_commit, git_dirty }) {
-  const origin = git_commit && ` from commit ${git_commit.slice(0, 12)}`;
-  const save = action("Download", () => download(`code-${id}.zip`, `v1/code/${code}`));
-  const words = el("span", `Code ${code.slice(0, 12)}`, origin, git_dirty && ", with changes");
-  return el(".row.soft", words, save);
 }

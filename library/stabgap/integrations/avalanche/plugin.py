@@ -20,8 +20,8 @@ from stabgap.integrations.avalanche.models import model_and_head
 from stabgap.measurement.entries import as_stored, classifier_entries
 from stabgap.measurement.model_reader import Part
 from stabgap.measurement.monitor import Entries, Monitor
-from stabgap.metrics import CLASSIFIERS
 from stabgap.rows import MetricsRow
+from stabgap.spec.sections import FIRST_CLASSIFIERS
 
 
 class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
@@ -43,7 +43,7 @@ class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
         name: str = "avalanche",
         variant: str | None = None,
         seed: int = 0,
-        classifiers: Entries = CLASSIFIERS,
+        classifiers: Entries = FIRST_CLASSIFIERS,
         metrics: Entries = (),
         head: Part | None = None,
         layers: Sequence[Part] = (),
