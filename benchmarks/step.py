@@ -11,14 +11,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_one
+from stabgap.spec.parse import parse_value
 from stabgap.training.process import keep_freed_memory
 from workload import hardware
 
 KINDS = {"conv": "convolutions", "mm": "matrix products", "batch_norm": "BatchNorm"}
 
 
-def stepper(backbone, batch, *, stock=False, compiled=False):
-    config = resolve_one({"data": "cifar100", "model": backbone}).model
+def stepper(model, batch, *, stock=False, compiled=False):
+    config = resolve_one({"data": "cifar100", "model": parse_value(model)}).model
     net = Net(config, 3, (32, 32), torch.device("cpu"), speedups=not stock)
     net.head.grow(100, net.device)
     layout = torch.contiguous_format if stock else torch.channels_last
@@ -53,17 +54,21 @@ def shares(step):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backbone", default="resnet32")
+    parser.add_argument("--model", default="resnet32", help="as in a spec")
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--compile", action="store_true", help="also with training.compile")
     options = parser.parse_args()
     keep_freed_memory()
-    work = options.backbone, options.batch
+    work = options.model, options.batch
     steps = {"stock": stepper(*work, stock=True), "stabgap": stepper(*work)}
     steps |= {"compiled": stepper(*work, compiled=True)} if options.compile else {}
     square = torch.randn(2048, 2048)
     actions = steps | {"product": lambda: square @ square}
-    rounds = [{name: seconds(action) for name, action in actions.items()} for _ in range(16)][1:]
+    _, *rounds = (
+        {name: seconds(action) for name, action in actions.items()}
+        for _ in range(1 + options.rounds)
+    )
     times = {name: median(own[name] for own in rounds) for name in actions}
     with FlopCounterMode(display=False) as counter:
         steps["stock"]()
