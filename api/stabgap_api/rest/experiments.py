@@ -162,7 +162,7 @@ def results(service: Ours, id: Id) -> Json:
         return Json({"items": runs.result_rows(conn, id), "next": None})
 
 
-@router.get("/{id}/spec", response_model=dict[str, Any])
+@router.get("/{id}/spec", response_model=models.Spec)
 def spec_now(service: Ours, id: Id) -> Response:
     """A spec that makes it again: as posted, with its present name, tags, seeds and variants."""
     with service.database.read() as conn:

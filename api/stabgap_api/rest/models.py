@@ -58,6 +58,15 @@ class Figure(TypedDict):
     usermeta: dict[str, Any]
 
 
+@with_config(ConfigDict(extra="allow"))
+class Spec(TypedDict):
+    """Its other keys are as they were posted."""
+
+    name: str
+    tags: list[str]
+    seeds: list[int]
+
+
 class Component(TypedDict):
     name: str
     summary: str
