@@ -15,7 +15,7 @@ from stabgap.errors import SpecError, StabgapError
 from stabgap.spec import parse
 from stabgap.spec.expand import MAX_LABEL, Overrides
 from stabgap.spec.keys import flatten
-from stabgap.spec.rewrite import with_overrides
+from stabgap.spec.rewrite import without_seeds
 from stabgap.spec.sections import Label, Seed
 
 HEADER, EVENTS = "stabgap-run.json", "events.jsonl"
@@ -154,7 +154,7 @@ class Header(BaseModel):
 
 def experiment_of(posted: dict[str, Any]) -> str:
     """Seeds do not count, so that those trained later or elsewhere join the same experiment."""
-    shared = with_overrides(posted, ["seeds=0"])  # which also spells every spec alike
+    shared = without_seeds(posted)
     return f"spec:{_digest(json.dumps(shared, sort_keys=True), 32)}"
 
 

@@ -27,6 +27,10 @@ def narrowed(document: Document, chosen: Iterable[Overrides]) -> Document:
     return {key: value for key, value in top.items() if key != "sweep"} | {"variants": variants}
 
 
+def without_seeds(document: Document) -> Document:
+    return {k: v for k, v in document.items() if k.strip().lower() not in ("seed", "seeds")}
+
+
 def with_overrides(document: Document, assignments: Iterable[str]) -> Document:
     """Apply `key=value` words from the command line. They win over variants and sweeps too."""
     for assignment in assignments:
@@ -34,6 +38,9 @@ def with_overrides(document: Document, assignments: Iterable[str]) -> Document:
         if not equals:
             raise SpecError("--set", f"{assignment!r} has no value; write key=value.")
         ((key, value),) = tidy_keys({typed: parse_value(text)}, "--set").items()
+        if key == "seeds":  # the rest stays as typed, by which run folders know their experiment
+            document = without_seeds(document) | {key: value}
+            continue
         top, tuning = without_tuning(document)
         if key.partition(".")[0] == "tuning":
             document = top | {"tuning": without_tuning({"tuning": tuning} | {key: value})[1]}
