@@ -84,6 +84,9 @@ class Series:
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:
+        stored = dict(stored)
+        if "anytime" in stored:  # a checkpoint in a run folder of format 1 may hold the mean
+            stored["area"] = stored.pop("anytime") * (stored["step"] or stored["evaluations"])
         # Of the tasks that the first release ended, only the last has left its own accuracy.
         return cls(**{"whole": False, "learned": stored["baseline"][-1:]} | stored)
 

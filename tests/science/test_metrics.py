@@ -208,6 +208,13 @@ def test_evaluations_before_any_update_weigh_alike_also_when_they_come_together(
     assert found["aaa"].tolist() == pytest.approx([0.2, 0.4, 0.6])
 
 
+def test_a_stored_mean_is_carried_on_as_a_sum():
+    stored = asdict(Series(step=4, evaluations=2))
+    del stored["area"]
+    row, _ = observe(Series.restored(stored | {"anytime": 0.5}), outcome(200), task_end=False)
+    assert row["aaa"] == pytest.approx(0.6)
+
+
 def test_the_gap_is_not_clamped():
     history = [[Outcome([2], [2], [[4]])], [Outcome([3, 4], [3, 4], [[4, 0], [0, 4]])]]
     *_, (_, _, row) = observed(history)
