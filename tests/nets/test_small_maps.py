@@ -7,11 +7,11 @@ from stabgap.nets.small_maps import GatheredConv, WinogradConv, for_small_map
 
 @pytest.mark.parametrize(
     ("side", "kernel", "stride", "form"),
-    [(side, 3, 1, WinogradConv) for side in (4, 8, 12, 16)]
+    [(side, 3, 1, WinogradConv) for side in (3, 4, 7, 8, 12, 14, 16)]
     + [(side, kernel, 2, GatheredConv) for side in (2, 7, 8) for kernel in (1, 3)],
 )
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-13), (torch.float32, 5e-6)])
-@pytest.mark.parametrize("images", [1, 5])
+@pytest.mark.parametrize("images", [1, 5, 20])
 def test_each_form_equals_the_convolution(side, kernel, stride, form, dtype, error, images):
     torch.manual_seed(0)
     plain = nn.Conv2d(64, 80, kernel, stride, kernel // 2, bias=images == 1, dtype=dtype)
@@ -26,6 +26,15 @@ def test_each_form_equals_the_convolution(side, kernel, stride, form, dtype, err
 
     for ours, theirs in zip(outcome(quick), outcome(plain), strict=True):
         assert (ours - theirs).norm() < error * theirs.norm()
+
+
+@pytest.mark.parametrize(
+    ("channels", "side", "replaced"),
+    [(128, 28, True), (64, 28, False), (512, 7, True), (512, 5, False), (32, 8, False)],
+)
+def test_winograd_is_chosen_only_where_it_pays(channels, side, replaced):
+    conv = nn.Conv2d(channels, channels, 3, padding=1, device="meta")
+    assert bool(for_small_map(conv, (side, side))) == replaced
 
 
 def test_winograd_leaves_other_sizes_and_bf16_to_the_plain_path():
