@@ -2,11 +2,10 @@
 
 import argparse
 import tempfile
-import time
 from pathlib import Path
 
 from servers import service_for
-from workload import Workload, hardware
+from workload import Workload, hardware, seconds
 
 BACKBONE = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 FEW_DIGITS = {"name": "digits", "train_per_class": 2, "test_per_class": 1}
@@ -17,10 +16,11 @@ VARIANTS = {
 }
 
 
-def seconds(service, spec):
-    started = time.perf_counter()
-    assert service.finish(spec, timeout=3600)["status"] == "succeeded"
-    return time.perf_counter() - started
+def timed_run(service, spec):
+    def finish():
+        assert service.finish(spec, timeout=3600)["status"] == "succeeded"
+
+    return seconds(finish)
 
 
 def main():
@@ -43,9 +43,9 @@ def main():
             cache = {"STABGAP_CACHE": str(Path(folder, name))}
             with service_for(environment=cache) as service:
                 # Starts the actor and fetches the weights, on other images.
-                seconds(service.start(), one | {"data": FEW_DIGITS})
-                times[name] = first = seconds(service, spec)
-                second = seconds(service, spec | {"scenario.class_order": "shuffled"})
+                timed_run(service.start(), one | {"data": FEW_DIGITS})
+                times[name] = first = timed_run(service, spec)
+                second = timed_run(service, spec | {"scenario.class_order": "shuffled"})
             print(
                 f"{name}: {first:.1f} s; a second experiment {second:.1f} s, {second / first:.1%}"
             )

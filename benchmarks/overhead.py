@@ -8,13 +8,7 @@ from statistics import median
 
 import stabgap
 from servers import runs, service_for
-from workload import WORKLOADS, hardware
-
-
-def seconds(action):
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
+from workload import WORKLOADS, hardware, seconds
 
 
 def finish(service, spec):

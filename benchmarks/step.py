@@ -1,7 +1,6 @@
 """One training step on ready tensors: our network against the same one in stock torch."""
 
 import argparse
-import time
 from collections import Counter
 from statistics import median
 
@@ -13,7 +12,7 @@ from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_one
 from stabgap.spec.parse import parse_value
 from stabgap.training.process import keep_freed_memory
-from workload import hardware
+from workload import hardware, seconds
 
 KINDS = {"conv": "convolutions", "mm": "matrix products", "batch_norm": "BatchNorm"}
 
@@ -34,12 +33,6 @@ def stepper(model, batch, *, stock=False, compiled=False):
         optimiser.zero_grad()
 
     return step
-
-
-def seconds(action):
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
 
 
 def shares(step):

@@ -4,6 +4,7 @@ import json
 import platform
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,6 +71,12 @@ WORKLOADS = {
     "cifar-stem": Workload(tasks=2, train_per_class=25, test_per_class=10, stem="cifar"),
     "jpeg": Workload(2, 5, train_per_class=25, test_per_class=10, exemplars=20, size=224),
 }
+
+
+def seconds(action):
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
 
 
 def timed(script, *arguments, python=sys.executable):
