@@ -11,10 +11,10 @@ from stabgap.nets.small_maps import GatheredConv, WinogradConv, for_small_map
     + [(side, kernel, 2, GatheredConv) for side in (2, 7, 8) for kernel in (1, 3)],
 )
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-13), (torch.float32, 5e-6)])
-@pytest.mark.parametrize("images", [1, 5, 20])
+@pytest.mark.parametrize("images", [1, 7, 24, 45])
 def test_each_form_equals_the_convolution(side, kernel, stride, form, dtype, error, images):
     torch.manual_seed(0)
-    plain = nn.Conv2d(64, 80, kernel, stride, kernel // 2, bias=images == 1, dtype=dtype)
+    plain = nn.Conv2d(64, 80, kernel, stride, kernel // 2, bias=images % 2 == 0, dtype=dtype)
     quick = for_small_map(plain, (side, side))
     assert type(quick) is form
     assert quick.state_dict().keys() == plain.state_dict().keys()
@@ -37,9 +37,11 @@ def test_winograd_is_chosen_only_where_it_pays(channels, side, replaced):
     assert bool(for_small_map(conv, (side, side))) == replaced
 
 
-def test_winograd_leaves_other_sizes_and_bf16_to_the_plain_path():
+def test_winograd_leaves_other_sizes_small_batches_and_bf16_to_the_plain_path():
     plain = nn.Conv2d(64, 64, 3, padding=1)
-    quick, other, usual = for_small_map(plain, (8, 8)), *(torch.randn(2, 64, 8, n) for n in (5, 8))
+    quick, other, usual = for_small_map(plain, (8, 8)), *(torch.randn(6, 64, 8, n) for n in (5, 8))
+    assert not torch.equal(quick(usual), plain(usual))
+    assert torch.equal(quick(usual[:5]), plain(usual[:5]))
     assert torch.equal(quick(other), plain(other))
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(quick(usual), plain(usual))

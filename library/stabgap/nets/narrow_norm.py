@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_backward: Any = torch.ops.aten.native_batch_norm_backward
+_backward: Any = torch.ops.aten.native_batch_norm_backward.default
 
 
 class NarrowNorm(nn.BatchNorm2d):
@@ -23,16 +23,14 @@ class NarrowNorm(nn.BatchNorm2d):
         count = input.numel() // self.num_features
         if self.momentum is None or count < 2 or not self._is_usual(input):
             return super().forward(input)
-        with torch.no_grad():
-            by_column = torch.batch_norm_update_stats(_rows(input), None, None, 0)
-            means, variances = (own.view(-1, self.num_features) for own in by_column)
-            between, mean = torch.var_mean(means, 0, correction=0)
-            variance = between + variances.mean(0)
-            self.running_mean.lerp_(mean, self.momentum)
-            self.running_var.lerp_(variance * (count / (count - 1)), self.momentum)
-            self.num_batches_tracked += 1
-        inverse = (variance + self.eps).rsqrt()
-        out: Tensor = _Normalise.apply(input, self.weight, self.bias, mean, inverse, self.eps)
+        # Each column of a row of pixels has statistics of its own, which are then pooled.
+        own = torch.batch_norm_update_stats(_rows(input.detach()), None, None, 0)
+        means, within = (stat.view(-1, self.num_features) for stat in own)
+        mean, between = torch.batch_norm_update_stats(means, self.running_mean, None, self.momentum)
+        variance = between.add_(within.sum(0), alpha=1 / len(within))
+        self.running_var.lerp_(variance * (count / (count - 1)), self.momentum)
+        self.num_batches_tracked.add_(1)
+        out: Tensor = _Normalise.apply(input, self.weight, self.bias, mean, variance, self.eps)
         return out
 
     def _is_usual(self, x: Tensor) -> bool:
@@ -47,39 +45,36 @@ class NarrowNorm(nn.BatchNorm2d):
 
 
 class _Normalise(torch.autograd.Function):
-    """`mean` and `inverse`, which is 1 / deviation, are those of `x` itself."""
+    """`mean` and `var` are those of `x` itself."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, inverse: Tensor, eps: float
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, eps: float
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, mean, inverse)
-        ctx.eps, gain = eps, weight * inverse
-        return _affine(x, gain, bias - mean * gain)
+        tiled = torch.stack([weight, bias, mean, var])[:, None].expand(4, x.shape[3], -1)
+        gains, biases, means, variances = tiled.reshape(4, -1).unbind()
+        ctx.save_for_backward(x, weight, gains, means, variances)
+        ctx.eps = eps
+        out = torch.native_batch_norm(_rows(x), gains, biases, means, variances, False, 0, eps)[0]
+        return out.as_strided_(x.shape, x.stride())  # not a view, which no ReLU could overwrite
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, inverse = ctx.saved_tensors
+        x, weight, gains, means, variances = ctx.saved_tensors
+        eps, (count, channels, height, width) = ctx.eps, x.shape
+        inverses = (variances + eps).rsqrt_()
         if torch.is_grad_enabled():  # for a gradient of this gradient
-            own = _backward(grad, x, weight, None, None, mean, inverse, True, ctx.eps, [True] * 3)
+            stats = means[:channels], inverses[:channels]
+            own = _backward(grad, x, weight, None, None, *stats, True, eps, [True] * 3)
             return *own, None, None, None
-        width, grads = x.shape[3], _rows(grad)
-        stats, only_sums = torch.stack([mean, inverse]).repeat(1, width), [False, True, True]
-        _, *sums = _backward(grads, _rows(x), None, None, None, *stats, True, ctx.eps, only_sums)
-        of_weight, of_bias = (own.view(width, -1).sum(0) for own in sums)
-        gain = weight * inverse
-        share = gain * (-len(mean) / x.numel())
-        slope = share * inverse * of_weight
-        of_x = _affine(x, slope, share * of_bias - slope * mean)
-        _rows(of_x).addcmul_(grads, gain.repeat(width))
-        return of_x, of_weight, of_bias, None, None, None
-
-
-def _affine(x: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
-    gain, offset = torch.stack([gain, offset]).repeat(1, x.shape[3])
-    out = torch.empty_like(x)
-    torch.addcmul(offset, _rows(x), gain, out=_rows(out))
-    return out
+        rows, grads, gains, only_sums = _rows(x), _rows(grad), gains * inverses, [False, True, True]
+        _, *own = _backward(grads, rows, None, None, None, means, inverses, True, eps, only_sums)
+        sums = torch.stack(own).view(2, width, channels).sum(1)
+        shares = (sums[:, None] * gains.view(width, -1)).mul_(-1 / (count * height * width))
+        slopes, offsets = shares.view(2, -1).unbind()
+        of_x = torch.native_batch_norm(rows, slopes, offsets, means, variances, False, 0, eps)[0]
+        of_x.addcmul_(grads, gains)
+        return of_x.as_strided_(x.shape, x.stride()), *sums.unbind(), None, None, None
 
 
 def _rows(x: Tensor) -> Tensor:

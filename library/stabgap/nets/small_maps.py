@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 _LEAST_CHANNELS = 64
 """With fewer, rearranging the pixels costs more than it saves."""
+_LEAST_TILES = 24
+"""With fewer in a batch, transforming the kernels costs more than it saves."""
 _LARGEST_GATHERED = 16
 _TILE, _SPAN = 4, 6
 _POINTS = (0, 1, -1, 0.5, -2)
@@ -18,8 +20,6 @@ _POINTS = (0, 1, -1, 0.5, -2)
 class _OnCpu(nn.Conv2d):
     """For square maps of one side. Anything else takes the plain path."""
 
-    suits_bf16 = True
-
     def __init__(self, conv: nn.Conv2d, side: int) -> None:
         shape = (conv.in_channels, conv.out_channels, conv.kernel_size[0], conv.stride[0])
         super().__init__(*shape, conv.padding[0], bias=False, device="meta")
@@ -27,10 +27,13 @@ class _OnCpu(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         usual = input.is_cpu and input.shape[2:] == (self.side, self.side)
-        if not usual or (torch.is_autocast_enabled("cpu") and not self.suits_bf16):
+        if not usual or not self.suits(input):
             return super().forward(input)
         out = self.product(input).contiguous(memory_format=torch.channels_last)
         return out if self.bias is None else out + self.bias[:, None, None]
+
+    def suits(self, x: Tensor) -> bool:
+        return True
 
     def product(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -38,9 +41,6 @@ class _OnCpu(nn.Conv2d):
 
 class WinogradConv(_OnCpu):
     """3×3 with stride 1 by minimal filtering: 36 products for a 4×4 tile, in place of 144."""
-
-    suits_bf16 = False
-    """Its transforms magnify rounding errors."""
 
     def __init__(self, conv: nn.Conv2d, side: int) -> None:
         super().__init__(conv, side)
@@ -53,6 +53,10 @@ class WinogradConv(_OnCpu):
         # Whole rows at a time, so tiling and padding need no copy.
         self.into, self.back = into[..., 1 : side + 1].flatten(0, 1), back[:side].flatten(1)
         self.spread = torch.kron(_powers(3), _powers(3))
+
+    def suits(self, x: Tensor) -> bool:
+        # In bf16 the transforms would magnify the rounding.
+        return len(x) * self.tiles**2 >= _LEAST_TILES and not torch.is_autocast_enabled("cpu")
 
     def product(self, x: Tensor) -> Tensor:
         into, back, spread = (m.to(x.dtype) for m in (self.into, self.back, self.spread))

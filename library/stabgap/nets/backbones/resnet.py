@@ -104,7 +104,7 @@ class ResNet32(Backbone):
                 for conv in (block.conv1, block.conv2):
                     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
             layers.append(blocks)
-        stem = {"conv1": _he_conv(3, 16, 3), "bn1": nn.BatchNorm2d(16), "relu": nn.ReLU()}
+        stem = {"conv1": _he_conv(3, 16, 3), "bn1": nn.BatchNorm2d(16), "relu": nn.ReLU(True)}
         return _staged(stem, layers)
 
 
@@ -124,4 +124,4 @@ class ResNet18Slim(Backbone):
             shortcut = nn.Sequential(projection, norm(width)) if stride > 1 else None
             first = BasicBlock(inputs, width, stride, shortcut, norm_layer=norm)
             layers.append([first, BasicBlock(width, width, norm_layer=norm)])
-        return _staged({"conv1": conv, "bn1": NarrowNorm(20), "relu": nn.ReLU()}, layers)
+        return _staged({"conv1": conv, "bn1": NarrowNorm(20), "relu": nn.ReLU(True)}, layers)
