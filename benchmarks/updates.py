@@ -18,6 +18,7 @@ from workload import MEAN, STD, hardware, timed
 SIZES = {
     "every-update": (10, 5, 1280, 500, (28, 28, 1)),
     "online": (20, 4, 100, 20, (32, 32, 3)),
+    "online-100": (100, 20, 50, 10, (32, 32, 3)),  # a tenth of CIFAR-100, split as in the recipe
 }
 SPECS = {
     "every-update": {
@@ -35,6 +36,7 @@ SPECS = {
         "evaluation": {},
     },
 }
+SPECS["online-100"] = SPECS["online"]
 
 
 def write(name, file):
@@ -134,13 +136,14 @@ def theirs(name, ready=False):
 
     def online(file):
         tasks = tasks_of(file, transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip())
-        strategy = replaying(SlimResNet18(20), 10, 0.06, train_epochs=3, eval_mb_size=128)
+        model = SlimResNet18(SIZES[name][0])
+        strategy = replaying(model, 10, 0.06, train_epochs=3, eval_mb_size=128)
         for number, task in enumerate(tasks.train_stream, 1):
             strategy.train(split_online_stream([task], 10), eval_streams=[])
             strategy.eval(tasks.test_stream[:number])
         return strategy.clock.train_iterations
 
-    return online if name == "online" else every_update
+    return every_update if name == "every-update" else online
 
 
 CONTENDERS = {"stabgap": ours, "Avalanche": theirs, "Avalanche, ready": partial(theirs, ready=True)}
