@@ -23,6 +23,8 @@ from stabgap.own_service import OwnService
 
 Answer = dict[str, Any]
 """A JSON object from the service, whose shape /openapi.json gives."""
+SQLITE_FILE = "stabgap.db"
+"""The default database, in the home folder."""
 _PATIENCE_SECONDS = 120
 """How long a request outlasts a busy service, and waiting and following one that restarts."""
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, select, text, update
 
+from stabgap.connection import SQLITE_FILE
 from stabgap_service import artifact_store
 from stabgap_service.db.database import Database
 from stabgap_service.tables import runs, service
@@ -75,7 +76,7 @@ def _place(conn: Connection, database: Database) -> str:
 def _is_self_contained(database: Database) -> bool:
     """A home that holds the database and the artifacts can be moved or copied whole."""
     home, root = database.settings.home.resolve(), database.artifact_root
-    usual = database.is_sqlite and database.file.resolve() == home / "stabgap.db"
+    usual = database.is_sqlite and database.file.resolve() == home / SQLITE_FILE
     return usual and "://" not in root and Path(root).resolve().is_relative_to(home)
 
 

@@ -60,13 +60,13 @@ def connected(*, dispatch: bool = False, create: bool = False) -> Iterator["Clie
     Only `dispatch` starts Ray for it, and only that or `create` makes a database that is missing.
     """
     from stabgap.client import Client
-    from stabgap.connection import home_folder, recorded_url
+    from stabgap.connection import SQLITE_FILE, home_folder, recorded_url
 
     if url := recorded_url():
         with Client(url) as client:
             yield client
         return
-    stored = os.environ.get("STABGAP_DATABASE_URL") or (home_folder() / "stabgap.db").exists()
+    stored = os.environ.get("STABGAP_DATABASE_URL") or (home_folder() / SQLITE_FILE).exists()
     if not (stored or dispatch or create):
         raise StabgapError(
             f"no service is running and {home_folder()} holds no database; run `stabgap demo` or "

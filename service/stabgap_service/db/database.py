@@ -15,6 +15,7 @@ from sqlalchemy import URL, Connection, Double, Engine, create_engine, event, ex
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
+from stabgap.connection import SQLITE_FILE
 from stabgap_service import tables
 from stabgap_service.errors import SetupError
 from stabgap_service.settings import Settings
@@ -152,7 +153,7 @@ _OPTIONS: dict[str, Any] = {
 
 def parse_url(stated: str | None, settings: Settings, name: str = "STABGAP_DATABASE_URL") -> URL:
     if stated is None:
-        return URL.create("sqlite", database=str(settings.make_home() / "stabgap.db"))
+        return URL.create("sqlite", database=str(settings.make_home() / SQLITE_FILE))
     try:
         url = make_url(stated)
     except (exc.ArgumentError, ValueError):

@@ -12,6 +12,7 @@ from pydantic import SecretStr
 from sqlalchemy import exc
 
 import stabgap_migrations
+from stabgap.connection import SQLITE_FILE
 from stabgap_service.db.database import Database
 from stabgap_service.db.faults import describe_fault
 from stabgap_service.db.schema import revision
@@ -35,7 +36,7 @@ def disks(settings: Settings) -> Iterator[Finding]:
 
 def database(settings: Settings) -> Iterator[Finding]:
     if not settings.database_url:  # stated, so that looking does not make the home folder
-        usual = SecretStr(f"sqlite:///{settings.home / 'stabgap.db'}")
+        usual = SecretStr(f"sqlite:///{settings.home / SQLITE_FILE}")
         settings = settings.model_copy(update={"database_url": usual})
     opened = Database(settings)  # which refuses an old SQLite, and a network file system
     name = f"SQLite {sqlite3.sqlite_version}, {opened.file}" if opened.is_sqlite else "PostgreSQL"
