@@ -63,12 +63,16 @@ def serving(
         )
         app, threads = create_app(service), Background()
         app.state.threads = threads
+        running = Running(f"http://{_reachable(bound, listener)}:{port}", service.token)
+        record = stack.enter_context(ExitStack())
         if dispatch:
+            # For as long as it answers, or a command would start a second service.
+            record.enter_context(_recorded(settings.make_home(), running.url))
             stack.callback(_tidy_once_more, service.janitor)
         stack.callback(threads.stop)
         stack.enter_context(_web_server(app, listener))
         stack.callback(threads.stopping.set)  # so that the dispatcher and the API end together
-        running = Running(f"http://{_reachable(bound, listener)}:{port}", service.token)
+        stack.callback(record.close)
         if dispatch:
             if settings.plugin_names:
                 submissions.catalog()  # a broken plug-in should stop the start, not the first spec
@@ -76,7 +80,6 @@ def serving(
             threads.repeat("janitor", service.janitor.tidy, every=PAUSE_SECONDS)
             if log_file:
                 threads.repeat("log rotation", lambda: rotate(log_file), every=PAUSE_SECONDS)
-            stack.enter_context(_recorded(settings.make_home(), running.url))
             if not quiet:  # ahead of the first spec
                 threading.Thread(target=_warm, args=(submissions,), daemon=True).start()
         yield running

@@ -1,9 +1,10 @@
 import json
 import os
 import pty
+import sqlite3
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,28 @@ def test_a_spec_goes_from_submit_to_delete(cli, tmp_path):
     assert "Nothing to do" in cli("retry", number)
     cli("delete", number, "--yes")
     assert f"there is no experiment {number}" in cli("show", number, status=1)
+
+
+def test_the_catalog_and_recipes_are_listed_and_a_recipe_can_be_submitted(cli):
+    listed = cli("catalog")
+    assert all(word in listed for word in ("lucir", "blurry", "cifar100", "resnet32", "knn", "ece"))
+    assert "online-cifar100" in cli("recipes")
+    assert "Nothing was queued" in cli("submit", "-", "--dry-run", input=cli("recipes", "demo"))
+
+
+def test_commands_find_a_service_that_answers_but_still_loads_its_plug_ins(start_service, tmp_path):
+    (plugin := tmp_path / "slow.py").write_text("import time\ntime.sleep(30)")
+    service = start_service(plugins=plugin)
+    assert service.cli("token", "--link").stdout == f"{service.url}/#token={service.token}\n"
+
+
+def test_a_backup_of_a_running_service_opens_and_replaces_no_file(cli, sqlite_service, tmp_path):
+    made = sqlite_service.client.submit(tiny("resources.cpus=99", name="backed up"))
+    sqlite_service.client.cancel(made)
+    cli("db", "backup", copy := tmp_path / "copy.db")
+    assert "exists" in cli("db", "backup", copy, status=1)
+    with closing(sqlite3.connect(copy)) as conn:
+        assert (made["id"], "backed up") in conn.execute("SELECT id, name FROM experiments")
 
 
 def test_run_exits_0_only_if_every_run_succeeded(cli):
