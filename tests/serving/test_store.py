@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import ANY
 
 import pytest
 from sqlalchemy import exc, update
@@ -18,6 +19,7 @@ from serving.events import (
 from serving.local_pool import LocalPool
 from stabgap_service import tables
 from stabgap_service.dispatch.dispatcher import Dispatcher
+from stabgap_service.reasons import Code
 from stabgap_service.store import jobs, leader, queue
 from stabgap_service.store.jobs import ClaimLostError
 
@@ -108,6 +110,23 @@ def test_a_replaced_leader_writes_nothing(database):
         send(database, held, [started()])
     assert claim(database, second) is None
     assert send(database, held, [started()], holder="next") == (1, False)
+
+
+def test_a_leader_is_ready_only_while_it_has_ray(database):
+    nodes, absent = [{"id": "node", "cpus": 2}], ([], (Code.NO_DISPATCHER, ANY))
+    with database.write() as conn:
+        # The second takes over from one that died, whose nodes may be gone too.
+        for holder in (LEADER, "next"):
+            conn.execute(update(tables.service).values(lease_ends=0))
+            assert leader.hold(conn, holder, 60, take_over=True)
+            assert leader.survey(conn) == absent
+            leader.report(conn, holder, nodes, None)
+            assert leader.hold(conn, holder, 60, take_over=False)
+            assert leader.survey(conn) == (nodes, None)
+        leader.report(conn, "next", [], None)  # an autoscaler adds nodes when they are asked for
+        assert leader.survey(conn) == ([], None)
+        leader.report(conn, "next", None, None)
+        assert leader.survey(conn) == absent
 
 
 def test_a_resume_deletes_rows_after_its_checkpoint_and_the_stream_never_rewinds(database):

@@ -90,7 +90,7 @@ class Process:
                 self.alive_at = time.monotonic()
             dispatcher.stop(ray_ends=settings.ray_address is None)
             with self.database.write() as conn:
-                leader.report(conn, self.holder, [], None)
+                leader.report(conn, self.holder, None, None)
 
     def _connect(self, stack: ExitStack) -> None:
         settings, namespace = self.settings, self.database.ray_namespace
@@ -146,7 +146,7 @@ class Process:
     def _report(self, problem: str, level: int = logging.WARNING) -> None:
         log.log(level, problem)
         with suppress(Exception), self.database.write() as conn:
-            leader.report(conn, self.holder, [], storable(problem))
+            leader.report(conn, self.holder, None, storable(problem))
 
     def _follow_service(self) -> None:
         """The service holds our standard input open; however it ends, that closes."""

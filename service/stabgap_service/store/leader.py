@@ -14,7 +14,7 @@ def hold(conn: Connection, holder: str, seconds: float, *, take_over: bool) -> b
     mine = service.c.leader == holder
     guard = or_(mine, service.c.lease_ends < clock()) if take_over else mine
     renewal = update(service).where(guard).values(leader=holder, lease_ends=clock() + seconds)
-    return conn.execute(renewal).rowcount == 1
+    return conn.execute(renewal.values(nodes=None) if take_over else renewal).rowcount == 1
 
 
 def release(conn: Connection, holder: str) -> None:
@@ -31,7 +31,10 @@ def is_leader(conn: Connection, holder: str) -> bool:
     return bool(conn.scalar(select(leads(holder))))
 
 
-def report(conn: Connection, holder: str, nodes: list[dict[str, Any]], problem: str | None) -> None:
+def report(
+    conn: Connection, holder: str, nodes: list[dict[str, Any]] | None, problem: str | None
+) -> None:
+    """`nodes` is None while the leader has no Ray, and empty while its Ray has no nodes."""
     own = update(service).where(service.c.leader == holder)
     conn.execute(own.values(nodes=nodes, problem=problem))
 
@@ -40,6 +43,6 @@ def survey(conn: Connection) -> tuple[list[dict[str, Any]], Reason | None]:
     """The nodes, and why no run can start, if so."""
     row = conn.execute(select(service, (service.c.lease_ends > clock()).label("led"))).one()
     why = row.problem and Reason(Code.ERROR, row.problem)
-    if not row.led:
+    if not row.led or row.nodes is None:
         return [], why or Reason(Code.NO_DISPATCHER, "no dispatcher is running")
-    return row.nodes or [], why
+    return row.nodes, why
