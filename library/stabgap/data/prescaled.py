@@ -23,7 +23,6 @@ from stabgap.errors import DataError
 RAW_PIXELS = 2 << 30
 """A copy whose frames have more than this is compressed, since it would not stay in memory."""
 QUALITY = 90
-"""After this long a copy is deleted, when another is made."""
 
 _FORMAT = 1  # The pixels are part of a run's results: a change needs a new value of the setting.
 _OFFSET, _RAW = np.dtype("<i8"), struct.Struct("<3sII")

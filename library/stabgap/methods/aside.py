@@ -40,6 +40,6 @@ def refuse_compile(spec: RunSpec) -> None:
     if spec.training.compile:
         raise SpecError(
             "training.compile",
-            f"{spec.method.name} resizes each batch and makes passes of its own, which are not "
+            f"{spec.method.name} changes the size of each batch, so its passes would not be "
             "compiled; remove this.",
         )

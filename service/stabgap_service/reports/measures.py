@@ -8,7 +8,7 @@ HIGHER, LOWER, NEITHER = 1, -1, 0
 OF_STEPS = "step_"
 """Before a measure's name: that of the step series."""
 
-_IN_TASK = "min-ACC and WC-ACC are over the last task's training, as in the paper's tables."
+_IN_TASK = "min-ACC and WC-ACC are over the last task's training, as in Łapacz et al."
 _WHOLE_RUN = "min-ACC and WC-ACC are over everything since each task was learned."
 _SG = "SG is the gap during the last task alone, as a share of each old task's accuracy."
 _POINTS = "SG points is the same drop, not divided."
