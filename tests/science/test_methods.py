@@ -6,18 +6,36 @@ import pytest
 
 from science import curves
 from science.runs import METHODS, SHORT_PHASES, TINY, history, rows, tiny
-from stabgap import SpecError
+from stabgap import SpecError, registry
+from stabgap.learning.method import supports
 from stabgap.methods import gem
 from stabgap.resolve.runs import resolve_one
 from stabgap.testing import check_method
 
+NEEDING = {
+    "task_labels": [{"scenario.name": "task"}],
+    "shared_classes": [
+        {"scenario.name": "domain", "scenario.rotations": [0, 10, 20]},
+        {"scenario.name": "homogeneous", "data.train_per_class": 90},
+        {"scenario.name": "blurry"},
+    ],
+    "online": [{"training.online": True}],
+}
+CLAIMED = [
+    pytest.param(method, setting, marks=pytest.mark.slow)
+    for method in METHODS
+    for need, settings in NEEDING.items()
+    if supports(registry.find("method", method).component, [need])
+    for setting in settings
+]
 
-@pytest.mark.parametrize("method", METHODS)
-def test_it_passes_the_shared_checks(method, monkeypatch):
+
+@pytest.mark.parametrize(("method", "setting"), [*((m, {}) for m in METHODS), *CLAIMED], ids=str)
+def test_it_passes_the_shared_checks(method, setting, monkeypatch):
     # GEM's solver is the one wait that a step may make, and the meta device has no values for it.
     solve = gem.solve
     monkeypatch.setattr(gem, "solve", lambda p, m: p[:, 0] if p.is_meta else solve(p, m))
-    settings = {"model.width": TINY["model.width"]} | SHORT_PHASES.get(method, {})
+    settings = {"model.width": TINY["model.width"]} | SHORT_PHASES.get(method, {}) | setting
     check_method(method, {key: own for key, own in settings.items() if own is not None})
 
 

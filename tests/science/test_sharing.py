@@ -4,7 +4,7 @@ import pytest
 
 import stabgap
 from science.minute import TRANSFORMER
-from science.runs import METHODS, Run, artifacts, attempt, messages, tables, tiny
+from science.runs import METHODS, SCENARIOS, Run, artifacts, attempt, messages, tables, tiny
 from stabgap.methods.lwf import LwF
 from stabgap.training.sharing import first_task_key
 
@@ -35,6 +35,15 @@ def test_a_copied_first_task_gives_the_unshared_rows_and_weights(folder, method)
     copied, unshared = run(folder, method), run(folder, method, shared=None)
     assert COPIED in messages(copied) and COPIED not in messages(unshared)
     assert tables(copied) == tables(unshared)
+    assert artifacts(copied, "weights") == artifacts(unshared, "weights")
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_it_does_so_in_every_scenario_and_never_across_them(folder, scenario):
+    settings = SCENARIOS[scenario] | {"seeds": [5], "evaluation.every_steps": 2}
+    assert COPIED not in messages(run(folder, "lwf", settings | {"memory.total": 30}))
+    copied, unshared = (run(folder, settings=settings, shared=own) for own in ("shared", None))
+    assert COPIED in messages(copied) and tables(copied) == tables(unshared)
     assert artifacts(copied, "weights") == artifacts(unshared, "weights")
 
 
