@@ -245,3 +245,12 @@ def test_data_check_finds_what_only_the_files_can_show_in_any_variant(tmp_path, 
     status, printed = check("--set", "sweep={memory.total: [8, 3]}")
     assert status == 1
     assert "3 cannot cover 4 classes" in printed
+
+
+def test_a_data_root_may_start_with_a_tilde(tmp_path, monkeypatch):
+    split_folders(tmp_path / "sets")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("STABGAP_DATA_ROOT", "~/sets")
+    for root in (None, "~/sets"):
+        *_, end = stabgap.train(QUICK | {"data": HERE}, data_root=root)
+        assert end.kind == "finished"

@@ -38,6 +38,17 @@ def test_every_image_has_its_rows_label(root):
         assert len(images.labels) == count
 
 
+def test_in_a_folder_the_one_list_that_names_no_split_is_for_training(root):
+    folder = {"name": "image_list", "path": ".", "size": 8}
+    for name in ("labels.csv", "sample_submission.csv"):
+        (root / name).write_text(text())
+    data = loaded(root, folder)
+    assert data.content == loaded(root, LIST).content
+    assert data.notes == ["Ignored lists that are not train, test or val: sample_submission.csv."]
+    (root / "more.csv").write_text(text())
+    assert "point it at one" in failure(root, folder)
+
+
 SAVED = {
     "semicolons": text(part=";"),
     "tabs": text(part="\t"),

@@ -1,7 +1,9 @@
 """The probe, CKA, t-SNE and the cost of each stage."""
 
 from functools import cache
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -14,6 +16,7 @@ from stabgap.analysis.cka import MiniBatchCka, compare, gram, unbiased_hsic
 from stabgap.analysis.probe import probe
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_one
+from stabgap.training.analyses import _as_seen_by
 from stabgap.training.files import Files
 
 LAYERS = [f"{kind}{n}" for n in (1, 2, 3, 4) for kind in ("conv", "bn")]
@@ -202,3 +205,18 @@ def test_cka_between_two_runs(tmp_path):
     found = later(tmp_path, "finetune", finetune, kinds=["cka"], reference=reference)
     assert all(row["cka"] < 1 for row in rows(found, "cka", reference_task=3, layer="bn4", task=3))
     assert len(rows(found, "cka", reference_task=3)) == 24
+
+
+@pytest.mark.parametrize(
+    "looks", [{"interpolation": "bicubic"}, {"mean": [0.1]}, {"std": [2.0]}, {"size": 16}], ids=str
+)
+def test_cka_gives_the_other_run_the_images_as_it_was_trained_on_them(looks):
+    ours, theirs = (
+        Run(settings={f"data.{key}": value for key, value in ({"size": 12} | own).items()})
+        for own in ({}, looks)
+    )
+    seen = _as_seen_by(theirs.spec, ours.spec, ours.data, Path())
+    own, expected, given = (
+        next(data.test.in_order(np.arange(4))) for data in (ours.data, theirs.data, seen)
+    )
+    assert torch.equal(given, expected) and not torch.equal(given, own)

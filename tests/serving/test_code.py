@@ -210,3 +210,18 @@ def test_a_stream_that_one_job_kept_writes_to_the_next_jobs_log():
     with printing_to(outbox := Outbox()):
         print("later", file=kept)
     assert [data["message"] for *_, data in outbox.after(0, 0)] == ["later"]
+
+
+def test_the_commit_is_noted_and_whether_the_python_files_differ_from_it(lab):
+    def git(*words):
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output(["git", *author, *words], cwd=lab, text=True).strip()
+
+    assert stored_code.git_state(lab) == (None, None)
+    git("init", "--quiet")
+    assert stored_code.git_state(lab) == (None, None)
+    git("add", "."), git("commit", "--quiet", "--message", "First")
+    commit = git("rev-parse", "HEAD")
+    assert stored_code.git_state(save(lab, {"notes.txt": "no code"})) == (commit, False)
+    assert stored_code.git_state(save(lab, {"new/more.py": ""})) == (commit, True)
+    assert stored_code.git_state(lab / "parts") == (commit, False)

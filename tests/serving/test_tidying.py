@@ -1,11 +1,18 @@
 """Names, tags and notes, and the disk that experiments take."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
-from sqlalchemy import insert
+import pytest
+from sqlalchemy import insert, text
 
+from serving.events import FINISHED, claim, send, started, submit
 from stabgap_service import tables
 from stabgap_service.db.database import now
+from stabgap_service.db.schema import open_database
+from stabgap_service.errors import ConflictError
+from stabgap_service.settings import Settings
+from stabgap_service.store import disk, runs
 from support.processes import until
 from support.runs import tiny
 
@@ -74,3 +81,24 @@ def test_prune_leaves_weights_that_an_analysis_waits_for(service):
     refusal = service.http.post(f"/v1/experiments/{made['id']}/prune", json={"keep": "none"})
     service.client.cancel(made)
     assert refusal.status_code == 409 and service.client.run(run)["weights"]
+
+
+def test_an_analysis_asked_for_during_a_prune_is_refused(postgres, tmp_path):
+    """SQLite has one writer at a time, so only PostgreSQL could let the two overlap."""
+    database = open_database(Settings(home=tmp_path, **postgres.new_database()))
+    (run,) = submit(database)
+    weights = {"kind": "weights", "path": "w", "bytes": 1, "task": 1, "epoch": 1, "task_end": True}
+    send(database, claim(database, run), [started(), ("artifact", weights), FINISHED])
+
+    def analyse():
+        with database.write() as conn:
+            runs.queue_analysis(conn, run, ["probe"], {}, None, None)
+
+    with ThreadPoolExecutor() as pool, database.write() as conn:
+        assert disk.prune(conn, 1, "none") == [1]
+        asking = pool.submit(analyse)
+        blocked = text("SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))")
+        until(lambda: asking.done() or conn.scalar(blocked), "the analysis to wait")
+    with pytest.raises(ConflictError, match="pruned"):
+        asking.result()
+    database.engine.dispose()
