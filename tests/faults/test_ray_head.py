@@ -1,11 +1,13 @@
 """Ray away, of another version, and growing from no nodes."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from faults.checks import finishes_whole
+from stabgap_workers.node import joined_node
 from support.cluster import Cluster
 from support.processes import until
 from support.runs import tiny
@@ -37,6 +39,20 @@ def test_the_api_outlives_the_head_and_the_run_resumes_on_a_new_cluster(start_se
         cluster.add_worker()
         finishes_whole(service, run_id, gate, ["lost", "succeeded"])
         assert service.ended(later)["status"] == "succeeded"
+
+
+def test_nodes_that_join_at_once_on_one_machine_share_no_sockets():
+    with closing(Cluster()) as cluster, ThreadPoolExecutor() as pool:
+        cluster.start_head()
+
+        def join(name):
+            (scratch := cluster.folder / name).mkdir()
+            with joined_node(scratch, cluster.address, ["--num-cpus=0"], cluster.env) as node:
+                joined = node.is_up() and (scratch / "session_latest/sockets/raylet").exists()
+                node.stop()
+            return joined
+
+        assert list(pool.map(join, "ab")) == [True, True]
 
 
 def test_another_version_of_ray_is_named(start_service, tmp_path):

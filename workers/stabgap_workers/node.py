@@ -60,6 +60,8 @@ def joined_node(
     command = [sys.executable, "-P", "-u", "-m", __name__, "start", "--block", *options]
     command += [f"--address={address}", f"--object-store-memory={OBJECT_STORE_BYTES}"]
     command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+    # In the head's folder, nodes that start together on one machine take the same socket name.
+    command.append(f"--temp-dir={scratch}")
     with log.open("w") as output:
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment

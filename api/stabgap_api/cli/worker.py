@@ -92,7 +92,7 @@ class _Lender:
             options = [
                 f"--{key}={value}" for key, value in self._offer.items() if value is not None
             ]
-            options += [f"--labels={WORKER_LABEL}=true", f"--temp-dir={scratch}"]
+            options.append(f"--labels={WORKER_LABEL}=true")
             environment = os.environ | joining_environment(scratch, head)
             if grant.in_slurm():  # Ray would end our runs when other jobs fill the node's memory
                 environment["RAY_memory_monitor_refresh_ms"] = "0"
