@@ -1,0 +1,1 @@
+"""The forms in which releases have stored things."""
