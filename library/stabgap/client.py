@@ -115,7 +115,7 @@ class Client(Connection):
         return self._json("POST", "/v1/experiments", json=read(spec), **sent)
 
     def check(self, spec: "SpecLike", *, code: str | Path | None = None) -> Answer:
-        """The `runs` and `warnings` that `submit` would give. Nothing is queued."""
+        """The `runs` that `submit` would queue, and their `estimate`. Nothing is queued."""
         return self._post(spec, self._stored(code) | {"dry_run": True})
 
     def experiment(self, experiment: int | Answer) -> Answer:

@@ -23,7 +23,6 @@ class Experiment(shapes.Experiment):
 
 class Submitted(shapes.Experiment):
     runs: list[shapes.ListedRun]
-    warnings: list[str]
 
 
 class PlannedRun(TypedDict):
@@ -37,7 +36,6 @@ class DryRun(TypedDict):
     status: Literal["valid"]
     runs: list[PlannedRun]
     estimate: Estimate
-    warnings: list[str]
 
 
 class Artifacts(Page[shapes.Artifact]):
