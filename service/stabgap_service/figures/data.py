@@ -10,8 +10,8 @@ from sqlalchemy import ColumnElement, Table, func, select
 
 from stabgap.rows import Cadence
 from stabgap_service.figures.subject import Group, Subject
-from stabgap_service.reports.classifiers import scored
 from stabgap_service.reports.reading import NEAR_ZERO, near_zero_gaps
+from stabgap_service.results.classifiers import scored
 
 Bounds = tuple[float, float]
 Numbers = NDArray[np.float64]

@@ -13,8 +13,8 @@ from stabgap_service.figures.style import (
     tips,
 )
 from stabgap_service.figures.subject import Group, Subject
-from stabgap_service.reports.classifiers import NMC, ORACLE, Rule
 from stabgap_service.reports.labels import value_text
+from stabgap_service.results.classifiers import NMC, ORACLE, Rule
 from stabgap_service.tables import metrics
 
 _FINAL = "final"

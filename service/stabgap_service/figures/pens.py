@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from stabgap_service.figures.data import Point
 from stabgap_service.figures.style import Spec, channel, distinct
 from stabgap_service.figures.subject import Subject
-from stabgap_service.reports.classifiers import HEAD, NMC, ORACLE
+from stabgap_service.results.classifiers import HEAD, NMC, ORACLE
 
 # After Okabe and Ito's colours for colour-blind readers, adjusted to show on near-black too.
 _BLUE, _ORANGE, _GREEN = "#2a7fd4", "#e2622b", "#1fa187"

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Table, func, select
 
 from stabgap_service.figures.data import Bounds, Numbers, Point, band, extremes
 from stabgap_service.figures.subject import Group, Subject
-from stabgap_service.reports.classifiers import scored
+from stabgap_service.results.classifiers import scored
 from stabgap_service.tables import metrics
 
 

@@ -11,9 +11,9 @@ from sqlalchemy import ColumnElement, Connection, Table, select
 from stabgap.errors import SpecError
 from stabgap.rows import Cadence, ProgressData
 from stabgap.spec.expand import Overrides
-from stabgap_service.reports.classifiers import Entry, labels_of, shown_names
 from stabgap_service.reports.labels import Labelled, experiment_names, label_variants, picked
 from stabgap_service.reports.setups import Setup, read_setups
+from stabgap_service.results.classifiers import Entry, labels_of, shown_names
 from stabgap_service.store import runs as run_store
 from stabgap_service.tables import RUNNING, SUCCEEDED, runs
 

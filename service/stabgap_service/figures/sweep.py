@@ -18,10 +18,10 @@ from stabgap_service.figures.style import (
     ranged,
 )
 from stabgap_service.figures.subject import MOST_VARIANTS, Group, Subject
-from stabgap_service.reports.classifiers import scored
 from stabgap_service.reports.labels import swept_label, value_text, variant_label
 from stabgap_service.reports.reading import of_runs
 from stabgap_service.reports.statistics import spread
+from stabgap_service.results.classifiers import scored
 from stabgap_service.tables import results, run_params
 
 _Setting = str | float

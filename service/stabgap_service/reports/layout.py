@@ -7,7 +7,6 @@ from itertools import product
 from typing import cast
 
 from stabgap_service.reports import cells
-from stabgap_service.reports.classifiers import shown_names
 from stabgap_service.reports.measures import KNOWN
 from stabgap_service.reports.pivot import Pivot
 from stabgap_service.reports.pivot_table import pivot_numbers, pivot_table
@@ -21,6 +20,7 @@ from stabgap_service.reports.shapes import (
     headline,
 )
 from stabgap_service.reports.statistics import CONFIDENCE
+from stabgap_service.results.classifiers import shown_names
 
 _PROBED = ("probe_first", "probe_delta")
 _DE_LANGE = ("step_acc", "step_min_acc", "step_wc_acc", "step_wf10")

@@ -8,12 +8,12 @@ from typing import Self
 from sqlalchemy import Connection, select
 
 from stabgap.errors import SpecError, some, suggest
-from stabgap_service.reports.classifiers import shown_names
 from stabgap_service.reports.labels import experiment_names, label_variants, plain_numbers
 from stabgap_service.reports.measures import measure_named
 from stabgap_service.reports.reading import of_runs
 from stabgap_service.reports.setups import read_setups
 from stabgap_service.reports.shapes import Findings, SummaryRow
+from stabgap_service.results.classifiers import shown_names
 from stabgap_service.tables import run_params
 
 Value = str | float | None

@@ -9,7 +9,6 @@ from sqlalchemy import Column, ColumnElement, Connection, func, select
 from stabgap.errors import SpecError, some, suggest
 from stabgap.rows import Cadence
 from stabgap_service.reports.best import cautions, winners
-from stabgap_service.reports.classifiers import labels_of, shown_names
 from stabgap_service.reports.inventory import data_used
 from stabgap_service.reports.labels import counted, experiment_names, in_a_row, picked
 from stabgap_service.reports.measures import OF_STEPS
@@ -28,6 +27,7 @@ from stabgap_service.reports.statistics import paired, spread
 from stabgap_service.reports.updates import missed
 from stabgap_service.reports.variants import HALVED, Final, Variant, read_variants, succeeded_ids
 from stabgap_service.reports.verdict import gaps_of, verdict
+from stabgap_service.results.classifiers import labels_of, shown_names
 from stabgap_service.store import experiments
 from stabgap_service.tables import (
     CANCELLED,

@@ -7,9 +7,9 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from stabgap.rows import Cadence
-from stabgap_service.reports.classifiers import Entry, entries
 from stabgap_service.reports.labels import counted, in_a_row
 from stabgap_service.reports.reading import of_runs
+from stabgap_service.results.classifiers import Entry, entries
 from stabgap_service.tables import runs
 
 _SCENARIOS = {name: f"{name}-incremental" for name in ("class", "task", "domain")}

@@ -9,12 +9,12 @@ from sqlalchemy import Connection, case, select
 from stabgap.rows import Cadence
 from stabgap.spec.expand import Overrides
 from stabgap_service.reasons import Code
-from stabgap_service.reports.classifiers import Entry, scored
 from stabgap_service.reports.labels import VariantKey, label_variants
 from stabgap_service.reports.reading import near_zero_gaps, of_runs
 from stabgap_service.reports.setups import Setup, read_setups
 from stabgap_service.reports.shapes import MEASURES
 from stabgap_service.reports.updates import last_rows
+from stabgap_service.results.classifiers import Entry, scored
 from stabgap_service.tables import SUCCEEDED, results, runs
 
 HALVED = Code.HALVED.value

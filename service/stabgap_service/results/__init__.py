@@ -1,0 +1,1 @@
+"""Results: one model of measures and values, and the reports and figures that show it."""
