@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 
 from stabgap import rows
 
-ENDED = ("succeeded", "failed", "cancelled")
+ENDED = ("succeeded", "failed", "cancelled", "halved", "incomplete")
 """The statuses in which nothing more happens unasked."""
 
 Kind = Literal[

@@ -106,12 +106,11 @@ def test_a_job_array_forms_one_experiment_in_the_specs_order(open_site, tmp_path
     assert [(r["variant"], r["seed"]) for r in runs] == [("../z; rm", 0), ("../z; rm", 7), ("a", 0)]
 
 
-def test_variants_share_their_first_task_and_get_the_specs_warnings(tmp_path):
+def test_variants_share_their_first_task(tmp_path):
     variants = {"a": {}, "b": {"method": "lwf", "training": {"epochs": 1, "batch_size": 64}}}
     spec = tiny("scenario.tasks=2", "training.epochs=1", variants=variants)
     said = command("train", write_spec(tmp_path, spec), "--out", tmp_path / "runs")
     assert "Task 1 was copied" in said
-    assert "warning: variants.b.training" in said and "training.checkpoint_seconds" in said
     assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == ["a-seed0", "b-seed0"]
 
 

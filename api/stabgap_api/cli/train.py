@@ -19,7 +19,7 @@ from stabgap_api.cli.ending import Ending
 from stabgap_api.cli.output import complain, print_table, say
 from stabgap_api.cli.progress import percent
 from stabgap_api.cli.session import Overrides, Spec, read_spec
-from stabgap_api.cli.start import count_runs, refuse_halving, warn_about
+from stabgap_api.cli.start import count_runs, refuse_halving
 
 if TYPE_CHECKING:
     from stabgap.run_folder import History
@@ -54,7 +54,6 @@ def train(
     document = read_spec(spec, overrides)
     variants, seeds = expand(document)
     total = len(variants) * len(seeds)
-    warn_about(document)
     refuse_halving(document)
     if count or out is None:
         print(total)

@@ -1,7 +1,6 @@
 """Running a job in this process, and `train`, which needs no service to make one."""
 
 import tempfile
-import warnings
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +14,6 @@ from stabgap.data.source import data_root_of
 from stabgap.events import Event
 from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.runs import resolve_one
-from stabgap.spec.expand import in_words, spec_warnings
 from stabgap.spec.parse import SpecLike, read
 from stabgap.spec.sections import RunSpec
 from stabgap.training.attempt import Attempt
@@ -39,10 +37,7 @@ def train(
     Unless `training.speedups` is false, glibc keeps freed memory for the rest of the process.
     """
     require_plugins()
-    document = read(spec)
-    resolved = resolve_one(document, data_root_of(data_root))
-    for warning in spec_warnings(document):
-        warnings.warn(in_words(warning), stacklevel=2)
+    resolved = resolve_one(read(spec), data_root_of(data_root))
     job = local_job(resolved, data_root=data_root, device=device)
 
     def events() -> Generator[Event, None, None]:
