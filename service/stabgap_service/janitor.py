@@ -10,7 +10,7 @@ from sqlalchemy import delete, select
 from stabgap_service import artifact_store, ownership
 from stabgap_service.db.database import Database, clock
 from stabgap_service.store import files
-from stabgap_service.tables import QUEUED, RUNNING, runs, sweeps
+from stabgap_service.tables import ACTIVE, runs, sweeps
 
 PAUSE_SECONDS = 2
 _SWEEPS_AT_ONCE = 1000
@@ -28,9 +28,7 @@ class Janitor:
         with self.database.read() as conn:
             listed = select(sweeps).where(sweeps.c.due <= clock()).order_by(sweeps.c.due)
             due = conn.execute(listed.limit(_SWEEPS_AT_ONCE)).all()
-            active = conn.scalar(
-                select(runs.c.id).where(runs.c.status.in_([QUEUED, RUNNING])).limit(1)
-            )
+            active = conn.scalar(select(runs.c.id).where(runs.c.status.in_(ACTIVE)).limit(1))
         done, failure = [], None
         for row in due:
             try:

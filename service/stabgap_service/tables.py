@@ -2,7 +2,7 @@
 
 import zlib
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal, get_args
 
 from pydantic_core import from_json, to_json
 from sqlalchemy import (
@@ -31,13 +31,15 @@ from sqlalchemy.dialects.postgresql import JSONB
 
 from stabgap.metrics import COLUMNS
 
-QUEUED, RUNNING, SUCCEEDED, FAILED, CANCELLED = STATUSES = (
-    "queued",
-    "running",
-    "succeeded",
-    "failed",
-    "cancelled",
-)
+Status = Literal[
+    "queued", "running", "paused", "succeeded", "failed", "cancelled", "halved", "incomplete"
+]
+"""A run's states. Only halving pauses or halves a run, and only an imported one is incomplete."""
+STATUSES = get_args(Status)
+QUEUED, RUNNING, PAUSED, SUCCEEDED, FAILED, CANCELLED, HALVED, INCOMPLETE = STATUSES
+ACTIVE = (QUEUED, RUNNING, PAUSED)
+"""The states that a run leaves without being asked to."""
+_ANALYSIS_STATUSES = (QUEUED, RUNNING, SUCCEEDED, FAILED, CANCELLED)
 
 metadata = MetaData(
     naming_convention={
@@ -101,7 +103,7 @@ def _of_a_run(name: str, *columns: Any) -> Table:
     return Table(name, metadata, owner, *columns, sqlite_with_rowid=False)
 
 
-def _job(name: str, *columns: Any) -> Table:
+def _job(name: str, statuses: tuple[str, ...], *columns: Any) -> Table:
     """What the dispatcher schedules: runs, and analyses of them."""
     return Table(
         name,
@@ -127,7 +129,7 @@ def _job(name: str, *columns: Any) -> Table:
         _required("last_event", Integer, 0),
         _required("failures", Integer, 0),
         _required("not_before", Double, 0),
-        CheckConstraint(f"status IN {STATUSES}", name="status"),
+        CheckConstraint(f"status IN {statuses}", name="status"),
         CheckConstraint("(status = 'running') = (fence IS NOT NULL)", name="fence"),
         Index(None, "status", "priority", "id"),
         sqlite_autoincrement=True,
@@ -154,6 +156,7 @@ experiments = Table(
     Column("git_commit", Text),
     Column("git_dirty", Boolean),
     Column("added_variants", JSON(none_as_null=True)),
+    _required("spec_format", Integer, 1),  # the rules by which `spec` is read
     sqlite_autoincrement=True,
 )
 code = Table(
@@ -170,9 +173,11 @@ tokens = Table(
     Column("digest", Text, nullable=False, unique=True),
     _required("role", Text),
     _required("created_at", Time),
+    _flag("may_send_code"),
 )
 runs = _job(
     "runs",
+    STATUSES,
     _owner("experiment_id", "experiments", nullable=False),
     _required("variant", Text),
     _required("seed", BigInteger),
@@ -185,14 +190,17 @@ runs = _job(
     Column("until_task", Integer),  # where it next waits to be compared; see store/halving.py
     _flag("imported"),
     _flag("trained"),  # all that is left is its spec's analyses
+    Column("halving_group", Text),  # the runs that it competes with; NULL if it is never halved
+    Column("pruned", Text),  # which weights `prune` left it: "last" or "none"
     UniqueConstraint("experiment_id", "variant", "seed"),
 )
 analyses = _job(
     "analyses",
+    _ANALYSIS_STATUSES,
     _owner("run_id", "runs", nullable=False, index=True),
     _required("kinds", Json),
     _required("options", Json),
-    _owner("reference_run_id", "runs", index=True),
+    Column("reference_run_id", Integer, index=True),  # may have been deleted since
     Column("reference_task", Integer),
 )
 run_params = _of_a_run(
@@ -290,7 +298,7 @@ probes = _of_a_run("probes", _key("task"), _key("eval_task"), Column("acc", Doub
 cka = _of_a_run(
     "cka",
     _key("task"),
-    _owner("reference_run_id", "runs", primary_key=True, index=True),
+    Column("reference_run_id", Integer, primary_key=True, index=True),  # may have been deleted
     _key("reference_task"),
     _key("branch", Text),
     _key("layer", Text),

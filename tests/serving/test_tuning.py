@@ -78,7 +78,7 @@ def test_who_goes_on_does_not_depend_on_the_order_of_arrival(database, order):
             halving.advance(conn, 1)
 
     found = [(row.status, row.reason_code, row.until_task) for row in rows(database, tables.runs)]
-    halved, going = ("cancelled", "halved", None), ("queued", None, 2)
+    halved, going = ("halved", "halved", None), ("queued", None, 2)
     assert found == [halved, going, halved, going, ("failed", "error", 1), going, halved, going]
     with database.write() as conn:  # alone at its comparison, the failed seed would go on
         assert jobs.retry(conn, ~halving.STOPPED) == 0
@@ -102,14 +102,14 @@ def test_halving_keeps_rows_exact_and_the_winner_is_trained_for_the_test_split(s
     whole = service.finish(spec)
     cut = service.finish(spec | {"tuning": {"halve_after": [1, 2], "classifier": "nmc"}})
     assert (cut["status"], cut["counts"]["succeeded"]) == ("succeeded", 1)
-    stopped = [run for run in cut["runs"] if run["reason_code"] == "halved"]
+    stopped = [run for run in cut["runs"] if run["status"] == "halved"]
     assert sorted(client.metrics(run).task.max() for run in stopped) == [1, 1, 2]
     watched = service.cli("watch", cut["id"])
     assert watched.returncode == 0 and "halving stopped 3 runs" in watched.stdout
     assert client.report(cut).label.nunique() == 1
 
     retried = service.http.post(f"/v1/experiments/{cut['id']}/retry").json()
-    assert retried["counts"]["cancelled"] == 3
+    assert retried["counts"]["halved"] == 3
     service.http.post(f"/v1/runs/{stopped[0]['id']}/retry").raise_for_status()
     for run, twin in zip(client.wait(cut)["runs"], whole["runs"], strict=True):
         if run["status"] == "succeeded":

@@ -63,7 +63,7 @@ def conclude(found: "shapes.Experiment | shapes.ListedRun") -> None:
             "warning",
         )
     stopped = [own for own in runs_of(found) if own["status"] != "succeeded"]
-    stopped = [own for own in stopped if own["reason_code"] != "halved"]
+    stopped = [own for own in stopped if own["status"] != "halved"]
     for own in stopped[:10]:
         complain(f"run {own['id']} {own['status']}: {own['reason']}")
     if stopped:

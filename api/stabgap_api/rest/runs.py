@@ -64,7 +64,7 @@ def list_runs(
     cursor: Cursor = None,
     limit: Limit = 100,
     experiment_id: Number = None,
-    status: shapes.Status | None = None,
+    status: tables.Status | None = None,
 ) -> Json:
     """Oldest first."""
     with service.database.read() as conn:

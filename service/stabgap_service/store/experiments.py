@@ -15,12 +15,17 @@ from sqlalchemy import (
 
 from stabgap_service.db.rows import rows_of
 from stabgap_service.errors import NotFoundError
-from stabgap_service.reasons import Code
-from stabgap_service.store import code, files, shapes
+from stabgap_service.store import code, files, jobs, shapes
 from stabgap_service.tables import (
+    ACTIVE,
+    CANCELLED,
+    FAILED,
+    INCOMPLETE,
     QUEUED,
     RUNNING,
     STATUSES,
+    SUCCEEDED,
+    analyses,
     experiments,
     runs,
 )
@@ -48,7 +53,10 @@ def remove(conn: Connection, experiment_id: int) -> list[int]:
     """Delete its rows. Returns the runs that may have files, now marked for sweeping."""
     require(conn, experiment_id)
     gone = delete(runs).where(runs.c.experiment_id == experiment_id)
-    rows = conn.execute(gone.returning(runs.c.id, runs.c.attempt, runs.c.imported))
+    rows = conn.execute(gone.returning(runs.c.id, runs.c.attempt, runs.c.imported)).all()
+    # What others have computed against these runs stays; what is still to be computed cannot be.
+    against = analyses.c.reference_run_id.in_([run.id for run in rows])
+    jobs.cancel(conn, analyses, against, "the run that it compares against was deleted")
     run_ids = [run.id for run in rows if run.attempt or run.imported]
     conn.execute(delete(experiments).where(experiments.c.id == experiment_id))
     code.drop_unused(conn)
@@ -84,31 +92,25 @@ def page(
 
 def _standings(conn: Connection, ids: Sequence[int]) -> dict[int, shapes.Standing]:
     counts: dict[int, Counter[str]] = defaultdict(Counter)
-    own, keys = runs.c.experiment_id.in_(ids), (runs.c.experiment_id, runs.c.status)
-    halved: Counter[int] = Counter()
-    stopped = func.count().filter(runs.c.reason_code == Code.HALVED.value)
-    for experiment_id, status, n, cut in conn.execute(
-        select(*keys, func.count(), stopped).where(own).group_by(*keys)
-    ):
-        counts[experiment_id][status] = n
-        halved[experiment_id] += cut
-    partly: dict[int, float] = defaultdict(float)
-    active = select(runs.c.experiment_id, runs.c.progress).where(own, runs.c.status == RUNNING)
-    for experiment_id, progress in conn.execute(active):
-        partly[experiment_id] += progress["fraction"] if progress else 0
-    return {number: _standing(counts[number], partly[number], halved[number]) for number in ids}
+    wanted, keys = runs.c.experiment_id.in_(ids), (runs.c.experiment_id, runs.c.status)
+    counted = select(*keys, func.count()).where(wanted).group_by(*keys)
+    for experiment_id, status, count in conn.execute(counted):
+        counts[experiment_id][status] = count
+    partly_done: dict[int, float] = defaultdict(float)
+    begun = select(runs.c.experiment_id, runs.c.progress).where(wanted, runs.c.status == RUNNING)
+    for experiment_id, progress in conn.execute(begun):
+        partly_done[experiment_id] += progress["fraction"] if progress else 0
+    return {number: _standing(counts[number], partly_done[number]) for number in ids}
 
 
-def _standing(count: Counter[str], partly_done: float, halved: int) -> shapes.Standing:
-    unfinished = count[QUEUED] + count[RUNNING]
-    status: shapes.Status
-    if unfinished:
-        status = "queued" if count[QUEUED] == count.total() else "running"
-    else:
-        cancelled = count["cancelled"] > halved
-        status = "failed" if count["failed"] else "cancelled" if cancelled else "succeeded"
+def _standing(counts: Counter[str], partly_done: float) -> shapes.Standing:
+    active = sum(counts[status] for status in ACTIVE)
+    if active:
+        status = QUEUED if counts[QUEUED] == counts.total() else RUNNING
+    else:  # the worst ending of any run; being halved is no failure
+        status = next((end for end in (FAILED, CANCELLED, INCOMPLETE) if counts[end]), SUCCEEDED)
     return {
-        "counts": cast(shapes.Counts, {name: count[name] for name in STATUSES}),
+        "counts": cast(shapes.Counts, {name: counts[name] for name in STATUSES}),
         "status": status,
-        "fraction": (count.total() - unfinished + partly_done) / count.total(),
+        "fraction": (counts.total() - active + partly_done) / counts.total(),
     }

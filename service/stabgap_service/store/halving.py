@@ -8,26 +8,54 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
-from sqlalchemy import Connection, Row, exists, select
+from sqlalchemy import Connection, Row, exists, select, update
 
 from stabgap.spec.expand import groups_of, tuning_of
 from stabgap.spec.tuning import Tuning
-from stabgap_service.reasons import Code
+from stabgap_service.results.classifiers import deciding_classifier, entries
 from stabgap_service.store import jobs
-from stabgap_service.tables import CANCELLED, FAILED, SUCCEEDED, experiments, metrics, runs
+from stabgap_service.tables import (
+    CANCELLED,
+    FAILED,
+    HALVED,
+    PAUSED,
+    SUCCEEDED,
+    experiments,
+    metrics,
+    runs,
+)
 
 _Run = Row[*tuple[Any, ...]]
 
 
+def enter(conn: Connection, experiment_id: int, tuning: Tuning) -> None:
+    """Fix a new experiment's groups, and tell its runs where they are first compared."""
+    if not tuning.halve_after:
+        return
+    query = select(runs.c.id, runs.c.overrides).where(runs.c.experiment_id == experiment_id)
+    entrants = conn.execute(query).all()
+    members: dict[str, list[int]] = defaultdict(list)
+    for run, group in zip(entrants, groups_of([run.overrides for run in entrants]), strict=True):
+        members[group or ""].append(run.id)
+    for group, run_ids in members.items():
+        entry = {"halving_group": group, "until_task": tuning.next_stop()}
+        conn.execute(update(runs).where(runs.c.id.in_(run_ids)).values(entry))
+
+
 def waiting(conn: Connection) -> list[int]:
     """The experiments that have a paused run."""
-    return list(conn.scalars(select(runs.c.experiment_id).where(jobs.IS_PAUSED).distinct()))
+    return list(
+        conn.scalars(select(runs.c.experiment_id).where(runs.c.status == PAUSED).distinct())
+    )
 
 
 def advance(conn: Connection, experiment_id: int) -> None:
     own = runs.c
-    columns = own.id, own.variant, own.overrides, own.status, own.until_task, own.latest
-    query = select(*columns, jobs.IS_PAUSED.label("paused")).where(own.until_task.is_not(None))
+    columns = own.id, own.variant, own.overrides, own.status, own.until_task
+    classifiers = own.spec["evaluation", "classifiers"].label("classifiers")
+    query = select(*columns, classifiers, (runs.c.status == PAUSED).label("paused")).where(
+        own.until_task.is_not(None)
+    )
     found = conn.execute(query.where(own.experiment_id == experiment_id).order_by(own.id)).all()
     rungs: dict[tuple[str | None, int], list[_Run]] = defaultdict(list)
     for group, run in zip(groups_of([run.overrides for run in found]), found, strict=True):
@@ -61,18 +89,18 @@ def _accuracy(conn: Connection, run: _Run, task: int, tuning: Tuning) -> float:
     """A seed that failed counts as 0, since the others alone would flatter its variant."""
     if not run.paused:
         return 0
-    label = tuning.classifier or min(run.latest, key=lambda own: run.latest[own]["place"])
+    label = deciding_classifier(entries(run.classifiers), tuning.classifier)
     key = {"run_id": run.id, "task": task, "classifier": label, "cadence": "epoch"}
     return conn.scalar(select(metrics.c.acc).filter_by(task_end=True, **key)) or 0
 
 
 _sibling = runs.alias()
-STOPPED = (runs.c.reason_code.is_not_distinct_from(Code.HALVED.value)) | (
+STOPPED = (runs.c.status == HALVED) | (
     runs.c.until_task.is_not(None)
     & exists().where(
         _sibling.c.experiment_id == runs.c.experiment_id,
         _sibling.c.variant == runs.c.variant,
-        _sibling.c.reason_code == Code.HALVED.value,
+        _sibling.c.status == HALVED,
     )
 )
 """Runs that were halved, and those that had failed when the rest of their variant was."""

@@ -8,14 +8,16 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, func, insert, select, update
 
-from stabgap.events import ENDED
 from stabgap_service.db.database import clock, now
 from stabgap_service.reasons import Code, Reason, columns
 from stabgap_service.settings import Settings
 from stabgap_service.store import files, leader, stream
 from stabgap_service.tables import (
+    ACTIVE,
     CANCELLED,
     FAILED,
+    HALVED,
+    PAUSED,
     QUEUED,
     RUNNING,
     SUCCEEDED,
@@ -28,7 +30,6 @@ from stabgap_service.tables import (
 
 JOB_TABLES = (runs, analyses)
 _LONGEST_BACKOFF = 300
-_NEVER = 1e18
 
 
 class ClaimLostError(Exception):
@@ -117,23 +118,20 @@ def interrupt(
 def pause(conn: Connection, holder: str, held: Claim) -> None:
     """It has reached its `until_task`, and waits for `go_on` or `halve`."""
     reason = Reason(Code.COMPARING, "waiting for the rest of its sweep, to be compared with them")
-    _close(conn, holder, held, QUEUED, reason, "paused", not_before=_NEVER)
-
-
-IS_PAUSED = and_(runs.c.status == QUEUED, runs.c.not_before == _NEVER)
+    _close(conn, holder, held, PAUSED, reason, PAUSED)
 
 
 def go_on(conn: Connection, ids: list[int], until_task: int | None) -> None:
-    paused = and_(runs.c.id.in_(ids), IS_PAUSED)
-    _move(conn, runs, paused, QUEUED, None, None, not_before=0, until_task=until_task)
+    paused = and_(runs.c.id.in_(ids), runs.c.status == PAUSED)
+    _move(conn, runs, paused, QUEUED, None, None, until_task=until_task)
     # A failed seed counts against its variant at the next comparison too.
     failed = update(runs).where(runs.c.id.in_(ids), runs.c.status == FAILED)
     conn.execute(failed.values(until_task=until_task))
 
 
 def halve(conn: Connection, ids: list[int], why: str) -> None:
-    paused = and_(runs.c.id.in_(ids), IS_PAUSED)
-    _move(conn, runs, paused, CANCELLED, Reason(Code.HALVED, why), None, until_task=None)
+    paused = and_(runs.c.id.in_(ids), runs.c.status == PAUSED)
+    _move(conn, runs, paused, HALVED, Reason(Code.HALVED, why), None, until_task=None)
 
 
 def lose(conn: Connection, holder: str, held: Claim, cause: str, settings: Settings) -> None:
@@ -152,14 +150,16 @@ def lose(conn: Connection, holder: str, held: Claim, cause: str, settings: Setti
         _close(conn, holder, held, QUEUED, reason, "lost", not_before=clock() + wait)
 
 
-def cancel(conn: Connection, table: Table, which: ColumnElement[bool]) -> int:
-    waiting = and_(which, table.c.status.in_([QUEUED, RUNNING]))
-    reason = Reason(Code.CANCELLED, "cancelled on request")
+def cancel(
+    conn: Connection, table: Table, which: ColumnElement[bool], why: str = "cancelled on request"
+) -> int:
+    waiting = and_(which, table.c.status.in_(ACTIVE))
+    reason = Reason(Code.CANCELLED, why)
     return _move(conn, table, waiting, CANCELLED, reason, CANCELLED)
 
 
 def retry(conn: Connection, which: ColumnElement[bool]) -> int:
-    stopped = and_(which, ~runs.c.imported, runs.c.status.in_([FAILED, CANCELLED]))
+    stopped = and_(which, ~runs.c.imported, runs.c.status.in_([FAILED, CANCELLED, HALVED]))
     return _move(conn, runs, stopped, QUEUED, None, None, failures=0, not_before=0, traceback=None)
 
 
@@ -224,7 +224,7 @@ def _move(
         update(table)
         .where(guard)
         .values(status=status, fence=None, actor=None, **columns(reason), **values)
-        .values(finished_at=now() if status in ENDED else None)
+        .values(finished_at=None if status in ACTIVE else now())
         .returning(table.c.id, run_id_of(table), table.c.attempt)
     ).all()
     if table is runs and outcome:

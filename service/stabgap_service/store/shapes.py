@@ -1,22 +1,24 @@
 """The rows that the readers of experiments and runs return, which are also the API's models."""
 
 from datetime import datetime
-from typing import Any, Literal, NotRequired
+from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
 from stabgap import rows
 from stabgap_service.reasons import Code
-
-Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+from stabgap_service.tables import Status
 
 
 class Counts(TypedDict):
     queued: int
     running: int
+    paused: int
     succeeded: int
     failed: int
     cancelled: int
+    halved: int
+    incomplete: int
 
 
 class ExperimentName(TypedDict):
