@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stabgap import registry
 from stabgap.errors import SpecError, suggest
-from stabgap.spec.expand import expand, in_words, tuning_of
+from stabgap.spec.expand import tuning_of
 from stabgap.spec.parse import Document
 from stabgap.spec.sections import RunSpec
 from stabgap.spec.tuning import Tuning
@@ -25,21 +25,16 @@ class Plan:
     paths: Paths
 
 
-def warnings_of(document: Document) -> dict[str, list[str]]:
-    return {v.label: list(map(in_words, v.warnings)) for v in expand(document)[0]}
-
-
 def plan(document: Document, root: Path) -> Plan:
     from stabgap.resolve.runs import resolve
 
-    resolved, warnings = resolve(document, root), warnings_of(document)
+    resolved = resolve(document, root)
     variants = [
         Variant(
             label,
             run.spec.model_dump(mode="json"),
             registry.find("backbone", run.spec.model.backbone).component.cpus,
             run.overrides,
-            warnings[label],
         )
         for label, run in {run.variant: run for run in resolved}.items()
     ]

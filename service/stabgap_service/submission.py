@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -79,13 +78,8 @@ class Submissions:
             posted = _trained_here(conn, experiment_id, "seeds")
             variants = adding.stored_variants(conn, experiment_id)
         self._check_stored([variant.spec for variant in variants], posted["code"])
-        with suppress(SpecError):  # an earlier release took it, and its stored runs are sound
-            warnings = resolving.warnings_of(
-                with_variants(posted["spec"], posted["added_variants"])
-            )
-            variants = [replace(v, warnings=warnings.get(v.label, ())) for v in variants]
         with self.database.write() as conn:
-            adding.add_seeds(conn, experiment_id, variants, seeds)
+            adding.add_seeds(conn, experiment_id, seeds)
 
     def add_variants(self, experiment_id: int, stated: Document) -> None:
         """They are crossed with its sweep, as those that were posted are."""

@@ -1,10 +1,12 @@
 """Commands that start things: demo, run, rerun, serve and submit."""
 
 import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -38,7 +40,6 @@ def demo(overrides: Overrides = None) -> None:
 
     say("Training a small network on handwritten digits: five tasks of two classes, with replay.")
     document = with_overrides(read(recipes()["demo"].text), overrides or [])
-    warn_about(document)
     number = _run(lambda client: client.submit(document), as_json=False)
     # `make demo` leaves the virtual environment inactive, so say the name that works.
     on_path = any(Path(folder, "stabgap").exists() for folder in os.get_exec_path())
@@ -65,8 +66,10 @@ def run(
 
     Starts a service unless one is running. Exits 0 only if every run succeeded. Ctrl-C cancels.
     """
+    from stabgap.spec.expand import expand
+
     document = read_spec(spec, overrides)
-    warn_about(document)  # what is plainly wrong is refused before anything starts
+    expand(document)  # what is plainly wrong is refused before a service starts
     _run(lambda client: client.submit(document, idempotency_key=key, code=code), as_json=as_json)
 
 
@@ -84,12 +87,9 @@ def rerun(
     """Make a new experiment from an old one's spec and seeds, with its stored code or new."""
 
     def again(client: "Client") -> Any:
-        found = client.rerun(
+        return client.rerun(
             experiment, *(overrides or []), code=code, best=best and (classifier or True)
         )
-        for warning in found["warnings"]:
-            complain(warning, "warning")
-        return found
 
     if wait:
         _run(again, as_json=as_json)
@@ -133,7 +133,6 @@ def submit(
 ) -> None:
     """Queue a spec and return at once."""
     document = read_spec(spec, overrides)
-    warn_about(document)
     with connected(create=True) as client:
         if dry_run:
             found = client.check(document, code=code)
@@ -146,7 +145,7 @@ def _print_submitted(found: Any, as_json: bool) -> None:
     if as_json:
         print_json(found)
     elif found["id"] is None:
-        print_table(["variant", "seed"], [(own["variant"], own["seed"]) for own in found["runs"]])
+        print_table(["variant", "seed"], [(run["variant"], run["seed"]) for run in found["runs"]])
         say(f"\nThe spec is valid: {count_runs(len(found['runs']))}. Nothing was queued.")
         say(_estimate(found["estimate"], len(found["runs"])))
     else:
@@ -158,19 +157,15 @@ def _estimate(cost: "Estimate", planned: int) -> str:
     from rich.filesize import decimal
 
     if not cost["runs"]:
-        return "No estimate: no like run has succeeded here. One of a single epoch would give one."
+        return (
+            "No similar run has succeeded on this service yet, so there is no estimate. "
+            "A run of a single epoch would give one."
+        )
     which = "they" if cost["runs"] == planned else f"{cost['runs']} of them"
     disk = "" if cost["bytes"] is None else f", and {decimal(cost['bytes'])} of weights"
-    like = f"run{'s' * (len(cost['like_runs']) > 1)} {some(map(str, cost['like_runs']))}"
+    similar = f"run{'s' * (len(cost['like_runs']) > 1)} {some(map(str, cost['like_runs']))}"
     time_taken = timedelta(seconds=round(cost["seconds"]))
-    return f"Going by the like {like}, {which} take about {time_taken} on one slot{disk}."
-
-
-def warn_about(document: dict[str, Any]) -> None:
-    from stabgap.spec.expand import in_words, spec_warnings
-
-    for warning in spec_warnings(document):
-        complain(in_words(warning), "warning")
+    return f"Going by the similar {similar}, {which} take about {time_taken} on one slot{disk}."
 
 
 def refuse_halving(document: dict[str, Any]) -> None:
@@ -187,15 +182,40 @@ def count_runs(count: int) -> str:
     return f"{count} run{'s' * (count != 1)}"
 
 
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Hold back a Ctrl-C until the block has ended. A second one takes effect at once."""
+    usual, interrupted = signal.getsignal(signal.SIGINT), threading.Event()
+
+    def defer(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, usual)
+        complain("waiting for the service's answer, in order to cancel the runs.", "stopping")
+
+    signal.signal(signal.SIGINT, defer if callable(usual) else usual)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if interrupted.is_set():
+        raise KeyboardInterrupt
+
+
 def _run(start: Callable[["Client"], Any], *, as_json: bool) -> int:
     with connected(dispatch=True) as client:
-        found = start(client)
-        number = int(found["id"])
+        number = None
         try:
+            # The service would queue the runs all the same, and they can be cancelled only by id.
+            with _interrupt_deferred():
+                found = start(client)
+                number = int(found["id"])
             if not as_json:
                 say(f"Experiment {number}: {count_runs(len(found['runs']))}.")
             found = follow(client, f"/v1/experiments/{number}", silent=as_json)
         except KeyboardInterrupt:
+            if number is None:
+                complain("the runs may have been queued; `stabgap list` shows them.", "stopped")
+                raise typer.Exit(130) from None
             with connected() as still:
                 still.cancel(number)
             complain(f"`stabgap retry {number}` resumes it from its checkpoints.", "cancelled")

@@ -10,9 +10,8 @@ from pydantic import Field
 from sqlalchemy import Connection, select
 
 from stabgap.spec.base import Section, build
-from stabgap.spec.expand import check_seeds, in_words, spec_warnings
+from stabgap.spec.expand import check_seeds
 from stabgap.spec.keys import tidy_keys
-from stabgap.spec.parse import Document
 from stabgap.spec.rewrite import with_variants
 from stabgap.spec.sections import SECTIONS, Label, Seed
 from stabgap_api.rest import models
@@ -69,10 +68,6 @@ class Edit(Section):
     notes: str | None = Field(None, max_length=10_000, description="Empty removes them.")
 
 
-def _warnings(document: Document) -> list[str]:
-    return list(map(in_words, spec_warnings(document)))
-
-
 def _whole(conn: Connection, experiment_id: int) -> models.Experiment:
     found = experiments.get(conn, experiment_id)
     return {**found, "runs": runs.page(conn, experiment_id=experiment_id)}
@@ -106,15 +101,11 @@ def submit(
         ]
         with service.database.read() as conn:
             cost = estimate(conn, plan.variants, len(plan.seeds))
-        return Json(
-            models.DryRun(
-                id=None, status="valid", runs=planned, estimate=cost, warnings=_warnings(document)
-            )
-        )
+        return Json(models.DryRun(id=None, status="valid", runs=planned, estimate=cost))
     source = Source(code, git_commit, git_dirty)
     created = service.submissions.submit(document, idempotency_key, caller.name, source)
     with service.database.read() as conn:
-        answer = {**_whole(conn, created), "warnings": _warnings(document)}
+        answer = _whole(conn, created)
     prefix = quote(service.database.settings.path_prefix)
     return Json(answer, 201, {"Location": f"{prefix}/v1/experiments/{created}"})
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from stabgap.errors import SpecError, some
+from stabgap.errors import SpecError
 from stabgap.spec.base import Section, build
 from stabgap.spec.keys import (
     Settings,
@@ -22,7 +22,7 @@ from stabgap.spec.keys import (
     without_tuning,
 )
 from stabgap.spec.parse import Document
-from stabgap.spec.sections import SECTIONS, Seed
+from stabgap.spec.sections import Seed
 from stabgap.spec.tuning import Tuning, check_range, drawn
 
 MAX_RUNS = 10_000
@@ -44,25 +44,11 @@ class Overrides(TypedDict):
     """What it states in `variants`."""
 
 
-class SpecWarning(TypedDict):
-    """Something that a spec may do, and that its author may not have meant."""
-
-    field: str
-    keys: list[str]
-    """The dotted keys that went back to their defaults."""
-    message: str
-
-
-def in_words(warning: SpecWarning) -> str:
-    return f"{warning['field']}: {warning['message']}"
-
-
 @dataclass(frozen=True)
 class Variant:
     label: str
     settings: Settings
     overrides: Overrides
-    warnings: tuple[SpecWarning, ...]
 
 
 class _Seeds(Section):
@@ -77,7 +63,7 @@ def check_seeds(seeds: Any) -> list[int]:
 
 
 def check_size(runs: int, spec_bytes: int = 0) -> None:
-    """`spec_bytes` is the sum of `size_of` over the runs' specs."""
+    """Refuse too large an experiment. `spec_bytes` is the sum of `size_of` over its runs' specs."""
     if runs > MAX_RUNS:
         raise SpecError(
             "sweep", f"{runs:,} runs exceed the limit of {MAX_RUNS:,} an experiment; split it up."
@@ -99,13 +85,22 @@ def tuning_of(document: Document) -> Tuning:
 
 
 def groups_of(variants: Sequence[Overrides]) -> list[str | None]:
-    """Who competes with whom: a named variant's points, or with no sweep all the variants."""
-    swept = any(own["sweep"] for own in variants)
-    return [own["name"] if swept else None for own in variants]
+    """Return the group in which each of an experiment's variants competes.
+
+    The points of one named variant form a group. With no sweep, all variants form one.
+    """
+    swept = any(variant["sweep"] for variant in variants)
+    return [variant["name"] if swept else None for variant in variants]
+
+
+def label_of(name: str, point: Settings) -> str:
+    """Return the label of a named variant at one point of its sweep."""
+    words = [name, *(f"{key}={as_text(value)}" for key, value in point.items())]
+    return " ".join(words).strip() or "default"
 
 
 def expand(document: Document) -> tuple[list[Variant], list[int]]:
-    """The variants, each with only what the spec states, and the seeds."""
+    """Return a spec's variants, each with only the settings that the spec states, and its seeds."""
     (top, _), tuning = without_tuning(document), tuning_of(document)
     seeds = check_seeds(top.pop("seeds", [0]))
     shared_grid = _grid(top.pop("sweep", None), "sweep", tuning)
@@ -133,26 +128,15 @@ def expand(document: Document) -> tuple[list[Variant], list[int]]:
         unswept = overridden(base, overrides)
         for values in drawn(grid, tuning) if tuning.trials else product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
-            words = [name, *(f"{key}={as_text(value)}" for key, value in point.items())]
-            label = " ".join(words).strip() or "default"
+            label = label_of(name, point)
             if label in variants:
                 raise SpecError("sweep", f"the variant {label!r} occurs twice; remove the repeat.")
             if len(label.encode()) > MAX_LABEL:
                 raise SpecError("sweep", f"a label passes {MAX_LABEL} bytes; use named variants.")
             settings = overridden(unswept, point)
             stated = Overrides(name=name or None, sweep=point, set=flatten(overrides))
-            warnings = (
-                *_lost_keys(f"variants.{name}", overrides, base, settings),
-                *_lost_keys("sweep", point, unswept, settings),
-            )
-            variants[label] = Variant(label, settings, stated, warnings)
+            variants[label] = Variant(label, settings, stated)
     return list(variants.values()), seeds
-
-
-def spec_warnings(document: Document) -> list[SpecWarning]:
-    """The warnings of all its variants, each once."""
-    found = (warning for variant in expand(document)[0] for warning in variant.warnings)
-    return list({(w["field"], *w["keys"]): w for w in found}.values())
 
 
 def _points(grid: Mapping[str, list[Any]]) -> int:
@@ -161,30 +145,12 @@ def _points(grid: Mapping[str, list[Any]]) -> int:
     return math.prod(map(len, grid.values()))
 
 
-def _lost_keys(
-    field: str, changes: Mapping[str, Any], before: Settings, after: Settings
-) -> Iterator[SpecWarning]:
-    for section in (key for key in changes if key in SECTIONS):
-        lost = [key for key in before if key.startswith(f"{section}.") and key not in after]
-        if any(key in after for key in MEMORY_SIZES):  # to give one size is to drop the other
-            lost = [key for key in lost if key not in MEMORY_SIZES]
-        given = flatten({section: changes[section]})
-        if lost and given:
-            dotted = some(f"{key}: {as_text(value)[:60]}" for key, value in given.items())
-            fix = "sweep over " + some(given) if field == "sweep" else f"write {dotted}"
-            message = (
-                f"this replaces the whole of `{section}`, so these go back to their defaults: "
-                f"{some(lost)}. To keep them, {fix}."
-            )
-            yield SpecWarning(field=f"{field}.{section}", keys=lost, message=message)
-
-
 def _grid(value: Any, field: str, tuning: Tuning) -> dict[str, Any]:
     grid = tidy_keys(as_mapping(value, field), field)
     for key, values in grid.items():
         if isinstance(values, dict) and {"range", "log_range"} & tidy_keys(values, key).keys():
-            check_range(own := tidy_keys(values, key), tuning, f"{field}.{key}")
-            grid[key] = own
+            grid[key] = tidy_keys(values, key)
+            check_range(grid[key], tuning, f"{field}.{key}")
         elif not isinstance(values, list) or not values:
             raise SpecError(
                 f"{field}.{key}",

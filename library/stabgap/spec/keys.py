@@ -2,13 +2,32 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
+from stabgap import registry
 from stabgap.errors import SpecError, suggest
 from stabgap.spec.parse import Document
 from stabgap.spec.sections import SECTIONS, RunSpec
 
-_BARE_NAME = {"data": "name", "scenario": "name", "method": "name", "model": "backbone"}
+KIND_OF = {"data": "dataset", "scenario": "scenario", "method": "method", "model": "backbone"}
+"""The sections that name a component, each with that component's kind."""
+_RIVALS = {
+    "data.path": ("data.name",),  # a path alone names the data, as it does at the top level
+    "memory.total": ("memory.per_class",),
+    "memory.per_class": ("memory.total",),
+    "scenario.sizes": ("scenario.tasks", "scenario.first_task_classes"),
+    "scenario.tasks": ("scenario.sizes",),
+    "scenario.first_task_classes": ("scenario.sizes",),
+}
+"""Other ways to say what a key says. A section that states the key drops them."""
+_NOT_FOR_EVERY_COMPONENT = {
+    "data.path",
+    "scenario.tasks",
+    "scenario.sizes",
+    "scenario.first_task_classes",
+}
 Settings = dict[str, Any]
 """Dotted keys, such as `training.lr`, to their values."""
 
@@ -44,20 +63,79 @@ def as_text(value: Any) -> str:
 
 
 def overridden(base: Settings, changes: Mapping[str, Any]) -> Settings:
-    replaced = tuple(f"{key}." for key in changes if key in SECTIONS)
-    settings = {key: value for key, value in base.items() if not key.startswith(replaced)}
-    # Sections first, so that a dotted key beside its section wins.
+    """Return the settings that result when `changes`, dotted or nested, are laid over `base`."""
+    settings = dict(base)
+    # Sections go first, so that a dotted key beside its section wins.
     for key, value in sorted(changes.items(), key=lambda change: "." in change[0]):
         section, dot, _ = key.partition(".")
         if section not in RunSpec.model_fields or (dot and section not in SECTIONS):
             raise SpecError(key, f"unknown key; {_nearest(key)}")
-        if key not in SECTIONS:
+        if key in SECTIONS:
+            stated = _section_settings(key, value)
+            displaced = _displaced(settings, key, stated)
+            settings = {k: v for k, v in settings.items() if k not in displaced} | stated
+        else:
             settings[key] = value
-            continue
-        if isinstance(value, str) and key in _BARE_NAME:
-            value = {_BARE_NAME[key]: value}
-        settings |= {f"{key}.{k}": v for k, v in tidy_keys(as_mapping(value, key), key).items()}
     return settings
+
+
+def _section_settings(section: str, value: Any) -> Settings:
+    if isinstance(value, str) and section in KIND_OF:
+        return {registry.NAME_FIELDS[KIND_OF[section]]: value}
+    fields = tidy_keys(as_mapping(value, section), section)
+    return {f"{section}.{name}": item for name, item in fields.items()}
+
+
+def _displaced(before: Settings, section: str, stated: Settings) -> set[str]:
+    """Return the earlier keys of a section that do not outlast what is now stated in it."""
+    earlier = {key for key in before if key.startswith(f"{section}.")}
+    if not stated:
+        return earlier
+    displaced = {
+        other
+        for key, value in stated.items()
+        if value is not None
+        for other in _RIVALS.get(key, ())
+    }
+    if section in KIND_OF and earlier:
+        displaced |= _former_options(before, section, stated, earlier)
+    return displaced
+
+
+def _former_options(before: Settings, section: str, stated: Settings, keys: set[str]) -> set[str]:
+    """Return those of `keys` that belong to a component which `stated` replaces by another."""
+    kind = KIND_OF[section]
+    name_key = registry.NAME_FIELDS[kind]
+    old_name, new_name = before.get(name_key), stated.get(name_key)
+    if not isinstance(new_name, str) or new_name == old_name:
+        return set()
+    # Options that were stated for no method in particular are meant for each.
+    if kind == "method" and old_name is None:
+        return set()
+    shared = {f"{section}.{name}" for name in SECTIONS[section].model_fields}
+    options = keys - (shared - _NOT_FOR_EVERY_COMPONENT) - stated.keys()
+    if not options:
+        return set()
+    old, new = _component(kind, old_name), _component(kind, new_name)
+    if new and new is old:
+        return set()
+    # Two methods may both have a `strength`, but a value for one says nothing of the other.
+    if kind == "method":
+        return options
+    former = options & {"data.path"}
+    if new is None:  # nothing else is dropped, and what the plug-in lacks is refused later
+        return former
+    known = {f"{section}.{name.lower()}" for name in new.Config.model_fields}
+    known -= _NOT_FOR_EVERY_COMPONENT.difference(getattr(new, "reads", ()))
+    return former | (options - known)
+
+
+def _component(kind: str, name: Any) -> Any:
+    """Look a component up, or return None if this process does not have it."""
+    import_module("stabgap.resolve.catalog")  # this loads torch, which few specs need here
+    with suppress(SpecError):
+        return registry.find(kind, str(name)).component
+    return None
 
 
 def _nearest(key: str) -> str:
@@ -72,8 +150,8 @@ def tidy_keys(mapping: Mapping[str, Any], field: str) -> dict[str, Any]:
     tidy: dict[str, Any] = {}
     for typed, value in mapping.items():
         key = str(typed).strip().lower().replace("-", "_").replace(" ", "_")
-        has_own_seed = field.partition(".")[0] in (*SECTIONS, "tuning")
-        key = "seeds" if key == "seed" and not has_own_seed else key
+        has_seed_field = field.partition(".")[0] in (*SECTIONS, "tuning")
+        key = "seeds" if key == "seed" and not has_seed_field else key
         if key in tidy:
             raise SpecError(f"{field}.{key}".lstrip("."), "this key is repeated; keep one.")
         tidy[key] = value

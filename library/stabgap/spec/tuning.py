@@ -50,12 +50,12 @@ def check_range(stated: Mapping[str, Any], tuning: Tuning, field: str) -> None:
 
 
 def drawn(grid: Mapping[str, Any], tuning: Tuning) -> list[tuple[Any, ...]]:
-    """`trials` different points, or fewer if the grid has no more.
+    """Draw `trials` different points, or fewer if the grid has no more.
 
     Each key has its own stream, so more trials or another key leave the earlier draws as they were.
     """
     assert tuning.trials
-    streams = [_values(own, random.Random(f"{tuning.seed} {key}")) for key, own in grid.items()]
+    streams = [_values(grid[key], random.Random(f"{tuning.seed} {key}")) for key in grid]
     found: dict[str, tuple[Any, ...]] = {}
     for point in islice(zip(*streams, strict=True), _DRAWS_FOR_EACH * tuning.trials):
         found.setdefault(repr(point), point)
@@ -69,7 +69,7 @@ def _values(stated: Any, rng: random.Random) -> Iterator[Any]:
     shares = (rng.random() for _ in count())
     if isinstance(stated, list):
         yield from (stated[int(share * len(stated))] for share in shares)
-    scale, ends = next((key, own) for key, own in stated.items() if own is not None)
+    scale, ends = next((key, pair) for key, pair in stated.items() if pair is not None)
     whole = all(type(end) is int for end in ends)
     low, high = float(ends[0]), float(ends[1]) + whole
     # Few digits make a short label, and a narrow range needs more of them.

@@ -22,7 +22,7 @@ from stabgap.spec.parse import Document
 from stabgap_service.db.database import now
 from stabgap_service.db.rows import insert_rows
 from stabgap_service.errors import ConflictError
-from stabgap_service.store import code, stream
+from stabgap_service.store import code
 from stabgap_service.store.experiments import edit, lock, require
 from stabgap_service.tables import (
     QUEUED,
@@ -47,7 +47,6 @@ class Variant:
     usual_cpus: int
     """The most that `resources.cpus: auto` gives it."""
     overrides: Overrides | None
-    warnings: Sequence[str] = ()
 
     def spec_with(self, seed: int) -> Document:
         return self.spec | {"seeds": [seed]}
@@ -104,11 +103,12 @@ def stored_variants(conn: Connection, experiment_id: int) -> list[Variant]:
     return [Variant(*row) for row in rows]
 
 
-def add_seeds(
-    conn: Connection, experiment_id: int, variants: Sequence[Variant], seeds: Sequence[int]
-) -> None:
+def add_seeds(conn: Connection, experiment_id: int, seeds: Sequence[int]) -> None:
+    """Queue those of the seeds that each of the experiment's variants lacks."""
     lock(conn, experiment_id)
     require(conn, experiment_id)
+    # They are read under the lock, since another request may just have added one.
+    variants = stored_variants(conn, experiment_id)
     check_size(len(variants) * len(seeds))
     taken = _run_ids(conn, experiment_id)
     missing = [(v, seed) for seed in seeds for v in variants if (v.label, seed) not in taken]
@@ -190,12 +190,6 @@ def _add_runs(conn: Connection, experiment_id: int, new: Sequence[tuple[Variant,
         members[variant.label].append(ids[variant.label, seed])
     variants = {variant.label: variant for variant, _ in new}.values()
     _add_params(conn, variants, members)
-    warnings = {
-        run_id: [("log", {"level": "warning", "message": text}) for text in variant.warnings]
-        for variant in variants
-        for run_id in members[variant.label]
-    }
-    stream.append_to_many(conn, warnings)
 
 
 def _add_params(

@@ -1,5 +1,5 @@
 import { request } from "../api.js";
-import { action, answerTo, card, choice, count, el, link, table, type } from "../ui.js";
+import { action, answerTo, card, choice, count, el, table, type } from "../ui.js";
 
 const DRAFT = "stabgap-draft";
 const REPLACED = "stabgap-replaced-drafts";
@@ -57,19 +57,11 @@ export async function submit(page) {
       const query = { dry_run, code, git_commit, git_dirty };
       const options = { method: "POST", body, query, headers: { "Idempotency-Key": key } };
       const found = await (await request("v1/experiments", options)).json();
-      const place = `#/experiments/${found.id}`;
-      const warnings = found.warnings.map((text) => el("p.warning", `Warning: ${text}`));
-      if (!dry_run && !warnings.length) return void (location.hash = place);
-      // To leave at once would take the warnings away unread.
-      if (!dry_run) {
-        const queued = el("p.verdict", link(place, `Experiment ${found.id}`), " is queued.");
-        return outcome.show(body, queued, ...warnings);
-      }
+      if (!dry_run) return void (location.hash = `#/experiments/${found.id}`);
       const rows = found.runs.slice(0, 200).map((run) => [run.variant, run.seed]);
       outcome.show(
         body,
         el("p.verdict", `The spec is valid: ${count(found.runs.length, "run")}.`),
-        ...warnings,
         el(".scroll", table(["Variant", "Seed"], rows)),
       );
     } catch (error) {
