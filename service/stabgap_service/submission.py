@@ -11,9 +11,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, exc
 
 from stabgap.errors import DataError, SpecError
-from stabgap.spec.keys import tidy_keys
 from stabgap.spec.parse import Document
-from stabgap.spec.rewrite import with_variants
 from stabgap_service import resolving
 from stabgap_service.code_process import with_code
 from stabgap_service.db.database import Database
@@ -85,7 +83,7 @@ class Submissions:
         """They are crossed with its sweep, as those that were posted are."""
         with self.database.read() as conn:
             posted = _trained_here(conn, experiment_id, "variants")
-        whole = tidy_keys(with_variants(posted["spec"], posted["added_variants"]), "")
+            whole = adding.whole_spec(conn, experiment_id)
         if twice := stated.keys() & (whole.get("variants") or {}):
             raise ConflictError(f"experiment {experiment_id} has the variant {min(twice)} already.")
         plan = self.plan(whole | {"variants": stated}, posted["code"])

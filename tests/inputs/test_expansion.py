@@ -8,7 +8,6 @@ from inputs.tools import refusal, resolved, runs
 from science.minute import TRANSFORMER
 from stabgap import SpecError, registry
 from stabgap.resolve.runs import resolve_stored
-from stabgap.spec.expand import spec_warnings
 from stabgap.spec.parse import read
 from stabgap.spec.rewrite import with_overrides
 
@@ -50,16 +49,119 @@ def test_a_plain_spec_is_one_run():
     assert (run.variant, run.spec.seed, run.spec.method.name) == ("default", 0, "finetune")
 
 
-def test_a_section_key_replaces_the_section_and_a_dotted_key_sets_one_field():
+def test_a_section_merges_an_empty_one_asks_for_the_defaults_and_a_dotted_key_wins():
     base = {"data": "cifar10", "training": {"epochs": 3, "lr": 0.2}}
     variants = {
         "dotted": {"training.lr": 1},
         "section": {"training": {"lr": 1}},
-        "both": {"training.epochs": 7, "training": {"lr": 1}},
+        "both": {"training.lr": 1, "training": {"lr": 2, "epochs": 7}},
+        "defaults": {"training.lr": 1, "training": {}},
     }
     found = runs(base | {"variants": variants})
-    assert [run.spec.training.epochs for run in found] == [3, 20, 7]
+    assert [run.spec.training.epochs for run in found] == [3, 3, 7, 20]
     assert {run.spec.training.lr for run in found} == {1}
+
+
+def three_ways(base, change):
+    """The spec that a section gives when a variant, a sweep and `--set` state it."""
+    ((section, value),) = read(change).items()
+    documents = [
+        read(base) | {"variants": {"a": {section: value}}},
+        read(base) | {"sweep": {section: [value]}},
+        with_overrides(read(base), [f"{section}={json.dumps(value)}"]),
+    ]
+    return [run.spec for document in documents for run in runs(document)]
+
+
+@pytest.mark.parametrize(
+    ("base", "change", "meant"),
+    [
+        (
+            "{data: digits, data.validation: 0.1, evaluation: {split: validation}}",
+            "evaluation: {every_epochs: 2}",
+            "data: {name: digits, validation: 0.1}\n"
+            "evaluation: {split: validation, every_epochs: 2}",
+        ),
+        (
+            "{data: cifar10, model: {backbone: resnet18, pretrained: true}}",
+            "model: resnet50",
+            "{data: cifar10, model: {backbone: resnet50, pretrained: true}}",
+        ),
+        (
+            "{data: cifar10, model: {backbone: resnet18, stem: cifar}}",
+            "model: resnet34",
+            "{data: cifar10, model: {backbone: resnet34, stem: cifar}}",
+        ),
+        (
+            "{data: digits, model: {width: 4, head: cosine}}",
+            "model: mlp",
+            "{data: digits, model: {backbone: mlp, head: cosine}}",
+        ),
+        (
+            "{data: digits, method: {name: lwf, strength: 3}}",
+            "method: ewc",
+            "{data: digits, method: ewc}",
+        ),
+        (
+            "{data: digits, method: {name: lwf, strength: 3}}",
+            "method: LwF",
+            "{data: digits, method: {name: lwf, strength: 3}}",
+        ),
+        (
+            "{data: digits, method.strength: 3}",
+            "method: ewc",
+            "{data: digits, method: {name: ewc, strength: 3}}",
+        ),
+        (
+            "data: {name: imagenet100, path: here, subset: podnet, validation: 0.1}",
+            "data: cifar10",
+            "data: {name: cifar10, validation: 0.1}",
+        ),
+        (
+            "data: {name: digits, validation: 0.1}",
+            "data: {path: photos}",
+            "data: {path: photos, validation: 0.1}",
+        ),
+        (
+            "{data: digits, memory: {total: 50, selection: herding}}",
+            "memory: {per_class: 2}",
+            "{data: digits, memory: {per_class: 2, selection: herding}}",
+        ),
+        (
+            "{data: digits, scenario: {tasks: 3, class_order: icarl}}",
+            "scenario: {sizes: [5, 5]}",
+            "{data: digits, scenario: {sizes: [5, 5], class_order: icarl}}",
+        ),
+        (
+            "{data: digits, scenario: {tasks: 3, classes: 6}}",
+            "scenario: {name: domain, permutations: 2}",
+            "{data: digits, scenario: {name: domain, permutations: 2, classes: 6}}",
+        ),
+        (
+            "{data: digits, scenario: {name: blurry, tasks: 3, blur: 0.3}}",
+            "scenario: task",
+            "{data: digits, scenario: {name: task, tasks: 3}}",
+        ),
+    ],
+)
+def test_a_section_keeps_all_that_it_does_not_displace(base, change, meant):
+    assert three_ways(base, change) == [resolved(meant)] * 3
+
+
+def test_a_section_given_by_set_wins_over_variants_and_sweeps_and_keeps_the_rest():
+    text = """
+    data: digits
+    method: lwf
+    variants:
+      dotted: {method.strength: 3, training.epochs: 50, training.lr: 0.3}
+      section: {method: {name: si, strength: 3}, training: {epochs: 50, lr: 0.3}}
+      reset: {training: {}, training.lr: 0.3}
+      swept: {sweep: {method.strength: [1, 3], training.epochs: [5, 6], training.lr: [0.3]}}
+      sections: {sweep: {method: [si, mas], training: [{epochs: 50, lr: 0.3}]}}
+    """
+    found = overridden(text, "method=ewc", "training={epochs: 1}")
+    meant = resolved("{data: digits, method: ewc, training: {epochs: 1, lr: 0.3}}")
+    assert [run.spec for run in found] == [meant] * 5
 
 
 def test_a_variants_own_sweep_replaces_the_shared_values():
@@ -238,7 +340,7 @@ def test_set_without_a_value_says_how_to_write_one():
             "memory.selection",
             "lose a class",
         ),
-        ("method: er, memory.per_class: 5", "memory", "set memory.total above 0"),
+        ("method: er, memory.per_class: all", "memory", "a reservoir has a fixed size"),
     ],
 )
 def test_bad_input_names_the_field_the_rule_and_the_fix(more, field, words):
@@ -278,45 +380,10 @@ def test_a_run_carries_its_variants_overrides_as_data():
     assert runs("data: digits")[0].overrides == {"name": None, "sweep": {}, "set": {}}
 
 
-def warned(changes):
-    base = "data: digits\ntraining: {epochs: 3, momentum: 0}\nmemory: {total: 50}\n"
-    return spec_warnings(read(base + changes))
-
-
-def test_replacing_a_section_gives_the_defaults_and_one_warning():
-    changes = "variants: {a: {training: {lr: 1}}, b: {}}\nsweep: {memory.total: [20, 30]}"
-    (warning,) = warned(changes)
-    assert warning["field"] == "variants.a.training"
-    assert warning["keys"] == ["training.epochs", "training.momentum"]
-    assert "training.epochs, training.momentum. To keep them, write training.lr: 1." in str(warning)
-    replaced = runs(f"data: digits\ntraining.epochs: 3\n{changes}")[0].spec.training
-    assert replaced == resolved("{data: digits, training.lr: 1}").training
-
-
-def test_a_swept_section_warns_too():
-    (warning,) = warned("sweep: {training: [{lr: 1, epochs: 2}, {lr: 2, epochs: 2}]}")
-    assert (warning["field"], warning["keys"]) == ("sweep.training", ["training.momentum"])
-    assert "sweep over training.lr, training.epochs" in warning["message"]
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [
-        "{training.lr: 1}",
-        "{training: {}}",
-        "{training: {epochs: 1}, training.momentum: 0}",
-        "{training: {epochs: 1}, sweep: {training.momentum: [0]}}",
-        "{memory: {per_class: 2}}",
-        "{method: lwf}",
-    ],
-)
-def test_a_variant_that_loses_nothing_unasked_gives_no_warning(changes):
-    assert warned(f"variants: {{a: {changes}}}") == []
-
-
 def test_a_stored_spec_without_a_softmax_keeps_the_one_that_it_began_with():
     posted = {"data": "digits", "method": "lwf", "memory.total": 0, "training.softmax": "new"}
     stored = resolved(posted).model_dump(mode="json")
     assert resolve_stored(stored) == resolved(posted)
-    del stored["training"]["softmax"]
-    assert resolve_stored(stored) == resolved(posted | {"training.softmax": "seen"})
+    del stored["training"]["softmax"], stored["data"]["keep_overlap"]
+    then = {"training.softmax": "seen", "data.keep_overlap": True}
+    assert resolve_stored(stored) == resolved(posted | then)

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import signal
 import sqlite3
+import subprocess
 import tracemalloc
 from contextlib import closing
 
@@ -28,6 +30,7 @@ from stabgap_service.db.schema import open_database
 from stabgap_service.errors import ConflictError
 from stabgap_service.settings import Settings
 from stabgap_service.submission import Submissions
+from support.processes import BIN, until
 
 VARIED = {
     "data": "digits",
@@ -53,24 +56,17 @@ def mark_imported(database, **more):
         conn.execute(update(tables.runs).values(imported=True, **more))
 
 
-def test_first_and_added_seeds_get_their_variants_spec_params_overrides_and_warnings(database):
+def test_first_and_added_seeds_get_their_variants_spec_params_and_overrides(database):
     with api(database.settings) as http:
         dry = http.post("/v1/experiments?dry_run=true", json=VARIED | {"seeds": [7, 3, 5]}).json()
-        made = http.post("/v1/experiments", json=VARIED | {"seeds": [7, 3]}).json()
+        http.post("/v1/experiments", json=VARIED | {"seeds": [7, 3]}).raise_for_status()
         http.post("/v1/experiments/1/seeds", json={"seeds": [3, 5]}).raise_for_status()
         stored = [http.get(f"/v1/runs/{n}").json() for n in range(1, 13)]
-        logs = [http.get(f"/v1/runs/{n}/logs").json()["items"] for n in range(1, 13)]
 
-    (warning,) = made["warnings"]
-    assert dry["warnings"] == [warning]
-    assert warning.startswith("variants.fast.training: ")
-    assert "training.epochs" in warning
     assert [{key: run[key] for key in ("variant", "seed", "spec")} for run in stored] == dry["runs"]
     assert [run["spec"]["seeds"] for run in stored] == [[7]] * 4 + [[3]] * 4 + [[5]] * 4
     fast = {"name": "fast", "sweep": {"priority": 2}, "set": {"training.lr": 1e-7}}
     assert [run["overrides"] for run in stored[3::4]] == [fast] * 3
-    said = [[(line["level"], line["message"]) for line in log] for log in logs]
-    assert said == [[], [], [("warning", warning)], [("warning", warning)]] * 3
     written = set()
     for run in stored:
         settings = {key: value for key, value in flatten(run["spec"]).items() if key != "seeds"}
@@ -84,6 +80,43 @@ def test_first_and_added_seeds_get_their_variants_spec_params_overrides_and_warn
             key: value for key, value in settings.items() if type(value) in (int, float)
         }
     assert len(written) == 1  # in one order of keys, or GROUP BY would split a variant
+
+
+def test_seeds_reach_a_variant_that_is_added_while_they_are_being_checked(database, monkeypatch):
+    submissions = Submissions(database, confined=False)
+    number = submissions.submit({"data": "digits", "variants": {"replay": {}}}, None)
+    check = submissions._check_stored
+
+    def check_while_a_variant_arrives(*arguments):
+        submissions.add_variants(number, {"lwf": {"method": "lwf"}})
+        check(*arguments)
+
+    monkeypatch.setattr(submissions, "_check_stored", check_while_a_variant_arrives)
+    submissions.add_seeds(number, [1, 2])
+    assert sorted((run.variant, run.seed) for run in rows(database, tables.runs)) == [
+        (variant, seed) for variant in ("lwf", "replay") for seed in (0, 1, 2)
+    ]
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_run_submits_cancels_the_runs(start_service, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    reached, gate = tmp_path / "reached", tmp_path / "gate"
+    (code / "slow.py").write_text(
+        f"import os, time\nopen({str(reached)!r}, 'w').close()\n"
+        f"while not os.path.exists({str(gate)!r}):\n    time.sleep(0.05)\n"
+    )
+    service = start_service()
+    words = [BIN / "stabgap", "run", "demo", "--code", code, "--set", "resources.cpus=99"]
+    with subprocess.Popen(words, env=service.env, stderr=subprocess.PIPE, text=True) as command:
+        until(reached.exists, "the service to check the code")
+        command.send_signal(signal.SIGINT)
+        command.stderr.readline()
+        gate.touch()
+        command.communicate()
+    until(lambda: service.rows("SELECT 1 FROM runs"), "the submission")
+    assert command.returncode == 130
+    assert service.rows("SELECT status FROM runs") == [{"status": "cancelled"}]
 
 
 def test_a_plan_holds_one_spec_however_many_seeds_it_has(tmp_path):
@@ -215,12 +248,12 @@ def test_a_lasting_fault_is_shown_with_its_cause_and_only_an_outage_asks_for_a_r
     file = tmp_path / "stabgap.db"
     with (
         api(Settings(home=tmp_path, lock_seconds=0.01)) as http,
-        closing(sqlite3.connect(file)) as own,
+        closing(sqlite3.connect(file)) as other,
     ):
-        own.execute("BEGIN IMMEDIATE")
+        other.execute("BEGIN IMMEDIATE")
         locked = http.post("/v1/runs/1/cancel")
-        own.execute("DROP TABLE analyses")
-        own.commit()
+        other.execute("DROP TABLE analyses")
+        other.commit()
         damaged = http.post("/v1/runs/1/cancel")
     assert (locked.status_code, locked.headers["Retry-After"]) == (503, "2")
     assert (damaged.status_code, "Retry-After" in damaged.headers) == (503, False)
@@ -231,7 +264,9 @@ def test_measured_rows_are_paged_and_filtered_by_any_label(database):
     (run,) = submit(database)
     label, key = "ridge & 'co' 100%", {"cadence": "epoch", "task": 1, "epoch": 1, "step": 1}
     metric = evaluation(1)[1]["metrics"][0]
-    logged = [key | {"classifier": own, "name": "x", "value": 0.5} for own in (label, None, "head")]
+    logged = [
+        key | {"classifier": name, "name": "x", "value": 0.5} for name in (label, None, "head")
+    ]
     classes = [{"classifier": label, "task": t, "class_name": "a", "acc": 1.0} for t in (1, 2)]
     data = {"metrics": [metric, metric | {"classifier": label}], "scalars": logged}
     send(

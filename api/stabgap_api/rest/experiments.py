@@ -11,8 +11,6 @@ from sqlalchemy import Connection, select
 
 from stabgap.spec.base import Section, build
 from stabgap.spec.expand import check_seeds
-from stabgap.spec.keys import tidy_keys
-from stabgap.spec.rewrite import with_variants
 from stabgap.spec.sections import SECTIONS, Label, Seed
 from stabgap_api.rest import models
 from stabgap_api.rest.access import EXPERIMENTS_OWNER, READER, WRITER, Caller
@@ -34,7 +32,7 @@ from stabgap_service import tables
 from stabgap_service.errors import ConflictError
 from stabgap_service.estimate import estimate
 from stabgap_service.reports.makeup import Makeup, makeup_of
-from stabgap_service.store import experiments, finding, halving, jobs, runs, shapes
+from stabgap_service.store import adding, experiments, finding, halving, jobs, runs, shapes
 from stabgap_service.store.code import Source
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
@@ -157,8 +155,7 @@ def results(service: Ours, id: Id) -> Json:
 def spec_now(service: Ours, id: Id) -> Response:
     """A spec that makes it again: as posted, with its present name, tags, seeds and variants."""
     with service.database.read() as conn:
-        old = _whole(conn, id)
-    posted = tidy_keys(with_variants(old["spec"], old["added_variants"]), "")
+        old, posted = _whole(conn, id), adding.whole_spec(conn, id)
     seeds = list(dict.fromkeys(run["seed"] for run in old["runs"]))
     spec = posted | {"name": old["name"], "tags": old["tags"], "seeds": seeds}
     # Laid out for an editor, since JavaScript would turn the 1.0 of a range into a whole number.
@@ -199,12 +196,14 @@ def add_variants(service: Ours, id: Id, body: Body) -> Json:
 @router.post("/{id}/cancel", dependencies=EXPERIMENTS_OWNER, response_model=models.Experiment)
 def cancel_experiment(service: Ours, id: Id) -> Json:
     """Cancel its queued and running runs and analyses. Rows and checkpoints stay."""
-    own = tables.runs.c.experiment_id == id
+    in_experiment = tables.runs.c.experiment_id == id
     with service.database.write() as conn:
         jobs.cancel(
-            conn, tables.analyses, tables.analyses.c.run_id.in_(select(tables.runs.c.id).where(own))
+            conn,
+            tables.analyses,
+            tables.analyses.c.run_id.in_(select(tables.runs.c.id).where(in_experiment)),
         )
-        jobs.cancel(conn, tables.runs, own)
+        jobs.cancel(conn, tables.runs, in_experiment)
         return Json(_whole(conn, id))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from stabgap import registry
 from stabgap.data.readers import reader_for
 from stabgap.errors import SpecError
+from stabgap.formats import upgrade
 from stabgap.resolve.catalog import SECTION_OF, components
 from stabgap.resolve.classifiers import check_classifiers, with_full_entries
 from stabgap.resolve.scenarios import (
@@ -19,8 +20,8 @@ from stabgap.resolve.scenarios import (
     outline,
 )
 from stabgap.spec.base import Section, build
-from stabgap.spec.expand import MEMORY_SIZES, Overrides, check_size, expand
-from stabgap.spec.keys import Settings, flatten, nest
+from stabgap.spec.expand import Overrides, check_size, expand
+from stabgap.spec.keys import MEMORY_SIZES, Settings, flatten, nest
 from stabgap.spec.parse import Document
 from stabgap.spec.sections import SECTIONS, RunSpec, Training
 
@@ -71,9 +72,8 @@ def resolve_one(document: Document, root: Path | None = None) -> RunSpec:
 
 
 def resolve_stored(spec: Document) -> RunSpec:
-    """A spec that was resolved earlier, perhaps by a release that lacked some of today's fields."""
-    # Such a field takes the value that was then in force, whatever a method now defaults to.
-    return resolve_one({"training.softmax": "seen"} | flatten(spec))
+    """Check a run's stored spec, which an earlier release may have resolved."""
+    return _resolve(flatten(upgrade.resolved_spec(spec)), None)
 
 
 def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
@@ -133,6 +133,7 @@ def _resolve(stated: Settings, root: Path | None) -> RunSpec:
     backbone = _find("backbone", settings)
     _fill(settings, backbone.defaults_for(settings))
     _fill(settings, dataset.defaults_for(settings))
+    _fill(settings, {"data.keep_overlap": getattr(dataset, "published", False)})
     _fill(settings, {"memory.per_class": 0 if online else 20})
 
     models: dict[str, type[Section]] = SECTIONS | {

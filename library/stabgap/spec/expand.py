@@ -29,7 +29,6 @@ MAX_RUNS = 10_000
 MAX_STORED = 64 << 20
 """Bytes of JSON in the specs of an experiment's runs, each of which stores its own."""
 MAX_LABEL = 500
-MEMORY_SIZES = ("memory.total", "memory.per_class")
 _PER_EXPERIMENT = ("name", "tags", "seeds", "variants", "tuning")
 
 

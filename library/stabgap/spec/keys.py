@@ -13,6 +13,7 @@ from stabgap.spec.sections import SECTIONS, RunSpec
 
 KIND_OF = {"data": "dataset", "scenario": "scenario", "method": "method", "model": "backbone"}
 """The sections that name a component, each with that component's kind."""
+MEMORY_SIZES = ("memory.total", "memory.per_class")
 _RIVALS = {
     "data.path": ("data.name",),  # a path alone names the data, as it does at the top level
     "memory.total": ("memory.per_class",),
@@ -74,8 +75,12 @@ def overridden(base: Settings, changes: Mapping[str, Any]) -> Settings:
             stated = _section_settings(key, value)
             displaced = _displaced(settings, key, stated)
             settings = {k: v for k, v in settings.items() if k not in displaced} | stated
-        else:
-            settings[key] = value
+            continue
+        if key in MEMORY_SIZES and value is not None:
+            for rival in _RIVALS[key]:
+                if rival in base and rival not in changes and "memory" not in changes:
+                    settings.pop(rival, None)
+        settings[key] = value
     return settings
 
 
@@ -91,12 +96,8 @@ def _displaced(before: Settings, section: str, stated: Settings) -> set[str]:
     earlier = {key for key in before if key.startswith(f"{section}.")}
     if not stated:
         return earlier
-    displaced = {
-        other
-        for key, value in stated.items()
-        if value is not None
-        for other in _RIVALS.get(key, ())
-    }
+    given = [key for key, value in stated.items() if value is not None]
+    displaced = {rival for key in given for rival in _RIVALS.get(key, ())}
     if section in KIND_OF and earlier:
         displaced |= _former_options(before, section, stated, earlier)
     return displaced

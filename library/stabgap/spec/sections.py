@@ -70,6 +70,16 @@ class DataConfig(Section):
     corruptions: list[Corruption] = Field([], description="One for each task after the first.")
     severity: int = Field(3, ge=1, le=5, description="Of the corruptions, 1 to 5.")
     skip_unreadable: bool = Field(False, description="Count and skip bad files instead of failing.")
+    keep_overlap: bool = Field(
+        False,
+        description="Train on images that are also test or validation images. It is true for the "
+        "named sets, which stay as they were published.",
+    )
+    legacy_reading: bool = Field(
+        False,
+        description="Read the files as release 0.1 did, with its guesses. The runs that it stored "
+        "have this, so that they resume on the same data.",
+    )
     loading: Literal["auto", "hold", "stream", "prescaled"] = Field(
         "auto", description="Decode image files once, or at every use."
     )
@@ -166,7 +176,8 @@ class MethodConfig(Section):
 class MemoryConfig(Section):
     total: Whole | None = Field(None, description="Exemplars shared by all classes; 0 for none.")
     per_class: Whole | Literal["all"] | None = Field(
-        None, description="Exemplars of each class; 20 when neither size is given."
+        None,
+        description="Exemplars of each class, or `all`. It is 20 by default for a method that replays.",
     )
     selection: Literal["random", "herding", "first", "reservoir", "balanced"] = Field(
         "random", description="How exemplars are chosen."
@@ -177,8 +188,11 @@ class MemoryConfig(Section):
     def _one_kind(self) -> Self:
         if self.total is not None and self.per_class is not None:
             raise ValueError("total and per_class cannot both be set; remove one.")
-        if self.streams and not self.total:
-            raise ValueError("a reservoir has a fixed size; set memory.total above 0.")
+        if self.streams and (self.empty or self.per_class == "all"):
+            raise ValueError(
+                "a reservoir has a fixed size; set memory.total or memory.per_class to a number "
+                "above 0."
+            )
         return self
 
     @property

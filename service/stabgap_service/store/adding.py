@@ -13,16 +13,17 @@ from sqlalchemy import (
     func,
     insert,
     select,
-    update,
 )
 
+from stabgap.formats import upgrade
 from stabgap.spec.expand import Overrides, check_size, size_of, tuning_of
-from stabgap.spec.keys import flatten
+from stabgap.spec.keys import flatten, tidy_keys
 from stabgap.spec.parse import Document
+from stabgap.spec.rewrite import with_variants
 from stabgap_service.db.database import now
 from stabgap_service.db.rows import insert_rows
 from stabgap_service.errors import ConflictError
-from stabgap_service.store import code
+from stabgap_service.store import code, halving
 from stabgap_service.store.experiments import edit, lock, require
 from stabgap_service.tables import (
     QUEUED,
@@ -68,11 +69,11 @@ def create(
     name = first["name"] or "-".join([first["data"]["name"], *list(methods)[:3]])
     values = {"name": name, "tags": first["tags"], "spec": posted, "owner": owner}
     values |= asdict(source) | {"idempotency_key": _owners_key(key, owner) if key else None}
+    values["spec_format"] = upgrade.SPEC_FORMAT
     statement = insert(experiments).values(created_at=now(), **values).returning(experiments.c.id)
     experiment_id: int = conn.execute(statement).scalar_one()
     _add_runs(conn, experiment_id, [(variant, seed) for seed in seeds for variant in variants])
-    if stop := tuning_of(posted).next_stop():
-        conn.execute(update(runs).filter_by(experiment_id=experiment_id).values(until_task=stop))
+    halving.enter(conn, experiment_id, tuning_of(posted))
     return experiment_id
 
 
@@ -103,6 +104,21 @@ def stored_variants(conn: Connection, experiment_id: int) -> list[Variant]:
     return [Variant(*row) for row in rows]
 
 
+def whole_spec(conn: Connection, experiment_id: int) -> Document:
+    """Return an experiment's spec with its added variants, as it must be written today."""
+    posted = require(conn, experiment_id)
+    document = with_variants(posted["spec"], posted["added_variants"])
+    if _spec_format(conn, experiment_id) < upgrade.SPEC_FORMAT:
+        resolved = {variant.label: variant.spec for variant in stored_variants(conn, experiment_id)}
+        document = upgrade.posted_spec(document, resolved)
+    return tidy_keys(document, "")
+
+
+def _spec_format(conn: Connection, experiment_id: int) -> int:
+    query = select(experiments.c.spec_format).filter_by(id=experiment_id)
+    return int(conn.execute(query).scalar_one())
+
+
 def add_seeds(conn: Connection, experiment_id: int, seeds: Sequence[int]) -> None:
     """Queue those of the seeds that each of the experiment's variants lacks."""
     lock(conn, experiment_id)
@@ -120,8 +136,12 @@ def add_seeds(conn: Connection, experiment_id: int, seeds: Sequence[int]) -> Non
 def add_variants(
     conn: Connection, experiment_id: int, stated: Document, variants: Sequence[Variant]
 ) -> None:
-    """With each seed that the experiment has."""
+    """Queue new variants, with each seed that the experiment has."""
     lock(conn, experiment_id)
+    require(conn, experiment_id)
+    if _spec_format(conn, experiment_id) < upgrade.SPEC_FORMAT:  # one spec cannot be in two formats
+        rewritten = {"spec": whole_spec(conn, experiment_id), "added_variants": None}
+        edit(conn, experiment_id, rewritten | {"spec_format": upgrade.SPEC_FORMAT})
     before, taken = require(conn, experiment_id), _run_ids(conn, experiment_id)
     if twice := {label for label, _ in taken} & {variant.label for variant in variants}:
         raise ConflictError(f"experiment {experiment_id} has the variant {min(twice)} already.")
@@ -164,8 +184,8 @@ def param_rows(run_id: int, spec: Document) -> list[dict[str, Any]]:
 
 
 def _run_ids(conn: Connection, experiment_id: int) -> dict[tuple[str, int], int]:
-    own = select(runs.c.variant, runs.c.seed, runs.c.id)
-    found = conn.execute(own.where(runs.c.experiment_id == experiment_id))
+    query = select(runs.c.variant, runs.c.seed, runs.c.id)
+    found = conn.execute(query.where(runs.c.experiment_id == experiment_id))
     return {(label, seed): run_id for label, seed, run_id in found}
 
 
@@ -199,10 +219,10 @@ def _add_params(
     firsts = (row for v in variants for row in param_rows(members[v.label][0], v.spec))
     for rows in _batches(firsts, _PARAMS_AT_ONCE):
         insert_rows(conn, run_params, rows)
-    own = run_params.c
+    params = run_params.c
     copies = (
-        select(runs.c.id, own.key, own.value, own.number)
-        .join_from(runs, run_params, own.run_id == bindparam("first"))
+        select(runs.c.id, params.key, params.value, params.number)
+        .join_from(runs, run_params, params.run_id == bindparam("first"))
         .where(runs.c.id.in_(bindparam("others")))
     )
     copy = insert(run_params).from_select(["run_id", "key", "value", "number"], copies)

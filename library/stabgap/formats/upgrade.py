@@ -1,0 +1,101 @@
+"""Every reading of a form that an earlier release stored. Each is applied once, on load."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from stabgap.spec.expand import Variant, expand
+from stabgap.spec.keys import MEMORY_SIZES, Settings, as_mapping, flatten, nest, tidy_keys
+from stabgap.spec.parse import Document
+from stabgap.spec.sections import SECTIONS
+
+SPEC_FORMAT = 2
+"""Of a posted spec. In format 1, sections did not merge and some defaults were others."""
+_HAD_ANOTHER_MEMORY = {"lwf", "ewc", "si", "mas", "er", "er_ace", "mir", "derpp", "agem"}
+_FILE_READERS = ("image_folder", "image_list", "parquet")
+
+
+def resolved_spec(spec: Document) -> Document:
+    """Return a run's stored spec, with each field that it lacks at the value then in force."""
+    settings = flatten(spec)
+    if "data.keep_overlap" in settings:  # which only format 2 has
+        return spec
+    settings.setdefault("training.softmax", "seen")
+    settings.setdefault("data.interpolation", "bilinear")
+    settings["data.keep_overlap"] = True
+    settings["data.legacy_reading"] = settings.get("data.name") in _FILE_READERS
+    return nest(settings)
+
+
+def posted_spec(document: Document, resolved: Mapping[str, Document]) -> Document:
+    """Rewrite a posted spec of format 1, so that it asks for the same settings as it did.
+
+    Args:
+        document: The spec, with any variants that were added to it.
+        resolved: The spec that a run of each variant stored, by the variant's label.
+    """
+    top = tidy_keys(document, "")
+    stated_sections = {key.partition(".")[0] for key in top}
+    shared_grid = tidy_keys(as_mapping(top.get("sweep"), "sweep"), "sweep")
+    bodies = {
+        name: _replacing_sections(body, stated_sections, shared_grid)
+        for name, body in (top.get("variants") or {"": {}}).items()
+    }
+    variants = expand(top | {"variants": bodies})[0]
+    stored = {label: flatten(resolved_spec(spec)) for label, spec in resolved.items()}
+    changed = {key for v in variants for key in _changed_defaults(v, stored.get(v.label, {}))}
+    former = {v.label: _former_values(v, stored.get(v.label, {}), changed) for v in variants}
+
+    by_name: dict[str, list[Settings]] = defaultdict(list)
+    for variant in variants:
+        if variant.label in stored:
+            by_name[variant.overrides["name"] or ""].append(former[variant.label])
+    alike = all(values == listed[0] for listed in by_name.values() for values in listed)
+    swept = any(former[v.label].keys() & flatten(v.overrides["sweep"]).keys() for v in variants)
+    if alike and not swept:
+        bodies |= {name: bodies[name] | listed[0] for name, listed in by_name.items()}
+        return top if bodies == {"": {}} else top | {"variants": bodies}
+
+    # A sweep cannot give each of its points other values, so each point becomes a variant.
+    written_out = {}
+    for variant in variants:
+        body = bodies[variant.overrides["name"] or ""]
+        body = {key: value for key, value in body.items() if key != "sweep"}
+        written_out[variant.label] = (
+            body | flatten(variant.overrides["sweep"]) | former[variant.label]
+        )
+    return {key: value for key, value in top.items() if key != "sweep"} | {"variants": written_out}
+
+
+def _replacing_sections(body: Any, stated_sections: set[str], shared_grid: Settings) -> Document:
+    """Rewrite a variant so that its sections, and the swept ones, start from the defaults."""
+    changes = tidy_keys(as_mapping(body, "variants"), "variants")
+    grid = shared_grid | tidy_keys(as_mapping(changes.get("sweep"), "sweep"), "sweep")
+    for section in SECTIONS:
+        if section in grid:
+            changes = {k: v for k, v in changes.items() if k.partition(".")[0] != section}
+        if section in stated_sections and (section in grid or section in changes):
+            changes = flatten({section: changes.get(section)}) | changes | {section: {}}
+    return changes
+
+
+def _changed_defaults(variant: Variant, stored: Settings) -> set[str]:
+    """Return the keys that today's defaults might fill in otherwise than this run has them."""
+    keys = {"data.class_sort"} & stored.keys()
+    if stored.get("method.name") in _HAD_ANOTHER_MEMORY:
+        keys.update(MEMORY_SIZES)
+    if stored.get("model.pretrained"):
+        keys.add("data.interpolation")
+    if stored.get("data.name") in _FILE_READERS:
+        keys.add("data.name")
+    return keys - variant.settings.keys() | ({"data.subset"} & variant.settings.keys())
+
+
+def _former_values(variant: Variant, stored: Settings, keys: set[str]) -> Settings:
+    """Return the stored values of those keys, where the variant does not state them."""
+    values = {key: stored[key] for key in sorted(keys) if stored.get(key) is not None}
+    return {
+        key: value
+        for key, value in values.items()
+        if key not in variant.settings or (key == "data.subset" and variant.settings[key] != value)
+    }
