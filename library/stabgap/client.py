@@ -180,12 +180,11 @@ class Client(Connection):
         return self._measured(run, "class_metrics", rows.ClassMetricsRow)
 
     def sql(self, query: str) -> "pandas.DataFrame":
-        """Run one SELECT. Warns if the service's row or size cap cut the answer short."""
-        answer = self._json("POST", "/v1/sql", json={"query": query})
-        if answer["truncated"]:
-            import warnings
+        """Run one SELECT, and return all of its rows.
 
-            warnings.warn(f"the answer was cut at {len(answer['rows']):,} rows", stacklevel=2)
+        Raises `SpecError` if the answer would pass the service's limit on rows or bytes.
+        """
+        answer = self._json("POST", "/v1/sql", json={"query": query})
         return _frame(answer["rows"], answer["columns"])
 
     @overload

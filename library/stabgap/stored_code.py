@@ -7,18 +7,20 @@ import os
 import shutil
 import subprocess
 import sys
-import uuid
+import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path, PurePosixPath
 
+from stabgap.atomic import replacing
 from stabgap.errors import SpecError
 
 MAX_ARCHIVE = 1 << 20
 MAX_SOURCE = 8 << 20
 MAX_FILES = 2000
 Files = Mapping[str, bytes]
-"""By their paths within the folder."""
+"""The content of each file, by its path within the folder."""
 _TOO_LARGE = (
     f"the Python files pass the limit of {MAX_FILES:,} files, {MAX_SOURCE >> 20} MiB, or "
     f"{MAX_ARCHIVE >> 20} MiB compressed; name a smaller folder, or list some in .gitignore."
@@ -26,62 +28,82 @@ _TOO_LARGE = (
 
 
 def collect(folder: Path) -> Files:
-    """Without what is hidden, ignored by git, or in a virtual environment."""
+    """Read the Python files below a folder.
+
+    It leaves out what git ignores, hidden files, virtual environments, and links to anything
+    but another of these files.
+    """
     if not folder.is_dir():
         raise SpecError("code", f"{folder} is not a folder; name the one that holds your files.")
+    folder = folder.resolve()
+    candidates = set(_python_files(folder))
     found: dict[str, bytes] = {}
     room = MAX_SOURCE
-    for file in _walk(folder := folder.resolve()):
+    for file in sorted(candidates):
+        if not file.is_file() or file.resolve() not in candidates:
+            continue
         try:
-            if (room := room - file.stat().st_size) < 0 or len(found) == MAX_FILES:
+            room -= file.stat().st_size
+            if room < 0 or len(found) == MAX_FILES:
                 raise SpecError("code", _TOO_LARGE)
             found[file.relative_to(folder).as_posix()] = file.read_bytes()
         except OSError as error:
             raise SpecError("code", f"cannot read {file}: {error.strerror}.") from None
     if not found:
-        raise SpecError("code", f"{folder} has no Python file that is not hidden or in .gitignore.")
+        raise SpecError("code", f"{folder} has no Python file that is not hidden or git-ignored.")
     return found
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    from pathspec import GitIgnoreSpec
+def _python_files(folder: Path) -> Iterator[Path]:
+    @cache
+    def is_wanted(path: Path) -> bool:
+        if path == folder:
+            return True
+        return is_wanted(path.parent) and not (path.name.startswith(".") or _is_environment(path))
 
-    rules: dict[Path, GitIgnoreSpec] = {}
-
-    def read_rules(place: Path) -> None:
-        if (file := place / ".gitignore").is_file():
-            rules[place] = GitIgnoreSpec.from_lines(file.read_text("utf-8-sig").splitlines())
-
-    def wanted(path: Path, ending: str = "") -> bool:
-        nearest_first = (place for place in path.parents if place in rules)
-        verdicts = (rules[p].check_file(f"{path.relative_to(p)}{ending}") for p in nearest_first)
-        ignored = next((own.include for own in verdicts if own.include is not None), False)
-        return not (ignored or path.name.startswith("."))
-
-    above = [folder, *folder.parents]
-    top = next((n for n, place in enumerate(above) if (place / ".git").exists()), 0)
-    for place in above[1 : top + 1]:
-        read_rules(place)
-    for parent, folders, names in os.walk(folder):
-        read_rules(here := Path(parent))
-        own = [name for name in sorted(folders) if wanted(here / name, "/")]
-        folders[:] = [name for name in own if not _is_environment(here / name)]
-        yield from (here / n for n in sorted(names) if n.endswith(".py") and wanted(here / n))
+    for name in _not_ignored(folder):
+        path = folder / name
+        if path == folder or not is_wanted(path.parent) or path.name.startswith("."):
+            continue
+        if path.suffix == ".py" and not path.is_dir():
+            yield path
+        elif (path / ".git").exists() and not path.is_symlink() and is_wanted(path):
+            yield from _python_files(path)  # git lists a checkout within this one as one entry
 
 
 def _is_environment(folder: Path) -> bool:
     return any((folder / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
 
 
+def _not_ignored(folder: Path) -> list[str]:
+    """Ask git for the files that it tracks or would add, by their paths within the folder."""
+    listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    listed = _git(folder, *listing)
+    if b"not a git repository" in listed.stderr:
+        # An empty repository elsewhere lets git apply the folder's own .gitignore files.
+        with tempfile.TemporaryDirectory() as repository:
+            _git(folder, "init", "--bare", repository)
+            listed = _git(folder, f"--git-dir={repository}", "--work-tree=.", *listing)
+    if listed.returncode:
+        cause = listed.stderr.decode(errors="replace").strip()
+        raise SpecError("code", f"git cannot list the files in {folder}: {cause}")
+    return [os.fsdecode(name) for name in listed.stdout.split(b"\0") if name]
+
+
+def _git(folder: Path, *words: str) -> subprocess.CompletedProcess[bytes]:
+    if not shutil.which("git"):
+        raise SpecError("code", "git decides which files are sent, and is missing; install it.")
+    in_english = os.environ | {"LC_ALL": "C"}
+    return subprocess.run(["git", "-C", folder, *words], env=in_english, capture_output=True)
+
+
 def git_state(folder: Path) -> tuple[str | None, bool | None]:
-    """The commit, and whether the folder's Python files differ from it, if it is in a checkout."""
-
-    def git(*words: str) -> str:
-        return subprocess.run(["git", *words], cwd=folder, capture_output=True).stdout.decode()
-
-    if not (shutil.which("git") and (commit := git("rev-parse", "--verify", "HEAD").strip())):
+    """Return the folder's commit and whether its Python files differ from it, or two Nones."""
+    commit = _git(folder, "rev-parse", "--verify", "HEAD").stdout.decode().strip()
+    if not commit:
         return None, None
-    return commit, bool(git("status", "--porcelain", "--untracked-files=all", "--", "*.py"))
+    changes = _git(folder, "status", "--porcelain", "--untracked-files=all", "--", "*.py")
+    return commit, bool(changes.stdout)
 
 
 def digest(files: Files) -> str:
@@ -102,9 +124,9 @@ def unpack(packed: bytes) -> Files:
     try:
         with zipfile.ZipFile(io.BytesIO(packed)) as archive:
             members = [member for member in archive.infolist() if not member.is_dir()]
-            if len(members) > MAX_FILES or sum(own.file_size for own in members) > MAX_SOURCE:
+            if len(members) > MAX_FILES or sum(member.file_size for member in members) > MAX_SOURCE:
                 raise SpecError("code", _TOO_LARGE)
-            if any(own.compress_type > zipfile.ZIP_DEFLATED for own in members):
+            if any(member.compress_type > zipfile.ZIP_DEFLATED for member in members):
                 raise SpecError("code", "compress the archive with deflate.")  # which is bounded
             files = {}
             for member in members:
@@ -127,12 +149,14 @@ def _checked(name: str) -> str:
 
 
 def write(files: Files, folder: Path) -> None:
-    """Each file appears whole, since another process may be writing and importing the same."""
+    """Write each file atomically, since another process may be writing and importing the same."""
     for name, source in files.items():
-        if not ((file := folder / name).is_file() and file.read_bytes() == source):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            (draft := file.with_name(f".{uuid.uuid4().hex}")).write_bytes(source)
-            draft.replace(file)
+        file = folder / name
+        if file.is_file() and file.read_bytes() == source:
+            continue
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file, sync=False) as draft:
+            draft.write_bytes(source)
 
 
 def install(packed: bytes, folder: Path) -> list[str]:
@@ -149,7 +173,7 @@ def install(packed: bytes, folder: Path) -> list[str]:
 
 
 def _registers(name: str, source: bytes) -> bool:
-    """The other files may be scripts, which do their work when they are imported."""
+    """Tell whether a file calls `register`. Others may be scripts, which must not be imported."""
     if b"stabgap" not in source or b"register" not in source:
         return False
     try:

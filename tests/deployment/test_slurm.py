@@ -61,7 +61,8 @@ def test_an_array_with_a_requeued_job_gives_the_rows_of_the_service(slurm, start
 
 def test_a_worker_cancelled_in_mid_run_loses_nothing(slurm, tmp_path):
     gate = Gate(tmp_path)
-    with closing(Service(tmp_path / "login", ray_host="127.0.0.1", max_retries=0)) as service:
+    settings = {"ray_host": "127.0.0.1", "max_retries": 0, "fake_gpus": True}
+    with closing(Service(tmp_path / "login", **settings)) as service:
         del service.env["STABGAP_CPUS"], service.env["STABGAP_GPUS"]
 
         def lend(*options, words=()):

@@ -21,7 +21,8 @@ def join(start_service, cluster):
     """Starts a service on that cluster."""
 
     def start(**settings):
-        return start_service(environment=cluster.secret, ray_address=cluster.address, **settings)
+        settings = {"ray_address": cluster.address, "fake_gpus": True} | settings
+        return start_service(environment=cluster.secret, **settings)
 
     return start
 

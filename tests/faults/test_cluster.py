@@ -75,7 +75,7 @@ def test_two_databases_leave_each_others_actors_alone(join, gate, tmp_path):
 
 
 def test_gpus_are_reserved_whole_or_in_shares(join, tmp_path):
-    service = join(fake_gpus=True)
+    service = join()
     gates = [Gate(tmp_path, name) for name in ("whole", "share")]
     for gate, gpus in zip(gates, (1, 0.25), strict=True):
         gate.spec["resources"]["gpus"] = gpus
@@ -89,7 +89,7 @@ def test_gpus_are_reserved_whole_or_in_shares(join, tmp_path):
 
 
 def test_a_stated_gpu_that_torch_cannot_see_fails_the_run(join):
-    (run,) = join().finish(tiny("resources.gpus=1"))["runs"]
+    (run,) = join(fake_gpus=False).finish(tiny("resources.gpus=1"))["runs"]
     if torch.cuda.is_available():
         pytest.skip("this machine's GPU is real")
     assert (run["status"], run["attempt"]) == ("failed", 1)

@@ -30,6 +30,30 @@ def test_every_process_killed_at_once(start_service, gate):
     finishes_whole(service.start(), run_id, gate, ["lost", "succeeded"])
 
 
+@pytest.mark.parametrize(
+    ("word", "how"), [("dashboard/agent.py", signal.SIGTERM), ("raylet/raylet", signal.SIGKILL)]
+)
+def test_a_private_ray_whose_node_dies_is_started_again(start_service, word, how):
+    service = start_service().ready()
+    dispatcher = service.dispatcher()
+    (victim,) = [
+        process
+        for process in dispatcher.children(recursive=True)
+        if any(part.endswith(word) for part in process.cmdline()[:3])
+    ]
+    victim.send_signal(how)
+    until(lambda: service.http.get("/readyz").status_code == 503, "/readyz to say so", 60)
+
+    run_id = service.submit(tiny("scenario.stop_after_task=1"))
+
+    def has_ended(run):
+        assert "lower `resources`" not in (run["reason"] or "")
+        return run["finished_at"]
+
+    assert service.run_when(run_id, has_ended)["status"] == "succeeded"
+    assert service.http.get("/readyz").is_success and not alive(dispatcher)
+
+
 def test_a_ray_whose_agents_start_slowly_still_starts(start_service, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, time\n"

@@ -145,12 +145,6 @@ def test_a_spec_may_be_text_or_a_file_and_a_key_makes_a_repeat_harmless(sqlite_s
     assert again["id"] == first["id"]
 
 
-def test_a_cut_answer_warns():
-    answer = {"columns": ["a"], "rows": [[1]], "truncated": True}
-    with pytest.warns(UserWarning, match="cut at 1 rows"):
-        assert list(answered_by(lambda _: httpx.Response(200, json=answer)).sql("…").a) == [1]
-
-
 def test_refusals_are_errors_that_name_the_cause(sqlite_service):
     client = sqlite_service.client
     with pytest.raises(SpecError, match="did you mean") as bad:

@@ -3,6 +3,7 @@ import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -11,6 +12,7 @@ from sqlalchemy import text
 
 from results.written import add_experiment
 from stabgap import Client, SpecError
+from stabgap_api.server import serving
 from stabgap_service.db.database import Database
 from stabgap_service.db.query import run_query
 from stabgap_service.db.reader import create_reader
@@ -239,13 +241,37 @@ def test_the_command_gives_every_format(service, study, tmp_path):
     assert lines[2].split() == [str(expected.run_id[0]), "replay", f"{expected.acc[0]:.6g}"]
 
 
-def test_the_command_works_with_no_service_and_warns_of_a_cut(tmp_path):
+COUNTING = FOREVER.replace("max(i)", "i")
+
+
+def test_the_command_writes_all_rows_or_nothing(tmp_path):
+    def ask(query):
+        command = [BIN / "stabgap", "sql", query, "-o", tmp_path / "a.csv"]
+        return subprocess.run(command, env=env, capture_output=True, text=True)
+
     open_database(Settings(home=tmp_path)).engine.dispose()
     env = clean_environment() | {"STABGAP_HOME": str(tmp_path), "STABGAP_SQL_ROWS": "3"}
-    command = [BIN / "stabgap", "sql", FOREVER.replace("max(i)", "i"), "--format", "csv"]
-    cut = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert (cut.returncode, cut.stdout.split()) == (0, ["i", "1", "2", "3"])
-    assert "warning: the answer was cut" in cut.stderr
+    refused = ask(COUNTING)
+    assert refused.returncode == 1 and "limit of 3 rows" in refused.stderr
+    assert not (tmp_path / "a.csv").exists()
+    assert ask(f"{COUNTING} LIMIT 3").returncode == 0
+    assert (tmp_path / "a.csv").read_text().split() == ["i", "1", "2", "3"]
+
+
+@pytest.mark.parametrize("cap", [{"sql_rows": 3}, {"sql_bytes": 1024}], ids=["rows", "bytes"])
+def test_an_answer_past_a_cap_is_refused_unless_a_preview_was_asked_for(tmp_path, cap):
+    with (
+        serving(Settings(home=tmp_path, **cap), dispatch=False, quiet=True) as running,
+        Client(running.url, running.token) as client,
+    ):
+        with pytest.raises(SpecError, match="STABGAP_SQL_ROWS and STABGAP_SQL_BYTES"):
+            client.sql(COUNTING)
+        ask = partial(client.request, "POST", "/v1/sql", json={"query": COUNTING})
+        for preview in (False, True):
+            with pytest.raises(SpecError, match="limit of"):
+                ask(params={"format": "csv", "preview": preview})
+        first = ask(params={"preview": True}).json()
+    assert first["truncated"] and first["rows"][:3] == [[1], [2], [3]]
 
 
 def test_the_command_keeps_text_as_text(sqlite_service):

@@ -46,15 +46,19 @@ def last_event(slot, spec):
     return slot.pull("a", 0).events[-1][1:]
 
 
-def test_a_stated_gpu_must_be_there_but_auto_and_a_fake_one_need_not(monkeypatch):
+@pytest.mark.parametrize("asked", [1, "auto"])
+def test_a_granted_gpu_that_torch_cannot_use_fails_the_run_with_torchs_reason(monkeypatch, asked):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    stated = tiny("resources.gpus=1", "scenario.stop_after_task=1")
-    kind, data = last_event(Slot(gpus=1), stated)
-    assert (kind, data["retry"]) == ("failed", False)
-    assert torch.__version__ in data["reason"]
-    assert last_event(Slot(gpus=1, fake_gpus=True), stated)[0] == "finished"
-    assert last_event(Slot(gpus=1), tiny("scenario.stop_after_task=1"))[0] == "finished"
+    monkeypatch.setattr(torch.cuda, "init", init)
+    spec = tiny(f"resources.gpus={asked}", "scenario.stop_after_task=1")
+    kind, data = last_event(Slot(gpus=1), spec)
+    assert kind == "failed"
+    assert "driver on your system is too old" in data["reason"] and not data["retry"]
+    assert last_event(Slot(gpus=1, fake_gpus=True), spec)[0] == "finished"
 
 
 def test_a_slots_jobs_all_run_in_one_thread(monkeypatch):

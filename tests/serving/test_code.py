@@ -120,10 +120,44 @@ def test_what_is_hidden_ignored_or_installed_is_left_out(tmp_path):
     kept = ["a.py", "old/not_this.py", "sub/keep_gen.py", "sub/é.py"]
     left = [".secret.py", ".hidden/b.py", "notes.txt", "x_gen.py", "sub/y_gen.py", "build/c.py"]
     left += ["env/pyvenv.cfg", "env/lib/d.py"]
-    save(tmp_path, {".git/HEAD": "", ".gitignore": "\ufeffbuild/\r\n/old/\r\n"})
+    git(tmp_path, "init")
+    save(tmp_path, {".gitignore": "\ufeffbuild/\r\n/old/\r\n"})
     folder = save(tmp_path / "lab", dict.fromkeys([*kept, *left], ""))
     save(folder, {".gitignore": "*_gen.py", "sub/.gitignore": "!keep_gen.py"})
     assert sorted(stored_code.collect(folder)) == kept
+
+
+def test_what_git_excludes_elsewhere_than_in_gitignore_is_left_out(tmp_path, monkeypatch):
+    folder = save(tmp_path / "lab", dict.fromkeys(["a.py", "local.py", "keys.py", "gone.py"], ""))
+    git(folder, "init"), git(folder, "add", "gone.py")
+    (folder / "gone.py").unlink()
+    save(folder, {".git/info/exclude": "local.py"})
+    save(tmp_path, {"ignore": "keys.py", "config": f"[core]\nexcludesFile = {tmp_path}/ignore"})
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config"))
+    assert list(stored_code.collect(folder)) == ["a.py"]
+
+
+def test_a_checkout_within_the_folder_is_sent_by_its_own_rules(tmp_path):
+    save(tmp_path, dict.fromkeys(["a.py", "lib/b.py", "lib/local.py"], ""))
+    git(tmp_path, "init"), git(tmp_path / "lib", "init")
+    save(tmp_path, {"lib/.git/info/exclude": "local.py"})
+    assert list(stored_code.collect(tmp_path)) == ["a.py", "lib/b.py"]
+
+
+def test_a_link_is_sent_only_if_it_leads_to_another_sent_file(tmp_path):
+    save(tmp_path, {"outside/keys.py": "KEY = 1"})
+    folder = save(tmp_path / "lab", {"a.py": "", "local.py": "KEY = 2", ".gitignore": "local.py"})
+    links = {"same.py": "a.py", "out.py": "../outside/keys.py", "far": "../outside"}
+    for name, target in (links | {"ignored.py": "local.py"}).items():
+        (folder / name).symlink_to(target)
+    assert list(stored_code.collect(folder)) == ["a.py", "same.py"]
+
+
+@pytest.mark.parametrize("odd", [b"# caf\xe9", b"build\\", b"!", b"[z-a]"])
+def test_an_odd_gitignore_is_read_as_git_reads_it(tmp_path, odd):
+    save(tmp_path, {"a.py": "", "local.py": ""})
+    (tmp_path / ".gitignore").write_bytes(odd + b"\nlocal.py\n")
+    assert list(stored_code.collect(tmp_path)) == ["a.py"]
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ from sqlalchemy import select
 
 from serving.events import FINISHED, LEADER, claim, send
 from serving.local import api
-from stabgap import Client, StabgapError
+from stabgap import Client, StabgapError, stored_code
 from stabgap_service import tables
 from stabgap_service.reasons import Code, Reason
+from stabgap_service.settings import Settings
 from stabgap_service.store import leader, queue, runs
 from stabgap_service.submission import Submissions
 from support.folders import monitored
@@ -22,8 +23,8 @@ def http(database):
         yield client
 
 
-def named(http, name, role="user"):
-    made = http.post("/v1/tokens", json={"name": name, "role": role}).raise_for_status()
+def named(http, name, role="user", **rights):
+    made = http.post("/v1/tokens", json={"name": name, "role": role, **rights}).raise_for_status()
     return {"Stabgap-Token": made.json()["token"]}
 
 
@@ -57,8 +58,12 @@ def test_only_its_owner_or_an_admin_changes_an_experiment(http):
 
 def test_a_token_is_stored_hashed_and_revoking_ends_it_but_not_its_ownership(http, database):
     first = named(http, "zoë")
-    assert http.get("/v1/me", headers=first).json() == {"name": "zoë", "role": "user"}
-    assert http.get("/v1/me").json() == {"name": None, "role": "admin"}
+    assert http.get("/v1/me", headers=first).json() == {
+        "name": "zoë",
+        "role": "user",
+        "may_send_code": False,
+    }
+    assert http.get("/v1/me").json() == {"name": None, "role": "admin", "may_send_code": True}
     with database.read() as conn:
         assert first["Stabgap-Token"][3:] not in str(conn.execute(select(tables.tokens)).all())
     assert http.post("/v1/tokens", json={"name": "zoë"}).status_code == 409
@@ -70,6 +75,41 @@ def test_a_token_is_stored_hashed_and_revoking_ends_it_but_not_its_ownership(htt
     assert http.delete("/v1/tokens/zoë").status_code == 404
     again = named(http, "zoë")
     assert http.delete(f"/v1/experiments/{made['id']}", headers=again).status_code == 204
+
+
+CODE = stored_code.pack({"lab.py": b"FACTOR = 1"})
+
+
+@pytest.mark.parametrize("role", ["user", "admin"])
+def test_a_named_token_sends_no_code_by_default(tmp_path, role):
+    with api(Settings(home=tmp_path)) as http:
+        headers = named(http, "one", role)
+        refused = http.post("/v1/code", content=CODE, headers=headers)
+        assert refused.status_code == 403 and "--may-send-code" in refused.json()["detail"]
+        stored = {"code": http.post("/v1/code", content=CODE).json()["digest"]}
+        for params in (stored, stored | {"dry_run": True}):
+            answer = http.post("/v1/experiments", params=params, json=tiny(), headers=headers)
+            assert answer.status_code == 403
+        for asking, granted, status in [(headers, "user", 403), ({}, "reader", 422)]:
+            token = {"name": "more", "role": granted, "may_send_code": True}
+            assert http.post("/v1/tokens", json=token, headers=asking).status_code == status
+
+
+def test_only_a_token_that_may_send_code_queues_more_runs_of_stored_code(tmp_path):
+    with api(Settings(home=tmp_path)) as http:
+        granted = named(http, "one", may_send_code=True)
+        stored = {"code": http.post("/v1/code", content=CODE, headers=granted).json()["digest"]}
+        http.post("/v1/experiments", params=stored, json=tiny(), headers=granted).raise_for_status()
+        http.post("/v1/runs/1/cancel", headers=granted).raise_for_status()
+        http.post("/v1/runs/1/retry", headers=granted).raise_for_status()
+
+        http.delete("/v1/tokens/one").raise_for_status()
+        plain = named(http, "one")
+        queueing = [f"experiments/1/{verb}" for verb in ("seeds", "variants", "retry")]
+        for path in (*queueing, "runs/1/retry", "runs/1/analyses"):
+            refused = http.post(f"/v1/{path}", json={}, headers=plain)
+            assert "--may-send-code" in refused.json().get("detail", ""), path
+        assert http.post("/v1/experiments/1/cancel", headers=plain).is_success
 
 
 def test_names_that_could_mislead_are_refused_and_sql_cannot_read_tokens(service):

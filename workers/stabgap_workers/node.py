@@ -19,11 +19,28 @@ START_SECONDS = 600
 """Python starts slowly from a network file system, and Ray starts it several times."""
 WORKER_LABEL = "stabgap-worker"
 """Marks a node of `stabgap worker`, whose end is no fault of the runs on it."""
+NODE_DIED = "the service's Ray node has died, and is being started again"
 _STOP_SECONDS = 10
 
 
 class RayUnavailableError(StabgapError):
     pass
+
+
+def raylets_below(pid: int) -> list[psutil.Process]:
+    """Find the raylets that a process has started. A raylet is the main process of a Ray node."""
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if child.name() == "raylet":
+                found.append(child)
+    return found
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
 
 
 class Node:

@@ -10,7 +10,7 @@ from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from stabgap_workers.actor import Slot
-from stabgap_workers.node import WORKER_LABEL
+from stabgap_workers.node import NODE_DIED, WORKER_LABEL, RayUnavailableError
 
 Handle = Any
 Call = Any
@@ -73,6 +73,10 @@ class Pool:
         return {n["NodeID"]: n["Alive"] for n in ray.nodes() if WORKER_LABEL in n["Labels"]}
 
     def nodes(self) -> list[dict[str, Any]]:
+        """List the live nodes. Raises if ours is not among them, since no actor could be made."""
+        alive = [node for node in ray.nodes() if node["Alive"]]
+        if ray.get_runtime_context().get_node_id() not in (node["NodeID"] for node in alive):
+            raise RayUnavailableError(NODE_DIED)
         return [
             {
                 "id": node["NodeID"],
@@ -80,6 +84,5 @@ class Pool:
                 "cpus": int(node["Resources"].get("CPU", 0)),
                 "gpus": int(node["Resources"].get("GPU", 0)),
             }
-            for node in ray.nodes()
-            if node["Alive"]
+            for node in alive
         ]

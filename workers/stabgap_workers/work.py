@@ -4,8 +4,6 @@ import os
 from dataclasses import replace
 from functools import cache
 
-import torch
-
 from stabgap import stored_code
 from stabgap.data.cache import cache_folder
 from stabgap.data.source import data_root_of
@@ -22,8 +20,7 @@ def work(job: Job, outbox: Outbox, gpus: float, *, fake_gpus: bool) -> Event:
     """Returns the last event, `finished` or `failed`, for the slot to send once it is free."""
     paused = job.until_task is not None
     try:
-        # `auto` may settle for the CPU, and then says so.
-        if gpus and job.spec["resources"]["gpus"] != "auto" and not fake_gpus:
+        if gpus and not fake_gpus:
             require_gpu(gpus)
         # An actor granted no GPU still sees them all, so the grant decides.
         device = default_device() if gpus else "cpu"
@@ -38,7 +35,7 @@ def work(job: Job, outbox: Outbox, gpus: float, *, fake_gpus: bool) -> Event:
             else:
                 outbox.put(event.kind, event.data)
             if event.kind == "started":
-                outbox.put("log", _whereabouts(event, unused_gpu=gpus > 0 and device == "cpu").data)
+                outbox.put("log", _whereabouts(event).data)
     except BaseException as error:  # a plug-in may even call sys.exit
         return typed("failed", failures.describe(error, job.spec["training"]["batch_size"], gpus))
     return Event("finished", {"paused": paused})
@@ -51,9 +48,6 @@ def _installed(code: bytes) -> list[str]:
     return stored_code.install(code, folder)
 
 
-def _whereabouts(started: Event, *, unused_gpu: bool) -> Event:
+def _whereabouts(started: Event) -> Event:
     node, device, threads = (started.data[key] for key in ("node", "device", "threads"))
-    message = f"Running on {node} (process {os.getpid()}), {device}, {threads} threads."
-    if unused_gpu:
-        return log(f"{message} torch {torch.__version__} cannot use the granted GPU.", "warning")
-    return log(message)
+    return log(f"Running on {node} (process {os.getpid()}), {device}, {threads} threads.")

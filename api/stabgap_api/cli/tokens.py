@@ -15,7 +15,7 @@ Name = Annotated[str, typer.Argument(help="Whose it is; their experiments bear i
 
 
 @token.callback(invoke_without_command=True)
-def own(
+def show(
     context: typer.Context,
     link: Annotated[bool, typer.Option("--link", help="The dashboard's link, with it.")] = False,
 ) -> None:
@@ -41,10 +41,17 @@ def create(
         Literal["user", "admin", "reader"],
         typer.Option(help="A user changes only their own experiments, and a reader none."),
     ] = "user",
+    may_send_code: Annotated[
+        bool,
+        typer.Option(
+            "--may-send-code", help="Let it use --code, which runs with all the service's rights."
+        ),
+    ] = False,
 ) -> None:
     """Make a named token and print it."""
+    asked = {"name": name, "role": role, "may_send_code": may_send_code}
     with connected(create=True) as client:
-        made = client.request("POST", "/v1/tokens", json={"name": name, "role": role}).json()
+        made = client.request("POST", "/v1/tokens", json=asked).json()
     print(made["token"])
     complain("this token is not stored, and cannot be shown again.", "note")
 
@@ -57,8 +64,16 @@ def list_(as_json: AsJson = False) -> None:
     if as_json:
         print_json(found)
     elif found:
-        rows = [(one["name"], one["role"], local_time(one["created_at"])) for one in found]
-        print_table(["name", "role", "created"], rows)
+        rows = [
+            (
+                t["name"],
+                t["role"],
+                "yes" if t["may_send_code"] else "no",
+                local_time(t["created_at"]),
+            )
+            for t in found
+        ]
+        print_table(["name", "role", "may send code", "created"], rows)
     else:
         say("No named tokens.")
 

@@ -1,12 +1,13 @@
 """Who is calling, and what their token may do."""
 
 import secrets
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
-from fastapi import Depends, HTTPException
+from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
 from stabgap_api.rest.common import Id, Ours
 from stabgap_service.errors import ForbiddenError
@@ -15,12 +16,12 @@ from stabgap_service.store.tokens import Holder
 from stabgap_service.tables import runs
 
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
-_OwnHeader = Annotated[str | None, Depends(APIKeyHeader(name="Stabgap-Token", auto_error=False))]
+_TokenHeader = Annotated[str | None, Depends(APIKeyHeader(name="Stabgap-Token", auto_error=False))]
 """For use behind a proxy that keeps `Authorization` for its own login."""
 
 
-async def _holder(service: Ours, bearer: _Bearer, own: _OwnHeader) -> Holder:
-    given = (own or (bearer.credentials if bearer else "")).encode("latin-1")
+async def _holder(service: Ours, bearer: _Bearer, header: _TokenHeader) -> Holder:
+    given = (header or (bearer.credentials if bearer else "")).encode("latin-1")
     for token, holder in ((service.token, tokens.ADMIN), (service.read_token, tokens.READER)):
         if token and secrets.compare_digest(given, token.encode()):
             return holder
@@ -48,17 +49,34 @@ async def _admin(caller: Caller) -> None:
         raise ForbiddenError("only an admin's token may do this.")
 
 
-def _experiments_owner(service: Ours, caller: Caller, id: Id) -> None:
-    with service.database.read() as conn:
-        tokens.check_owner(conn, caller, id)
+async def _code_sender(caller: Caller) -> None:
+    tokens.check_may_send_code(caller)
 
 
-def _runs_owner(service: Ours, caller: Caller, id: Id) -> None:
-    with service.database.read() as conn:
-        if experiment_id := conn.scalar(select(runs.c.experiment_id).filter_by(id=id)):
-            tokens.check_owner(conn, caller, experiment_id)
+async def _submitter(caller: Caller, request: Request) -> None:
+    if "code" in request.query_params:
+        tokens.check_may_send_code(caller)
 
 
 READER, WRITER, ADMIN = [Depends(_holder)], [Depends(_writer)], [Depends(_admin)]
-EXPERIMENTS_OWNER = [*WRITER, Depends(_experiments_owner)]
-RUNS_OWNER = [*WRITER, Depends(_runs_owner)]
+CODE_SENDER, SUBMITTER = [*WRITER, Depends(_code_sender)], [*WRITER, Depends(_submitter)]
+
+
+def _guards(check: Callable[[Connection, Holder, int], None]) -> tuple[list[Any], list[Any]]:
+    """Apply a check of an experiment to the routes of an experiment, and to those of a run."""
+
+    def on_experiment(service: Ours, caller: Caller, id: Id) -> None:
+        with service.database.read() as conn:
+            check(conn, caller, id)
+
+    def on_run(service: Ours, caller: Caller, id: Id) -> None:
+        with service.database.read() as conn:
+            if experiment_id := conn.scalar(select(runs.c.experiment_id).filter_by(id=id)):
+                check(conn, caller, experiment_id)
+
+    return [*WRITER, Depends(on_experiment)], [*WRITER, Depends(on_run)]
+
+
+EXPERIMENTS_OWNER, RUNS_OWNER = _guards(tokens.check_owner)
+# These are for the routes that queue more work, which runs the experiment's stored code.
+EXPERIMENTS_TRAINER, RUNS_TRAINER = _guards(tokens.check_may_train)

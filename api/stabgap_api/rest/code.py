@@ -6,7 +6,7 @@ from fastapi import APIRouter, Path, Response
 from typing_extensions import TypedDict
 
 from stabgap import stored_code
-from stabgap_api.rest.access import READER, WRITER
+from stabgap_api.rest.access import CODE_SENDER, READER
 from stabgap_api.rest.common import Json, Ours, Received, files_of
 from stabgap_service.store import code
 
@@ -22,7 +22,7 @@ class StoredCode(TypedDict):
 
 @router.post(
     "",
-    dependencies=WRITER,
+    dependencies=CODE_SENDER,
     response_model=StoredCode,
     openapi_extra={"requestBody": {"required": True, **files_of(_ZIP)[200]}},
 )

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Path
 from pydantic import field_validator
 from typing_extensions import TypedDict
 
+from stabgap.errors import SpecError
 from stabgap.spec.base import Section, build
 from stabgap_api.rest import models
 from stabgap_api.rest.access import ADMIN, Caller
@@ -21,6 +22,7 @@ _NAME = re.compile(r"\w[\w.@-]{0,63}")
 class Me(TypedDict):
     name: str | None
     role: Role
+    may_send_code: bool
 
 
 class Created(Me):
@@ -30,6 +32,7 @@ class Created(Me):
 class NewToken(Section):
     name: str
     role: Role = "user"
+    may_send_code: bool = False
 
     @field_validator("name")
     @classmethod
@@ -42,7 +45,7 @@ class NewToken(Section):
 @router.get("/v1/me", response_model=Me)
 async def me(caller: Caller) -> Json:
     """Whose token was sent, and what it may do."""
-    return Json(Me(name=caller.name, role=caller.role))
+    return Json(Me(name=caller.name, role=caller.role, may_send_code=caller.may_send_code))
 
 
 @router.post(
@@ -52,12 +55,16 @@ async def me(caller: Caller) -> Json:
     response_model=Created,
     openapi_extra=takes(NewToken),
 )
-def create_token(service: Ours, body: Body) -> Json:
-    """Only this answer holds the token."""
+def create_token(service: Ours, caller: Caller, body: Body) -> Json:
+    """Make a named token. Only this answer holds it."""
     asked = build(NewToken, body)
+    if asked.may_send_code:
+        if asked.role == "reader":
+            raise SpecError("may_send_code", "a reader sends nothing; choose the role `user`.")
+        tokens.check_may_send_code(caller)  # or an admin could grant it to themselves
     with service.database.write() as conn:
-        token = tokens.create(conn, asked.name, asked.role)
-    return Json(Created(name=asked.name, role=asked.role, token=token), 201)
+        token = tokens.create(conn, asked.name, asked.role, may_send_code=asked.may_send_code)
+    return Json(asked.model_dump() | {"token": token}, 201)
 
 
 @router.get("/v1/tokens", dependencies=ADMIN, response_model=models.Page[tokens.Listed])

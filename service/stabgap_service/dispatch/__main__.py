@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 from sqlalchemy.exc import SQLAlchemyError
 
 from stabgap_service.db.database import Database
@@ -22,7 +23,13 @@ from stabgap_service.settings import Settings
 from stabgap_service.store import leader
 from stabgap_service.store.jobs import ClaimLostError
 from stabgap_workers.connect import joined_ray, private_ray, unreachable
-from stabgap_workers.node import START_SECONDS, RayUnavailableError
+from stabgap_workers.node import (
+    NODE_DIED,
+    START_SECONDS,
+    RayUnavailableError,
+    is_alive,
+    raylets_below,
+)
 from stabgap_workers.ray_logs import drop_old_logs
 from stabgap_workers.text import storable
 
@@ -40,6 +47,8 @@ class Process:
         self.database = Database(settings)
         self.stopping = threading.Event()
         self.connected = False
+        self.address = settings.ray_address
+        self.raylets: list[psutil.Process] = []
         self.alive_at = time.monotonic()
 
     def guarded(self, work: Callable[[], None]) -> None:
@@ -78,6 +87,7 @@ class Process:
         settings = self.settings
         with ExitStack() as stack:
             self._connect(stack)
+            self.raylets = raylets_below(os.getpid())
             # Ray reads its environment on import, so these come after it is set.
             from stabgap_service.dispatch.dispatcher import Dispatcher
             from stabgap_workers.pool import Pool
@@ -101,6 +111,7 @@ class Process:
         head = stack.enter_context(
             private_ray(self.scratch, namespace, settings.cpus, settings.gpus, settings.ray_host)
         )
+        self.address = head.address
         if settings.ray_host:
             invitation.publish(settings.make_home(), self.holder, head)
             log.info("`stabgap worker` can join at %s", head.address)
@@ -119,7 +130,7 @@ class Process:
 
     def _watch(self) -> None:
         """Keep the lease, apart from the loop, since a call into a dead Ray blocks for a minute."""
-        misses, address = 0, self.settings.ray_address
+        misses = 0
         while True:
             pause = min(self.settings.lease_seconds / 4, 2)
             before = time.monotonic()
@@ -128,8 +139,10 @@ class Process:
             if self._renew(take_over=False) is False:
                 log.warning("another dispatcher leads now")
                 return
-            problem = unreachable(address) if address and self.connected else None
+            problem = unreachable(self.address) if self.address and self.connected else None
             misses = misses + 1 if problem else 0
+            if not all(map(is_alive, self.raylets)):
+                problem, misses = NODE_DIED, _HEAD_MISSES
             if time.monotonic() - self.alive_at > (
                 _HUNG_SECONDS if self.connected else START_SECONDS
             ):

@@ -23,14 +23,16 @@ class Holder:
     role: Role
     name: str | None = None
     """None for the service's own two tokens."""
+    may_send_code: bool = False
 
 
-ADMIN, READER = Holder("admin"), Holder("reader")
+ADMIN, READER = Holder("admin", may_send_code=True), Holder("reader")
 
 
 class Listed(TypedDict):
     name: str
     role: Role
+    may_send_code: bool
     created_at: datetime
 
 
@@ -39,10 +41,15 @@ def _digest(token: bytes) -> str:
     return hashlib.sha256(token).hexdigest()
 
 
-def create(conn: Connection, name: str, role: Role) -> str:
-    """The token, which is not stored and so cannot be shown again."""
+def create(conn: Connection, name: str, role: Role, *, may_send_code: bool = False) -> str:
+    """Make a named token and return it. Only its hash is stored, so it cannot be shown again."""
     token = PREFIX + secrets.token_hex(24)
-    row = {"name": name, "role": role, "digest": _digest(token.encode())}
+    row = {
+        "name": name,
+        "role": role,
+        "may_send_code": may_send_code,
+        "digest": _digest(token.encode()),
+    }
     try:
         conn.execute(insert(tokens).values(created_at=now(), **row))
     except exc.IntegrityError:
@@ -51,8 +58,8 @@ def create(conn: Connection, name: str, role: Role) -> str:
 
 
 def listed(conn: Connection) -> list[Listed]:
-    own = tokens.c
-    return rows_of(conn, select(own.name, own.role, own.created_at).order_by(own.name))
+    columns = (tokens.c[name] for name in Listed.__annotations__)
+    return rows_of(conn, select(*columns).order_by(tokens.c.name))
 
 
 def revoke(conn: Connection, name: str) -> None:
@@ -61,14 +68,30 @@ def revoke(conn: Connection, name: str) -> None:
 
 
 def holder_of(conn: Connection, token: bytes) -> Holder | None:
-    query = select(tokens.c.role, tokens.c.name).where(tokens.c.digest == _digest(token))
-    row = conn.execute(query).first()
+    query = select(tokens.c.role, tokens.c.name, tokens.c.may_send_code)
+    row = conn.execute(query.where(tokens.c.digest == _digest(token))).first()
     return Holder(*row) if row else None
 
 
 def check_owner(conn: Connection, holder: Holder, experiment_id: int) -> None:
-    """Passes one that does not exist, which is for the caller to report."""
+    """Refuse all but the experiment's owner and admins. The caller reports a missing one."""
     row = conn.execute(select(experiments.c.owner).filter_by(id=experiment_id)).first()
     if row and holder.role != "admin" and row.owner != holder.name:
         who = f"its owner, {row.owner}, or an admin" if row.owner else "an admin"
         raise ForbiddenError(f"only {who} may change experiment {experiment_id}.")
+
+
+def check_may_send_code(holder: Holder) -> None:
+    if not holder.may_send_code:
+        raise ForbiddenError(
+            "this token may not send code, or start runs of stored code, which would have all the "
+            "rights of the service. Ask its administrator for a token that was made with "
+            "`stabgap token create NAME --may-send-code`."
+        )
+
+
+def check_may_train(conn: Connection, holder: Holder, experiment_id: int) -> None:
+    """Refuse new work on an experiment unless the holder may change it, and run its code."""
+    check_owner(conn, holder, experiment_id)
+    if conn.scalar(select(experiments.c.code).filter_by(id=experiment_id)):
+        check_may_send_code(holder)

@@ -33,7 +33,7 @@ export function sql(page) {
       page.view.set({ query });
       answer.ariaBusy = true;
       try {
-        answer.show(query, ...shown(await post("v1/sql", { query }), query));
+        answer.show(query, ...shown(await post("v1/sql", { query }, { preview: true }), query));
       } catch (error) {
         answer.show(query, el("pre.error", error.message));
       }
@@ -81,8 +81,8 @@ function shown({ columns, rows, truncated }, query) {
         ? +value.toPrecision(5)
         : String(value).slice(0, 300);
   const numeric = columns.map((_, n) => rows.some((row) => typeof row[n] === "number"));
-  const summary =
-    count(rows.length, "row") + (rows.length > SHOWN ? `, the first ${SHOWN} shown` : "");
+  const total = (truncated ? "More than " : "") + count(rows.length, "row");
+  const summary = total + (rows.length > SHOWN ? `, the first ${SHOWN} shown` : "");
   const save = () =>
     download("query.csv", "v1/sql", {
       method: "POST",
@@ -93,8 +93,8 @@ function shown({ columns, rows, truncated }, query) {
     el(
       ".row",
       el("h2", summary),
-      el("span.warning.grow", truncated && "Cut at the service's row or size cap."),
-      action("CSV", save, ".quiet"),
+      el("span.warning.grow", truncated && "Too long to download; narrow the query."),
+      !truncated && action("CSV", save, ".quiet"),
     ),
     el(
       ".scroll.data",
