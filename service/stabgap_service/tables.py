@@ -191,7 +191,6 @@ runs = _job(
     _flag("imported"),
     _flag("trained"),  # all that is left is its spec's analyses
     Column("halving_group", Text),  # the runs that it competes with; NULL if it is never halved
-    Column("pruned", Text),  # which weights `prune` left it: "last" or "none"
     UniqueConstraint("experiment_id", "variant", "seed"),
 )
 analyses = _job(

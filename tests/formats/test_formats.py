@@ -15,7 +15,7 @@ from stabgap_service.db.schema import open_database
 from stabgap_service.settings import Settings
 from support.postgres import programs
 
-FORMATS = sorted(folder.parent for folder in Path(__file__).parent.glob("*/artifacts"))
+FORMATS = sorted(folder.parent for folder in Path(__file__).parent.glob("????/artifacts"))
 
 
 @pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
@@ -23,8 +23,7 @@ def stored(request):
     return request.param
 
 
-@pytest.fixture
-def restored(stored, backend, tmp_path):
+def restore(stored, backend, tmp_path):
     """The settings for a copy."""
     artifacts = {"artifacts": str(shutil.copytree(stored / "artifacts", tmp_path / "artifacts"))}
     if not backend:
@@ -33,6 +32,11 @@ def restored(stored, backend, tmp_path):
     words = ["--no-owner", f"--dbname={backend['database_url']}", stored / "postgresql.dump"]
     subprocess.run([programs() / "pg_restore", *words], check=True)
     return artifacts | backend
+
+
+@pytest.fixture
+def restored(stored, backend, tmp_path):
+    return restore(stored, backend, tmp_path)
 
 
 def test_the_present_format_is_stored():

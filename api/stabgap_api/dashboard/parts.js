@@ -2,6 +2,9 @@
 import { get, post } from "./api.js";
 import { action, bar, card, duration, el, link, percent, region, status, table } from "./ui.js";
 
+const ENDED = ["succeeded", "failed", "cancelled", "halved", "incomplete"];
+const STATUSES = ["queued", "running", "paused", ...ENDED];
+
 export function whereabouts(run) {
   const at = run.progress;
   if (run.imported) return run.reason ?? "imported";
@@ -31,10 +34,10 @@ export function latest(run) {
 export function runTable(runs) {
   const firsts = (run) => latest(run).slice(0, 2);
   const joined = (run, text) => firsts(run).map(text).join(" / ");
-  const names = (run) => joined(run, (own) => own.name);
+  const names = (run) => joined(run, (scores) => scores.name);
   const sets = [...new Set(runs.map(names).filter(Boolean))];
   const alike = sets.length <= 1; // then the header can name them
-  const scores = (run) => ["acc", "sg"].map((key) => joined(run, (own) => percent(own[key])));
+  const scores = (run) => ["acc", "sg"].map((key) => joined(run, (found) => percent(found[key])));
   const rows = runs.map((run) => [
     link(`#/runs/${run.id}`, `Run\u00a0${run.id}`),
     el(".label", run.variant),
@@ -58,15 +61,9 @@ export function runTable(runs) {
 export function progressOf(experiment) {
   const { counts, fraction } = experiment;
   const total = Object.values(counts).reduce((a, b) => a + b);
-  const [succeeded, failed, cancelled] = [counts.succeeded, counts.failed, counts.cancelled].map(
-    (n) => n / total,
-  );
-  return bar({
-    succeeded,
-    failed,
-    cancelled,
-    running: Math.max(0, fraction - succeeded - failed - cancelled),
-  });
+  const shares = Object.fromEntries(ENDED.map((name) => [name, counts[name] / total]));
+  const ended = Object.values(shares).reduce((a, b) => a + b);
+  return bar({ ...shares, running: Math.max(0, fraction - ended) });
 }
 
 export const tally = (counts) =>
@@ -121,8 +118,6 @@ export function pager(page, path, query) {
   };
   return node;
 }
-
-const STATUSES = ["queued", "running", "succeeded", "failed", "cancelled"];
 
 /** A card with the runs that `query` selects, in pages. */
 export function runList(page, query) {

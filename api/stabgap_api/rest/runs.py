@@ -16,7 +16,7 @@ from stabgap.rows import Cadence
 from stabgap.spec.base import Section, build
 from stabgap.spec.sections import Analysis
 from stabgap_api.rest import models
-from stabgap_api.rest.access import READER, RUNS_OWNER
+from stabgap_api.rest.access import READER, RUNS_OWNER, RUNS_TRAINER
 from stabgap_api.rest.common import (
     MAX_ID,
     NO_NUL,
@@ -226,23 +226,23 @@ def cancel_run(service: Ours, id: Id) -> Json:
         return Json(runs.get(conn, id))
 
 
-@router.post("/{id}/retry", dependencies=RUNS_OWNER, response_model=shapes.Run)
+@router.post("/{id}/retry", dependencies=RUNS_TRAINER, response_model=shapes.Run)
 def retry_run(service: Ours, id: Id) -> Json:
-    """Resume a failed or cancelled run from its checkpoint."""
+    """Resume a failed, cancelled or halved run from its checkpoint."""
     with service.database.write() as conn:
         retried = jobs.retry(conn, tables.runs.c.id == id)
         run = runs.get(conn, id)
     if run["imported"]:
         raise ConflictError(f"run {id} {IMPORTED}")
     if not retried:
-        raise ConflictError(f"run {id} is {run['status']}; only a failed or cancelled run resumes.")
+        raise ConflictError(f"run {id} is {run['status']}; only a failed, cancelled or halved run can be retried.")
     return Json(run)
 
 
 @router.post(
     "/{id}/analyses",
     status_code=201,
-    dependencies=RUNS_OWNER + SPECS_LANE,
+    dependencies=RUNS_TRAINER + SPECS_LANE,
     response_model=shapes.Analysis,
     openapi_extra=takes(Analyses),
 )

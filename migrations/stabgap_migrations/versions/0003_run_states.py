@@ -41,7 +41,6 @@ def _add_columns() -> None:
     right = sa.Column("may_send_code", sa.Boolean(), nullable=False, server_default=sa.false())
     op.add_column("tokens", right)
     op.add_column("runs", sa.Column("halving_group", sa.Text()))
-    op.add_column("runs", sa.Column("pruned", sa.Text()))
 
 
 @contextmanager

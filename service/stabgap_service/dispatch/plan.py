@@ -143,6 +143,8 @@ def plan(
 
 def _fits_no_node(shape: Shape, nodes: Sequence[dict[str, Any]], *, elastic: bool) -> str:
     most = [max((node[key] for node in nodes), default=0) for key in ("cpus", "gpus")]
+    if not most[0]:
+        return "no machine that can train has joined the cluster; start a worker"
     return (
         f"fits no node: it needs {shape.cpus} CPUs and {shape.gpus:g} GPUs, and nodes have at most "
         f"{most[0]} CPUs and {most[1]} GPUs; lower `resources`"

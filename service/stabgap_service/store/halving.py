@@ -1,6 +1,7 @@
-"""Successive halving: at stated tasks' ends, only a sweep's better variants go on.
+"""Successive halving: at the ends of stated tasks, only the better variants of a group go on.
 
-Nothing is decided until all of a group have arrived, so timing cannot change who goes on.
+Groups are fixed at submission, and nothing is decided until all of a group have arrived. So timing
+cannot change which variants go on.
 """
 
 import math
@@ -14,18 +15,20 @@ from stabgap.spec.expand import groups_of, tuning_of
 from stabgap.spec.tuning import Tuning
 from stabgap_service.results.classifiers import deciding_classifier, entries
 from stabgap_service.store import jobs
-from stabgap_service.tables import (
-    CANCELLED,
-    FAILED,
-    HALVED,
-    PAUSED,
-    SUCCEEDED,
-    experiments,
-    metrics,
-    runs,
-)
+from stabgap_service.tables import ACTIVE, FAILED, HALVED, PAUSED, experiments, metrics, runs
 
-_Run = Row[*tuple[Any, ...]]
+_Competitor = Row[*tuple[Any, ...]]
+
+_sibling = runs.alias()
+STOPPED = (runs.c.status == HALVED) | (
+    runs.c.until_task.is_not(None)
+    & exists().where(
+        _sibling.c.experiment_id == runs.c.experiment_id,
+        _sibling.c.variant == runs.c.variant,
+        _sibling.c.status == HALVED,
+    )
+)
+"""Runs that were halved, and those that had failed when the rest of their variant was."""
 
 
 def enter(conn: Connection, experiment_id: int, tuning: Tuning) -> None:
@@ -43,64 +46,59 @@ def enter(conn: Connection, experiment_id: int, tuning: Tuning) -> None:
 
 
 def waiting(conn: Connection) -> list[int]:
-    """The experiments that have a paused run."""
-    return list(
-        conn.scalars(select(runs.c.experiment_id).where(runs.c.status == PAUSED).distinct())
-    )
+    """Return the experiments that have a paused run."""
+    paused = select(runs.c.experiment_id).where(runs.c.status == PAUSED)
+    return list(conn.scalars(paused.distinct()))
 
 
 def advance(conn: Connection, experiment_id: int) -> None:
-    own = runs.c
-    columns = own.id, own.variant, own.overrides, own.status, own.until_task
-    classifiers = own.spec["evaluation", "classifiers"].label("classifiers")
-    query = select(*columns, classifiers, (runs.c.status == PAUSED).label("paused")).where(
-        own.until_task.is_not(None)
+    """Compare each group of the experiment whose runs have all arrived at its next task."""
+    classifiers = runs.c.spec["evaluation", "classifiers"].label("classifiers")
+    query = (
+        select(*runs.c["id", "variant", "status", "halving_group", "until_task"], classifiers)
+        .where(runs.c.experiment_id == experiment_id, runs.c.until_task.is_not(None))
+        .where(runs.c.status.in_([*ACTIVE, FAILED]))
     )
-    found = conn.execute(query.where(own.experiment_id == experiment_id).order_by(own.id)).all()
-    rungs: dict[tuple[str | None, int], list[_Run]] = defaultdict(list)
-    for group, run in zip(groups_of([run.overrides for run in found]), found, strict=True):
-        if run.status not in (SUCCEEDED, CANCELLED):
-            rungs[group, run.until_task].append(run)
-    posted = conn.scalar(select(experiments.c.spec).filter_by(id=experiment_id))
-    for (_, task), members in rungs.items():
-        if all(run.paused or run.status == FAILED for run in members):
-            _decide(conn, members, task, tuning_of(posted))
+    groups: dict[str, list[_Competitor]] = defaultdict(list)
+    for run in conn.execute(query.order_by(runs.c.id)):
+        groups[run.halving_group].append(run)
+    tuning = tuning_of(conn.scalar(select(experiments.c.spec).filter_by(id=experiment_id)))
+    for group in groups.values():
+        # The earliest task, so that the others wait for a retried run that has fallen behind.
+        task = min((run.until_task for run in group if run.status != FAILED), default=None)
+        members = [run for run in group if run.until_task == task]
+        if task and all(run.status in (PAUSED, FAILED) for run in members):
+            _decide(conn, members, task, tuning)
 
 
-def _decide(conn: Connection, members: list[_Run], task: int, tuning: Tuning) -> None:
-    by_variant: dict[str, list[_Run]] = defaultdict(list)
+def _decide(conn: Connection, members: list[_Competitor], task: int, tuning: Tuning) -> None:
+    by_variant: dict[str, list[_Competitor]] = defaultdict(list)
     for run in members:
         by_variant[run.variant].append(run)
-    alive = [own for own in by_variant.values() if any(run.paused for run in own)]
-    scored = [(fmean(_accuracy(conn, run, task, tuning) for run in own), own) for own in alive]
-    scored.sort(key=lambda pair: -pair[0])  # stable, so the earlier variant wins a tie
-    kept = math.ceil(round(tuning.keep * len(scored), 9))
-    for place, (accuracy, own) in enumerate(scored, 1):
-        ids = [run.id for run in own]
+    scores = {
+        variant: fmean(_accuracy(conn, run, task, tuning) for run in seeds)
+        for variant, seeds in by_variant.items()
+        if any(run.status == PAUSED for run in seeds)
+    }
+    # The sort is stable, so the earlier variant wins a tie.
+    ranking = sorted(scores, key=lambda variant: -scores[variant])
+    kept = math.ceil(round(tuning.keep * len(ranking), 9))
+    for place, variant in enumerate(ranking, 1):
+        run_ids = [run.id for run in by_variant[variant]]
         if place <= kept:
-            jobs.go_on(conn, ids, tuning.next_stop(task))
+            jobs.go_on(conn, run_ids, tuning.next_stop(task))
         else:
-            standing = f"its validation ACC of {accuracy:.1%} came {place} of {len(scored)}"
-            why = f"stopped after task {task}, where {standing}; `retry --run` continues it"
-            jobs.halve(conn, ids, why)
+            why = (
+                f"stopped after task {task}, where its validation ACC of {scores[variant]:.1%} "
+                f"ranked {place} of {len(ranking)}; `stabgap retry --run ID` trains it to the end"
+            )
+            jobs.halve(conn, run_ids, why)
 
 
-def _accuracy(conn: Connection, run: _Run, task: int, tuning: Tuning) -> float:
+def _accuracy(conn: Connection, run: _Competitor, task: int, tuning: Tuning) -> float:
     """A seed that failed counts as 0, since the others alone would flatter its variant."""
-    if not run.paused:
+    if run.status == FAILED:
         return 0
     label = deciding_classifier(entries(run.classifiers), tuning.classifier)
     key = {"run_id": run.id, "task": task, "classifier": label, "cadence": "epoch"}
     return conn.scalar(select(metrics.c.acc).filter_by(task_end=True, **key)) or 0
-
-
-_sibling = runs.alias()
-STOPPED = (runs.c.status == HALVED) | (
-    runs.c.until_task.is_not(None)
-    & exists().where(
-        _sibling.c.experiment_id == runs.c.experiment_id,
-        _sibling.c.variant == runs.c.variant,
-        _sibling.c.status == HALVED,
-    )
-)
-"""Runs that were halved, and those that had failed when the rest of their variant was."""

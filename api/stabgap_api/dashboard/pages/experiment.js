@@ -18,21 +18,21 @@ export function experiment(page, id) {
     alert(`Freed ${(bytes / 1e6).toFixed(1)} MB.`);
   };
   const editor = labelsEditor(page);
-  const head = region(".row", (own, can) => [
-    el("h1", own.name),
-    status(own.status),
-    el("span.grow", tags(own), owner(own)),
-    controls(page, path, { ...can, owner: own.owner }),
+  const head = region(".row", (shown, can) => [
+    el("h1", shown.name),
+    status(shown.status),
+    el("span.grow", tags(shown), owner(shown)),
+    controls(page, path, { ...can, owner: shown.owner }),
     page.writing(action("Rerun", () => (location.hash = `#/new?from=${id}`))),
-    can.succeeded && page.writing(action("Prune", prune), own.owner),
-    page.writing(action("Edit", () => editor.open(path)), own.owner),
-    page.writing(action("Delete", remove), own.owner),
+    can.succeeded && page.writing(action("Prune", prune), shown.owner),
+    page.writing(action("Edit", () => editor.open(path)), shown.owner),
+    page.writing(action("Delete", remove), shown.owner),
   ]);
-  const state = region(".stack", (own) => [
-    el("p.soft", `Experiment ${own.id} · ${when(own.created_at)} · ${tally(own.counts)}`),
-    own.code && codeLine(own),
-    own.notes && el("p.notes", own.notes),
-    isActive(own) && progressOf(own),
+  const state = region(".stack", (shown) => [
+    el("p.soft", `Experiment ${shown.id} · ${when(shown.created_at)} · ${tally(shown.counts)}`),
+    shown.code && codeLine(shown),
+    shown.notes && el("p.notes", shown.notes),
+    isActive(shown) && progressOf(shown),
   ]);
   const runs = runList(page, { experiment_id: id });
   const spec = region("div", (posted) => specCard("Spec as posted", posted));
@@ -51,22 +51,21 @@ export function experiment(page, id) {
 
   const [ended, moved] = [onChange(), onChange()];
   page.poll(async () => {
-    const own = await get(path, { with_runs: false });
-    const { counts } = own;
+    const shown = await get(path, { with_runs: false });
+    const { counts } = shown;
     head.show(
-      { name: own.name, status: own.status, tags: own.tags, owner: own.owner },
+      { name: shown.name, status: shown.status, tags: shown.tags, owner: shown.owner },
       {
-        active: isActive(own),
-        // What halving stopped is continued run by run.
-        stopped: own.status !== "succeeded" && counts.failed + counts.cancelled > 0,
+        active: isActive(shown),
+        stopped: counts.failed + counts.cancelled > 0,
         succeeded: counts.succeeded > 0,
       },
     );
-    state.show(own);
-    spec.show(own.spec);
+    state.show(shown);
+    spec.show(shown.spec);
     await Promise.all([
       runs.refresh(),
-      moved(own, curves.refresh),
+      moved(shown, curves.refresh),
       ended(counts, async () => {
         const failed = await get("v1/runs", { experiment_id: id, status: "failed", limit: 1 });
         failure.show(counts.failed, failed.items);

@@ -43,14 +43,20 @@ export function experiments(page) {
         el("a.button.primary", { href: "#/new" }, "Run the demo"),
       );
     }
-    const rows = items.map((own) => [
-      tick(own),
-      el("span.soft", own.id),
-      el(".label", link(`#/experiments/${own.id}`, el("b", own.name)), " ", tags(own), owner(own)),
-      status(own.status),
-      progressOf(own),
-      el(".note.soft", tally(own.counts)),
-      el("span.soft", when(own.created_at)),
+    const rows = items.map((experiment) => [
+      tick(experiment),
+      el("span.soft", experiment.id),
+      el(
+        ".label",
+        link(`#/experiments/${experiment.id}`, el("b", experiment.name)),
+        " ",
+        tags(experiment),
+        owner(experiment),
+      ),
+      status(experiment.status),
+      progressOf(experiment),
+      el(".note.soft", tally(experiment.counts)),
+      el("span.soft", when(experiment.created_at)),
     ]);
     return table(["", "Id", "Name", "Status", "Progress", "Runs", "Created"], rows, (n) => n === 6);
   });

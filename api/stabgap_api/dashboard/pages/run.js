@@ -36,7 +36,7 @@ export function run(page, id) {
     el("span.grow", status(name)),
     controls(page, path, {
       active: isActive({ status: name }) || analysing,
-      stopped: !imported && ["failed", "cancelled"].includes(name),
+      stopped: !imported && ["failed", "cancelled", "halved"].includes(name),
       owner,
     }),
     name === "succeeded" &&
@@ -47,20 +47,20 @@ export function run(page, id) {
       weights.length > 0 &&
       action("Export model", () => download(`run-${id}.safetensors`, `${path}/export`)),
   ]);
-  const state = region(".stack", (own) => [
+  const state = region(".stack", (shown) => [
     el(
       "p.soft",
-      link(`#/experiments/${own.experiment_id}`, `Experiment ${own.experiment_id}`),
-      own.variant !== "default" && ` · ${own.variant}`,
-      ` · seed ${own.seed}`,
-      own.spec.method && ` · ${own.method} on ${own.dataset} · ${own.backbone} backbone`,
-      own.status === "succeeded" && ` · ${whereabouts(own)}`,
+      link(`#/experiments/${shown.experiment_id}`, `Experiment ${shown.experiment_id}`),
+      shown.variant !== "default" && ` · ${shown.variant}`,
+      ` · seed ${shown.seed}`,
+      shown.spec.method && ` · ${shown.method} on ${shown.dataset} · ${shown.backbone} backbone`,
+      shown.status === "succeeded" && ` · ${whereabouts(shown)}`,
     ),
-    own.status === "running" && bar({ running: own.progress?.fraction ?? 0 }),
-    !["failed", "succeeded"].includes(own.status) &&
-      whereabouts(own) &&
-      el("p.soft", whereabouts(own)),
-    own.analyses
+    shown.status === "running" && bar({ running: shown.progress?.fraction ?? 0 }),
+    !["failed", "succeeded"].includes(shown.status) &&
+      whereabouts(shown) &&
+      el("p.soft", whereabouts(shown)),
+    shown.analyses
       .filter((job) => !["succeeded", "failed"].includes(job.status))
       .map((job) =>
         el("p.soft", status(job.status), ` Analysis (${job.kinds.join(", ")}) ${whereabouts(job)}`),
@@ -145,15 +145,15 @@ export function run(page, id) {
 
   const moved = onChange();
   page.poll(async () => {
-    const own = await get(path);
-    head.show(own.status, own.analyses.some(isActive), own.weights, own.imported, own.owner);
-    state.show(own);
-    failures.show(failed(own));
-    tiles.show(latest(own));
-    stages.show(own.stages.filter((row) => row.train_seconds != null));
-    attempts.show(own.attempts);
-    spec.show(own.spec);
-    await moved(own, () => Promise.all([readLog(), ...figures.map((one) => one.refresh())]));
+    const shown = await get(path);
+    head.show(shown.status, shown.analyses.some(isActive), shown.weights, shown.imported, shown.owner);
+    state.show(shown);
+    failures.show(failed(shown));
+    tiles.show(latest(shown));
+    stages.show(shown.stages.filter((row) => row.train_seconds != null));
+    attempts.show(shown.attempts);
+    spec.show(shown.spec);
+    await moved(shown, () => Promise.all([readLog(), ...figures.map((one) => one.refresh())]));
   });
 }
 
@@ -172,26 +172,26 @@ function failure({ title, reason, traceback }) {
 }
 
 /** The run if it failed, and each failed analysis that no later one has made good. */
-function failed(own) {
+function failed(shown) {
   const redone = (job) =>
     job.kinds.every((kind) =>
-      own.analyses.some((o) => o.id > job.id && o.status === "succeeded" && o.kinds.includes(kind)),
+      shown.analyses.some((o) => o.id > job.id && o.status === "succeeded" && o.kinds.includes(kind)),
     );
-  const analyses = own.analyses
+  const analyses = shown.analyses
     .filter((job) => !redone(job))
     .map((job) => ({ ...job, title: `An analysis failed (${job.kinds.join(", ")})` }));
-  return [{ ...own, title: "Why it failed" }, ...analyses]
+  return [{ ...shown, title: "Why it failed" }, ...analyses]
     .filter((job) => job.status === "failed")
     .map(({ title, reason, traceback }) => ({ title, reason, traceback }));
 }
 
 function scoreTiles(scores) {
-  const score = (key) => (own) =>
+  const score = (key) => (scored) =>
     el(
       "div",
-      el("b", percent(own[key])),
-      el("small", classifier(own.name)),
-      key === "sg" && own.sg_points != null && el("small", `${percent(own.sg_points)} points`),
+      el("b", percent(scored[key])),
+      el("small", classifier(scored.name)),
+      key === "sg" && scored.sg_points != null && el("small", `${percent(scored.sg_points)} points`),
     );
   const tiles = Object.entries(MEASURES)
     .filter(([key]) => key !== "sg_points")
@@ -202,9 +202,9 @@ function scoreTiles(scores) {
 function scoreTable(scores) {
   const columns = Object.entries(MEASURES);
   const header = ["Classifier", ...columns.map(([, title]) => title)];
-  const rows = scores.map((own) => [
-    classifier(own.name),
-    ...columns.map(([key]) => percent(own[key])),
+  const rows = scores.map((scored) => [
+    classifier(scored.name),
+    ...columns.map(([key]) => percent(scored[key])),
   ]);
   return card(null, el(".scroll", table(header, rows, (n) => n > 0)));
 }
