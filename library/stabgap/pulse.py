@@ -1,12 +1,3 @@
-"""A count of work done in this process, by which a watcher tells slow from stuck."""
-
-_beats = 0
-
-
-def beat() -> None:
-    global _beats
-    _beats += 1
-
-
-def count() -> int:
-    return _beats
+# MOVED
+from stabgap.heartbeat import beat as beat
+from stabgap.heartbeat import count as count

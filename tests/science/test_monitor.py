@@ -229,6 +229,9 @@ def test_a_loop_that_breaks_or_forgets_its_last_end_is_told_apart(tmp_path):
     assert "ZeroDivisionError" in stored(tmp_path / "broken", "failed")[0]["reason"]
     with pytest.warns(match="task 1 never had task_end"), Monitor(tmp_path / "open") as monitor:
         monitor.begin_task([1])
+    assert not stored(tmp_path / "open", "finished")
+    Monitor(tmp_path / "empty").close()
+    assert not stored(tmp_path / "empty", "finished")
 
 
 @pytest.mark.parametrize(
@@ -269,16 +272,15 @@ def test_a_task_end_that_one_classifier_fails_is_undone_for_all(own_registry):
     assert monitor.observe(**good)[:-1] == in_second_task().observe(**good)
 
 
-@pytest.mark.slow
-def test_confusion_keeps_its_zeros_up_to_task_100_only(tmp_path):
+def test_confusion_keeps_its_zeros_up_to_task_10_only(tmp_path):
     with Monitor(tmp_path, classifiers=["head"]) as monitor:
-        for task in range(1, 103):
+        for task in range(1, 13):
             monitor.begin_task([task - 1])
             test = (None, np.arange(task))
             monitor.observe(step=task, task_end=True, test=test, logits=np.eye(task))
     cells = [data["confusion"] for data in stored(tmp_path, "evaluation")[-3:]]
-    assert [len(own) for own in cells] == [100 * 100, 101, 102]
-    assert [sum(cell["images"] for cell in own) for own in cells] == [100, 101, 102]
+    assert [len(table) for table in cells] == [10 * 10, 11, 12]
+    assert [sum(cell["images"] for cell in table) for table in cells] == [10, 11, 12]
 
 
 @pytest.mark.slow

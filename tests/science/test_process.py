@@ -77,11 +77,30 @@ def test_started_says_the_precision_that_a_cpu_really_uses(asked, used):
 @pytest.mark.parametrize("gpus", [1, 0.25])
 def test_a_stated_gpu_that_torch_cannot_see_fails_unless_a_device_is_given(gpus):
     spec = tiny(settings={"resources.gpus": gpus})
-    with pytest.raises(stabgap.StabgapError, match=f"gpus={gpus} needs a GPU.*reports: .") as found:
+    with pytest.raises(stabgap.StabgapError, match=r"on a GPU, but.*reports: .") as found:
         stabgap.train(spec)
     assert torch.__version__ in str(found.value)
     assert next(stabgap.train(spec, device="cpu")).data["device"] == "cpu"
     assert next(stabgap.train(tiny(settings={"resources.gpus": "auto"}))).data["device"] == "cpu"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_gpu_that_slurm_granted_is_never_replaced_by_the_cpu(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    auto = tiny(settings={"resources.gpus": "auto"})
+    assert next(stabgap.train(auto)).data["device"] == "cpu"
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
+    with pytest.raises(stabgap.StabgapError, match=r"on a GPU, but.*reports: ."):
+        next(stabgap.train(auto))
+    assert next(stabgap.train(tiny(settings={"resources.gpus": 0}))).data["device"] == "cpu"
+
+
+def test_a_stated_gpu_fails_in_a_slurm_job_that_was_granted_none(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # the node's, for other jobs
+    with pytest.raises(stabgap.StabgapError, match="Slurm granted this job no GPU"):
+        next(stabgap.train(tiny(settings={"resources.gpus": 1})))
 
 
 def test_trained_comes_between_training_and_analyses_and_only_there(tmp_path):

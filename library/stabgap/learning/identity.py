@@ -1,6 +1,7 @@
 """Hashes of all that an extractor's numbers depend on, apart from its input."""
 
 import hashlib
+import inspect
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +11,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stabgap import __version__
 from stabgap.nets.extractors import Extractor
 from stabgap.nets.net import Net
+from stabgap.registry import file_digest
 
 _known: WeakKeyDictionary[Extractor, tuple[list[Any], bytes]] = WeakKeyDictionary()
 
@@ -22,7 +24,7 @@ _known: WeakKeyDictionary[Extractor, tuple[list[Any], bytes]] = WeakKeyDictionar
 def identity(net: Net) -> bytes:
     """Of the extractor's weights, of the arithmetic, and of what it makes of one fixed image.
 
-    That image stands for the code: an option or an edit can change features, and no weight.
+    An option or an edit can change features and no weight, so the layers' code is hashed too.
     """
     extractor, rounding = net.extractor, numerics(net)
     tensors = [*extractor.parameters(), *extractor.buffers()]
@@ -32,9 +34,20 @@ def identity(net: Net) -> bytes:
     if extractor not in _known or _known[extractor][0] != signs:
         noise = torch.randn(1, net.channels, *net.size, generator=torch.Generator().manual_seed(0))
         final, maps = net.embed(noise.to(net.device))
-        parts = [rounding, *map(digest, [*tensors, final, *maps])]
+        parts = [rounding, _code_of(extractor), *map(digest, [*tensors, final, *maps])]
         _known[extractor] = signs, hashlib.sha256(repr(parts).encode()).digest()
     return _known[extractor][1]
+
+
+def _code_of(network: nn.Module) -> list[str]:
+    """Describe a network's layers, and hash the files that define them, however they were loaded.
+
+    A file's path is included: stored code lies in a folder named by the hash of all its files.
+    """
+    forwards = {inspect.unwrap(type(layer).forward) for layer in network.modules()}
+    files = {Path(inspect.getfile(f)) for f in forwards if inspect.isfunction(f)}
+    layers = [f"{type(layer).__name__}({layer.extra_repr()})" for layer in network.modules()]
+    return [*layers, *(f"{file} {file_digest(file)}" for file in sorted(files))]
 
 
 def digest(tensor: Tensor) -> str:

@@ -184,7 +184,7 @@ class Monitor:
         return rows
 
     def close(self) -> None:
-        """Mark the run as finished. Leaving a `with` block does this."""
+        """Mark the run as finished, if its last task has ended. A `with` block does this."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -200,14 +200,15 @@ class Monitor:
         self._timeline, self._folder = replace(timeline, closed=True), None
         if folder is None:
             return
+        complete = timeline.ended and timeline.task > 0
         with folder:
-            if error is None:
+            if error is None and complete:
                 folder.append(typed("finished", {}))
             elif isinstance(error, Exception):  # an interrupted run is unfinished, not failed
                 folder.fail(error)
         if error is None and not timeline.ended:
             warnings.warn(
-                f"task {timeline.task} never had task_end=True, so reports will leave it out.",
+                f"task {timeline.task} never had task_end=True, so the run is left unfinished.",
                 stacklevel=2,
             )
 

@@ -79,7 +79,7 @@ class Attempt:
             if job.until_task and number > job.until_task:
                 return False
             if number == 1 and checkpoint is None and files and job.shared:
-                training = sharing.first_task(loop, data, files, job.shared)
+                training = sharing.first_task(loop, data, files, job.shared, job.code)
             else:
                 training = loop.train(number)
             for item in training:

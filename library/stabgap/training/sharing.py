@@ -7,10 +7,13 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
-from stabgap import registry
+import torch
+
 from stabgap.data.prepare import RunData
 from stabgap.events import Event, log
-from stabgap.learning.identity import numerics
+from stabgap.learning.identity import digest as tensor_digest
+from stabgap.learning.identity import identity, same_kernels
+from stabgap.nets.net import evaluating
 from stabgap.resolve.catalog import plugin_digests
 from stabgap.training.files import Files, pack
 from stabgap.training.learner import SELECTED
@@ -20,9 +23,11 @@ _IRRELEVANT = {"name", "tags", "priority", "resources", "analysis", "analysis_op
 _ACT_LATER = ("checkpoint_seconds", "head_warmup_epochs", "head_warmup_lr", "softmax")
 
 
-def first_task(loop: Loop, data: RunData, files: Files, folder: str) -> Iterator[Event | Pause]:
+def first_task(
+    loop: Loop, data: RunData, files: Files, folder: str, code: bytes | None
+) -> Iterator[Event | Pause]:
     """Copy the first task from a run that has trained it, or train it and leave a copy."""
-    if (key := first_task_key(loop, data)) is None:
+    if (key := first_task_key(loop, data, code)) is None:
         yield from loop.train(1)
         return
     stem = f"{folder}/{key}"
@@ -52,30 +57,28 @@ def first_task(loop: Loop, data: RunData, files: Files, folder: str) -> Iterator
         yield log(f"Task 1 could not be shared: {error}", "warning")
 
 
-def first_task_key(loop: Loop, data: RunData) -> str | None:
+def first_task_key(loop: Loop, data: RunData, code: bytes | None = None) -> str | None:
     """A hash of all that the first task's weights and rows depend on; None if it is not shared."""
     spec, learner = loop.spec, loop.learner
     declared = type(learner.method).first_task_depends_on(spec)
     if declared is None:
         return None
     settings = spec.model_dump(mode="json", exclude=_IRRELEVANT)
-    # Built-ins that declare the same thing share with each other; a plug-in only with itself.
-    built_in = registry.is_built_in(type(learner.method))
-    settings["method"] = [None if built_in else spec.method.name, declared]
+    settings["method"] = declared
     settings["keep_weights"] = loop.evaluator.keeps_means
     for later in _ACT_LATER:
         del settings["training"][later]
     names = data.class_names[: data.sizes[0]]
-    digest = hashlib.sha256(
-        json.dumps([settings, names, numerics(learner.net), plugin_digests(spec), _code()]).encode()
-    )
+    digest = hashlib.sha256(json.dumps([settings, names, plugin_digests(spec), _code()]).encode())
     # Where tasks share classes, the first task already scores the later ones' test images.
     scored = data.test_through(1 if data.split_by_class else len(data.sizes))
     for images, own in ((data.train, data.train_of(1)), (data.test, scored)):
         digest.update(images.labels.tobytes() + own.tobytes() + images.content_of(own))
-    if spec.model.pretrained:  # a file or a hub model can change under its name
-        for tensor in learner.net.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().tobytes())
+    digest.update(code or b"")
+    with evaluating(learner.net), torch.no_grad(), same_kernels():
+        digest.update(identity(learner.net))
+    for tensor in learner.method.state_dict().values():
+        digest.update(tensor_digest(tensor).encode())
     return digest.hexdigest()[:32]
 
 

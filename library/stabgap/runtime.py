@@ -1,0 +1,268 @@
+"""What differs between machines: devices, precision, random state and torch's global settings."""
+
+import ctypes
+import os
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stabgap import grant
+from stabgap.errors import NoGpuError
+from stabgap.rows import Precision
+from stabgap.training.threads import beside_a_gpu
+
+_GPUS = ("cuda", "mps")
+NO_FLOAT64 = {"mps"}
+"""The types of device that have no float64, and so hand that work to the CPU."""
+
+
+# Choosing a device
+
+
+def default_device() -> str:
+    """Return the type of this machine's GPU, or "cpu" if torch sees none."""
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def require_gpu(share: float = 1) -> str:
+    """Return the type of the GPU that a run asked for or was granted, or raise torch's reason."""
+    if (device := default_device()) != "cpu":
+        return device
+    built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    facts = f"torch {torch.__version__}, built with {built}, sees none"
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # only this call says why
+        facts += f" and reports: {str(error).rstrip('.')}"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        facts += f". CUDA_VISIBLE_DEVICES is {visible!r}"
+    raise NoGpuError(
+        f"this run is meant to train on a GPU, but {facts}. "
+        "Mend the driver or torch's build, or set resources.gpus: 0 to train on the CPU."
+    )
+
+
+def local_device(gpus: float | str) -> str:
+    """Return the device for a run in this process, given its `resources.gpus`.
+
+    A GPU that the spec asks for, or that Slurm granted, is never replaced by the CPU.
+    """
+    granted = grant.gpus()
+    if gpus == 0 or (gpus == "auto" and granted == 0):
+        return "cpu"
+    if granted == 0:
+        raise NoGpuError(
+            f"resources.gpus is {gpus:g}, but Slurm granted this job no GPU. "
+            "Ask Slurm for one, as with --gpus=1, or set resources.gpus: 0 to train on the CPU."
+        )
+    return default_device() if gpus == "auto" and granted is None else require_gpu()
+
+
+def usable_devices() -> list[str]:
+    """Return every name that a user may give as the device on this machine."""
+    numbered = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    return list(dict.fromkeys(["cpu", default_device(), *numbered]))
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def default_threads(device: str, usual: int) -> int:
+    """Resolve `resources.cpus: auto` here. `usual` is the most that the backbone can use."""
+    usual = min(usual, cpus := grant.cpus())
+    if torch.device(device).type == "cpu":
+        return usual
+    return beside_a_gpu(usual, cpus / max(1, torch.cuda.device_count()))
+
+
+def limit_memory(device: str, share: float) -> None:
+    """Keep this process to its share of the GPU, so that it cannot starve those beside it."""
+    if share < 1 and device == "cuda":
+        torch.cuda.set_per_process_memory_fraction(float(share))
+    elif share < 1 and device == "mps":
+        torch.mps.set_per_process_memory_fraction(float(share))
+
+
+def precision_on(device: torch.device, asked: str) -> Precision:
+    """Resolve `training.precision` on a device. TF32 exists only on GPUs, from Ampere on."""
+    cuda = device.type == "cuda"
+    if asked == "auto" and cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16"
+    if asked == "tf32" and cuda and torch.cuda.is_tf32_supported():
+        return "tf32"
+    return "bf16" if asked == "bf16" else "fp32"
+
+
+# Moving tensors
+
+
+def sent(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """Copy values to a device, without making the host wait for it."""
+    tensor = (
+        values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
+    )
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.pin_memory()
+    # Apple's GPU would read the source after it has been freed: PyTorch issue 139550.
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Return the device that does this one's work in float64."""
+    return torch.device("cpu") if device.type in NO_FLOAT64 else device
+
+
+def to_float64_device(tensor: Tensor) -> Tensor:
+    """Move a tensor, keeping its type, to a device where it can become float64."""
+    return tensor.to(float64_device(tensor.device))
+
+
+def as_float64(tensor: Tensor) -> Tensor:
+    """Convert a tensor as `tensor.double()` does, on the CPU if its device has no float64."""
+    return to_float64_device(tensor).double()
+
+
+# Random state
+
+
+def random_state(device: torch.device) -> dict[str, Tensor]:
+    """Return torch's random state for the CPU and for this device, keyed by their types."""
+    state = {"cpu": torch.get_rng_state()}
+    if device.type in _GPUS:
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_random_state(state: Mapping[str, Tensor], device: torch.device) -> None:
+    """Restore torch's random state, which may come from another type of device."""
+    torch.set_rng_state(state["cpu"])
+    if device.type in _GPUS and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch inside the block, and restore its random state after."""
+    before = random_state(device)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+    try:
+        yield
+    finally:
+        set_random_state(before, device)
+
+
+@contextmanager
+def separate_randomness(
+    seed: int, device: torch.device, generators: Iterable[torch.Generator] = ()
+) -> Iterator[None]:
+    """Seed torch, NumPy and `random` inside the block, and restore them and `generators` after."""
+    python, numpy = random.getstate(), np.random.get_state()
+    states = [(generator, generator.get_state()) for generator in generators]
+    with seeded(seed, device):
+        try:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            for generator, state in states:
+                generator.set_state(state)
+
+
+# Settings of the whole process
+
+
+@contextmanager
+def run_settings(threads: int | None, strict: bool, *, tf32: bool = False) -> Iterator[None]:
+    """Apply a run's thread count, determinism and float32 precision, and restore them after."""
+    cudnn = torch.backends.cudnn
+    before = (
+        torch.get_num_threads(),
+        cudnn.benchmark,
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+    def apply(count: int, benchmark: bool, deterministic: bool) -> None:
+        if count != torch.get_num_threads():
+            torch.set_num_threads(count)
+        if deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(deterministic)
+        cudnn.benchmark = benchmark
+
+    if strict:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    apply(threads or before[0], not strict, strict)
+    try:
+        with torch.enable_grad(), float32_math(tf32=tf32):
+            yield
+    finally:
+        apply(*before)
+
+
+@contextmanager
+def float32_math(*, tf32: bool) -> Iterator[None]:
+    """Compute float32 in full precision, or let CUDA round it to TF32.
+
+    torch has a setting for each operation and two older flags, and raises on reading an older one
+    that disagrees with the newer. `torch.compile` reads both kinds, so both are set. As with
+    torch's own `cudnn.flags`, cuDNN's initial TF32 comes back as if the caller had chosen it.
+    """
+    backends: Any = torch.backends
+    cuda = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    cpu = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    before = [operation.fp32_precision for operation in cuda + cpu]
+    _set_each(cuda + cpu, "ieee")
+    matmul = torch.get_float32_matmul_precision()
+    try:
+        convolution = backends.cudnn.allow_tf32
+    except RuntimeError:  # it disagrees with "ieee"
+        convolution = True
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    backends.cudnn.allow_tf32 = tf32
+    _set_each(cuda, "tf32" if tf32 else "ieee")
+    _set_each(cpu, "ieee")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = convolution
+        # "none" inherits the backend's setting; only what differed from that is pinned again.
+        _set_each(cuda + cpu, "none")
+        for operation, precision in zip(cuda + cpu, before, strict=True):
+            if operation.fp32_precision != precision:
+                operation.fp32_precision = precision
+
+
+def _set_each(operations: list[Any], precision: str) -> None:
+    for operation in operations:
+        operation.fp32_precision = precision
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Make glibc keep freed memory for the rest of the process.
+
+    It otherwise returns large blocks to the kernel at once, and every step faults them in again.
+    """
+    trim_threshold, top_pad, mmap_max = -1, -2, -4
+    with suppress(OSError, AttributeError, TypeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_max, 0)
+        # An actor trains in a thread, whose 64 MiB heaps are unmapped unless the pad spans one.
+        mallopt(top_pad, 1 << 26)
