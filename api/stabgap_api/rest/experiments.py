@@ -13,7 +13,13 @@ from stabgap.spec.base import Section, build
 from stabgap.spec.expand import check_seeds
 from stabgap.spec.sections import SECTIONS, Label, Seed
 from stabgap_api.rest import models
-from stabgap_api.rest.access import EXPERIMENTS_OWNER, READER, WRITER, Caller
+from stabgap_api.rest.access import (
+    EXPERIMENTS_OWNER,
+    EXPERIMENTS_TRAINER,
+    READER,
+    SUBMITTER,
+    Caller,
+)
 from stabgap_api.rest.code import DIGEST
 from stabgap_api.rest.common import (
     NO_NUL,
@@ -74,7 +80,7 @@ def _whole(conn: Connection, experiment_id: int) -> models.Experiment:
 @router.post(
     "",
     status_code=201,
-    dependencies=WRITER + SPECS_LANE,
+    dependencies=SUBMITTER + SPECS_LANE,
     response_model=models.Submitted,
     responses={200: {"model": models.DryRun, "description": "A dry run."}},
     openapi_extra=takes(_SPEC),
@@ -171,7 +177,7 @@ def settings(service: Ours, id: Id) -> Json:
 
 @router.post(
     "/{id}/seeds",
-    dependencies=EXPERIMENTS_OWNER + SPECS_LANE,
+    dependencies=EXPERIMENTS_TRAINER + SPECS_LANE,
     response_model=models.Experiment,
     openapi_extra=takes(Seeds),
 )
@@ -183,7 +189,7 @@ def add_seeds(service: Ours, id: Id, body: Body) -> Json:
 
 @router.post(
     "/{id}/variants",
-    dependencies=EXPERIMENTS_OWNER + SPECS_LANE,
+    dependencies=EXPERIMENTS_TRAINER + SPECS_LANE,
     response_model=models.Experiment,
     openapi_extra=takes(Variants),
 )
@@ -207,7 +213,7 @@ def cancel_experiment(service: Ours, id: Id) -> Json:
         return Json(_whole(conn, id))
 
 
-@router.post("/{id}/retry", dependencies=EXPERIMENTS_OWNER, response_model=models.Experiment)
+@router.post("/{id}/retry", dependencies=EXPERIMENTS_TRAINER, response_model=models.Experiment)
 def retry_experiment(service: Ours, id: Id) -> Json:
     """Resume its failed and cancelled runs from their checkpoints, but none that was halved."""
     with service.database.write() as conn:

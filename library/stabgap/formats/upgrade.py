@@ -18,7 +18,8 @@ _FILE_READERS = ("image_folder", "image_list", "parquet")
 def resolved_spec(spec: Document) -> Document:
     """Return a run's stored spec, with each field that it lacks at the value then in force."""
     settings = flatten(spec)
-    if "data.keep_overlap" in settings:  # which only format 2 has
+    # A user's own loop stores only part of a spec, and only today's specs have `keep_overlap`.
+    if "analysis_options" not in spec or "data.keep_overlap" in settings:
         return spec
     settings.setdefault("training.softmax", "seen")
     settings.setdefault("data.interpolation", "bilinear")

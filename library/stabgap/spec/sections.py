@@ -45,30 +45,69 @@ def _each_once(items: list[Any]) -> list[Any]:
 
 
 class DataConfig(Section):
-    name: str = Field(description="The data set. With only `path`: by what is there.")
-    path: str | None = Field(None, description="Its folder or file, from the data root.")
-    download: bool = Field(True, description="Fetch a missing set, where torchvision can.")
-    train_per_class: Count | None = Field(None, description="Keep the first N of each class.")
-    test_per_class: Count | None = Field(None, description="Likewise, of the evaluated split.")
-    validation: Share | None = Field(None, description="Share of training images held out.")
-    test_fraction: Share = Field(0.2, description="Share held out when there is no test split.")
-    split_seed: Seed = Field(0, description="Fixes those two stratified splits.")
+    name: str = Field(
+        description="The data set. If you give only `path`, stabgap picks the reader that fits the "
+        "files there."
+    )
+    path: str | None = Field(
+        None,
+        description="The data's folder or file. Relative paths start at `STABGAP_DATA_ROOT`; `~` "
+        "is the user's home on the machine that trains. Null: a folder named after the "
+        "set.",
+    )
+    download: bool = Field(True, description="Fetch a missing set that can be downloaded.")
+    train_per_class: Count | None = Field(
+        None, description="Keep the first N training images of each class, in file order."
+    )
+    test_per_class: Count | None = Field(
+        None,
+        description="Keep the first N scored images of each class, whether test or validation.",
+    )
+    validation: Share | None = Field(
+        None, description="Share of the training images to hold out, between 0 and 1."
+    )
+    test_fraction: Share = Field(
+        0.2,
+        description="Share of the images held out for testing, when the data has no test split.",
+    )
+    split_seed: Seed = Field(
+        0,
+        description="Fixes which images are held out for validation and testing, and the "
+        "corruptions' noise, whatever the run's seed.",
+    )
     augment: Literal["none", "crop_flip", "resized_crop"] = Field(
-        "none", description="Training augmentation. Both crops also flip."
+        "none", description="`none`, `crop_flip` or `resized_crop`."
     )
     randaugment: bool = Field(False, description="Also apply RandAugment to training images.")
     interpolation: Literal["bilinear", "bicubic"] = Field(
-        "bilinear", description="Of all resizing."
+        "bilinear",
+        description="`bilinear` or `bicubic`, for all scaling. Pretrained weights bring their own.",
     )
-    size: Side | None = Field(None, description="The network's input side; null: arrays as stored.")
-    pad: int = Field(0, ge=0, le=4096, description="Zero padding before a training crop.")
+    size: Side | None = Field(
+        None,
+        description="Side of the network's input. Null: as the set stores its images, or 224 for "
+        "files of any size.",
+    )
+    pad: int = Field(
+        0, ge=0, le=4096, description="Black pixels added on each side before a training crop."
+    )
     resize: Side | tuple[Side, Side] | None = Field(
-        None, description="Shorter side, or [height, width], before the centre crop to `size`."
+        None,
+        description="What an image is scaled to before the centre crop to `size`: its shorter "
+        "side, or [height, width].",
     )
-    mean: list[float] = Field([0.5], description="Normalisation: one value or three.")
-    std: list[Positive] = Field([0.25], description="Likewise.")
-    corruptions: list[Corruption] = Field([], description="One for each task after the first.")
-    severity: int = Field(3, ge=1, le=5, description="Of the corruptions, 1 to 5.")
+    mean: list[float] = Field(
+        [0.5],
+        description="Subtracted from pixels in 0 to 1: one value, or one for each of red, green "
+        "and blue.",
+    )
+    std: list[Positive] = Field(
+        [0.25], description="The pixels are divided by this, after `mean` is subtracted."
+    )
+    corruptions: list[Corruption] = Field(
+        [], description="A corruption for each task after the first."
+    )
+    severity: int = Field(3, ge=1, le=5, description="Strength of the corruptions, 1 to 5.")
     skip_unreadable: bool = Field(False, description="Count and skip bad files instead of failing.")
     keep_overlap: bool = Field(
         False,
@@ -81,7 +120,7 @@ class DataConfig(Section):
         "have this, so that they resume on the same data.",
     )
     loading: Literal["auto", "hold", "stream", "prescaled"] = Field(
-        "auto", description="Decode image files once, or at every use."
+        "auto", description="How image files reach the network: `hold`, `stream` or `prescaled`."
     )
 
     @field_validator("mean", "std")
@@ -101,14 +140,40 @@ class DataConfig(Section):
 
 
 class Scenario(Section):
-    name: str = Field("class", description="The scenario. Its own options stand beside it.")
-    tasks: Count | None = Field(None, description="Null: 5, or half the classes if that is fewer.")
-    sizes: list[Count] | None = Field(None, min_length=1, description="Classes in each task.")
-    first_task_classes: Count | None = Field(None, description="A larger first of the `tasks`.")
-    classes: Count | None = Field(None, description="Use only the first N classes of the order.")
-    stop_after_task: Count | None = Field(None, description="End the run early.")
+    name: str = Field(
+        "class",
+        description="The scenario, which divides the data into tasks: `class`, `task`, `domain`, "
+        "`homogeneous`, `blurry` or a plug-in's.",
+    )
+    tasks: Count | None = Field(
+        None,
+        description="Number of tasks. Null: 5, or half the classes, rounded up, if that is fewer; "
+        "2 for `homogeneous`.",
+    )
+    sizes: list[Count] | None = Field(
+        None,
+        min_length=1,
+        description="Classes in each task, such as `[50, 25, 25]`, in place of `tasks`. They must "
+        "add up to the number of classes.",
+    )
+    first_task_classes: Count | None = Field(
+        None,
+        description="Classes in the first task, which counts among `tasks`. The other classes are "
+        "split evenly.",
+    )
+    classes: Count | None = Field(
+        None, description="Use only the first N classes of `class_order`."
+    )
+    stop_after_task: Count | None = Field(
+        None,
+        description="End the run after this task. The classes are still divided as if all tasks "
+        "were trained.",
+    )
     class_order: Literal["natural", "shuffled", "icarl"] | list[int | str] = Field(
-        "natural", description="Or a list of names or numbers, which may leave classes out."
+        "natural",
+        description="The order in which classes arrive: `natural` (the set's own), `shuffled` (by "
+        "the run's seed), `icarl` (iCaRL's: NumPy's permutation for seed 1993), or a "
+        "list.",
     )
 
     @model_validator(mode="after")
@@ -126,18 +191,31 @@ def names_file(source: str) -> bool:
 class ModelConfig(Section):
     backbone: str = Field("resnet18", description="The feature extractor.")
     pretrained: bool | str = Field(
-        False, description="True for the backbone's usual weights, a hub model, or a file."
+        False,
+        description="`true` for the backbone's usual weights, a model on the Hugging Face hub, or "
+        "a file or folder.",
     )
     weights_key: str | None = Field(
         None, description="Which of a checkpoint's sets of weights to load, where several fit."
     )
-    head: Literal["linear", "cosine", "lsc"] = Field("linear", description="The classifier head.")
-    head_init: Literal["random", "zeros"] = Field("random", description="Of a linear head.")
+    head: Literal["linear", "cosine", "lsc"] = Field(
+        "linear",
+        description="The last layer: `linear`, `cosine` (scores are scaled cosines between "
+        "features and class weights) or `lsc` (PODNet's local similarity classifier, "
+        "LSC).",
+    )
+    head_init: Literal["random", "zeros"] = Field(
+        "random", description="`random` or `zeros`, for a linear head."
+    )
     head_bias: bool = Field(True, description="Whether a linear head has a bias.")
     head_scale: Positive | None = Field(
-        None, description="Fixed scale of a cosine or LSC head; null learns it, from 1."
+        None,
+        description="Fixed factor on the scores of a cosine or LSC head. Null: it is learned, "
+        "starting from 1.",
     )
-    proxies: int = Field(10, ge=1, le=1000, description="Per class, in an LSC head.")
+    proxies: int = Field(
+        10, ge=1, le=1000, description="Weight vectors for each class, in an LSC head."
+    )
 
     @field_validator("pretrained")
     @classmethod
@@ -170,19 +248,35 @@ class ModelConfig(Section):
 
 
 class MethodConfig(Section):
-    name: str = Field("finetune", description="The method. Its own options stand beside it.")
+    name: str = Field(
+        "finetune",
+        description="The method. `finetune` is plain replay: cross-entropy on the new images and "
+        "the memory. A method's own options stand beside it, as in `{name: lwf, "
+        "strength: 3}`.",
+    )
 
 
 class MemoryConfig(Section):
-    total: Whole | None = Field(None, description="Exemplars shared by all classes; 0 for none.")
+    total: Whole | None = Field(
+        None, description="Exemplars in all, divided among the classes; 0 for none."
+    )
     per_class: Whole | Literal["all"] | None = Field(
         None,
-        description="Exemplars of each class, or `all`. It is 20 by default for a method that replays.",
+        description="Exemplars of each class, or `all`; a reservoir holds this many times the "
+        "run's classes. With neither size set, a method that replays keeps 20. Setting "
+        "both is refused.",
     )
     selection: Literal["random", "herding", "first", "reservoir", "balanced"] = Field(
-        "random", description="How exemplars are chosen."
+        "random",
+        description="How exemplars are chosen: `random`, `herding` or `first` (in file order), "
+        "which choose at a task's end; or `reservoir` or `balanced`, which take images "
+        "as they come.",
     )
-    rounding: Literal["floor", "ceil"] = Field("floor", description="Of total ÷ classes.")
+    rounding: Literal["floor", "ceil"] = Field(
+        "floor",
+        description="How a class's quota, `total` ÷ classes seen, is rounded: `floor` or `ceil`. "
+        "`ceil` can exceed the total.",
+    )
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -206,83 +300,160 @@ class MemoryConfig(Section):
 
 
 class Training(Section):
-    epochs: Epochs = Field(20, description="Per task.")
-    first_task_epochs: Epochs | None = Field(None, description="If the first task differs.")
+    epochs: Epochs = Field(20, description="Epochs of each task.")
+    first_task_epochs: Epochs | None = Field(
+        None, description="Epochs of the first task, if they differ."
+    )
     batch_size: int = Field(128, ge=2, le=1_000_000, description="Images in a batch.")
-    online: bool = Field(False, description="One pass, with no use of the tasks' boundaries.")
-    updates_per_batch: Passes = Field(1, description="Each with new augmentation and replay.")
+    online: bool = Field(
+        False,
+        description="Train in one pass over the images, without being told where a task ends.",
+    )
+    updates_per_batch: Passes = Field(
+        1,
+        description="Updates on each batch, each with new augmentation and a new draw of "
+        "exemplars. Each counts as a step.",
+    )
     optimizer: Literal["sgd", "adam", "adamw"] = Field(
-        "sgd", description="Made anew for every phase."
+        "sgd", description="`sgd`, `adam` or `adamw`, made anew for every phase of every task."
     )
     lr: Positive = Field(0.05, description="Peak learning rate.")
-    momentum: float = Field(0.9, ge=0, lt=1, description="Of SGD.")
-    weight_decay: float = Field(5e-4, ge=0, description="On every trained parameter.")
-    schedule: Schedule = Field("cosine", description="Of the rate, stepped each epoch.")
-    warmup_epochs: EpochsOrZero = Field(0, description="Linear rise at the start of `epochs`.")
+    momentum: float = Field(0.9, ge=0, lt=1, description="The momentum of SGD.")
+    weight_decay: float = Field(5e-4, ge=0, description="Weight decay on every trained parameter.")
+    schedule: Schedule = Field(
+        "cosine",
+        description="`constant`, `linear`, `step`, `cosine`, `quarter_cosine`, `polynomial` or "
+        "`restarts`.",
+    )
+    warmup_epochs: EpochsOrZero = Field(
+        0,
+        description="Epochs in which the rate rises linearly, before the schedule starts. They "
+        "count among `epochs`.",
+    )
     milestones: list[Count] | None = Field(
-        None, description="Of `step`, from the warm-up's end; null: at 50% and 75%."
+        None,
+        description="Epochs, counted from the warm-up's end, at which the `step` schedule lowers "
+        "the rate. Null: at 50% and 75% of the epochs. Stating them makes `step` the "
+        "default schedule.",
     )
-    gamma: float = Field(0.1, gt=0, le=1, description="Factor at each milestone.")
-    power: Positive = Field(0.9, description="Of `polynomial`.")
-    backbone_lr_factor: Positive = Field(1.0, description="Slow Learner: backbone ÷ head rate.")
+    gamma: float = Field(
+        0.1, gt=0, le=1, description="The rate is multiplied by this at each milestone."
+    )
+    power: Positive = Field(0.9, description="Exponent of the `polynomial` schedule.")
+    backbone_lr_factor: Positive = Field(
+        1.0,
+        description="The backbone's learning rate as a share of the head's, as in the Slow Learner "
+        "method.",
+    )
     head_warmup_epochs: EpochsOrZero = Field(
-        0, description="Train a new task's head rows alone first."
+        0,
+        description="Epochs that train only the head's weights for the new classes, before each "
+        "task but the first. They are not evaluated, and add nothing to the counts of "
+        "epochs and steps.",
     )
-    head_warmup_lr: Positive = Field(0.1, description="Their rate.")
-    clip_norm: Positive | None = Field(None, description="Largest gradient norm.")
-    clip_value: Positive | None = Field(None, description="Largest gradient element.")
+    head_warmup_lr: Positive = Field(0.1, description="The learning rate of `head_warmup_epochs`.")
+    clip_norm: Positive | None = Field(None, description="Clip the gradient's norm to this.")
+    clip_value: Positive | None = Field(
+        None, description="Clip each element of the gradient to this."
+    )
     softmax: Literal["seen", "new"] = Field(
-        "seen", description="The classes whose logits the default loss covers."
+        "seen",
+        description="The logits that the default loss covers. `seen`: those of all classes so far. "
+        "`new`: an image of the new task is scored among the new classes only, and a "
+        "replayed one among all. Some methods default to `new` when there is no "
+        "memory, and some refuse it.",
     )
     precision: Literal["auto", "fp32", "tf32", "bf16"] = Field(
-        "auto", description="Auto: bf16 on a GPU."
+        "auto",
+        description="`fp32`, `tf32` or `bf16`. TF32 is float32 whose products are rounded to 10 "
+        "bits; only NVIDIA GPUs have it. Auto: bf16 on a GPU that has it.",
     )
     speedups: bool = Field(
-        True, description="Faster forms of convolution, and malloc settings that keep freed memory."
+        True,
+        description="Use faster convolutions, and tell glibc's malloc to keep freed memory. The "
+        "malloc setting lasts for the rest of the process, which is your own if you "
+        "call `stabgap.train`. `false` does neither.",
     )
     deterministic: bool = Field(False, description="Only deterministic GPU kernels; slower.")
     compile: bool = Field(
-        False, description="Compile the backbone's training pass; CUDA graphs on a GPU."
+        False,
+        description="Compile the backbone's training pass with `torch.compile`, using CUDA graphs "
+        "on a GPU.",
     )
     checkpoint_seconds: float = Field(60, ge=0, description="Least time between checkpoints.")
 
 
 class Evaluation(Section):
     classifiers: list[Entry] = Field(
-        list(FIRST_CLASSIFIERS), min_length=1, description="Each a name, or a mapping with options."
+        list(FIRST_CLASSIFIERS),
+        min_length=1,
+        description="The classifiers to evaluate: each a name, or a mapping of a name and its "
+        "options.",
     )
-    metrics: list[Entry] = Field([], description="Taken of every classifier's scores.")
+    metrics: list[Entry] = Field(
+        [],
+        description="Further metrics of every classifier's scores, each a name or a mapping with "
+        "options.",
+    )
     ema_decay: float = Field(
-        0.99, ge=0, lt=1, description="Share of the averaged weights kept at each update."
+        0.99,
+        ge=0,
+        lt=1,
+        description="Classifiers with `weights: ema` use an exponential moving average of the "
+        "weights. This share of it is kept at each update.",
     )
-    split: Literal["test", "validation"] = Field("test", description="The images scored.")
-    every_epochs: Count = Field(1, description="A task's end is always evaluated.")
-    from_task: Count = Field(1, description="Earlier tasks are evaluated at their end only.")
-    first_steps: Whole = Field(0, description="Also evaluate after a task's first N updates.")
-    every_steps: Whole = Field(0, description="Also evaluate after every Nth update; 0: never.")
-    step_test_per_class: Count = Field(50, description="Images scored in the step series.")
+    split: Literal["test", "validation"] = Field(
+        "test", description="The images that are scored: `test` or `validation`."
+    )
+    every_epochs: Count = Field(
+        1, description="Evaluate after every Nth epoch. A task's end is always evaluated."
+    )
+    from_task: Count = Field(
+        1, description="Tasks before this one are evaluated at their end only."
+    )
+    first_steps: Whole = Field(
+        0, description="Also evaluate after each of a task's first N updates: the `step` series."
+    )
+    every_steps: Whole = Field(
+        0,
+        description="Extend the `step` series through the whole run: after every Nth update of a "
+        "task.",
+    )
+    step_test_per_class: Count = Field(
+        50, description="Images of each class that the `step` series scores."
+    )
     step_train_per_class: Count | None = Field(
-        None, description="Most images behind a prototype in the step series; null is all."
+        None,
+        description="In the `step` series, the most images from which a class's mean features are "
+        "computed; null is all.",
     )
 
 
 class AnalysisOptions(Section):
     probe_recipe: Literal["cached", "paper"] = Field(
-        "cached", description="Fit on features extracted once, or by SGD on augmented images."
+        "cached",
+        description="`cached` fits the probe on features extracted once; `paper` trains it by SGD "
+        "on augmented images, as the stability-plasticity paper does.",
     )
-    probe_epochs: Epochs = Field(60, description="Of the `paper` recipe.")
+    probe_epochs: Epochs = Field(60, description="Epochs of the `paper` recipe.")
     cka_batch_size: int = Field(256, ge=4, le=8192, description="Images in a CKA batch.")
-    cka_passes: Passes = Field(10, description="Shuffled passes over the images.")
-    tsne_classes: Count = Field(5, description="Classes of the last task to embed.")
-    tsne_images: Count = Field(20, description="Images of each.")
+    cka_passes: Passes = Field(10, description="Shuffled passes that CKA makes over the images.")
+    tsne_classes: Count = Field(5, description="Classes of the last task that t-SNE draws.")
+    tsne_images: Count = Field(20, description="Images of each class that t-SNE draws.")
 
 
 class Resources(Section):
     gpus: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = Field(
-        "auto", description="0, 1 or a fraction. Auto: 1 if the cluster has a GPU."
+        "auto",
+        description="GPUs for each run: 0, 1, or a share of one from 0.01. Auto: 1 if the cluster "
+        "has a GPU.",
     )
     cpus: Literal["auto"] | Annotated[int, Field(ge=1, le=4096)] = Field(
-        "auto", description="Also the thread count. Auto: 1 for tiny backbones, else up to 4."
+        "auto",
+        description="Cores to reserve, and the thread count. Auto: 1 for `small`, `lenet` and "
+        "`mlp`, else at most 4; on a GPU, the run's share of the machine's cores, up "
+        "to 16. That choice depends on the machines and never on their load, because "
+        "results depend on the thread count.",
     )
 
     @field_validator("gpus")
@@ -306,13 +477,27 @@ class RunSpec(Section):
     training: Training
     evaluation: Evaluation
     analysis: Annotated[list[Analysis], AfterValidator(_each_once)] = Field(
-        [], description="Run after training, on each task's weights."
+        [],
+        description="Analyses of the features, run after training: any of `probe`, `cka` and "
+        "`tsne`.",
     )
     analysis_options: AnalysisOptions
-    keep_weights: Literal["all", "last", "none"] = Field("all", description="Of each task's end.")
-    seeds: list[Seed] = Field([0], description="One run for each, in every variant.")
+    keep_weights: Literal["all", "last", "none"] = Field(
+        "all", description="Which tasks' final weights to store: `all`, `last` or `none`."
+    )
+    seeds: list[Seed] = Field(
+        [0],
+        description="Every variant is trained once with each of these seeds. `seed: 3` means "
+        "`seeds: [3]`.",
+    )
     resources: Resources
-    priority: int = Field(0, ge=-1_000_000, le=1_000_000, description="Higher starts first.")
+    priority: int = Field(
+        0,
+        ge=-1_000_000,
+        le=1_000_000,
+        description="Among the queued runs of one owner, the person who submitted them, a higher "
+        "one starts first.",
+    )
 
     @property
     def seed(self) -> int:
