@@ -51,7 +51,7 @@ def test_its_figures_show_the_variants_that_its_table_does(database):
         experiment = add_experiment(conn)
         for variant in ("winner", "second", "third"):
             add_trained(conn, experiment, CURVES, variant=variant)
-        halved = {"status": "cancelled", "reason_code": "halved"}
+        halved = {"status": "halved", "reason_code": "halved"}
         add_trained(conn, experiment, CURVES, variant="stopped", **halved)
 
     def drawn(**choices):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stabgap_service.reports.shapes import Report, TextTable
 
 STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "yellow"}
+STATUS_STYLES |= {"halved": "dim", "incomplete": "yellow"}
 _BEST = "*"
 
 

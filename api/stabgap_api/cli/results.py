@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from stabgap.errors import StabgapError
-from stabgap_api.cli.output import complain, print_report, print_table, say, write
+from stabgap_api.cli.output import print_report, print_table, say, write
 from stabgap_api.cli.session import AsJson, Run, connected, get
 from stabgap_api.figure_kinds import FigureKind
 
@@ -130,11 +130,7 @@ def sql(
         response = client.request(
             "POST", f"/v1/sql?format={'csv' if chosen == 'csv' else 'json'}", json=body
         )
-    answer: dict[str, Any] = (
-        {"truncated": response.headers["Stabgap-Truncated"] == "true"}
-        if chosen == "csv"
-        else response.json()
-    )
+    answer = {} if chosen == "csv" else response.json()
     if chosen == "table":
         rows = [[f"{v:.6g}" if isinstance(v, float) else v for v in row] for row in answer["rows"]]
         print_table(answer["columns"], rows)
@@ -142,15 +138,10 @@ def sql(
         write(_parquet(answer["columns"], answer["rows"]), output)
     else:
         write(response.content if chosen == "csv" else f"{json.dumps(answer)}\n".encode(), output)
-    if answer["truncated"]:
-        complain(
-            "the answer was cut at the service's row or size cap; narrow the query.", "warning"
-        )
 
 
 def export(
-    run: Annotated[int | None, typer.Argument(metavar="RUN", help="A run's id.")] = None,
-    named: Annotated[int | None, typer.Option("--run", help="The same.")] = None,
+    run: Annotated[int, typer.Argument(help="A run's id.")],
     task: Annotated[
         int | None, typer.Option(help="Whose weights; the last task's by default.")
     ] = None,
@@ -159,13 +150,9 @@ def export(
     ] = None,
 ) -> None:
     """Save a run's model, with its prototypes, classes and preprocessing, for `stabgap.load`."""
-    if (run is None) == (named is None):
-        raise StabgapError("give one run's id; `stabgap show EXPERIMENT` lists them.")
-    name = f"run-{run or named}.safetensors"
+    name = f"run-{run}.safetensors"
     with connected() as client:
-        content = client.request(
-            "GET", f"/v1/runs/{run or named}/export", params={"task": task}
-        ).content
+        content = client.request("GET", f"/v1/runs/{run}/export", params={"task": task}).content
     write(content, output / name if output and output.is_dir() else output or Path(name))
 
 

@@ -19,7 +19,7 @@ export const empty = (title, text, ...more) =>
   el(".empty", el("h2", title), el("p", text), ...more);
 export const percent = (value) => (value == null ? "–" : (100 * value).toFixed(1));
 export const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
-export const isActive = (item) => item.status === "queued" || item.status === "running";
+export const isActive = (item) => ["queued", "running", "paused"].includes(item.status);
 export const when = (time) =>
   new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 

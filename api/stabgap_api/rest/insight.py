@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
+from stabgap.errors import SpecError
 from stabgap.rows import Cadence
 from stabgap.spec.base import Section, build
 from stabgap_api.figure_kinds import FigureKind
@@ -48,13 +49,27 @@ class Sql(Section):
     responses=files_of("text/csv"),
     openapi_extra=takes(Sql),
 )
-def sql(service: Ours, body: Body, format: Literal["json", "csv"] = "json") -> Response:
-    """One read-only SELECT, under a deadline, a row cap and a size cap."""
+def sql(
+    service: Ours,
+    body: Body,
+    format: Literal["json", "csv"] = "json",
+    preview: Annotated[
+        bool, Query(description="In JSON, give the first rows of an answer that is too long.")
+    ] = False,
+) -> Response:
+    """Run one read-only SELECT. The answer holds all of its rows, or the query is refused."""
+    settings = service.database.settings
     answer = run_query(service.database, build(Sql, body).query)
+    if answer.truncated and not (preview and format == "json"):
+        raise SpecError(
+            "query",
+            f"its answer is over the service's limit of {settings.sql_rows:,} rows or "
+            f"{settings.sql_bytes:,} bytes. Select less, read it in parts with ORDER BY, LIMIT and "
+            "OFFSET, or raise STABGAP_SQL_ROWS and STABGAP_SQL_BYTES on the service.",
+        )
     if format == "json":
         return Json(vars(answer))
-    headers = {"Stabgap-Truncated": str(answer.truncated).lower()}
-    return Response(as_csv(answer.columns, answer.rows), headers=headers, media_type="text/csv")
+    return Response(as_csv(answer.columns, answer.rows), media_type="text/csv")
 
 
 @router.get(
