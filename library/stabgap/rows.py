@@ -157,6 +157,8 @@ class StartedData(TypedDict):
     precision: NotRequired[Precision | None]
     data: NotRequired[str | None]
     """The fingerprint of the images' content."""
+    source: NotRequired[str | None]
+    """A hash of the data set as read, which is the same for every seed."""
     data_notes: NotRequired[list[str] | None]
 
 

@@ -12,7 +12,7 @@ from stabgap.measurement.stretch import Outcomes
 from stabgap.metrics import Array, Columns, Series
 from stabgap.rows import ConfusionRow, EvaluationData, EvaluationKey
 
-DENSE_TASKS = 100
+DENSE_TASKS = 10
 """After this task `confusion` leaves out its zeros, or it would grow with the cube of the tasks."""
 
 

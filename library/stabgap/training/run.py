@@ -8,16 +8,16 @@ from pathlib import Path
 
 import torch
 
-from stabgap import grant, registry
+from stabgap import registry
 from stabgap.any_device import random_state, set_random_state
 from stabgap.data.source import data_root_of
 from stabgap.events import Event
 from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.runs import resolve_one
+from stabgap.runtime import default_threads, local_device
 from stabgap.spec.parse import SpecLike, read
 from stabgap.spec.sections import RunSpec
 from stabgap.training.attempt import Attempt
-from stabgap.training.devices import default_device, default_threads, require_gpu
 from stabgap.training.job import Job
 from stabgap.training.process import keep_freed_memory, run_settings
 
@@ -56,9 +56,7 @@ def local_job(
 ) -> Job:
     """A job with this machine's device, threads and data root, that saves nothing."""
     gpus, cpus = spec.resources.gpus, spec.resources.cpus
-    if not device and gpus not in ("auto", 0):
-        require_gpu(float(gpus))
-    device = device or ("cpu" if gpus == 0 or grant.gpus() == 0 else default_device())
+    device = device or local_device(gpus)
     usual = registry.find("backbone", spec.model.backbone).component.cpus
     return Job(
         spec.model_dump(mode="json"),
