@@ -58,7 +58,7 @@ class ServiceError(StabgapError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The fix for an unknown word: the nearest known one, or else all of them."""
+    """Suggest the known word that is nearest to an unknown one, or else list them all."""
     options = sorted(known)
     if near := get_close_matches(word, options, n=1):
         return f"did you mean {near[0]}?"
@@ -66,7 +66,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def some(items: Iterable[str], most: int = 10) -> str:
-    """A list short enough for a message."""
+    """Join the first items for a message, and count the rest."""
     listed = list(items)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest

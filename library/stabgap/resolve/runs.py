@@ -19,7 +19,7 @@ from stabgap.resolve.scenarios import (
     fitting_defaults,
     outline,
 )
-from stabgap.spec.base import Section, build
+from stabgap.spec.schema import Section, build
 from stabgap.spec.expand import Overrides, check_size, expand
 from stabgap.spec.keys import MEMORY_SIZES, Settings, flatten, nest
 from stabgap.spec.parse import Document
@@ -41,7 +41,7 @@ class Run:
 
 
 def resolve(document: Document, root: Path | None = None) -> list[Run]:
-    """Every run of a posted spec, seed by seed, so that a first result covers all variants."""
+    """Return a posted spec's runs, seed by seed, so that the first results cover all variants."""
     variants, seeds = expand(document)
     specs, spec_bytes = [], 0
     for variant in variants:
@@ -77,7 +77,10 @@ def resolve_stored(spec: Document) -> RunSpec:
 
 
 def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
-    """The worker calls this again, once it knows the tasks of data that only it can see."""
+    """Refuse a spec that its method cannot run.
+
+    The worker calls this again with the tasks' `sizes`, since only it can see a user's data.
+    """
     name, method = spec.method.name, registry.find("method", spec.method.name).component
     backbone = registry.find("backbone", spec.model.backbone).component
     if method.needs_memory and spec.memory.empty:
@@ -95,7 +98,7 @@ def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
     if spec.memory.streams and method.needs_memory and not method.fills_memory:
         raise SpecError(
             "memory.selection",
-            f"a reservoir can lose a class, which {name} cannot bear; use random or herding.",
+            f"a reservoir can lose a class, and {name} needs exemplars of each; use random or herding.",
         )
     method.check(spec, sizes)
     check_classifiers(spec, sizes)

@@ -34,7 +34,7 @@ Settings = dict[str, Any]
 
 
 def without_tuning(document: Document) -> tuple[Document, Document]:
-    """The rest, and what it states of `tuning`, which is the experiment's and no run's."""
+    """Split a spec into its runs' part and its `tuning`, which belongs to the experiment."""
     top = tidy_keys(document, "")
     stated = tidy_keys(as_mapping(top.pop("tuning", None), "tuning"), "tuning")
     dotted = [key for key in top if key.startswith("tuning.")]
@@ -57,7 +57,7 @@ def flatten(document: Document) -> Settings:
 
 
 def as_text(value: Any) -> str:
-    """A value as labels and `run_params` show it."""
+    """Write a value as labels and `run_params` show it."""
     if isinstance(value, str):
         return value
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
@@ -147,7 +147,7 @@ def _nearest(key: str) -> str:
 
 
 def tidy_keys(mapping: Mapping[str, Any], field: str) -> dict[str, Any]:
-    """The keys as fields are spelt. `field` says where the mapping stands."""
+    """Respell a mapping's keys as fields are spelt. `field` says where the mapping stands."""
     tidy: dict[str, Any] = {}
     for typed, value in mapping.items():
         key = str(typed).strip().lower().replace("-", "_").replace(" ", "_")
