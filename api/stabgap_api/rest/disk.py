@@ -1,4 +1,4 @@
-"""What experiments keep in the artifact store, and dropping some of it."""
+"""What the artifact store and the cache take on disk, and deleting an experiment's weights."""
 
 from contextlib import suppress
 from typing import Literal
@@ -6,8 +6,8 @@ from typing import Literal
 from fastapi import APIRouter
 from typing_extensions import TypedDict
 
+from stabgap.data import cache
 from stabgap.spec.base import Section, build
-from stabgap_api.rest import models
 from stabgap_api.rest.access import EXPERIMENTS_OWNER, READER
 from stabgap_api.rest.common import Body, Id, Json, Ours, takes
 from stabgap_service.store import disk
@@ -24,11 +24,24 @@ class Pruned(TypedDict):
     bytes: int
 
 
-@router.get("/v1/disk", response_model=models.Page[disk.Usage])
+class CacheUsage(TypedDict):
+    budget_bytes: int
+    bytes: dict[str, int]
+
+
+class DiskReport(TypedDict):
+    items: list[disk.Usage]
+    next: None
+    cache: CacheUsage
+
+
+@router.get("/v1/disk", response_model=DiskReport)
 def usage(service: Ours) -> Json:
-    """Each experiment that has files, the largest first."""
+    """List each experiment that has files, the largest first, and this machine's cache."""
     with service.database.read() as conn:
-        return Json({"items": disk.usage(conn), "next": None})
+        items = disk.usage(conn)
+    cached = CacheUsage(budget_bytes=cache.budget(), bytes=cache.usage())
+    return Json(DiskReport(items=items, next=None, cache=cached))
 
 
 @router.post(
@@ -38,7 +51,7 @@ def usage(service: Ours) -> Json:
     openapi_extra=takes(Prune),
 )
 def prune(service: Ours, id: Id, body: Body) -> Json:
-    """Delete its succeeded runs' weights, or all but their last task's. Rows stay."""
+    """Delete the weights of an experiment's succeeded runs, or all but the last. Rows stay."""
     keep = build(Prune, body).keep
     with service.database.write() as conn:
         sizes = disk.prune(conn, id, keep)

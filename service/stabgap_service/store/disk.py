@@ -30,23 +30,22 @@ def usage(conn: Connection) -> list[Usage]:
     def total(which: ColumnElement[bool], name: str) -> ColumnElement[int]:
         return func.sum(case((which, artifacts.c.bytes), else_=0)).cast(BigInteger).label(name)
 
-    own, resumes = experiments.c, artifacts.c.kind == "checkpoint"
+    experiment, resumes = experiments.c, artifacts.c.kind == "checkpoint"
     sizes = total(~resumes, "weights_bytes"), total(resumes, "checkpoint_bytes")
-    query = select(own.id, own.name, own.owner, *sizes).select_from(artifacts.join(runs))
-    query = query.join(experiments).group_by(own.id)
-    return rows_of(conn, query.order_by(func.sum(artifacts.c.bytes).desc(), own.id))
+    query = select(experiment.id, experiment.name, experiment.owner, *sizes)
+    query = query.select_from(artifacts.join(runs).join(experiments)).group_by(experiment.id)
+    return rows_of(conn, query.order_by(func.sum(artifacts.c.bytes).desc(), experiment.id))
 
 
 def prune(conn: Connection, experiment_id: int, keep: str) -> list[int]:
-    """The sizes of the files that go. A run that has not succeeded needs its own to resume."""
+    """Drop succeeded runs' weights, and return their sizes. Other runs need theirs to resume."""
     experiment_store.require(conn, experiment_id)
     done = (runs.c.experiment_id == experiment_id, runs.c.status == SUCCEEDED)
-    # Locks them, against an import that replaces one.
-    ids = conn.scalars(
-        update(runs).where(*done).values(seed=runs.c.seed).returning(runs.c.id)
-    ).all()
-    own = select(runs.c.id).where(*done)
-    reads = or_(analyses.c.run_id.in_(own), analyses.c.reference_run_id.in_(own))
+    kept = case((runs.c.pruned == "none", "none"), else_=keep)
+    # This also locks them, against an import that replaces one.
+    ids = conn.scalars(update(runs).where(*done).values(pruned=kept).returning(runs.c.id)).all()
+    pruned = select(runs.c.id).where(*done)
+    reads = or_(analyses.c.run_id.in_(pruned), analyses.c.reference_run_id.in_(pruned))
     waiting = select(analyses.c.run_id).where(reads, analyses.c.status.in_([QUEUED, RUNNING]))
     if run_id := conn.scalar(waiting):
         raise ConflictError(
