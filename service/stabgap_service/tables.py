@@ -228,6 +228,7 @@ attempts = _of_a_run(
     Column("precision", Text),
     Column("data", Text),
     Column("data_notes", Json),
+    Column("source", Text),
 )
 metrics = _of_a_run(
     "metrics",

@@ -5,7 +5,14 @@ from serving.local import api
 from stabgap_service import tables
 from stabgap_service.store import jobs
 
-WEIGHTS = {"kind": "weights", "path": "weights", "task": 1, "epoch": 1, "task_end": True, "bytes": 1}
+WEIGHTS = {
+    "kind": "weights",
+    "path": "weights",
+    "task": 1,
+    "epoch": 1,
+    "task_end": True,
+    "bytes": 1,
+}
 
 
 def succeeded(database):

@@ -22,7 +22,9 @@ def arrive(database, run_id, task=1, ending=PAUSED, **accuracies):
     (row,) = evaluation(1)[1]["metrics"]
     at_end = row | {"task": task, "task_end": True}
     scores = [at_end | {"classifier": label, "acc": acc} for label, acc in accuracies.items()]
-    send(database, claim(database, run_id), [started(), ("evaluation", {"metrics": scores}), ending])
+    send(
+        database, claim(database, run_id), [started(), ("evaluation", {"metrics": scores}), ending]
+    )
     with database.write() as conn:
         for experiment_id in halving.waiting(conn):
             halving.advance(conn, experiment_id)

@@ -122,7 +122,7 @@ def test_halving_keeps_rows_exact_and_the_winner_is_trained_for_the_test_split(s
     assert label == heads.label[heads.acc_mean.idxmax()] and "flatter" in str(best["warnings"])
     final = client.wait(client.rerun(whole, "seeds=[5, 6]", best=True))
     assert [(r["variant"], r["split"]) for r in final["runs"]] == [(label, "test")] * 2
-    assert "chosen on test data" in service.cli("report", final["id"], "--best").stdout
+    assert "must not choose" in service.cli("report", final["id"], "--best").stderr
     with pytest.raises(SpecError, match="must not choose"):
         client.rerun(final, best=True)
     with pytest.raises(SpecError, match="must not be done on test data"):

@@ -1,4 +1,4 @@
-"""Paused, halved and incomplete runs, halving groups, and CKA that outlives its reference."""
+"""Real run states, halving groups, CKA that outlives its reference, and means of like runs."""
 
 import json
 import zlib
@@ -19,6 +19,14 @@ STATUSES = (
     *("failed", "cancelled", "halved", "incomplete"),
 )
 _STATUS_OF_REASON = {"comparing": "paused", "halved": "halved", "unfinished": "incomplete"}
+_MEASURES = (
+    *("acc", "acc_pooled", "acc_task_aware", "min_acc", "wc_acc", "min_acc_in_task"),
+    *("wc_acc_in_task", "sg", "sg_tasks", "ltb", "forgetting", "avg_inc_acc", "probe_first"),
+    *("probe_last", "probe_delta", "sg_points", "bwt", "fwt", "aaa", "wf10", "wf100", "wp10"),
+    *("wp100", "avg_sg"),
+)
+_SECTIONS = ("data", "scenario", "model", "method", "memory", "training", "evaluation")
+_WITHOUT_EFFECT = ("data.path", "training.checkpoint_seconds")
 
 
 def upgrade() -> None:
@@ -33,6 +41,11 @@ def upgrade() -> None:
         cka.drop_constraint(op.f("fk_cka_reference_run_id"), type_="foreignkey")
     _name_states()
     _fill_halving_groups()
+    if op.get_bind().dialect.name == "sqlite":
+        op.execute("DROP VIEW summary")
+        op.execute(f"CREATE VIEW summary AS {_summary(sqlite=True)}")
+    else:  # replacing keeps grants and users' own views, and needs new columns to come last
+        op.execute(f"CREATE OR REPLACE VIEW summary AS {_summary(sqlite=False)}")
 
 
 def _add_columns() -> None:
@@ -41,6 +54,7 @@ def _add_columns() -> None:
     right = sa.Column("may_send_code", sa.Boolean(), nullable=False, server_default=sa.false())
     op.add_column("tokens", right)
     op.add_column("runs", sa.Column("halving_group", sa.Text()))
+    op.add_column("attempts", sa.Column("source", sa.Text()))
 
 
 @contextmanager
@@ -100,3 +114,65 @@ def _fill_halving_groups() -> None:
         swept = any(overrides["sweep"] for overrides in members.values())
         for run_id, overrides in members.items():
             conn.execute(fill, {"id": run_id, "name": (overrides["name"] or "") if swept else ""})
+
+
+def _summary(*, sqlite: bool) -> str:
+    """Means over the seeds of a variant, kept apart where the runs differ in anything else."""
+
+    def spread(x: str) -> str:
+        if not sqlite:
+            return f"stddev_samp(CAST({x} AS double precision))"
+        squares = f"max(sum({x} * {x}) - sum({x}) * avg({x}), 0)"
+        return f"sqrt({squares} / nullif(count({x}) - 1, 0))"
+
+    def scenario(key: str) -> str:
+        if sqlite:
+            return f"json_extract(r.spec, '$.scenario.{key}')"
+        return f"r.spec -> 'scenario' ->> '{key}'"
+
+    def settings_of(run_id: str) -> str:
+        sections = " OR ".join(f"p.key LIKE '{name}.%'" for name in _SECTIONS)
+        matter = f"({sections}) AND p.key NOT IN {_WITHOUT_EFFECT}"
+        return f"FROM run_params p WHERE p.run_id = {run_id} AND {matter}"
+
+    def as_text(params: str) -> str:
+        pair = "p.key || '=' || coalesce(p.value, 'null')"
+        if sqlite:
+            ordered = f"SELECT {pair} AS pair {params} ORDER BY p.key"
+            return f"(SELECT group_concat(pair, ' ') FROM ({ordered}))"
+        return f"(SELECT string_agg({pair}, ' ' ORDER BY p.key) {params})"
+
+    # An earlier release recorded only `data`, which changes with the seed if the tasks do.
+    same_tasks = (
+        f"coalesce({scenario('name')}, 'class') IN ('class', 'task') "
+        f"AND coalesce({scenario('class_order')}, '') <> 'shuffled'"
+    )
+    a_sibling_differs = """EXISTS (
+        SELECT 1 FROM runs s
+        LEFT JOIN run_params q ON q.run_id = s.id AND q.key = p.key
+        WHERE s.experiment_id = means.experiment_id AND s.variant = means.variant
+          AND s.status || '' = 'succeeded' AND coalesce(q.value, '') <> coalesce(p.value, ''))"""
+    differences = as_text(f"{settings_of('means.first_run')} AND {a_sibling_differs}")
+    keys = "experiment_id, experiment, variant, method, dataset, backbone, split, classifier"
+    facts = 'task, "precision", plugins, data'
+    statistics = ",\n         ".join(
+        f"avg(CAST({x} AS double precision)) AS {x}_mean, {spread(x)} AS {x}_std" for x in _MEASURES
+    )
+    # The service gives all seeds of a variant one spec, so only imported ones need be compared.
+    return f"""
+SELECT {keys}, n,
+       {", ".join(f"{x}_mean, {x}_std" for x in _MEASURES)},
+       {facts}, CASE WHEN all_settings IS NOT NULL THEN {differences} END AS settings
+FROM (
+  SELECT {keys}, {facts}, all_settings, min(run_id) AS first_run, count(*) AS n,
+         {statistics}
+  FROM (
+    SELECT results.*, a."precision", nullif(CAST(a.plugins AS text), '{{}}') AS plugins,
+           coalesce(a.source, CASE WHEN {same_tasks} THEN a.data END) AS data,
+           CASE WHEN r.imported THEN {as_text(settings_of("r.id"))} END AS all_settings
+    FROM results
+    JOIN runs r ON r.id = results.run_id
+    LEFT JOIN attempts a ON a.run_id = r.id AND a.number = r.attempt
+  ) AS described
+  GROUP BY {keys}, {facts}, all_settings
+) AS means"""

@@ -115,6 +115,7 @@ class Attempt(TypedDict):
     precision: rows.Precision | None
     data: str | None
     data_notes: list[str] | None
+    source: str | None
 
 
 class TaskEnd(TypedDict):
