@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from science.runs import Run, changed, history, weights
 from stabgap.errors import DivergedError
-from stabgap.methods.anchored import Anchored
 from stabgap.methods.gradients import gradient_of
+from stabgap.methods.importance_penalty import ImportancePenalty
 
 PLAIN_SGD = {"training.momentum": 0, "training.weight_decay": 0, "training.schedule": "constant"}
 
@@ -88,7 +88,7 @@ def test_the_cap_keeps_a_stiff_pull_from_diverging(monkeypatch):
     run = Run("mas", settings)
     anchor = run.through(1).method.anchor.clone()
     assert (run.through(2).method.position() - anchor).abs().max() < 0.1
-    monkeypatch.setattr(Anchored, "stiffness", lambda self: 1e6 * self.importance)
+    monkeypatch.setattr(ImportancePenalty, "stiffness", lambda self: 1e6 * self.importance)
     with pytest.raises(DivergedError):
         Run("mas", settings).through(2)
 

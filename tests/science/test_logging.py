@@ -8,8 +8,7 @@ import torch
 
 import stabgap
 from science.runs import artifacts, attempt, events, messages, rows, tiny
-from stabgap.learning.logbook import MOST_NAMES, Logbook
-from stabgap.learning.method import FirstTask
+from stabgap.methods.base import MOST_NAMES, FirstTask, Logbook
 from stabgap.testing import check_method
 
 TWO_TASKS = {"scenario.stop_after_task": 2, "evaluation.classifiers": ["head"]}

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from science.runs import Run
-from stabgap.learning.losses import distillation, nca, soft_cross_entropy, unit_distance
-from stabgap.learning.memory import Offer
-from stabgap.learning.phase import Batch
 from stabgap.methods.er import Step
+from stabgap.methods.losses import distillation, nca, soft_cross_entropy, unit_distance
+from stabgap.methods.memory import Offer
 from stabgap.methods.podnet import pooled
+from stabgap.methods.task import Batch
 from stabgap.nets.net import Output
 
 Y = [7, 8, 9, 7, 0, 5]

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from science.runs import Run, rows
-from stabgap.learning.memory import Memory, herd
+from stabgap.methods.memory import Memory, herd
 from stabgap.spec.sections import MemoryConfig
 
 

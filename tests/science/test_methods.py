@@ -7,8 +7,8 @@ import pytest
 from science import curves
 from science.runs import METHODS, SHORT_PHASES, TINY, history, rows, tiny
 from stabgap import SpecError, registry
-from stabgap.learning.method import supports
 from stabgap.methods import gem
+from stabgap.methods.base import supports
 from stabgap.resolve.runs import resolve_one
 from stabgap.testing import check_method
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from science.runs import ONLINE, SCENARIOS, Run, artifacts, attempt, messages, tables, tiny
-from stabgap.learning.memory import Memory
+from stabgap.methods.memory import Memory
 from stabgap.spec.sections import MemoryConfig
 from stabgap.training import notice
 

@@ -11,7 +11,7 @@ from science.runs import REFERENCE, Run, history, rows
 from stabgap.errors import DivergedError
 from stabgap.methods import agem, gem
 from stabgap.methods.gradients import flat, gradient_of
-from stabgap.training.optimiser import Optimiser, train_only
+from stabgap.training.optimizers import PhaseOptimizer, train_only
 
 GOLDEN = json.loads((REFERENCE / "projections.json").read_text())
 PLAIN_SGD = {"training.momentum": 0, "training.weight_decay": 0, "training.epochs": 1}
@@ -85,7 +85,7 @@ def test_a_step_follows_the_projected_gradient(method, options):
     run = Run(method, PLAIN_SGD | mlp | options).begin(3)
     (phase,) = run.method.phases(run.task)
     batch = next(run.task.batches(phase.plan(np.random.default_rng(0))))
-    weights, optimiser = list(run.net.parameters()), Optimiser("train", run.method, phase)
+    weights, optimiser = list(run.net.parameters()), PhaseOptimizer("train", run.method, phase)
     train_only(run.method, weights)
     optimiser.begin_epoch(0)
 

@@ -12,11 +12,10 @@ import numpy as np
 from pydantic import Field
 from torch import nn
 
-from stabgap.learning.method import FirstTask
-from stabgap.learning.phase import Draw, Phase, shuffled
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask
 from stabgap.methods.lucir import LUCIR
 from stabgap.methods.softmax import over_all_seen
+from stabgap.methods.task import Draw, Phase, Task, shuffled
 from stabgap.nets.extractors import Chain, Fused, kernels
 from stabgap.registry import register
 

@@ -7,11 +7,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.learning.losses import nca, unit_distance
-from stabgap.learning.method import FirstTask
-from stabgap.learning.phase import shuffled
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask
+from stabgap.methods.losses import nca, unit_distance
 from stabgap.methods.podnet import ProxyMethod, energy
+from stabgap.methods.task import Task, shuffled
 from stabgap.nets.net import Net, Output, evaluating
 from stabgap.registry import register
 

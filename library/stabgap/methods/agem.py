@@ -11,11 +11,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch
-from stabgap.methods.aside import refuse_compile
+from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.er import ER
 from stabgap.methods.gradients import gradient_of, set_step_gradient, step_gradient, trained
+from stabgap.methods.reference_batches import keep_stream, references, refuse_compile
+from stabgap.methods.task import Batch
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
 from stabgap.spec.sections import BatchSize, RunSpec
@@ -27,8 +27,6 @@ class AGEM(ER):
 
     supports = ("task_labels", "shared_classes", "online")
     first_task = FirstTask("cross-entropy")
-    _reference: tuple[Tensor, Tensor]
-    """Within a step: the exemplars that were drawn with the batch, and their labels."""
 
     class Config(Method.Config):
         reference_size: BatchSize = Field(256, description="Most exemplars in a reference batch.")
@@ -44,24 +42,23 @@ class AGEM(ER):
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
         refuse_compile(spec)
 
-    def _replay_size(self, fresh: int) -> int:
+    def replay_size(self, fresh: int) -> int:
         size: int = self.config.reference_size
         return size
 
     def before_step(self, batch: Batch) -> None:
-        fresh = len(batch.note.offer.images)
-        self._reference = batch.x[fresh:], batch.y[fresh:]
+        batch.note = references(batch)
         if self.config.stream_weight == 1:
-            batch.x, batch.y = batch.x[:fresh], batch.y[:fresh]
+            keep_stream(batch)
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
-        weight = self.config.stream_weight if len(self._reference[1]) else 1
-        return self._weighted(batch, out, stream=weight, replay=1 - weight)
+        weight = self.config.stream_weight if batch.note else 1
+        return self.weighted_loss(batch, out, stream=weight, replay=1 - weight)
 
     def after_backward(self, batch: Batch, out: Output) -> None:
-        (x, y), weights = self._reference, trained(self)
-        if not len(y):
+        if not batch.note:
             return
+        (x, y), weights = batch.note[0], trained(self)
         with evaluating(self):
             reference = gradient_of(self.task.cross_entropy(self.net(x).logits, y), weights)
         gradient = step_gradient(weights)

@@ -5,10 +5,9 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from stabgap.learning.phase import Phase
-from stabgap.learning.task import Task
-from stabgap.methods.pretrained import NO_MEMORY
+from stabgap.methods.memory import NO_MEMORY
 from stabgap.methods.simplecil import MeansAsRows
+from stabgap.methods.task import Phase, Task
 from stabgap.nets.adapters import AdaptedAndPlain
 from stabgap.nets.net import Net
 from stabgap.nets.vit import check_vit, vit_of

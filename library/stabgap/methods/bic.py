@@ -10,10 +10,9 @@ from pydantic import Field
 from torch import nn
 
 from stabgap.data.source import Indices
-from stabgap.learning.method import FirstTask
-from stabgap.learning.phase import Phase
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask
 from stabgap.methods.softmax import over_all_seen
+from stabgap.methods.task import Phase, Task
 from stabgap.methods.wa import BlendedDistillation
 from stabgap.nets.heads import LinearHead
 from stabgap.registry import register

@@ -12,8 +12,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from stabgap.errors import SpecError
-from stabgap.learning.task import Task
 from stabgap.methods.pretrained import ADAM, FromPretrained
+from stabgap.methods.task import Task
 from stabgap.nets.net import Net
 from stabgap.nets.prompts import Prompted, Prompts
 from stabgap.nets.vit import check_vit, vit_of
@@ -37,7 +37,7 @@ class Components(nn.Module):
         return [list(self.prompts), list(self.keys), list(self.attentions)]
 
     def forward(self, queries: Tensor) -> Prompts:
-        prompts, keys, attentions = (torch.cat(own, 1) for own in self.parts())
+        prompts, keys, attentions = (torch.cat(part, 1) for part in self.parts())
         # cos(q ⊙ A, K), without making q ⊙ A for every image and component.
         dots = queries @ (attentions * F.normalize(keys, dim=2)).mT
         weights = dots * (queries.square() @ attentions.square().mT).clamp(min=1e-24).rsqrt()
@@ -94,5 +94,5 @@ class CodaPrompt(FromPretrained):
             new.copy_(basis[:, -new.shape[1] :].reshape_as(new))
 
     def trainable(self, task: Task) -> list[nn.Parameter]:
-        earlier = [old for own in self.prompter.parts() for old in own[:-1]]
+        earlier = [old for part in self.prompter.parts() for old in part[:-1]]
         return self.all_but([*vit_of(self.net).parameters(), *earlier])

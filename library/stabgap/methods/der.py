@@ -15,9 +15,8 @@ from torch import Tensor, nn
 
 from stabgap import registry
 from stabgap.errors import SpecError
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch, Draw, Phase, shuffled
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.task import Batch, Draw, Phase, Task, shuffled
 from stabgap.nets.extractors import Chain, Expanding
 from stabgap.nets.net import Net, Output
 from stabgap.spec.sections import Epochs, RunSpec
@@ -29,6 +28,7 @@ class DER(Method):
 
     needs_memory = True
     heads = ("linear",)
+    uses_maps = False
     first_task = FirstTask("cross-entropy")
     defaults: ClassVar[Mapping[str, Any]] = {
         "model.head_bias": False,

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from stabgap.any_device import sent
 from stabgap.errors import SpecError
-from stabgap.learning.method import Method
-from stabgap.learning.phase import Batch
-from stabgap.learning.task import Task
+from stabgap.methods.base import Method
 from stabgap.methods.er import ER
+from stabgap.methods.memory import reservoir_size
+from stabgap.methods.task import Batch, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
 from stabgap.spec.sections import RunSpec
@@ -27,7 +27,7 @@ class DERPlusPlus(ER):
     """Dark Experience Replay++: replays labels and stored logits. Unrelated to der."""
 
     supports = ("task_labels", "shared_classes", "online")
-    replay_draws = 2
+    replay_parts = ("dark", "replay")
     logits: Tensor
     covered: Tensor
     """For each slot, 1 at the classes that existed when its logits were stored."""
@@ -46,28 +46,34 @@ class DERPlusPlus(ER):
     def grow(self, task: Task) -> None:
         super().grow(task)
         if task.first:
-            self.logits = nn.Buffer(torch.zeros(task.spec.memory.total or 0, 0))
+            slots = reservoir_size(task.spec.memory, task.total_classes)
+            self.logits = nn.Buffer(torch.zeros(slots, 0))
             self.covered = nn.Buffer(torch.zeros_like(self.logits))
         self.logits = F.pad(self.logits, (0, len(task.new)))
         self.covered = F.pad(self.covered, (0, len(task.new)))
 
+    def before_step(self, batch: Batch) -> None:
+        """Send the slots that the step reads, and those that it writes, to the device."""
+        arrays = {"read": batch.note["dark"]}
+        if batch.offer is not None:
+            arrays |= {"written": batch.offer.slots, "entering": batch.offer.positions}
+        batch.note = {name: sent(array, batch.y.device) for name, array in arrays.items()}
+
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
-        sizes = [len(batch.note.offer.images), *map(len, batch.note.replayed)]
-        (fresh, dark, labelled), y = out.logits.split(sizes), batch.y.split(sizes)
-        terms = {"ce": self.task.cross_entropy(fresh, y[0])}
-        if len(dark):
-            slots = sent(batch.note.replayed[0], dark.device)
+        task, logits, y = self.task, batch.split(out.logits), batch.split(batch.y)
+        terms = {"ce": task.cross_entropy(logits["stream"], y["stream"])}
+        if len(dark := logits["dark"]):
+            slots = batch.note["read"]
             covered = self.covered[slots]
-            if self.task.gives_task:
-                covered = covered * self.task.own_logits(torch.zeros_like(dark), y[1]).exp()
+            if task.gives_task:
+                covered = covered * task.own_logits(torch.zeros_like(dark), y["dark"]).exp()
             error = ((dark - self.logits[slots]).square() * covered).sum() / covered.sum()
             terms["logits"] = self.config.alpha * error
-            terms["replay"] = self.config.beta * self.task.cross_entropy(labelled, y[2])
+            terms["replay"] = self.config.beta * task.cross_entropy(logits["replay"], y["replay"])
         return terms
 
     def after_step(self, batch: Batch, out: Output) -> None:
-        super().after_step(batch, out)
-        offer, device = batch.note.offer, out.logits.device
-        slots = sent(offer.slots, device)
-        self.logits.index_copy_(0, slots, out.logits[sent(offer.positions, device)])
-        self.covered.index_fill_(0, slots, 1)
+        if "written" in batch.note:
+            slots = batch.note["written"]
+            self.logits.index_copy_(0, slots, out.logits[batch.note["entering"]])
+            self.covered.index_fill_(0, slots, 1)

@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.learning.phase import Batch
-from stabgap.learning.task import Task
 from stabgap.methods.pretrained import ADAM, FromPretrained
+from stabgap.methods.task import Batch, Task
 from stabgap.nets.net import Net, Output
 from stabgap.nets.prompts import Prompted, Prompts, similarities
 from stabgap.nets.vit import check_vit, vit_of
@@ -38,11 +37,11 @@ class Experts(nn.Module):
     def forward(self, queries: Tensor) -> Prompts:
         general = self.general.expand(len(queries), *self.general.shape)
         if self.training:
-            own = self.experts[-1].expand(len(queries), *self.experts[-1].shape)
+            experts = self.experts[-1].expand(len(queries), *self.experts[-1].shape)
         else:
             nearest = similarities(queries, torch.cat(list(self.keys))).argmax(1)
-            own = torch.stack(list(self.experts))[nearest]
-        return Prompts(prefixes=[*general.unbind(1), *own.unbind(1)])
+            experts = torch.stack(list(self.experts))[nearest]
+        return Prompts(prefixes=[*general.unbind(1), *experts.unbind(1)])
 
 
 @register("dualprompt")

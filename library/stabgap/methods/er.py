@@ -3,30 +3,19 @@
 With `stream_weight` and a memory chosen at each task's end, it is that of De Lange et al. (2023).
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.data.source import Indices
-from stabgap.learning.memory import Offer
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch, Draw, Phase
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
 from stabgap.spec.sections import RunSpec, Share, Training
-
-
-@dataclass(frozen=True)
-class Step:
-    """A batch is the offered images, then those of each replay draw's slots."""
-
-    offer: Offer
-    replayed: list[Indices]
 
 
 @register("er")
@@ -34,10 +23,16 @@ class ER(Method):
     """Experience Replay: every batch is doubled with images from the memory."""
 
     needs_memory = fills_memory = True
-    defaults: ClassVar[Mapping[str, Any]] = {"memory.total": 500, "memory.selection": "reservoir"}
+    uses_maps = False
+    # The size is that of every method that replays. It is stated because online runs have none.
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "memory.per_class": 20,
+        "memory.selection": "reservoir",
+    }
     supports = ("task_labels", "shared_classes", "online")
     first_task = FirstTask("cross-entropy", options=("stream_weight",))
-    replay_draws = 1
+    replay_parts: ClassVar[Sequence[str]] = ("replay",)
+    """The parts of a batch besides its stream. Each is a separate sample of the memory."""
 
     class Config(Method.Config):
         stream_weight: Share | None = Field(
@@ -57,45 +52,43 @@ class ER(Method):
             ahead, draws = replace(task.memory), []
             for update, fresh in enumerate(stream.plan(rng), 1):
                 held = ahead.indices
-                size = min(self._replay_size(len(fresh.indices)), len(held))
-                slots = [
-                    rng.choice(len(held), size, replace=False) for _ in range(self.replay_draws)
-                ]
-                indices = np.concatenate([fresh.indices, *(held[chosen] for chosen in slots)])
-                offer = Offer.withheld(fresh.indices)
+                size = min(self.replay_size(len(fresh.indices)), len(held))
+                slots = {
+                    part: rng.choice(len(held), size, replace=False) for part in self.replay_parts
+                }
+                parts = {"stream": fresh.indices} | {part: held[slots[part]] for part in slots}
+                offer = None
                 if ahead.config.streams and update % stream.training.updates_per_batch == 0:
                     offer = ahead.offer(fresh.indices, rng)
-                draws.append(Draw(indices, Step(offer, slots)))
+                draws.append(Draw.of(parts, note=slots, offer=offer))
             return draws
 
         yield replace(stream, plan=plan)
 
-    def _replay_size(self, fresh: int) -> int:
-        """Exemplars to draw beside so many images of the stream."""
+    def replay_size(self, fresh: int) -> int:
+        """Return how many exemplars a part has, beside so many images of the stream."""
         return fresh
 
-    def _images_drawn(self, training: Training, fresh: int, held: int) -> int:
+    def images_drawn(self, training: Training, fresh: int, held: int) -> int:
         size = training.batch_size
-        return fresh + fresh * self.replay_draws * min(self._replay_size(size), held) // size
+        return fresh + fresh * len(self.replay_parts) * min(self.replay_size(size), held) // size
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         # A subclass's Config need not derive from this one.
         weight = self.config.stream_weight if isinstance(self.config, ER.Config) else None
         if weight is None:
             return super().loss(batch, out)
-        return self._weighted(batch, out, stream=weight, replay=1 - weight)
+        return self.weighted_loss(batch, out, stream=weight, replay=1 - weight)
 
-    def _weighted(
+    def weighted_loss(
         self, batch: Batch, out: Output, stream: float, replay: float
     ) -> dict[str, Tensor]:
-        fresh, logits, y = len(batch.note.offer.images), out.logits, batch.y
-        terms = {"ce": stream * self._stream_loss(logits[:fresh], y[:fresh])}
-        if len(y) > fresh:
-            terms["replay"] = replay * self.task.cross_entropy(logits[fresh:], y[fresh:])
+        """Return the stream's loss and the exemplars' as two terms, with these weights."""
+        logits, y = batch.split(out.logits), batch.split(batch.y)
+        terms = {"ce": stream * self.stream_loss(logits["stream"], y["stream"])}
+        if batch.parts.get("replay"):
+            terms["replay"] = replay * self.task.cross_entropy(logits["replay"], y["replay"])
         return terms
 
-    def _stream_loss(self, logits: Tensor, y: Tensor) -> Tensor:
+    def stream_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return self.task.cross_entropy(logits, y)
-
-    def after_step(self, batch: Batch, out: Output) -> None:
-        self.task.memory.accept(batch.note.offer)

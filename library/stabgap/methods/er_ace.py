@@ -23,6 +23,6 @@ class ERACE(ER):
     class Config(ER.Config):
         stream_weight: Share = Field(0.5, description="Of the stream's loss; the rest is replay's.")
 
-    def _stream_loss(self, logits: Tensor, y: Tensor) -> Tensor:
+    def stream_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         absent = (y[:, None] != torch.arange(logits.shape[1], device=y.device)).all(0)
         return F.cross_entropy(self.task.own_logits(logits, y).masked_fill(absent, -torch.inf), y)

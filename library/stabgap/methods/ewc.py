@@ -5,26 +5,22 @@ size. Departures: the pass runs in eval mode, so it leaves BatchNorm's statistic
 Fisher is capped, as in PyCIL.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch, shuffled
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.gradients import flat, gradient_of
-from stabgap.methods.softmax import new_without_memory
+from stabgap.methods.softmax import ExemplarFree
+from stabgap.methods.task import Batch, Task, shuffled
 from stabgap.nets.net import Net, Output, evaluating
 from stabgap.registry import register
 from stabgap.spec.sections import Positive
 
 
 @register("ewc")
-class EWC(Method):
+class EWC(ExemplarFree):
     """Pulls the backbone towards its earlier weights, in proportion to their Fisher information."""
 
     supports = ("task_labels", "shared_classes")
@@ -40,10 +36,6 @@ class EWC(Method):
         super().__init__(config, net)
         self.anchor = nn.Buffer(flat(net.extractor.parameters()).detach())
         self.fisher = nn.Buffer(torch.zeros_like(self.anchor))
-
-    @classmethod
-    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {**new_without_memory(stated), **cls.defaults}
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         terms = super().loss(batch, out)

@@ -15,11 +15,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from stabgap.any_device import sent
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch, Draw, Phase
-from stabgap.learning.task import Task
-from stabgap.methods.pretrained import NO_MEMORY
+from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.memory import NO_MEMORY
 from stabgap.methods.softmax import refuse_other_softmax
+from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
 from stabgap.spec.sections import Epochs, Positive, RunSpec
@@ -30,6 +29,7 @@ class FeTrIL(Method):
     """Freezes the backbone after the first task; shifted features stand in for old classes."""
 
     heads = ("linear", "cosine")
+    uses_maps = False
     first_task = FirstTask("cross-entropy, then class means")
     defaults: ClassVar[Mapping[str, Any]] = NO_MEMORY
     means: Tensor
@@ -73,6 +73,10 @@ class FeTrIL(Method):
 
         yield replace(phase, plan=plan)
 
+    def before_step(self, batch: Batch) -> None:
+        if not self.task.first:
+            batch.note = [sent(array, batch.y.device) for array in batch.note]
+
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         if self.task.first:
             return super().loss(batch, out)
@@ -82,7 +86,7 @@ class FeTrIL(Method):
 
     def pseudo_features(self, batch: Batch, out: Output) -> tuple[Tensor, Tensor]:
         """h − μ of its own class + μ of the old class, and that old class."""
-        rows, old = (sent(own, batch.y.device) for own in batch.note)
+        rows, old = batch.note
         return out.features[rows] - self.means[batch.y[rows]] + self.means[old], old
 
     def end_task(self, task: Task) -> None:

@@ -1,6 +1,6 @@
 """Fine-tuning with replay: the baseline of both papers, which the second calls Naive."""
 
-from stabgap.learning.method import FirstTask, Method
+from stabgap.methods.base import FirstTask, Method
 from stabgap.registry import register
 
 
@@ -8,5 +8,6 @@ from stabgap.registry import register
 class Finetune(Method):
     """Cross-entropy on the new task's images and the exemplars."""
 
+    uses_maps = False
     supports = ("task_labels", "shared_classes", "online")
     first_task = FirstTask("cross-entropy")

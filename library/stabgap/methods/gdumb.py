@@ -9,9 +9,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from stabgap.errors import SpecError
-from stabgap.learning.method import Method
-from stabgap.learning.phase import Batch, Phase
-from stabgap.learning.task import Task
+from stabgap.methods.base import Method
+from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
 from stabgap.spec.sections import RunSpec
@@ -22,6 +21,7 @@ class GDumb(Method):
     """Starts again at every task and trains on the memory alone."""
 
     needs_memory = True
+    uses_maps = False
     supports = frozenset({"shared_classes"})
     defaults: ClassVar[Mapping[str, Any]] = {
         "memory.selection": "first",
@@ -77,8 +77,8 @@ class GDumb(Method):
             batch.note = 1 - patch[0].numel() / batch.x[0].numel()
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
-        own, pasted = (self.task.cross_entropy(out.logits, y) for y in (batch.y, batch.y.roll(1)))
-        return {"ce": batch.note * own + (1 - batch.note) * pasted}
+        kept, pasted = (self.task.cross_entropy(out.logits, y) for y in (batch.y, batch.y.roll(1)))
+        return {"ce": batch.note * kept + (1 - batch.note) * pasted}
 
     def end_task(self, task: Task) -> None:
         if task.first and self.base is not None:

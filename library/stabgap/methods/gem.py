@@ -14,11 +14,15 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from stabgap import float64
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch, Phase
-from stabgap.learning.task import Task
-from stabgap.methods.aside import refuse_compile, set_aside, with_groups
+from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.gradients import gradient_of, set_step_gradient, step_gradient, trained
+from stabgap.methods.reference_batches import (
+    keep_stream,
+    references,
+    refuse_compile,
+    with_references,
+)
+from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
 from stabgap.spec.sections import BatchSize, RunSpec
@@ -47,11 +51,12 @@ class GEM(Method):
 
     def phases(self, task: Task) -> Iterable[Phase]:
         stream, held = task.phase(self.trainable(task), task.data), task.replay
-        by_task = [held[task.origins[held] == number] for number in range(1, task.number)]
-        yield with_groups(stream, by_task, self.config.reference_size)
+        by_task = {f"task {t}": held[task.origins[held] == t] for t in range(1, task.number)}
+        yield with_references(stream, by_task, self.config.reference_size)
 
     def before_step(self, batch: Batch) -> None:
-        set_aside(batch)
+        batch.note = references(batch)
+        keep_stream(batch)
 
     def after_backward(self, batch: Batch, out: Output) -> None:
         if not batch.note:
@@ -68,8 +73,8 @@ class GEM(Method):
 def project(gradient: Tensor, old: Tensor, margin: float) -> Tensor:
     """g + Gᵀv, where G is `old`, with a row for each earlier task."""
     products = float64.of(old.new_zeros(len(old), len(old) + 1))
-    for rows, own in zip(old.split(_COLUMNS, 1), gradient.split(_COLUMNS), strict=True):
-        both = float64.of(torch.cat([rows, own[None]]))
+    for rows, piece in zip(old.split(_COLUMNS, 1), gradient.split(_COLUMNS), strict=True):
+        both = float64.of(torch.cat([rows, piece[None]]))
         products += both[:-1] @ both.T
     return gradient + solve(products, margin).to(old.dtype).to(old.device) @ old
 

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.learning.losses import distillation
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch
+from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.losses import distillation
+from stabgap.methods.task import Batch
 from stabgap.nets.net import Output
 from stabgap.registry import register
 
@@ -21,6 +21,7 @@ class ICaRL(Method):
     """Herded exemplars, and distillation over all old classes."""
 
     uses_teacher = needs_memory = True
+    uses_maps = False
     supports = frozenset({"shared_classes"})
     first_task = FirstTask("cross-entropy")
     defaults: ClassVar[Mapping[str, Any]] = {"model.head": "cosine", "memory.selection": "herding"}

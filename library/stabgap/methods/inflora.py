@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from stabgap import float64
 from stabgap.errors import SpecError
-from stabgap.learning.phase import Batch
-from stabgap.learning.task import Task
 from stabgap.methods.pretrained import ADAM, FromPretrained
+from stabgap.methods.task import Batch, Task
 from stabgap.nets.lora import LowRank
 from stabgap.nets.net import Net, Output
 from stabgap.nets.vit import check_vit, vit_of
@@ -28,6 +27,7 @@ from stabgap.spec.sections import RunSpec, Share
 class InfLoRA(FromPretrained):
     """LoRA on a transformer's keys and values, in directions that earlier tasks do not use."""
 
+    uses_maps = False
     supports = ("task_labels", "shared_classes")
     defaults: ClassVar[Mapping[str, Any]] = ADAM | {
         "training.epochs": 20,
@@ -50,7 +50,7 @@ class InfLoRA(FromPretrained):
         vit, width = vit_of(net), net.head.dim
         weights = [block.attn.qkv.weight for block in vit.blocks]
         keys_and_values = slice(len(weights[0]) // 3, None)
-        adapters = nn.ModuleList(LowRank(own, config.rank, keys_and_values) for own in weights)
+        adapters = nn.ModuleList(LowRank(w, config.rank, keys_and_values) for w in weights)
         self.adapters = cast(Sequence[LowRank], adapters)
         self.used = nn.Buffer(torch.zeros(len(weights), width, width))
         net.fix(set(vit.parameters()) - set(weights))

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from stabgap.errors import SpecError
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.task import Task
 from stabgap.registry import register
 from stabgap.spec.sections import RunSpec
 
@@ -14,6 +14,7 @@ from stabgap.spec.sections import RunSpec
 class Joint(Method):
     """Goes on from the previous weights, on all images so far."""
 
+    uses_maps = False
     supports = ("task_labels", "shared_classes")
     first_task = FirstTask("cross-entropy")
     defaults: ClassVar[Mapping[str, Any]] = {"memory.per_class": "all"}

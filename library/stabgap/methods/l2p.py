@@ -11,9 +11,8 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from stabgap.learning.phase import Batch
-from stabgap.learning.task import Task
 from stabgap.methods.pretrained import ADAM, FromPretrained
+from stabgap.methods.task import Batch, Task
 from stabgap.nets.net import Net, Output
 from stabgap.nets.prompts import Prompted, Prompts, similarities
 from stabgap.nets.vit import check_vit, vit_of

@@ -7,10 +7,9 @@ from typing import Any, ClassVar, cast
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.learning.losses import feature_cosine
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.losses import feature_cosine
+from stabgap.methods.task import Batch, Task
 from stabgap.nets.heads import CosineHead
 from stabgap.nets.net import Output
 from stabgap.registry import register
@@ -23,6 +22,7 @@ class LUCIR(Method):
 
     uses_teacher = needs_memory = True
     heads = ("cosine",)
+    uses_maps = False
     first_task = FirstTask("cross-entropy")
     defaults: ClassVar[Mapping[str, Any]] = {"model.head": "cosine", "memory.selection": "herding"}
 

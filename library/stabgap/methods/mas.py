@@ -7,17 +7,17 @@ a sample of the task stands in for all of it, in eval mode, and the pull has a c
 import torch
 from pydantic import Field
 
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.task import Task
-from stabgap.methods.anchored import Anchored
+from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.gradients import gradient_of
+from stabgap.methods.importance_penalty import ImportancePenalty
+from stabgap.methods.task import Task
 from stabgap.nets.net import evaluating
 from stabgap.registry import register
 from stabgap.spec.sections import Count
 
 
 @register("mas")
-class MAS(Anchored):
+class MAS(ImportancePenalty):
     """Holds each backbone weight in proportion to how much the logits depend on it."""
 
     supports = ("task_labels", "shared_classes")

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.func import functional_call
 
 from stabgap.errors import SpecError
-from stabgap.learning.method import Method
-from stabgap.learning.phase import Batch
-from stabgap.methods.aside import refuse_compile
+from stabgap.methods.base import Method
 from stabgap.methods.er import ER
+from stabgap.methods.reference_batches import refuse_compile
+from stabgap.methods.task import Batch
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
 from stabgap.spec.sections import BatchSize, RunSpec
@@ -43,37 +43,40 @@ class MIR(ER):
                 "or a smaller training.batch_size.",
             )
 
-    def _replay_size(self, fresh: int) -> int:
+    def replay_size(self, fresh: int) -> int:
         candidates: int = self.config.candidates
         return max(candidates, fresh)
 
     def before_step(self, batch: Batch) -> None:
-        fresh = len(batch.note.offer.images)
-        if len(batch.y) > 2 * fresh:
-            rise = self.interference(batch, fresh)
-            picked = fresh + rise.topk(fresh).indices
-            batch.x = torch.cat([batch.x[:fresh], batch.x.index_select(0, picked)])
-            batch.y = torch.cat([batch.y[:fresh], batch.y.index_select(0, picked)])
+        picks = batch.parts["stream"]
+        if batch.parts["replay"] > picks:
+            picked = self.interference(batch).topk(picks).indices
+            x, y = batch.split(batch.x), batch.split(batch.y)
+            batch.x = torch.cat([x["stream"], x["replay"].index_select(0, picked)])
+            batch.y = torch.cat([y["stream"], y["replay"].index_select(0, picked)])
             batch.x = batch.x.contiguous(memory_format=torch.channels_last)
+            batch.parts = {"stream": picks, "replay": picks}
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
-        return self._weighted(batch, out, stream=1, replay=1)
+        return self.weighted_loss(batch, out, stream=1, replay=1)
 
-    def interference(self, batch: Batch, fresh: int) -> Tensor:
-        """How much each candidate's loss would rise after a plain SGD step on the stream."""
-        ahead = self.virtual_step(batch.x[:fresh], batch.y[:fresh])
-        x, y = batch.x[fresh:], batch.y[fresh:]
+    def interference(self, batch: Batch) -> Tensor:
+        """Return how much a plain SGD step on the stream would raise each candidate's loss."""
+        inputs, labels = batch.split(batch.x), batch.split(batch.y)
+        ahead = self.virtual_step(inputs["stream"], labels["stream"])
+        x, y = inputs["replay"], labels["replay"]
         with evaluating(self), torch.no_grad():
             passes = self.net(x), functional_call(self.net, ahead, (x,))
             scores = (self.task.own_logits(out.logits, y) for out in passes)
-            before, after = (F.cross_entropy(own, y, reduction="none") for own in scores)
+            before, after = (F.cross_entropy(logits, y, reduction="none") for logits in scores)
         return after - before
 
     def virtual_step(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """Return the weights that a plain SGD step on these images would give."""
         training, backbone = self.task.spec.training, set(self.net.extractor.parameters())
         weights = {name: w for name, w in self.net.named_parameters() if w.requires_grad}
         spare = {name: buffer.clone() for name, buffer in self.net.named_buffers()}
-        loss = self._stream_loss(functional_call(self.net, spare, (x,)).logits, y)
+        loss = self.stream_loss(functional_call(self.net, spare, (x,)).logits, y)
         slopes = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         rates = {True: training.lr * training.backbone_lr_factor, False: training.lr}
         return {

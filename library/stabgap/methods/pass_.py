@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from stabgap.any_device import sent
 from stabgap.errors import SpecError
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch
-from stabgap.learning.task import Task
-from stabgap.methods.aside import refuse_compile
-from stabgap.methods.pretrained import NO_MEMORY, on_stated_schedule
+from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.memory import NO_MEMORY
+from stabgap.methods.pretrained import on_stated_schedule
+from stabgap.methods.reference_batches import refuse_compile
 from stabgap.methods.softmax import refuse_other_softmax
+from stabgap.methods.task import Batch, Task
 from stabgap.nets.heads import LinearHead
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
@@ -82,6 +82,8 @@ class PASS(Method):
         first_turned = len(self.task.seen) + (TURNS - 1) * batch.y
         batch.x = x.contiguous(memory_format=torch.channels_last)
         batch.y = torch.cat([batch.y, *(first_turned + k for k in range(TURNS - 1))])
+        if not self.task.first:
+            batch.note = self.noisy(batch.rng)
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         terms = {"ce": self._cross_entropy(out.features, batch.y)}
@@ -89,9 +91,7 @@ class PASS(Method):
             # Of the whole batch's matrix, as in the code, so it grows with the batch.
             distance = torch.linalg.vector_norm(out.features - out.teacher.features)
             terms["kd"] = self.config.distillation * distance
-            terms["prototypes"] = self.config.prototypes * self._cross_entropy(
-                *self.noisy(batch.rng)
-            )
+            terms["prototypes"] = self.config.prototypes * self._cross_entropy(*batch.note)
         return terms
 
     def noisy(self, rng: np.random.Generator) -> tuple[Tensor, Tensor]:

@@ -16,11 +16,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.learning.losses import feature_cosine, nca, unit_distance
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch, Draw, Phase, shuffled
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.losses import feature_cosine, nca, unit_distance
 from stabgap.methods.softmax import refuse_other_softmax
+from stabgap.methods.task import Batch, Draw, Phase, Task, shuffled
 from stabgap.nets.net import Output
 from stabgap.registry import register
 from stabgap.spec.sections import EpochsOrZero, RunSpec
@@ -31,7 +30,6 @@ class ProxyMethod(Method):
 
     uses_teacher = needs_memory = True
     heads, least_stages = ("lsc", "cosine"), 2
-    _reads_maps = True
     defaults: ClassVar[Mapping[str, Any]] = {
         "model.head": "lsc",
         "memory.selection": "herding",

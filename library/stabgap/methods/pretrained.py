@@ -1,14 +1,13 @@
-"""What the methods for pretrained networks, and the others without exemplars, have in common."""
+"""What the methods for pretrained networks have in common."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stabgap.errors import SpecError
-from stabgap.learning.method import Method
-from stabgap.measurement.entries import classifier_entries
+from stabgap.methods.base import Method
+from stabgap.methods.memory import NO_MEMORY
 from stabgap.spec.sections import RunSpec
 
-NO_MEMORY = {"memory.total": 0}
 ADAM = NO_MEMORY | {
     "training.softmax": "new",
     "training.optimizer": "adam",
@@ -18,9 +17,9 @@ ADAM = NO_MEMORY | {
 
 
 def on_stated_schedule(defaults: Mapping[str, Any], stated: Mapping[str, Any]) -> dict[str, Any]:
-    """The paper's milestones go with its schedule."""
+    """Return the defaults, without the paper's milestones if the spec names another schedule."""
     stepped = str(stated.get("training.schedule", "step")).lower() == "step"
-    return {key: own for key, own in defaults.items() if stepped or key != "training.milestones"}
+    return {k: value for k, value in defaults.items() if stepped or k != "training.milestones"}
 
 
 class FromPretrained(Method):
@@ -37,6 +36,7 @@ class ComputedHead(FromPretrained):
     """Trains in the first task at most. Its head is computed at each task's end."""
 
     heads = ("cosine",)
+    uses_maps = False
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
@@ -48,9 +48,9 @@ class ComputedHead(FromPretrained):
                 "training.softmax",
                 f"{spec.training.softmax} would change nothing, since {cause}; remove it.",
             )
-        for entry in classifier_entries(spec.evaluation.classifiers):
-            if entry.weights == "ema":
+        for entry in spec.evaluation.classifiers:
+            if isinstance(entry, dict) and entry.get("weights") == "ema":
                 raise SpecError(
-                    f"evaluation.classifiers.{entry.name}.weights",
+                    f"evaluation.classifiers.{entry['name']}.weights",
                     f"{cause} to average over; remove this.",
                 )

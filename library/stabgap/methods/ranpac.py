@@ -13,10 +13,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from stabgap import float64, pulse
-from stabgap.learning.phase import Phase
-from stabgap.learning.task import Task
 from stabgap.methods.aper import ADAPTING
 from stabgap.methods.pretrained import ComputedHead
+from stabgap.methods.task import Phase, Task
 from stabgap.nets.adapters import Adapted
 from stabgap.nets.net import Net
 from stabgap.nets.random_head import RandomHead

@@ -14,10 +14,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from stabgap.errors import SpecError
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.softmax import refuse_other_softmax
+from stabgap.methods.task import Batch, Task
 from stabgap.nets.extractors import Chain
 from stabgap.nets.lora import LowRank, dense_weights
 from stabgap.nets.net import Net, Output
@@ -31,6 +30,7 @@ class SGM(Method):
 
     needs_memory = True
     heads = ("linear", "cosine")
+    uses_maps = False
     first_task = FirstTask("cross-entropy")
     sums: Tensor
     """For each class, the summed softmax of its images that this task's steps got right."""

@@ -8,18 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch
-from stabgap.learning.task import Task
-from stabgap.methods.anchored import Anchored
+from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.gradients import step_gradient
+from stabgap.methods.importance_penalty import ImportancePenalty
+from stabgap.methods.task import Batch, Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
 from stabgap.spec.sections import Positive
 
 
 @register("si")
-class SI(Anchored):
+class SI(ImportancePenalty):
     """Holds each backbone weight in proportion to how much its moves have lowered the loss."""
 
     supports = ("task_labels", "shared_classes")

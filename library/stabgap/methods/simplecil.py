@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from stabgap import float64
-from stabgap.learning.phase import Phase
-from stabgap.learning.task import Task
-from stabgap.methods.pretrained import NO_MEMORY, ComputedHead
+from stabgap.methods.memory import NO_MEMORY
+from stabgap.methods.pretrained import ComputedHead
+from stabgap.methods.task import Phase, Task
 from stabgap.nets.net import Net
 from stabgap.registry import register
 

@@ -9,8 +9,9 @@ from typing import Any, ClassVar, cast
 
 from pydantic import Field
 
-from stabgap.learning.task import Task
-from stabgap.methods.pretrained import NO_MEMORY, FromPretrained
+from stabgap.methods.memory import NO_MEMORY
+from stabgap.methods.pretrained import FromPretrained
+from stabgap.methods.task import Task
 from stabgap.nets.vit import check_vit, vit_of
 from stabgap.registry import register
 from stabgap.spec.sections import FIRST_CLASSIFIERS, RunSpec
@@ -20,6 +21,7 @@ from stabgap.spec.sections import FIRST_CLASSIFIERS, RunSpec
 class SLCA(FromPretrained):
     """Fine-tunes the backbone at a hundredth of the head's rate; read the `aligned` classifier."""
 
+    uses_maps = False
     supports = frozenset({"task_labels"})
     defaults: ClassVar[Mapping[str, Any]] = NO_MEMORY | {
         "training.softmax": "new",

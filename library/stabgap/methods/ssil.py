@@ -11,22 +11,22 @@ from pydantic import Field
 from torch import Tensor
 
 from stabgap.errors import SpecError
-from stabgap.learning.losses import cross_entropy_within
-from stabgap.learning.method import FirstTask
-from stabgap.learning.phase import Batch, Draw, Phase
-from stabgap.learning.task import Task
-from stabgap.methods.lwf import LwF
+from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.losses import cross_entropy_within
+from stabgap.methods.lwf import LwF, distil_tasks
 from stabgap.methods.softmax import refuse_other_softmax
+from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
 from stabgap.spec.sections import BatchSize, RunSpec
 
 
 @register("ssil")
-class SSIL(LwF):
+class SSIL(Method):
     """Keeps old and new classes in separate softmaxes, with a fixed share of replay."""
 
-    needs_memory = True
+    uses_teacher = needs_memory = True
+    uses_maps = False
     first_task = FirstTask("cross-entropy")
 
     class Config(LwF.Config):
@@ -50,7 +50,7 @@ class SSIL(LwF):
             rounds = -(-len(draws) * size // len(replay))
             cycle = np.concatenate([rng.permutation(replay) for _ in range(rounds)])
             return [
-                Draw(np.concatenate([draw.indices, cycle[n * size : (n + 1) * size]]))
+                Draw.of({"stream": draw.indices, "replay": cycle[n * size : (n + 1) * size]})
                 for n, draw in enumerate(draws)
             ]
 
@@ -59,7 +59,7 @@ class SSIL(LwF):
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         if self.task.first:
             return super().loss(batch, out)
-        cut = len(batch.y) - self.config.replay_batch_size
-        new = cross_entropy_within(out.logits[:cut], batch.y[:cut], self.task.new, "sum")
-        old = cross_entropy_within(out.logits[cut:], batch.y[cut:], self.task.old, "sum")
-        return {"ce": (new + old) / len(batch.y)} | self.distil(out)
+        logits, y = batch.split(out.logits), batch.split(batch.y)
+        new = cross_entropy_within(logits["stream"], y["stream"], self.task.new, "sum")
+        old = cross_entropy_within(logits["replay"], y["replay"], self.task.old, "sum")
+        return {"ce": (new + old) / len(batch.y)} | distil_tasks(self, out)

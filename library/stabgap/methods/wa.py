@@ -9,10 +9,9 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.learning.losses import soft_cross_entropy
-from stabgap.learning.method import FirstTask, Method
-from stabgap.learning.phase import Batch
-from stabgap.learning.task import Task
+from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.losses import soft_cross_entropy
+from stabgap.methods.task import Batch, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
 
@@ -22,6 +21,7 @@ class BlendedDistillation(Method):
 
     uses_teacher = needs_memory = True
     heads = ("linear",)
+    uses_maps = False
     defaults: ClassVar[Mapping[str, Any]] = {"memory.selection": "herding"}
 
     class Config(Method.Config):

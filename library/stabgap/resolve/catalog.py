@@ -1,13 +1,15 @@
 """The built-ins and plug-ins that are installed, and those that a run uses."""
 
 import inspect
+import pkgutil
 from collections.abc import Container
+from importlib import import_module
 from typing import Any
 
 import stabgap.data.sets
 import stabgap.methods
 import stabgap.nets.backbones
-import stabgap.scenarios  # noqa: F401
+import stabgap.scenarios
 from stabgap import registry
 from stabgap.measurement.classifier import Classifier
 from stabgap.measurement.entries import classifier_entries, metric_entries
@@ -15,6 +17,10 @@ from stabgap.measurement.metric import Metric
 from stabgap.resolve.loading import load_plugins as load_plugins
 from stabgap.resolve.loading import require_plugins as require_plugins
 from stabgap.spec.sections import SECTIONS, RunSpec
+
+# Each built-in method registers itself as its file is imported.
+for _module in pkgutil.iter_modules(stabgap.methods.__path__):
+    import_module(f"stabgap.methods.{_module.name}")
 
 SECTION_OF = {"dataset": "data", "backbone": "model", "method": "method", "scenario": "scenario"}
 

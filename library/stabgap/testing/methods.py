@@ -18,19 +18,19 @@ from stabgap.data.images import Images
 from stabgap.data.prepare import RunData, prepare
 from stabgap.data.source import Indices
 from stabgap.events import Event
-from stabgap.learning.memory import Memory
-from stabgap.learning.method import Method
-from stabgap.learning.phase import Batch, Phase
+from stabgap.methods.base import Method
+from stabgap.methods.memory import Memory
+from stabgap.methods.task import Batch, Phase
 from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.runs import resolve_one
 from stabgap.spec.keys import nest
 from stabgap.spec.sections import Evaluation, RunSpec
 from stabgap.training.files import pack, unpack
-from stabgap.training.learner import Learner
 from stabgap.training.loop import Loop, Pause
-from stabgap.training.optimiser import Optimiser, train_only
+from stabgap.training.optimizers import PhaseOptimizer, train_only
 from stabgap.training.process import run_settings
 from stabgap.training.schedule import schedule
+from stabgap.training.step import Learner
 from stabgap.training.weights import rebuild, task_weights
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
@@ -111,7 +111,7 @@ class _Run(Loop):
         self.close()
         self.memories.append(self.learner.memory.indices)
 
-    def step(self, phase: Phase, optimiser: Optimiser, batch: Batch) -> dict[str, Tensor]:
+    def step(self, phase: Phase, optimiser: PhaseOptimizer, batch: Batch) -> dict[str, Tensor]:
         self._stretch = (self.place.task, optimiser.name)
         self.batches[self._stretch] = (replace(batch), replace(self.learner.memory))
         return super().step(phase, optimiser, batch)
@@ -169,7 +169,7 @@ def _check_steps(run: _Run) -> None:
             phase = next(
                 epoch.phase for epoch in schedule(learner.method, task) if epoch.optimiser == name
             )
-            optimiser = Optimiser(name, learner.method, phase)
+            optimiser = PhaseOptimizer(name, learner.method, phase)
             optimiser.begin_epoch(0)
             train_only(learner.method, optimiser.parameters)
             batch = Batch(batch.x.to(_META), batch.y.to(_META), batch.note, task.rng("check"))

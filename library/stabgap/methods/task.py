@@ -1,0 +1,314 @@
+"""What a method works with: the current task, its phases of training, and their batches."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor, nn
+
+from stabgap import registry, seeds
+from stabgap.any_device import sent
+from stabgap.data.images import Images
+from stabgap.data.source import Indices
+from stabgap.errors import SpecError, StabgapError
+from stabgap.learning.features import embed
+from stabgap.methods.losses import cross_entropy_new
+from stabgap.methods.memory import Memory, Offer
+from stabgap.nets.net import Net, Output
+from stabgap.spec.base import build
+from stabgap.spec.sections import Count, RunSpec, Training, Whole
+
+UNNAMED = "train"
+"""The name of a phase that was given none."""
+HEAD_WARMUP = "head_warmup"
+"""The name of the phase that the loop adds for `training.head_warmup_epochs`. It calls no hooks."""
+_FIXED_FOR_A_RUN = (
+    *("first_task_epochs", "head_warmup_epochs", "head_warmup_lr", "softmax", "precision"),
+    *("deterministic", "compile", "speedups", "checkpoint_seconds"),
+)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The training images of one step, chosen before the step.
+
+    Args:
+        indices: The images.
+        note: Anything. It reaches the method as `Batch.note`.
+        parts: The name and length of each stretch of `indices`, as `Draw.of` makes them.
+        offer: What enters a reservoir once the step is done.
+    """
+
+    indices: Indices
+    note: Any = None
+    parts: Mapping[str, int] = field(default_factory=dict)
+    offer: Offer | None = None
+
+    @classmethod
+    def of(cls, parts: Mapping[str, Indices], note: Any = None, offer: Offer | None = None) -> Self:
+        """Join named groups of images, as in `Draw.of({"stream": new, "replay": exemplars})`."""
+        lengths = {name: len(indices) for name, indices in parts.items()}
+        return cls(np.concatenate(list(parts.values())), note, lengths, offer)
+
+
+@dataclass
+class Batch:
+    """The augmented inputs `x` and the labels `y` of a `Draw`, on the device."""
+
+    x: Tensor
+    y: Tensor
+    note: Any
+    rng: np.random.Generator
+    """For the method's own random choices; keyed by the epoch, so a resume repeats them."""
+    parts: Mapping[str, int] = field(default_factory=dict)
+    offer: Offer | None = None
+
+    def split(self, rows: Tensor) -> dict[str, Tensor]:
+        """Cut `rows`, which has a row for each image, into the batch's named parts.
+
+        A batch that was drawn without parts is all "stream".
+        """
+        if not self.parts:
+            return {"stream": rows}
+        return dict(zip(self.parts, rows.split(list(self.parts.values())), strict=True))
+
+
+Loss = Callable[[Batch, Output], dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What to train, on what, and how. Get one from `Task.phase` and `dataclasses.replace` it."""
+
+    name: str
+    """Yielded again with its name and parameters, a phase keeps its optimiser and schedule."""
+    plan: Callable[[np.random.Generator], Sequence[Draw]]
+    """Returns one epoch's steps. A resume inside the epoch calls it again, for the same ones."""
+    parameters: Sequence[nn.Parameter]
+    """All else is frozen: a module with none of these is also kept in eval mode."""
+    training: Training
+    """Epochs, optimiser and schedule."""
+    loss: Loss | None = None
+    """In place of the method's own. The teacher is not run for it."""
+    begin: Callable[[], None] | None = None
+    """A one-off change, skipped when a run resumes inside the phase."""
+    span: int | None = None
+    """Epochs to run this time, for phases that alternate; all of them by default."""
+    counted: bool = True
+    """An uncounted phase advances neither `epoch` nor `step`, and is not evaluated."""
+
+    def __post_init__(self) -> None:
+        # An iterator could be read only once, and a tied parameter would be updated twice.
+        given: Any = self.parameters
+        listed = list(given) if isinstance(given, Iterable) else [given]
+        if isinstance(given, Tensor) or not all(isinstance(item, Tensor) for item in listed):
+            raise StabgapError(
+                f"the phase {self.name!r} was given a {type(given).__name__} to train; "
+                "give a list of parameters, such as list(module.parameters())."
+            )
+        object.__setattr__(self, "parameters", list(dict.fromkeys(listed)))
+
+
+class Task:
+    """The task that a method is learning, and the images that it may read.
+
+    `number` counts from 1. Classes are numbered in the order in which the run meets them. `new`
+    has those that no earlier task had, so it may be empty where tasks share classes.
+    """
+
+    # Absent while a stored network is rebuilt: `Method.grow` may use structure alone.
+    images: Images
+    memory: Memory
+    data: Indices
+    """This task's training images."""
+    origins: Indices
+    """For each training image, the first task that has it."""
+
+    def __init__(self, spec: RunSpec, sizes: Sequence[int], number: int, net: Net) -> None:
+        self.spec, self.number, self._net = spec, number, net
+        *self.earlier, self.new = (
+            range(sum(sizes[:t]), sum(sizes[: t + 1])) for t in range(number)
+        )
+        self.old, self.seen = range(self.new.start), range(self.new.stop)
+        self.first, self.tasks = number == 1, len(sizes)
+        self.total_classes = sum(sizes)
+        """How many classes the whole run has."""
+        self.gives_task = registry.find("scenario", spec.scenario.name).component.gives_task
+        self.selected: Indices | None = None
+        """The memory that this task will leave, once it is chosen."""
+
+    @property
+    def replay(self) -> Indices:
+        """The exemplars of earlier tasks."""
+        held = self.memory.indices
+        return held[self.origins[held] < self.number]
+
+    @property
+    def with_replay(self) -> Indices:
+        """This task's training images, then the exemplars of earlier tasks."""
+        return np.concatenate([self.data, self.replay])
+
+    def select_exemplars(self) -> Indices:
+        """Choose the memory that this task will leave, once. Herding uses the present weights."""
+        if self.selected is None:
+            labels, rng = self.images.labels, self.rng("memory")
+            fresh = self.data[self.origins[self.data] == self.number]
+            self.selected = self.memory.select(
+                labels, self.new, rng, self.features, fresh=fresh, origins=self.origins
+            )
+        return self.selected
+
+    @property
+    def exemplars(self) -> Indices:
+        """The memory that this task will leave, which is chosen now if it has not been."""
+        return self.select_exemplars()
+
+    def rng(self, *purpose: int | str) -> np.random.Generator:
+        """Return a generator that is seeded by the run, the task and `purpose`."""
+        return seeds.generator(self.spec.seed, self.number, *purpose)
+
+    def phase(
+        self,
+        parameters: Sequence[nn.Parameter],
+        indices: Indices | None = None,
+        name: str = UNNAMED,
+        **training: Any,
+    ) -> Phase:
+        """Make a phase of shuffled passes over some images.
+
+        Args:
+            parameters: What it trains.
+            indices: Its images; by default the task's own and the exemplars.
+            name: Its name in the run's rows.
+            training: Overrides of the spec's `training` section, which are validated as it is.
+        """
+        base = self.spec.training
+        epochs = (self.first and base.first_task_epochs) or base.epochs
+        settings = _phase_training(base, {"epochs": epochs} | training)
+        chosen = self.with_replay if indices is None else indices
+
+        def plan(rng: np.random.Generator) -> list[Draw]:
+            draws = shuffled(chosen, settings.batch_size, rng)
+            return [draw for draw in draws for _ in range(settings.updates_per_batch)]
+
+        return Phase(name, plan, parameters, settings)
+
+    def batches(
+        self, draws: Sequence[Draw], *purpose: int | str, start: int = 0
+    ) -> Iterator[Batch]:
+        """Yield the augmented batch of each draw from `start` on. `purpose` seeds them."""
+        method_rng = self.rng(*purpose, "method")
+        inputs = self.images.batches(
+            (draw.indices for draw in draws), self.rng(*purpose, "augment"), start
+        )
+        for draw, x in zip(draws[start:], inputs, strict=True):
+            y = sent(self.images.labels[draw.indices], x.device)
+            yield Batch(x, y, draw.note, method_rng, draw.parts, draw.offer)
+
+    def cross_entropy(self, logits: Tensor, y: Tensor) -> Tensor:
+        """Score `logits` against labels `y`, as the scenario and `training.softmax` ask."""
+        if self.spec.training.softmax == "new" and not self.first:
+            return cross_entropy_new(logits, y, self.new)
+        return F.cross_entropy(self.own_logits(logits, y), y)
+
+    def own_logits(self, logits: Tensor, y: Tensor) -> Tensor:
+        """Set the `logits` of tasks other than `y`'s to −∞, if the scenario gives the task."""
+        if not self.gives_task:
+            return logits
+        return logits.masked_fill(self._task_of_class != self._task_of_class[y, None], -torch.inf)
+
+    @cached_property
+    def _task_of_class(self) -> Tensor:
+        sizes = [len(classes) for classes in (*self.earlier, self.new)]
+        return sent(np.repeat(np.arange(self.number), sizes), self._net.device)
+
+    def features(self, indices: Indices) -> Tensor:
+        """Embed the images at `indices` in eval mode, without augmentation or gradient."""
+        return embed(self._net, self.images, indices, [None])[None]
+
+    def class_features(self) -> list[Tensor]:
+        """Return the features of each new class's images in this task."""
+        labels = self.images.labels[self.data]
+        return [self.features(self.data[labels == c]) for c in self.new]
+
+    def class_directions(self) -> Tensor:
+        """Return each new class's mean of normalised features."""
+        return torch.stack([F.normalize(h, dim=1).mean(0) for h in self.class_features()])
+
+    def balanced(
+        self, indices: Indices, rng: np.random.Generator, most: int | None = None
+    ) -> Indices:
+        """Sample `most` of each class among `indices`; by default as many as the rarest has."""
+        labels = self.images.labels[indices]
+        classes, counts = np.unique(labels, return_counts=True)
+        most = most or int(counts.min())
+        return np.concatenate([rng.permutation(indices[labels == c])[:most] for c in classes])
+
+
+class _PhaseOptions(Training):
+    """The `training` section, with the values that make sense only for a single phase."""
+
+    epochs: Whole = 1
+    batch_size: Count = 1
+    lr: float = Field(0, ge=0)
+    backbone_lr_factor: float = Field(1, ge=0)
+    milestones: list[NonNegativeFloat] | None = None  # type: ignore[assignment]
+
+
+def _phase_training(base: Training, options: Mapping[str, Any]) -> Training:
+    """Return the spec's `training` section with a phase's own options, once validated."""
+    valid = build(_PhaseOptions, options, "task.phase")
+    changes = {name: getattr(valid, name) for name in valid.model_fields_set}
+    for name in _FIXED_FOR_A_RUN:
+        if changes.get(name, getattr(base, name)) != getattr(base, name):
+            raise SpecError(
+                f"task.phase.{name}", f"one phase cannot change this; set training.{name}."
+            )
+    return base.model_copy(update=changes)
+
+
+def shuffled(indices: Indices, batch_size: int, rng: np.random.Generator) -> list[Draw]:
+    """Plan one pass. BatchNorm cannot train on one image, so a last one joins the batch before."""
+    if not len(indices):
+        return []
+    order = rng.permutation(indices if len(indices) > 1 else np.repeat(indices, 2))
+    return [Draw(part) for part in np.split(order, range(batch_size, len(order) - 1, batch_size))]
+
+
+def lr_factor(training: Training, epoch: int) -> float:
+    """Return the share of the peak rate in a phase's `epoch`, which counts from 0."""
+    warmup = min(training.warmup_epochs, training.epochs - 1)
+    if epoch < warmup:
+        return (epoch + 1) / (warmup + 1)
+    epoch, epochs = epoch - warmup, training.epochs - warmup
+    match training.schedule:
+        case "constant":
+            return 1.0
+        case "linear":
+            return 1 - 0.99 * epoch / epochs
+        case "cosine":
+            return _half_cosine(epoch / epochs)
+        case "quarter_cosine":
+            # CODA-Prompt's, which stops just short of zero in the last epoch.
+            return math.cos(0.99 * math.pi / 2 * epoch / max(1, epochs - 1))
+        case "polynomial":
+            return math.pow(1 - epoch / epochs, training.power)
+        case "step":
+            milestones = training.milestones or (epochs / 2, epochs * 3 / 4)
+            return training.gamma ** sum(epoch >= milestone for milestone in milestones)
+        case "restarts":
+            # GDumb's: one gentle epoch, then cosines of 1, 2, 4, … epochs down to a hundredth.
+            if epoch == 0:
+                return 0.1
+            period = 1 << (epoch.bit_length() - 1)
+            return 0.01 + 0.99 * _half_cosine((epoch - period) / period)
+
+
+def _half_cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2

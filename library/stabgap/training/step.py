@@ -1,0 +1,189 @@
+"""One update, and the learner whose network, method, teacher and memory it changes.
+
+`update` takes tensors and returns tensors. Its images were drawn beforehand, by the phase's plan,
+and `Learner.step` prepares the batch before it and updates the memory after it.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import cache, partial, reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stabgap import registry, seeds
+from stabgap.data.prepare import RunData
+from stabgap.methods.base import Method
+from stabgap.methods.memory import Memory
+from stabgap.methods.task import HEAD_WARMUP, Batch, Draw, Phase, Task
+from stabgap.nets.extractors import Features
+from stabgap.nets.net import Net, Output
+from stabgap.spec.sections import RunSpec
+from stabgap.training.devices import precision_on
+from stabgap.training.files import Header, Saved, Tensors, under, within
+from stabgap.training.optimizers import PhaseOptimizer, train_only
+
+SELECTED = "exemplars"
+"""In a checkpoint: the next memory, where a method chose it before the task's end."""
+# Each phase, teacher and DER branch is a variant, and torch gives up after eight by default.
+_MOST_COMPILED_VARIANTS = 256
+
+
+def update(
+    method: Method,
+    teacher: Net | None,
+    phase: Phase,
+    optimizer: PhaseOptimizer,
+    batch: Batch,
+    forward: Callable[[Net, Tensor], Output],
+) -> dict[str, Tensor]:
+    """Update the weights once, and return the loss's terms. Nothing here waits for the device."""
+    out = forward(method.net, batch.x)
+    if teacher is not None and phase.loss is None:
+        with torch.no_grad():
+            out.teacher = forward(teacher, batch.x)
+    terms = (phase.loss or method.loss)(batch, out)
+    reduce(torch.add, terms.values()).backward()
+    if phase.name == HEAD_WARMUP:
+        optimizer.step()
+    else:
+        method.after_backward(batch, out)
+        optimizer.step()
+        with torch.no_grad():
+            method.after_step(batch, out)
+    return {name: term.detach() for name, term in terms.items()}
+
+
+class Learner:
+    """What learns: the network, its method, the teacher and the memory."""
+
+    def __init__(self, spec: RunSpec, data: RunData, device: torch.device) -> None:
+        self._spec, self._data = spec, data
+        self.precision = precision_on(device, spec.training.precision)
+        pipeline, bf16 = data.train.pipeline, self.precision == "bf16"
+        torch.manual_seed(seeds.key(spec.seed, "weights"))
+        self.net = Net(
+            spec.model,
+            pipeline.channels,
+            pipeline.size,
+            device,
+            bf16=bf16,
+            speedups=spec.training.speedups,
+        )
+        kind = registry.find("method", spec.method.name).component
+        self.method: Method = kind(spec.method, self.net)
+        self.teacher: Net | None = None
+        labels = data.train.labels
+        ranks = seeds.generator(spec.seed, "memory", "ranks").permutation(len(labels))
+        self.memory = Memory(
+            spec.memory, np.zeros(0, np.int64), classes=sum(data.sizes), labels=labels, ranks=ranks
+        )
+
+    def enter(self, number: int) -> Task:
+        """Keep the network so far as the teacher, and grow for task `number`."""
+        if self.method.uses_teacher and number > 1:
+            self.teacher = deepcopy(self.net).requires_grad_(False).eval()
+        torch.manual_seed(seeds.key(self._spec.seed, number, "grow"))
+        task = self.method.enter(self._spec, self._data.sizes, number)
+        task.images, task.memory = self._data.train, self.memory
+        task.data, task.origins = self._data.train_of(number), self._data.train_tasks
+        return task
+
+    def step(
+        self,
+        phase: Phase,
+        optimizer: PhaseOptimizer,
+        batch: Batch,
+        compiled_size: int | None = None,
+    ) -> dict[str, Tensor]:
+        """Prepare the batch, update on it, and fill the reservoir. Return the loss's terms.
+
+        A batch of `compiled_size` images goes through the compiled backbone.
+        """
+        method = self.method
+        if phase.name != HEAD_WARMUP:
+            method.before_step(batch)
+        forward: Callable[[Net, Tensor], Output] = Net.__call__
+        if len(batch.x) == compiled_size:
+            # The last step's CUDA graph outputs may now be overwritten.
+            torch.compiler.cudagraph_mark_step_begin()
+            forward = partial(compiled_forward, maps=method.uses_maps)
+        terms = update(method, self.teacher, phase, optimizer, batch, forward)
+        if batch.offer is not None:
+            self.memory.accept(batch.offer)
+        return terms
+
+    def end_task(self, task: Task) -> None:
+        """Let the method make its last changes, with every parameter unfrozen."""
+        train_only(self.method, list(self.method.parameters()))
+        torch.manual_seed(seeds.key(self._spec.seed, task.number, "end"))
+        self.method.end_task(task)
+
+    def update_memory(self, task: Task) -> None:
+        """Give the memory the task's images, unless the method did so step by step."""
+        if not self._spec.memory.streams:
+            self.memory.indices = task.select_exemplars()
+        elif not self.method.fills_memory:
+            rng = task.rng("memory")
+            self.memory.offer(rng.permutation(task.data), rng)
+
+    def state_dict(self, *, task_ended: bool) -> Saved:
+        method = self.method
+        tensors = under("method", method.state_dict())
+        tensors["memory"] = torch.from_numpy(self.memory.indices)
+        if not task_ended and self.teacher is not None:
+            tensors |= under("teacher", self.teacher.state_dict())
+        if not task_ended and method.task.selected is not None:
+            tensors[SELECTED] = torch.tensor(method.task.selected)
+        return tensors, {"offered": self.memory.offered, "logbook": method.logbook.state_dict()}
+
+    def load_state_dict(
+        self, tensors: Tensors, header: Header, *, task: int, task_ended: bool
+    ) -> None:
+        """Restore a new learner. Growing again also ties what the method keeps under two names."""
+        method = self.method
+        for number in range(1, task + 1):
+            self.enter(number)
+        method.load_state_dict(within("method", tensors))
+        if not task_ended and self.teacher is not None:
+            self.teacher.load_state_dict(within("teacher", tensors))
+        if SELECTED in tensors:
+            method.task.selected = tensors[SELECTED].numpy()
+        self.memory.indices, self.memory.offered = tensors["memory"].numpy(), header["offered"]
+        method.logbook.load_state_dict(header.get("logbook", {}))
+
+
+def usual_size(draws: Sequence[Draw]) -> int:
+    """Return the commonest batch size, the only one that `training.compile` is worth using on."""
+    return Counter(len(draw.indices) for draw in draws).most_common(1)[0][0]
+
+
+def compiled_forward(net: Net, x: Tensor, *, maps: bool) -> Output:
+    """Run the backbone compiled, and the head, which grows with every task, eagerly.
+
+    Without `maps` the stages' outputs are dropped, since each would be given a gradient of zeros.
+    """
+    with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED_VARIANTS):
+        features, stages = _compiled(x.is_cuda and may_record_graphs())(net, x, maps)
+    return Output(net.head(features), features, stages)
+
+
+def may_record_graphs() -> bool:
+    """Older torch's CUDA graphs fail in any thread but their first: PyTorch issue 123177."""
+    return threading.current_thread() is _first_thread()
+
+
+_first_thread = cache(threading.current_thread)
+
+
+def _embed(net: Net, x: Tensor, maps: bool) -> Features:
+    features, stages = net.embed(x)
+    return features, stages if maps else []
+
+
+@cache
+def _compiled(graphs: bool) -> Callable[[Net, Tensor, bool], Features]:
+    return torch.compile(_embed, dynamic=False, mode="reduce-overhead" if graphs else None)
