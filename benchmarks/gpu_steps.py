@@ -122,7 +122,7 @@ def _trace_only_on_a_cpu():
 
 if __name__ == "__main__":
     folder, name, *arguments = sys.argv[1:]
-    step = {own.__name__: own for own in (device, tests, textbook, ours)}[name]
+    step = {part.__name__: part for part in (device, tests, textbook, ours)}[name]
     try:
         answer = {"passed": True} | step(Path(folder), *arguments)
     except Exception as error:

@@ -62,7 +62,7 @@ def main():
         {name: seconds(action) for name, action in actions.items()}
         for _ in range(1 + options.rounds)
     )
-    times = {name: median(own[name] for own in rounds) for name in actions}
+    times = {name: median(measured[name] for measured in rounds) for name in actions}
     with FlopCounterMode(display=False) as counter:
         steps["stock"]()
     flops, peak = counter.get_total_flops(), 2 * len(square) ** 3 / times["product"]

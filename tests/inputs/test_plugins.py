@@ -113,9 +113,9 @@ def test_options_are_validated_swept_and_stored_like_a_built_ins(file):
 def test_the_catalog_lists_a_plug_in_beside_the_built_ins(file):
     load_plugins([str(file)])
     methods = {entry["name"]: entry for entry in describe()["methods"]}
-    own = methods["cooled"]
-    assert (own["summary"], own["plugin"]) == ("Cross-entropy at a temperature.", DIGEST)
-    assert own["options"]["T"]["default"] == 2
+    cooled = methods["cooled"]
+    assert (cooled["summary"], cooled["plugin"]) == ("Cross-entropy at a temperature.", DIGEST)
+    assert cooled["options"]["T"]["default"] == 2
     assert methods["lwf"]["plugin"] is None
     assert plugin_digests(resolved("data: digits")) == {}
 

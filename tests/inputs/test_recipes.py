@@ -10,7 +10,6 @@ from inputs import miniatures
 from inputs.tools import last, runs, tables
 from stabgap.data.sets.imagenet import CMC_CLASSES
 from stabgap.resolve.scenarios import outline
-from stabgap.spec.expand import spec_warnings
 from stabgap.spec.parse import read
 from stabgap.spec.rewrite import with_overrides
 from stabgap_api.recipes import recipes
@@ -28,7 +27,13 @@ def specs(*names):
 def test_every_recipe_is_valid_named_and_described(name):
     assert {spec.name for spec in specs(name)} == {name}
     assert RECIPES[name].text.startswith("# ")
-    assert spec_warnings(read(RECIPES[name].text)) == []
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_states_every_memory_that_is_not_the_methods_definition(name):
+    for spec in specs(name):
+        if not spec.memory.empty and spec.memory.per_class != "all":
+            assert re.search(r"(total|per_class): ", RECIPES[name].text)
 
 
 def test_the_two_papers_recipes_cover_all_classes_in_the_loss():
@@ -87,7 +92,7 @@ def test_the_plasticity_recipes_follow_its_protocol():
     assert {tuple(outline(spec, 1000)) for spec in main} == {(500, *[100] * 5)}
     assert {tuple(outline(spec, 1000)) for spec in longer} == {(500, *[50] * 10), (100,) * 10}
     assert len({spec.method.name for spec in main}) == 11
-    recipe = [{repr((s.method, s.model, s.training)) for s in own} for own in (main, longer)]
+    recipe = [{repr((s.method, s.model, s.training)) for s in group} for group in (main, longer)]
     assert recipe[0] == recipe[1]
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stabgap import float64
+from stabgap import runtime
 
 DEVICE, _CPU = torch.device("meta"), torch.device("cpu")
 _aten = torch.ops.aten
@@ -54,18 +54,18 @@ class _Borrowed(torch.Tensor):
 
 
 def _run(func, args, kwargs):
-    given = [own for own in tree_leaves((args, kwargs)) if isinstance(own, torch.Tensor)]
-    here = any(isinstance(own, _Borrowed) for own in given)
+    given = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+    here = any(isinstance(t, _Borrowed) for t in given)
     target = kwargs.get("device")
     if not here and target != DEVICE:
         return func(*args, **kwargs)
     # As on a real GPU, a number or an index may come from the CPU.
     if func.overloadpacket in _INDEXING:
-        given = [own for own in (args[0], *args[2:3]) if isinstance(own, torch.Tensor)]
-    strays = any(own.ndim and not isinstance(own, _Borrowed) for own in given)
+        given = [t for t in (args[0], *args[2:3]) if isinstance(t, torch.Tensor)]
+    strays = any(t.ndim and not isinstance(t, _Borrowed) for t in given)
     if here and strays and func is not _aten.copy_.default:
         raise RuntimeError(f"{func} mixes this device with the CPU")
-    real_args, real_kwargs = tree_map_only(_Borrowed, lambda own: own.real_values, (args, kwargs))
+    real_args, real_kwargs = tree_map_only(_Borrowed, lambda t: t.real_values, (args, kwargs))
     result = func(*real_args, **(real_kwargs | ({"device": _CPU} if target else {})))
     if func is _aten.copy_.default:
         return args[0]
@@ -105,7 +105,7 @@ def _listed(index):
 def borrowed_gpu():
     autocast = torch.autocast
     with (
-        patch.object(float64, "LACKING", {DEVICE.type}),
+        patch.object(runtime, "NO_FLOAT64", {DEVICE.type}),
         patch.object(torch, "autocast", lambda _, *more, **named: autocast("cpu", *more, **named)),
         _Constructors(),
         _Operations(),

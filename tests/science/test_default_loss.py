@@ -21,7 +21,7 @@ def test_new_images_are_scored_among_new_classes_and_replayed_ones_among_all():
 
 
 def test_the_first_task_is_the_same_under_either():
-    one, other = (Run(settings={"training.softmax": own}).through(1) for own in ("seen", "new"))
+    one, other = (Run(settings={"training.softmax": over}).through(1) for over in ("seen", "new"))
     assert not changed(weights(one.net), weights(other.net))
 
 

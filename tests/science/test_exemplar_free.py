@@ -63,7 +63,7 @@ def test_what_is_said_to_be_frozen_never_changes(method):
     promised = [weight.clone() for weight in run.net.frozen_weights()]
     final = history(method)[0].net.state_dict().values()
     assert len(promised) > 20
-    assert all(any(own.equal(weight) for own in final) for weight in promised)
+    assert all(any(tensor.equal(weight) for tensor in final) for weight in promised)
 
 
 @pytest.mark.parametrize("method", ["aper", *PROMPTS])
@@ -112,8 +112,8 @@ def test_simplecil_trains_a_first_task_only_without_pretrained_weights():
 
 def test_the_released_simplecil_plug_in_wins_over_the_built_in(own_registry, caplog):
     assert registry.find("method", "simplecil").file is None
-    own = runpy.run_path(str(ROOT / "examples" / "simplecil.py"))["SimpleCIL"]
-    assert registry.find("method", "simplecil").component is own
+    example = runpy.run_path(str(ROOT / "examples" / "simplecil.py"))["SimpleCIL"]
+    assert registry.find("method", "simplecil").component is example
     assert "the method simplecil is the plug-in SimpleCIL, which hides the built-in" in caplog.text
 
 
@@ -172,23 +172,23 @@ def test_l2p_gives_each_image_its_nearest_prompts_and_pulls_their_keys():
 
 def test_dualprompt_trains_the_tasks_own_prefixes_and_tests_with_the_nearest_keys():
     run = Run("dualprompt").begin(2)
-    (batch, out), own = run.forward(), run.method.prompter
-    assert own.experts[1].equal(own.experts[0])
-    pull = -0.1 * F.cosine_similarity(out.maps[1], own.keys[1]).mean()
+    (batch, out), prompter = run.forward(), run.method.prompter
+    assert prompter.experts[1].equal(prompter.experts[0])
+    pull = -0.1 * F.cosine_similarity(out.maps[1], prompter.keys[1]).mean()
     assert_close(run.method.loss(batch, out)["pull"], pull)
     assert moved_in_task_3("dualprompt", "net.extractor.prompter.") == {"general"}
-    own = deepcopy(history("dualprompt")[0].method.prompter)
-    queries, experts = torch.cat(list(own.keys)), torch.cat(list(own.experts))
-    general, chosen = own.eval()(queries).prefixes
-    assert general.equal(own.general.expand(3, -1, -1, -1)) and chosen.equal(experts)
-    assert own.train()(queries).prefixes[1].equal(experts[[2, 2, 2]])
+    prompter = deepcopy(history("dualprompt")[0].method.prompter)
+    queries, experts = torch.cat(list(prompter.keys)), torch.cat(list(prompter.experts))
+    general, chosen = prompter.eval()(queries).prefixes
+    assert general.equal(prompter.general.expand(3, -1, -1, -1)) and chosen.equal(experts)
+    assert prompter.train()(queries).prefixes[1].equal(experts[[2, 2, 2]])
     assert not experts[2].equal(experts[1])
 
 
 def test_codas_prefix_is_the_sum_of_components_weighted_by_cosines():
-    own, queries = history("coda_prompt")[0].method.prompter, torch.randn(3, 32)
-    prompts, keys, attentions = (torch.cat(parts, 1) for parts in own.parts())
-    for block, prefix in enumerate(own(queries).prefixes):
+    prompter, queries = history("coda_prompt")[0].method.prompter, torch.randn(3, 32)
+    prompts, keys, attentions = (torch.cat(parts, 1) for parts in prompter.parts())
+    for block, prefix in enumerate(prompter(queries).prefixes):
         each = zip(prompts[block], keys[block], attentions[block], strict=True)
         terms = [F.cosine_similarity(queries * a, k).view(3, 1, 1, 1) * p for p, k, a in each]
         assert len(terms) == 6
@@ -242,6 +242,7 @@ def test_inflora_protects_just_enough_and_moves_only_keys_and_values_by_its_rank
 def test_fetrils_pseudo_features_have_the_old_mean_and_the_nearest_new_class_spread():
     run = Run("fetril", {"training.batch_size": 72}).begin(2)  # one batch holds the task
     batch, out = run.forward()
+    run.method.before_step(batch)
     (pseudo, old), (features, labels) = run.method.pseudo_features(batch, out), train_features(run)
     means = torch.stack([features[labels == label].mean(0) for label in range(7)])
     for label in range(4):
@@ -267,7 +268,7 @@ def test_pass_has_the_papers_loss_and_finite_gradients_while_it_equals_its_teach
         )
         return F.cross_entropy(logits.flatten(1) / 0.1, labels)
 
-    noisy, old = method.noisy(deepcopy(batch.rng))
+    noisy, old = batch.note
     terms = method.loss(batch, out)
     assert_close(terms["ce"], as_published(out.features, torch.cat([4 * y + k for k in range(4)])))
     assert_close(terms["prototypes"], 10 * as_published(noisy, 4 * old))

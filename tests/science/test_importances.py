@@ -58,8 +58,8 @@ def test_mas_averages_each_images_absolute_gradient_then_each_task_with_the_past
         x = torch.cat(list(run.through(number).task.images.in_order(run.task.data)))
         backbone = list(run.net.eval().extractor.parameters())
         each = [gradient_of(run.net(one).logits.norm() ** 2, backbone) for one in x.split(1)]
-        own = torch.stack(each).abs().mean(0)
-        expected = own if expected is None else (expected + own) / 2
+        mean = torch.stack(each).abs().mean(0)
+        expected = mean if expected is None else (expected + mean) / 2
         torch.testing.assert_close(run.method.importance, expected, atol=1e-5, rtol=1e-3)
         assert run.method.importance.min() >= 0 and run.method.importance.max() > 0.01
 

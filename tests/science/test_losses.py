@@ -7,9 +7,7 @@ import pytest
 import torch
 
 from science.runs import Run
-from stabgap.methods.er import Step
 from stabgap.methods.losses import distillation, nca, soft_cross_entropy, unit_distance
-from stabgap.methods.memory import Offer
 from stabgap.methods.podnet import pooled
 from stabgap.methods.task import Batch
 from stabgap.nets.net import Output
@@ -143,7 +141,7 @@ def test_ewc_penalty_and_its_gradient():
     fisher, drift = plain(method.fisher), plain(drift)
     assert case.terms() == close({"ce": ce(case.z), "ewc": 3 * (fisher * drift**2).sum()})
     slopes = torch.autograd.grad(method.loss(case.batch, case.out)["ewc"], parameters)
-    slope = np.concatenate([plain(own).ravel() for own in slopes])
+    slope = np.concatenate([plain(part).ravel() for part in slopes])
     np.testing.assert_allclose(slope, 6 * fisher * drift, atol=1e-5)
 
 
@@ -212,10 +210,12 @@ def test_exploit_has_a_softmax_over_the_new_rows_alone():
 @pytest.mark.parametrize(("alpha", "beta"), [(0.3, 0.5), (0, 0)])
 def test_derpp_compares_the_stored_columns_only(alpha, beta):
     case = Case("derpp", {"method.alpha": alpha, "method.beta": beta})
-    method, fresh = case.method, np.arange(2)
-    method.logits.copy_(random(5, 500, 10))
+    method = case.method
+    method.logits.copy_(random(5, 200, 10))
     method.covered[3, :4] = method.covered[8, :7] = 1
-    case.batch.note = Step(Offer(fresh, fresh, fresh), [np.array([3, 8]), np.array([1, 2])])
+    case.batch.parts = {"stream": 2, "dark": 2, "replay": 2}
+    case.batch.note = {"dark": np.array([3, 8]), "replay": np.array([1, 2])}
+    method.before_step(case.batch)
     stored = plain(method.logits)
     errors = np.concatenate([case.z[2, :4] - stored[3, :4], case.z[3, :7] - stored[8, :7]])
     assert case.terms() == close(

@@ -44,22 +44,22 @@ def test_every_class_keeps_its_quota_of_the_images_it_had(selection, size, quota
         held, task = run.through(number).memory.indices, run.task
         assert len(set(held)) == len(held) == quota * len(task.seen)
         for label in task.seen:
-            own = held[task.images.labels[held] == label].tolist()
-            assert len(own) == quota
-            assert own == earlier.get(label, own)[:quota]
-            earlier[label] = own
+            kept = held[task.images.labels[held] == label].tolist()
+            assert len(kept) == quota
+            assert kept == earlier.get(label, kept)[:quota]
+            earlier[label] = kept
 
 
 def test_herding_uses_the_weights_at_the_tasks_end():
     run = Run("icarl", {"memory.per_class": 3}).through(2)
-    own = run.task.images.of_classes(range(6, 7))
-    assert run.memory.indices[-3:].tolist() == own[herd(run.task.features(own), 3)].tolist()
+    images = run.task.images.of_classes(range(6, 7))
+    assert run.memory.indices[-3:].tolist() == images[herd(run.task.features(images), 3)].tolist()
 
 
 def test_variants_of_one_seed_draw_the_same_random_exemplars():
-    one, other = (Run(method).through(2).memory.indices for method in ("finetune", "lwf"))
+    one, other = (Run(method).through(2).memory.indices for method in ("finetune", "sgm"))
     assert one.tolist() == other.tolist()
-    assert one.tolist() != Run("lwf", {"seeds": [1]}).through(2).memory.indices.tolist()
+    assert one.tolist() != Run("sgm", {"seeds": [1]}).through(2).memory.indices.tolist()
 
 
 @given(st.integers(1, 12), st.lists(st.integers(1, 9), min_size=1, max_size=6))

@@ -36,7 +36,7 @@ def test_it_passes_the_shared_checks(method, setting, monkeypatch):
     solve = gem.solve
     monkeypatch.setattr(gem, "solve", lambda p, m: p[:, 0] if p.is_meta else solve(p, m))
     settings = {"model.width": TINY["model.width"]} | SHORT_PHASES.get(method, {}) | setting
-    check_method(method, {key: own for key, own in settings.items() if own is not None})
+    check_method(method, {key: value for key, value in settings.items() if value is not None})
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -44,7 +44,9 @@ def test_its_loss_curve_is_the_stored_one(method):
     stored, found = json.loads(curves.FILE.read_text())[method], curves.curve(method)
     assert found.keys() == stored.keys()
     # Another processor rounds differently, and thirty steps magnify that.
-    assert found == {term: pytest.approx(own, rel=0.02, abs=2e-3) for term, own in stored.items()}
+    assert found == {
+        term: pytest.approx(value, rel=0.02, abs=2e-3) for term, value in stored.items()
+    }
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -20,17 +20,20 @@ def test_each_image_streams_once_and_is_offered_after_its_last_update(scenario):
     steps = []
 
     def watch(run, phase, optimiser, batch):
-        steps.append((batch.note, run.memory.offered, optimiser.inner.param_groups[0]["lr"]))
+        steps.append((batch, run.memory.offered, optimiser.inner.param_groups[0]["lr"]))
 
     settings = SCENARIOS[scenario] | ONLINE | BALANCED | FEW | {"training.updates_per_batch": 2}
     run = Run("er", settings, watch).through(3)
-    notes, offered, rates = zip(*steps, strict=True)
-    first, second = ([note.offer.images.tolist() for note in notes[n::2]] for n in (0, 1))
-    assert first == second and run.place.step == len(steps)
+    batches, offered, rates = zip(*steps, strict=True)
+    first = [batch.offer.images.tolist() for batch in batches[1::2]]
+    for one, other in zip(batches[::2], batches[1::2], strict=True):
+        assert one.offer is None
+        assert one.split(one.x)["stream"].equal(other.split(other.x)["stream"])
+    assert run.place.step == len(steps)
     assert sorted(image for batch in first for image in batch) == [*run.data.train_through(3)]
     assert offered[1::2] == tuple(np.cumsum([len(batch) for batch in first]))
     assert offered[2::2] == offered[1:-1:2]
-    assert set(notes[-1].replayed[0]) != set(notes[-2].replayed[0])
+    assert set(batches[-1].note["replay"]) != set(batches[-2].note["replay"])
     assert set(rates) == {0.05}
     assert np.bincount(run.data.train.labels[run.memory.indices]).tolist() == [3] * 10
 
@@ -90,7 +93,7 @@ def test_a_resume_in_mid_stream_is_exact(tmp_path, scenario, method, settings):
     spec = tiny(method, SCENARIOS[scenario] | ONLINE | STIRRED | settings)
     whole = attempt(spec, artifacts=str(tmp_path))
     saved = artifacts(whole, "checkpoint")
-    end = next(n for n, own in enumerate(saved) if own["task_end"])
+    end = next(n for n, item in enumerate(saved) if item["task_end"])
     # Between two updates of a batch, at the boundary, and just before and after it.
     for checkpoint in (saved[2], *saved[end - 1 : end + 2]):
         rest = whole[[event.data for event in whole].index(checkpoint) + 1 :]
@@ -102,13 +105,13 @@ def test_a_resume_in_mid_stream_is_exact(tmp_path, scenario, method, settings):
 
 @pytest.mark.parametrize("method", ["gdumb", "er", "ssil"])
 def test_notice_pauses_an_offline_epoch_too(tmp_path, monkeypatch, method):
-    own = {"training.batch_size": 12, "training.checkpoint_seconds": 1e6, "memory.total": 40}
-    spec = tiny(method, FEW | own | {"scenario.stop_after_task": 2})
+    settings = {"training.batch_size": 12, "training.checkpoint_seconds": 1e6, "memory.total": 40}
+    spec = tiny(method, FEW | settings | {"scenario.stop_after_task": 2})
     whole = attempt(spec, artifacts=str(tmp_path))
     with monkeypatch.context() as patch:
         patch.setattr(notice, "_given", True)
         warned = attempt(spec, artifacts=str(tmp_path))
-    checkpoint = [own for own in artifacts(warned, "checkpoint") if "step" in own][-2]
+    checkpoint = [item for item in artifacts(warned, "checkpoint") if "step" in item][-2]
     before = warned[: [event.data for event in warned].index(checkpoint)]
     resumed = attempt(spec, artifacts=str(tmp_path), checkpoints=[checkpoint["path"]])
     assert tables(before + resumed) == tables(whole)

@@ -44,7 +44,7 @@ def test_phases_with_different_parameters_each_train_their_own_and_resume(name, 
         ({}, {}, [0, 1, 2, 3]),
         ({}, {"epochs": 1, "batch_size": 8}, [0, 1, 2]),
         ({}, {"lr": 0.001}, [0, 1, 0, 1]),
-        ({"name": "own", "lr": 0.001}, {"name": "own"}, [0, 1, 2, 3]),
+        ({"name": "tune", "lr": 0.001}, {"name": "tune"}, [0, 1, 2, 3]),
     ],
     ids=["again", "shorter", "another rate", "again by name"],
 )
@@ -90,9 +90,9 @@ def test_options_are_read_as_a_specs_and_may_switch_a_phase_off(begun):
 
 
 def test_a_phase_takes_each_parameter_once_and_nothing_else(begun):
-    own = list(begun.net.head.parameters())
-    assert len(begun.task.phase(own + own).parameters) == len(own)
-    for wrong in (begun.net.head, own[0], [begun.net.head]):
+    head = list(begun.net.head.parameters())
+    assert len(begun.task.phase(head + head).parameters) == len(head)
+    for wrong in (begun.net.head, head[0], [begun.net.head]):
         with pytest.raises(stabgap.StabgapError, match=r"list\(module.parameters\(\)\)"):
             begun.task.phase(wrong)
 

@@ -90,9 +90,11 @@ def test_a_step_follows_the_projected_gradient(method, options):
     optimiser.begin_epoch(0)
 
     def slope(classes):
-        own = torch.isin(batch.y, torch.tensor(classes))
-        assert own.sum() == (32 if classes == run.task.new else 20 * len(classes))
-        return gradient_of(F.cross_entropy(run.net(batch.x[own]).logits, batch.y[own]), weights)
+        chosen = torch.isin(batch.y, torch.tensor(classes))
+        assert chosen.sum() == (32 if classes == run.task.new else 20 * len(classes))
+        return gradient_of(
+            F.cross_entropy(run.net(batch.x[chosen]).logits, batch.y[chosen]), weights
+        )
 
     gradient, share = slope(run.task.new), options.get("method.stream_weight", 1)
     if method == "agem":
@@ -121,7 +123,5 @@ def test_a_step_draws_at_most_the_reference_size(method, sizes):
     run = Run(method, {"method.reference_size": 70, "training.epochs": 1}).begin(3)
     (phase,) = run.method.phases(run.task)
     draw = phase.plan(np.random.default_rng(0))[0]
-    note = draw.note
-    drawn = note if method == "gem" else [len(note.offer.images), *map(len, note.replayed)]
-    assert drawn == sizes and len(set(draw.indices)) == sum(sizes)
+    assert list(draw.parts.values()) == sizes and len(set(draw.indices)) == sum(sizes)
     assert set(draw.indices[32:]) <= set(run.task.replay)

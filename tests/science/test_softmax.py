@@ -20,11 +20,11 @@ def softmax(method, settings):
 
 @pytest.mark.parametrize("method", ["lwf", "ewc", "si", "mas"])
 def test_without_memory_it_defaults_to_new_and_the_spec_wins(method):
-    for none in ({"memory.total": 0}, {"memory.per_class": 0}, {"memory.total": "0"}):
+    for none in ({}, {"memory.total": None}, {"memory.per_class": 0}, {"memory.total": "0"}):
         assert softmax(method, none) == "new"
         assert softmax(method, none | {"training.softmax": "seen"}) == "seen"
         assert softmax("finetune", none) == "seen"
-    for some in ({}, {"memory.total": 50}, {"memory.per_class": "all"}, {"memory.total": None}):
+    for some in ({"memory.total": 50}, {"memory.per_class": 20}, {"memory.per_class": "all"}):
         assert softmax(method, some) == "seen"
     with pytest.raises(SpecError, match=r"memory\.total: 'many' is not allowed"):
         softmax(method, {"memory.total": "many"})

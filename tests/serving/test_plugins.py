@@ -35,11 +35,11 @@ class Flat(stabgap.Backbone):
 
 @pytest.mark.slow
 def test_plugins_are_swept_hashed_and_loaded_again_after_an_edit(start_service, tmp_path):
-    method, backbone = Path(shutil.copy(EXAMPLE, tmp_path)), tmp_path / "own.py"
+    method, backbone = Path(shutil.copy(EXAMPLE, tmp_path)), tmp_path / "backbone.py"
     backbone.write_text(OWN)
     service = start_service(plugins=f"{method},{backbone}")
     catalog = service.http.get("/v1/catalog").json()
-    assert [own["name"] for own in catalog["methods"] if own["plugin"]] == ["simplecil"]
+    assert [entry["name"] for entry in catalog["methods"] if entry["plugin"]] == ["simplecil"]
     spec = tiny(method="simplecil", model="flat", sweep={"model.units": [4, 6]})
     del spec["memory"]
     with pytest.raises(SpecError, match=r"model\.units"):

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from torch import Tensor, nn
 
-from stabgap import float64
 from stabgap.errors import StabgapError, suggest
 from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import Component
+from stabgap.runtime import float64_device
 from stabgap.spec.sections import MethodConfig, RunSpec, Training
 
 Setting = Literal["task_labels", "shared_classes", "online"]
@@ -231,7 +231,7 @@ def _number(name: str, value: object) -> Tensor | float:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
         # It stays on its device, since a copy to the CPU would wait for it.
         number = value.detach().reshape(())
-        return number.float() if number.device.type in float64.LACKING else number.double()
+        return number.double() if float64_device(number.device) == number.device else number.float()
     if isinstance(value, Real):
         return float(value)
     given = reprlib.repr(value)

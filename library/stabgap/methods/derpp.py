@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.any_device import sent
 from stabgap.errors import SpecError
 from stabgap.methods.base import Method
 from stabgap.methods.er import ER
@@ -19,6 +18,7 @@ from stabgap.methods.memory import reservoir_size
 from stabgap.methods.task import Batch, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
+from stabgap.runtime import sent
 from stabgap.spec.sections import RunSpec
 
 

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.any_device import sent
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.memory import NO_MEMORY
 from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
+from stabgap.runtime import sent
 from stabgap.spec.sections import Epochs, Positive, RunSpec
 
 

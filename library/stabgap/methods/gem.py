@@ -13,7 +13,6 @@ from pydantic import Field
 from scipy.optimize import nnls
 from torch import Tensor
 
-from stabgap import float64
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.gradients import gradient_of, set_step_gradient, step_gradient, trained
 from stabgap.methods.reference_batches import (
@@ -25,6 +24,7 @@ from stabgap.methods.reference_batches import (
 from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
+from stabgap.runtime import as_float64
 from stabgap.spec.sections import BatchSize, RunSpec
 
 _RIDGE = 1e-3
@@ -72,9 +72,9 @@ class GEM(Method):
 
 def project(gradient: Tensor, old: Tensor, margin: float) -> Tensor:
     """g + Gᵀv, where G is `old`, with a row for each earlier task."""
-    products = float64.of(old.new_zeros(len(old), len(old) + 1))
+    products = as_float64(old.new_zeros(len(old), len(old) + 1))
     for rows, piece in zip(old.split(_COLUMNS, 1), gradient.split(_COLUMNS), strict=True):
-        both = float64.of(torch.cat([rows, piece[None]]))
+        both = as_float64(torch.cat([rows, piece[None]]))
         products += both[:-1] @ both.T
     return gradient + solve(products, margin).to(old.dtype).to(old.device) @ old
 

@@ -12,7 +12,6 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap import float64
 from stabgap.errors import SpecError
 from stabgap.methods.pretrained import ADAM, FromPretrained
 from stabgap.methods.task import Batch, Task
@@ -20,6 +19,7 @@ from stabgap.nets.lora import LowRank
 from stabgap.nets.net import Net, Output
 from stabgap.nets.vit import check_vit, vit_of
 from stabgap.registry import register
+from stabgap.runtime import as_float64
 from stabgap.spec.sections import RunSpec, Share
 
 
@@ -101,10 +101,10 @@ class InfLoRA(FromPretrained):
 
     def moments(self, task: Task) -> Tensor:
         """S for each block, up to a factor: the sum of xxᵀ over its attention's input tokens."""
-        sums = float64.of(torch.zeros_like(self.used))
+        sums = as_float64(torch.zeros_like(self.used))
 
         def add(total: Tensor, _: nn.Module, inputs: tuple[Tensor]) -> None:
-            tokens = float64.of(inputs[0].flatten(0, 1))
+            tokens = as_float64(inputs[0].flatten(0, 1))
             total.addmm_(tokens.T, tokens)
 
         with ExitStack() as hooks:
@@ -116,7 +116,7 @@ class InfLoRA(FromPretrained):
 
 def _unused(used: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
     """The left singular vectors and the values of (I − UUᵀ)S."""
-    used = float64.of(used)
+    used = as_float64(used)
     vectors, values, _ = torch.linalg.svd(moment - used @ moment)
     # Where little is left, a vector of a vanishing value can point into U.
     return vectors - used @ vectors, values

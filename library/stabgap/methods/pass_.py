@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.any_device import sent
 from stabgap.errors import SpecError
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.memory import NO_MEMORY
@@ -24,6 +23,7 @@ from stabgap.methods.task import Batch, Task
 from stabgap.nets.heads import LinearHead
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
+from stabgap.runtime import sent
 from stabgap.spec.sections import Positive, RunSpec
 
 TURNS = 4

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap import float64, pulse
+from stabgap import heartbeat
 from stabgap.methods.aper import ADAPTING
 from stabgap.methods.pretrained import ComputedHead
 from stabgap.methods.task import Phase, Task
@@ -21,6 +21,7 @@ from stabgap.nets.net import Net
 from stabgap.nets.random_head import RandomHead
 from stabgap.nets.vit import check_vit, vit_of
 from stabgap.registry import register
+from stabgap.runtime import as_float64
 from stabgap.spec.sections import Positive, RunSpec
 
 STRENGTHS = [10.0**power for power in range(8, -9, -1)]
@@ -141,13 +142,13 @@ class RanPAC(ComputedHead):
 
     def _pieces(self, features: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for piece in zip(features.split(_ROWS), labels.split(_ROWS), strict=True):
-            pulse.beat()
+            heartbeat.beat()
             yield self._expanded(*piece)
 
     def _expanded(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Φ, and the one-hot Y."""
         targets = F.one_hot(labels, len(self.task.seen))
-        return float64.of(self.head.expand(features)), float64.of(targets)
+        return as_float64(self.head.expand(features)), as_float64(targets)
 
 
 def _rounding(gram: Tensor) -> float:

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap import float64
 from stabgap.methods.memory import NO_MEMORY
 from stabgap.methods.pretrained import ComputedHead
 from stabgap.methods.task import Phase, Task
 from stabgap.nets.net import Net
 from stabgap.registry import register
+from stabgap.runtime import as_float64
 
 
 class MeansAsRows(ComputedHead):
@@ -31,10 +31,10 @@ class MeansAsRows(ComputedHead):
 
     @torch.no_grad()
     def end_task(self, task: Task) -> None:
-        features = float64.of(task.features(task.data))
+        features = as_float64(task.features(task.data))
         labels = torch.as_tensor(task.images.labels[task.data], device=features.device)
         members = F.one_hot(labels, len(task.seen)).T.double()
-        earlier, rows = float64.of(self.counts), float64.of(torch.cat(list(self.net.head.weights)))
+        earlier, rows = as_float64(self.counts), as_float64(torch.cat(list(self.net.head.weights)))
         counts = earlier + members.sum(1)
         means = (earlier[:, None] * rows + members @ features) / counts[:, None]
         self.counts.copy_(counts.float())

@@ -13,7 +13,6 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from stabgap import registry, seeds
-from stabgap.any_device import sent
 from stabgap.data.images import Images
 from stabgap.data.source import Indices
 from stabgap.errors import SpecError, StabgapError
@@ -21,6 +20,7 @@ from stabgap.learning.features import embed
 from stabgap.methods.losses import cross_entropy_new
 from stabgap.methods.memory import Memory, Offer
 from stabgap.nets.net import Net, Output
+from stabgap.runtime import sent
 from stabgap.spec.base import build
 from stabgap.spec.sections import Count, RunSpec, Training, Whole
 

@@ -162,17 +162,17 @@ def _check_steps(run: _Run) -> None:
     for number in range(1, run.tasks + 1):
         task = learner.enter(number)
         task.selected = run.memories[number]  # herding needs values
-        for (own, name), (batch, memory) in run.batches.items():
-            if own != number:
+        for (batch_task, name), (batch, memory) in run.batches.items():
+            if batch_task != number:
                 continue
-            task.memory = deepcopy(memory)
+            task.memory = learner.memory = deepcopy(memory)
             phase = next(
                 epoch.phase for epoch in schedule(learner.method, task) if epoch.optimiser == name
             )
             optimiser = PhaseOptimizer(name, learner.method, phase)
             optimiser.begin_epoch(0)
             train_only(learner.method, optimiser.parameters)
-            batch = Batch(batch.x.to(_META), batch.y.to(_META), batch.note, task.rng("check"))
+            batch = replace(batch, x=batch.x.to(_META), y=batch.y.to(_META), rng=task.rng("check"))
             try:
                 with _OneDevice():  # type: ignore[no-untyped-call]
                     learner.step(phase, optimiser, batch)

@@ -21,8 +21,8 @@ from stabgap.methods.memory import Memory
 from stabgap.methods.task import HEAD_WARMUP, Batch, Draw, Phase, Task
 from stabgap.nets.extractors import Features
 from stabgap.nets.net import Net, Output
+from stabgap.runtime import precision_on
 from stabgap.spec.sections import RunSpec
-from stabgap.training.devices import precision_on
 from stabgap.training.files import Header, Saved, Tensors, under, within
 from stabgap.training.optimizers import PhaseOptimizer, train_only
 
