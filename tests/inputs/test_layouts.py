@@ -1,7 +1,5 @@
 """Folders that are not classes, splits that leak, and pixels on another scale."""
 
-import shutil
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -74,18 +72,23 @@ def test_an_unlabelled_test_folder_is_left_out_with_a_note(tmp_path):
     assert data.notes == [f"Ignored {tmp_path / 'set/test'}, which has no labels."]
 
 
-def test_test_images_that_were_trained_on_are_counted(tmp_path):
-    fill(tmp_path, "train", "test")
-    shutil.copy(tmp_path / "set/train/a/0.png", tmp_path / "set/test/a/copy.png")
-    assert loaded(tmp_path, SET).notes == ["1 of 7 test images are also training images."]
-
-
-def test_numbered_folders_keep_their_order_with_a_warning_or_sort_by_value(tmp_path):
+def test_numbered_folders_are_sorted_by_value_unless_text_is_asked_for(tmp_path):
     split_folders(tmp_path / "set", ["1", "2", "10"], noise=9)
-    as_text, by_value = (loaded(tmp_path, SET | {"class_sort": own}) for own in ("text", "numeric"))
-    assert as_text.class_names == ["1", "10", "2"] and "data.class_sort" in as_text.notes[0]
+    by_value = loaded(tmp_path, SET)
     assert (by_value.class_names, by_value.notes) == (["1", "2", "10"], [])
     assert tints_of(pixels(by_value.test)) == [0, 0, 1, 1, 2, 2]
+    assert loaded(tmp_path, SET | {"class_sort": "text"}).class_names == ["1", "10", "2"]
+    (tmp_path / "set/train/1").rename(tmp_path / "set/train/other")
+    (tmp_path / "set/test/1").rename(tmp_path / "set/test/other")
+    assert loaded(tmp_path, SET).class_names == ["10", "2", "other"]
+    assert loaded(tmp_path, SET | {"class_sort": "numeric"}).class_names == ["2", "10", "other"]
+
+
+def test_a_test_folder_among_the_classes_is_not_trained_on(tmp_path):
+    fill(tmp_path, ".", classes=["a", "b", "test"])
+    assert "looks like a split, but lies among the classes" in failure(tmp_path, SET)
+    for setting in ({"top_folders": "classes"}, {"legacy_reading": True}):
+        assert loaded(tmp_path, SET | setting).class_names == ["a", "b", "test"]
 
 
 def test_dim_sixteen_bit_files_are_refused_until_their_scale_is_stated(tmp_path):
@@ -118,7 +121,7 @@ STORED = {
     "16 bits": CLEAN | {"x_train": X[:10] * np.uint16(257), "x_test": X[10:] * np.uint16(257)},
     "images along the last axis": CLEAN
     | {"x_train": np.moveaxis(X[:10], 0, 2), "x_test": np.moveaxis(X[10:], 0, 2)},
-    "validation for test": {key.replace("test", "validation"): own for key, own in CLEAN.items()},
+    "validation for test": {key.replace("test", "validation"): x for key, x in CLEAN.items()},
 }
 
 
@@ -136,7 +139,7 @@ def test_a_folder_of_npy_files_is_read_and_nothing_is_ignored_without_a_word(tmp
     assert len(data.train.labels) + len(data.test.labels) == 14
     assert data.notes == [
         "Ignored X_test, which has no labels.",
-        "Ignored arrays that are not the images or labels of a split: weights.",
+        "Ignored arrays that are no split's images or labels: weights.",
     ]
 
 
@@ -150,8 +153,8 @@ def test_a_named_set_ignores_an_exif_rotation_as_its_usual_loaders_do(tmp_path):
     image[:16], exif[0x0112] = 255, 3
     split_folders(tmp_path / "set", size=(32, 32))
     save(tmp_path / "set/test/a/0.png", image, exif=exif)
-    named, own = (
+    named, users = (
         pixels(loaded(tmp_path, SET | {"name": name, "size": 32}).test)[0]
         for name in ("cifar10", "image_folder")
     )
-    assert np.array_equal(named, image) and np.array_equal(own, image[::-1])
+    assert np.array_equal(named, image) and np.array_equal(users, image[::-1])

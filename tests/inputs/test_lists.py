@@ -25,7 +25,7 @@ def read(root, content, **options):
     (root / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     data = loaded(root, LIST | options)
     return data.class_names, [
-        (names(data, own), pixels(own).tolist()) for own in (data.train, data.test)
+        (names(data, images), pixels(images).tolist()) for images in (data.train, data.test)
     ]
 
 
@@ -61,7 +61,7 @@ SAVED = {
     "an old Mac's line ends": text(end="\r"),
     "no last line end": text().rstrip(),
     "capital headings": text(header=("File Name", "LABEL")),
-    "headings of its own": text(header=("Bild", "Art"), part=";"),
+    "headings of its images": text(header=("Bild", "Art"), part=";"),
     "empty rows": "\n" + text(end="\n,\n\n"),
     "empty columns": text(end=",,\n"),
     "a title": "Trees of the park\n\n" + text(),
@@ -156,7 +156,9 @@ def test_a_split_column_and_a_list_for_each_split_are_the_same(root):
     write_lines(root / "test.txt", map(" ".join, ROWS[9:]))
     data = loaded(root, {"path": str(root), "size": 8})
     assert data.class_names == classes
-    assert [(names(data, own), pixels(own).tolist()) for own in (data.train, data.test)] == splits
+    assert [
+        (names(data, images), pixels(images).tolist()) for images in (data.train, data.test)
+    ] == splits
 
 
 def test_each_list_keeps_to_its_own_splits_folder(tmp_path):
@@ -168,7 +170,7 @@ def test_each_list_keeps_to_its_own_splits_folder(tmp_path):
         )
     assert resolved({"data.path": str(tmp_path)}).data.name == "image_list"
     data = loaded(tmp_path, {"path": str(tmp_path), "size": 8})
-    assert [tints_of(pixels(own)) for own in (data.train, data.test)] == [
+    assert [tints_of(pixels(images)) for images in (data.train, data.test)] == [
         [0, 0, 1, 1],
         [2, 2, 3, 3],
     ]

@@ -141,16 +141,16 @@ def test_imagenet100s_other_subsets_are_drawn_from_all_of_imagenet(tmp_path):
     for folder in (tmp_path / split / wnid for split in ("train", "val") for wnid in every):
         folder.mkdir(parents=True)
         (folder / image.name).hardlink_to(image)
-    podnet, lucir, paper = (
+    podnet, icarl, lucir = (
         loaded(tmp_path, offline("imagenet100", subset=subset, size=8)).class_names
-        for subset in ("podnet", "lucir", "lucir_paper")
+        for subset in ("podnet", "icarl", "lucir")
     )
     assert (sorted(podnet), podnet[:3]) == (every[:100], [every[n] for n in (68, 56, 78)])
-    assert (len(lucir), lucir[:4]) == (100, [every[n] for n in (54, 7, 894, 512)])
+    assert (len(icarl), icarl[:4]) == (100, [every[n] for n in (54, 7, 894, 512)])
     # As its authors' scripts do: draw by choice, number in name order, and shuffle the numbers.
     folders, order = sorted(np.random.RandomState(1993).choice(every, 100, False)), np.arange(100)
     np.random.RandomState(1993).shuffle(order)
-    assert paper == [folders[n] for n in order] != lucir and set(paper) == set(lucir)
+    assert lucir == [folders[n] for n in order] != icarl and set(lucir) == set(icarl)
     shutil.rmtree(tmp_path / "train" / every[0])
     assert "has 999" in failure(tmp_path, offline("imagenet100", subset="lucir"))
 

@@ -21,7 +21,7 @@ def files(tmp_path, cache):
 def write(file, images, names=CLASSES, **columns):
     columns = columns or {"label": [CLASSES.index(image.parent.name) for image in images]}
     table = pa.table(
-        {"img": [{"bytes": own.read_bytes(), "path": None} for own in images]} | columns
+        {"img": [{"bytes": image.read_bytes(), "path": None} for image in images]} | columns
     )
     features = {"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}}
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -37,8 +37,8 @@ def hub(tmp_path, files):
 
 
 def test_folders_a_list_and_parquet_give_the_same_rows(tmp_path, files):
-    for split, own in files.items():
-        write_lines(tmp_path / f"lists/{split}.csv", (f"{f},{f.parent.name}" for f in own[::-1]))
+    for split, paths in files.items():
+        write_lines(tmp_path / f"lists/{split}.csv", (f"{f},{f.parent.name}" for f in paths[::-1]))
     hub(tmp_path, files)
     folders, listed, parquet = (
         trained(QUICK | {"data": {"path": path, "size": 16}}, tmp_path)
@@ -71,9 +71,13 @@ def test_a_changed_file_is_unpacked_again(tmp_path, files):
 BAD = {
     "is one of 2 files, and 1 are there": lambda file, _: file.unlink(),
     "git lfs pull": lambda file, _: file.write_text("version 1"),
-    "holds lists (multi-label)": lambda file, own: write(file, own, label=[[0, 1]] * len(own)),
-    "row 0: label is 9": lambda file, own: write(file, own, label=[9] * len(own)),
-    "set data.label_column": lambda file, own: write(file, own, a=[0] * len(own), b=[1] * len(own)),
+    "holds lists (multi-label)": lambda file, paths: write(
+        file, paths, label=[[0, 1]] * len(paths)
+    ),
+    "row 0: label is 9": lambda file, paths: write(file, paths, label=[9] * len(paths)),
+    "set data.label_column": lambda file, paths: write(
+        file, paths, a=[0] * len(paths), b=[1] * len(paths)
+    ),
     "holds image files' bytes": lambda file, _: pq.write_table(pa.table({"label": [0]}), file),
 }
 

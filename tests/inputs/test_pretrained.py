@@ -81,7 +81,7 @@ def test_files_are_read_as_people_save_them(tmp_path, name):
         (lambda file: file.write_text("Not Found"), "cannot load"),
         (lambda file: file.write_bytes(gzip.compress(b"weights")), "is compressed"),
         (lambda file: file.write_bytes(tarfile.TarInfo("w.pth").tobuf()), "is a tar archive"),
-        (lambda file: file.mkdir(), "Is a directory"),
+        (lambda file: file.mkdir(), "is a folder without model.safetensors"),
     ],
 )
 def test_a_file_that_holds_no_weights_is_named(tmp_path, write, words):

@@ -37,7 +37,7 @@ def refusal(spec):
 
 
 def loaded(root, data, **sections):
-    return prepare(resolved({"data": RAW | data} | sections), root, CPU)
+    return prepare(resolved({"data": RAW | {"keep_overlap": True} | data} | sections), root, CPU)
 
 
 def failure(root, data, **sections):

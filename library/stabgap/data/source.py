@@ -12,11 +12,10 @@ from PIL import Image
 
 from stabgap.data.decode import Pixels as Pixels
 from stabgap.data.decode import Reading, open_image
+from stabgap.data.inputs import Indices as Indices
 from stabgap.errors import DataError
 from stabgap.registry import Component
 from stabgap.spec.sections import DataConfig
-
-Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -107,6 +106,8 @@ class Dataset(Component):
     side: ClassVar[int | None] = None
     """The side of its images if they are all one small square."""
     needs_path: ClassVar[bool] = False
+    published: ClassVar[bool] = False
+    """Whether it is a named set, whose splits stay as published even where they share an image."""
 
     class Config(DataConfig):
         pass

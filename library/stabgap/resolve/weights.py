@@ -7,15 +7,16 @@ import torch
 from stabgap import registry
 from stabgap.data.source import locate
 from stabgap.nets.backbone import Backbone
+from stabgap.nets.backbones.checkpoint_file import weights_file_in
 from stabgap.spec.sections import RunSpec
 
 
 def with_weights_located(spec: RunSpec, root: Path) -> RunSpec:
-    """A file gets its full path. One that exists is never taken for a hub model."""
+    """Give a file of weights its full path. One that exists is never taken for a hub model."""
     if not isinstance(source := spec.model.pretrained, str):
         return spec
     file = locate(source, root)
-    if not (spec.model.weights_file or file.is_file()):
+    if not (spec.model.weights_file or weights_file_in(file).is_file()):
         return spec
     model = spec.model.model_copy(update={"pretrained": str(file)})
     return spec.model_copy(update={"model": model})

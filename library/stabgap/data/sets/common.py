@@ -1,41 +1,17 @@
 """What several named sets share: finding or fetching their files, and photograph defaults."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
-
-from pydantic import TypeAdapter, ValidationError
+from typing import ClassVar
 
 from stabgap.data.cache import one_at_a_time
 from stabgap.data.decode import Reading
 from stabgap.data.download import Remote, download, unpack
-from stabgap.data.folders import read_folders
-from stabgap.data.labels import in_plain_order
-from stabgap.data.layout import split_folders
+from stabgap.data.readers.folders import read_folders, split_folders
+from stabgap.data.readers.tables import in_plain_order
 from stabgap.data.source import Dataset, Source
 from stabgap.errors import DataError
-from stabgap.spec.sections import IMAGENET_STATISTICS, Side
-
-_SIDE: TypeAdapter[int] = TypeAdapter(Side)
-
-
-def side_of(stated: Mapping[str, Any], default: int) -> int:
-    """The stated `data.size`, if it is usable; validation reports it otherwise."""
-    try:
-        return _SIDE.validate_python(stated.get("data.size"))
-    except ValidationError:
-        return default
-
-
-def photograph_defaults(size: int, *, squash: bool = False) -> dict[str, Any]:
-    """ImageNet's recipe at any size: 224 of 256 becomes the same share."""
-    resize = min(round(size * 256 / 224), 4096)
-    return IMAGENET_STATISTICS | {
-        "data.size": size,
-        "data.resize": [resize, resize] if squash else resize,
-        "data.augment": "resized_crop",
-    }
 
 
 def holding(path: Path, marker: str, *subfolders: str) -> Path | None:
@@ -47,6 +23,7 @@ def holding(path: Path, marker: str, *subfolders: str) -> Path | None:
 class Published(Dataset):
     """A set in the layout that it was published in, or else sorted into class folders."""
 
+    published = True
     homes: ClassVar[Sequence[str]] = ()
     """Folders that its archives unpack to."""
 

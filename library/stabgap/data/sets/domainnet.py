@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stabgap.data.labels import Record, source_of
-from stabgap.data.sets.common import Published, holding, photograph_defaults, side_of, table
+from stabgap.data.input_defaults import photograph_defaults, stated_size
+from stabgap.data.readers.tables import Record, source_of
+from stabgap.data.sets.common import Published, holding, table
 from stabgap.data.source import Source
 from stabgap.errors import some
 from stabgap.registry import register
@@ -23,7 +24,7 @@ class DomainNet(Published):
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return photograph_defaults(side_of(stated, 224))
+        return photograph_defaults(stated_size(stated, 224))
 
     def find(self, path: Path) -> Path | None:
         places = () if self.packed(path) else (path, *(path / home for home in self.homes))

@@ -10,8 +10,9 @@ from pydantic import Field
 from torchvision import datasets
 
 from stabgap.data.download import Remote
-from stabgap.data.layout import split_folders
-from stabgap.data.sets.common import Published, holding, photograph_defaults, side_of, table
+from stabgap.data.input_defaults import photograph_defaults, stated_size
+from stabgap.data.readers.folders import split_folders
+from stabgap.data.sets.common import Published, holding, table
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError
 from stabgap.registry import register
@@ -24,7 +25,7 @@ class _FineGrained(Published):
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
         order = {"scenario.class_order": "shuffled"}
-        return photograph_defaults(side_of(stated, 224), squash=True) | order
+        return photograph_defaults(stated_size(stated, 224), squash=True) | order
 
     def wanted(self) -> str:
         return f"{self.archives()[0]} or its folder {self.homes[0]}"
@@ -120,7 +121,7 @@ class Cars(_FineGrained):
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return photograph_defaults(side_of(stated, 224)) | {"scenario.class_order": "icarl"}
+        return photograph_defaults(stated_size(stated, 224)) | {"scenario.class_order": "icarl"}
 
     def find(self, path: Path) -> Path | None:
         places = (path, path / "stanford_cars")

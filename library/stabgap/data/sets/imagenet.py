@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from stabgap.data.folders import read_folders, read_splits
-from stabgap.data.layout import split_folders
-from stabgap.data.sets.common import Published, holding, photograph_defaults, side_of, table
+from stabgap.data.input_defaults import photograph_defaults, stated_size
+from stabgap.data.readers.files import image_files, subfolders
+from stabgap.data.readers.folders import read_folders, read_splits, split_folders
+from stabgap.data.sets.common import Published, holding, table
 from stabgap.data.source import Dataset, Source, Split
-from stabgap.data.tree import image_files, subfolders
 from stabgap.errors import DataError
 from stabgap.registry import register
 from stabgap.spec.split import ICARL_SEED
@@ -28,7 +28,7 @@ class ImageNet(Published):
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return photograph_defaults(side_of(stated, 224)) | {"scenario.class_order": "icarl"}
+        return photograph_defaults(stated_size(stated, 224)) | {"scenario.class_order": "icarl"}
 
     def find(self, path: Path) -> Path | None:
         return path if len(split_folders(path)) > 1 else None
@@ -59,13 +59,13 @@ class ImageNet100(ImageNet):
     classes = 100
 
     class Config(Dataset.Config):
-        subset: Literal["cmc", "podnet", "lucir", "lucir_paper"] = Field(
+        subset: Literal["cmc", "podnet", "lucir", "icarl"] = Field(
             "cmc", description="Whose 100 classes; `cmc` is the stability-gap paper's."
         )
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return photograph_defaults(side_of(stated, 224))
+        return photograph_defaults(stated_size(stated, 224))
 
     def subset(self, train: Path) -> list[str]:
         if self.config.subset == "cmc":
@@ -80,7 +80,7 @@ class ImageNet100(ImageNet):
             return _shuffled(wnids[:100])
         drawn = _shuffled(wnids)[:100]
         # LUCIR's code copies its draw into folders, reads those in name order and shuffles again.
-        return _shuffled(sorted(drawn)) if self.config.subset == "lucir_paper" else drawn
+        return _shuffled(sorted(drawn)) if self.config.subset == "lucir" else drawn
 
 
 def _shuffled(wnids: list[str]) -> list[str]:

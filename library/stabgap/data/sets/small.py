@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 from torchvision import datasets
 
-from stabgap.data.arrays import as_pixels, kept_warm
-from stabgap.data.columns import plain
+from stabgap.data.arrays import as_pixels
+from stabgap.data.cache import kept_warm
 from stabgap.data.download import Remote
+from stabgap.data.readers.tables import plain
 from stabgap.data.sets.common import Published, holding
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError
@@ -25,7 +26,7 @@ _IDX = [f"{s}-{k}-ubyte" for s in ("train", "t10k") for k in ("images-idx3", "la
 class Digits(Dataset):
     """1,797 handwritten 8×8 digits that come with scikit-learn; needs no files."""
 
-    classes, side = 10, 8
+    classes, side, published = 10, 8, True
     defaults: ClassVar[Mapping[str, Any]] = {
         "data.mean": [0.305],
         "data.std": [0.376],

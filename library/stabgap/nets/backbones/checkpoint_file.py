@@ -34,7 +34,7 @@ def read_tensors(source: str) -> dict[str, Tensor]:
     """Of a file, or of a hub model's `model.safetensors`. Nested keys are joined by dots."""
     try:
         if names_file(source):
-            file = Path(source)
+            file = weights_file_in(Path(source))
         else:
             from huggingface_hub import hf_hub_download
 
@@ -51,7 +51,15 @@ def read_tensors(source: str) -> dict[str, Tensor]:
     return named
 
 
+def weights_file_in(path: Path) -> Path:
+    """Return the weights in a downloaded model's folder, and any other path as it is."""
+    inside = (path / name for name in ("model.safetensors", "pytorch_model.bin"))
+    return next((file for file in inside if file.is_file()), path)
+
+
 def _load(file: Path) -> Any:
+    if file.is_dir():
+        raise DataError("is a folder without model.safetensors; name the file of weights")
     with file.open("rb") as opened:
         start = opened.read(512)
         for sign, problem in _NOT_WEIGHTS.items():

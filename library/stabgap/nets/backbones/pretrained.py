@@ -13,16 +13,25 @@ from stabgap.nets.backbones.fitting import load_weights
 from stabgap.spec.sections import IMAGENET_STATISTICS
 
 
-def pretrained_input(stated: Mapping[str, Any], size: int = 224) -> dict[str, Any]:
-    """The input that the stated weights expect: as timm lists it, or else ImageNet's."""
-    source = stated.get("model.pretrained")
-    if not source:
+def pretrained_input(
+    stated: Mapping[str, Any], size: int = 224, interpolation: str = "bilinear"
+) -> dict[str, Any]:
+    """Return the input that the stated weights expect: as timm lists it, or else ImageNet's."""
+    if not (source := stated.get("model.pretrained")):
         return {}
-    for name in (source, stated.get("model.backbone")):
-        if isinstance(name, str) and name.startswith("timm/") and (known := timm_config(name)):
-            side, mean, std = known.input_size[-1], list(known.mean), list(known.std)
-            return {"data.size": side, "data.mean": mean, "data.std": std}
-    return IMAGENET_STATISTICS | {"data.size": size}
+    statistics: dict[str, Any] = IMAGENET_STATISTICS
+    if listed := listed_weights(source, stated.get("model.backbone")):
+        statistics = {"data.mean": list(listed.mean), "data.std": list(listed.std)}
+        size, interpolation = listed.input_size[-1], listed.interpolation
+    return statistics | {"data.size": size, "data.interpolation": interpolation}
+
+
+def listed_weights(source: object, backbone: object) -> Any:
+    """Return what timm lists for the weights, or else for the backbone; None if nothing."""
+    for name in (source, backbone):
+        if isinstance(name, str) and name.startswith("timm/") and (listed := timm_config(name)):
+            return listed
+    return None
 
 
 def timm_name(name: str) -> str:

@@ -1,15 +1,17 @@
 """Whole models from torchvision and timm, less their classifier."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
+from pydantic import Field, model_validator
 from torch import nn
 
 from stabgap.errors import DataError, SpecError, suggest
 from stabgap.nets.backbone import Backbone
 from stabgap.nets.backbones.fitting import load_weights
 from stabgap.nets.backbones.pretrained import (
+    listed_weights,
     pretrained_input,
     timm_config,
     timm_name,
@@ -53,7 +55,7 @@ class EfficientNetB4(_Torchvision):
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return pretrained_input(stated, 380)
+        return pretrained_input(stated, 380, "bicubic")
 
 
 @register("timm/")
@@ -61,6 +63,27 @@ class Timm(Backbone):
     """Any timm model, vision transformers included, as timm/<name>."""
 
     channels, can_be_pretrained = 3, True
+
+    class Config(Backbone.Config):
+        strict: bool = Field(
+            True,
+            description="Refuse weights that were made for a variant of this backbone, such as "
+            "one with QuickGELU or with register tokens.",
+        )
+
+        @model_validator(mode="after")
+        def _has_the_weights_activation(self) -> Self:
+            if not (self.strict and self.pretrained) or "quickgelu" in self.backbone:
+                return self
+            listed = listed_weights(self.pretrained, self.backbone)
+            # The activation has no weights, so nothing else would show the misfit.
+            if listed and "QuickGELU" in str(listed.notes):
+                right = self.backbone.replace("_clip_", "_clip_quickgelu_")
+                raise ValueError(
+                    f"these weights were trained with QuickGELU, which {self.backbone} lacks; set "
+                    f"model.backbone to {right}, or model.strict to false to use them as they are."
+                )
+            return self
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -83,7 +106,8 @@ class Timm(Backbone):
         if isinstance(source, str):
             last = (usual and usual.classifier) or "head"
             left_out = [last] if isinstance(last, str) else last
-            self.notes = [load_weights(model, source, self.config.weights_key, left_out)]
+            key, strict = self.config.weights_key, self.config.strict
+            self.notes = [load_weights(model, source, key, left_out, strict=strict)]
         elif source:
             self.notes = [_loaded_by_timm(vars(model)["pretrained_cfg"])]
         try:

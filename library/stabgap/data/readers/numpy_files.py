@@ -3,16 +3,17 @@
 import zipfile
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stabgap.data.arrays import as_pixels, kept_warm
-from stabgap.data.columns import plain
+from stabgap.data.arrays import as_pixels
+from stabgap.data.cache import kept_warm
 from stabgap.data.decode import BLACK, DIM, SET_SCALE, white_of
-from stabgap.data.roles import ROLES, unlabelled, with_test
+from stabgap.data.readers.files import files_in
+from stabgap.data.readers.split_names import PLAIN_NAMES, unlabelled, with_test
+from stabgap.data.readers.tables import MINUS_ONE, plain
 from stabgap.data.source import Source, Split
-from stabgap.data.tree import files_in
 from stabgap.errors import DataError, some
 
 _IMAGES = ("x", "images", "data", "image", "imgs")
@@ -25,33 +26,42 @@ class _Pair(NamedTuple):
     labels: np.ndarray
 
 
-def read_arrays(path: Path, layout: str, pixel_max: float | None) -> Source:
+def read_arrays(path: Path, config: Any) -> Source:
+    """Read the arrays at `path`, as the spec's `data` section says."""
     if not path.exists() or (path.is_file() and path.suffix.lower() == ".npy"):
         raise DataError(
             f"data.path: {path} is not a file of images with labels; point it at an .npz file, "
             "or at the folder of the .npy files."
         )
     try:
-        if path.is_dir():
-            arrays = {file.stem: _read_npy(file) for file in files_in(path, "npy")}
-        else:
-            arrays = _read_npz(path)
-        return _source(arrays, layout, pixel_max)
+        files = files_in(path, "npy") if path.is_dir() else [path]
+        return _source({k: array for file in files for k, array in _load(file).items()}, config)
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{path}: {error}.") from None
 
 
-def _source(arrays: dict[str, np.ndarray], layout: str, pixel_max: float | None) -> Source:
+def _source(arrays: dict[str, np.ndarray], config: Any) -> Source:
     notes: list[str] = []
-    pairs = _pairs(arrays, notes)
+    pairs, pixel_max, layout = _pairs(arrays, notes), config.pixel_max, config.layout
+    for split, (name, images, labels) in list(pairs.items()):
+        marked = labels.astype(str) == "-1"
+        if config.legacy_reading or config.minus_one == "class" or not marked.any():
+            continue
+        if split != "train" and marked.all():
+            notes.append(unlabelled(pairs.pop(split).name))
+        elif config.minus_one == "unlabelled":
+            pairs[split] = _Pair(name, images[~marked], labels[~marked])
+        else:
+            raise ValueError(MINUS_ONE)
+    pairs = with_test(pairs)
     whites = dict.fromkeys(pairs, pixel_max) if pixel_max else _whites(pairs, notes)
     names = np.unique(pairs["train"].labels)
     splits = {}
-    for role, (_, images, labels) in pairs.items():
+    for split, (_, images, labels) in pairs.items():
         if unknown := sorted({str(x) for x in np.unique(labels)} - {str(x) for x in names}):
-            raise ValueError(f"the classes {some(unknown)} are in {role} but not in train")
+            raise ValueError(f"the classes {some(unknown)} are in {split} but not in train")
         positions = np.searchsorted(names, labels.astype(names.dtype))
-        splits[role] = Split(as_pixels(images, layout, whites[role]), positions)
+        splits[split] = Split(as_pixels(images, layout, whites[split]), positions)
     classes = [str(name) for name in names]
     return Source(classes, splits["train"], splits.get("test"), splits.get("val"), notes)
 
@@ -59,32 +69,28 @@ def _source(arrays: dict[str, np.ndarray], layout: str, pixel_max: float | None)
 def _pairs(arrays: dict[str, np.ndarray], notes: list[str]) -> dict[str, _Pair]:
     unused = {plain(name): name for name in arrays}
 
-    def take(words: tuple[str, ...], split: str) -> str | None:
-        keys = (key for word in words for key in (word + split, split + word))
+    def take(words: tuple[str, ...], name: str) -> str | None:
+        keys = (key for word in words for key in (word + name, name + word))
         return next((unused.pop(key) for key in keys if key in unused), None)
 
     used, pairs = set[str | None](), {}
-    for split, role in (ROLES | {"dev": "val", "eval": "val", "": "train"}).items():
-        if role in pairs:
+    for word, split in (PLAIN_NAMES | {"dev": "val", "eval": "val", "": "train"}).items():
+        if split in pairs:
             continue
-        images, labels = take(_IMAGES, split), take(_LABELS, split)
+        images, labels = take(_IMAGES, word), take(_LABELS, word)
         used |= {images, labels}
         if images and labels:
-            pairs[role] = _pair(images, arrays[images], arrays[labels], notes)
-        elif images and role != "train":
+            pairs[split] = _pair(images, arrays[images], arrays[labels], notes)
+        elif images and split != "train":
             notes.append(unlabelled(images))
         elif images or labels:
-            raise ValueError(
-                f"it holds {some(arrays)}; give both x and y for {split or 'the images'}"
-            )
+            raise ValueError(f"it holds {some(arrays)}; give both x and y for {word or split}")
     if "train" not in pairs:
         held = some(arrays) or "no arrays"
         raise ValueError(f"it holds {held}; name them x_train and y_train, or x and y")
     if others := [name for name in arrays if name not in used]:
-        notes.append(
-            f"Ignored arrays that are not the images or labels of a split: {some(others)}."
-        )
-    return with_test(pairs)
+        notes.append(f"Ignored arrays that are no split's images or labels: {some(others)}.")
+    return pairs
 
 
 def _pair(name: str, images: np.ndarray, labels: np.ndarray, notes: list[str]) -> _Pair:
@@ -109,27 +115,25 @@ def _pair(name: str, images: np.ndarray, labels: np.ndarray, notes: list[str]) -
             raise ValueError("labels must be whole numbers or text")
         labels = labels.astype(np.int64)
     if images.dtype.kind not in "buif" or not images.size:
-        raise ValueError(
-            f"{name}, {images.dtype} of shape {images.shape}, is not a stack of images"
-        )
-    return _Pair(
-        name, images, np.char.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels
-    )
+        raise ValueError(f"{name}, {images.dtype} of {images.shape}, is not a stack of images")
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "utf-8")
+    return _Pair(name, images, labels)
 
 
 def _whites(pairs: dict[str, _Pair], notes: list[str]) -> dict[str, float]:
-    """The value that means white in each split. Only 8 and 16 bits state it."""
-    unscaled = {role: own for role, own in pairs.items() if own.images.dtype != np.uint8}
-    tops = {role: float(own.images.max()) for role, own in unscaled.items()}
-    ranges = ", ".join(f"{pairs[role].name} reaches {top:g}" for role, top in tops.items())
-    whites = {role: white_of(top) for role, top in tops.items()}
-    sixteen = all(own.images.dtype.str[1:] == "u2" for own in unscaled.values())
+    """Return the value that means white in each split. Only 8 and 16 bits state it."""
+    unscaled = {split: pair for split, pair in pairs.items() if pair.images.dtype != np.uint8}
+    tops = {split: float(pair.images.max()) for split, pair in unscaled.items()}
+    ranges = ", ".join(f"{pairs[split].name} reaches {top:g}" for split, top in tops.items())
+    whites = {split: white_of(top) for split, top in tops.items()}
+    sixteen = all(pair.images.dtype.str[1:] == "u2" for pair in unscaled.values())
     if sixteen and max(tops.values(), default=0) > 255:
         whites = dict.fromkeys(tops, 65535)
     mixed = len(set(whites.values())) > 1
     # A split that is dim as 0 to 255 may as well be one that overshoots 0 to 1.
     least = DIM if mixed or 65535 in whites.values() else BLACK
-    if any(white > 1 and 255 * tops[role] / white < least for role, white in whites.items()):
+    if any(white > 1 and 255 * tops[split] / white < least for split, white in whites.items()):
         raise ValueError(
             f"{ranges}, so images would come out nearly black as 0 to {max(whites.values())}; "
             f"{SET_SCALE}"
@@ -140,28 +144,20 @@ def _whites(pairs: dict[str, _Pair], notes: list[str]) -> dict[str, float]:
 
 
 @kept_warm
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    if not zipfile.is_zipfile(path):
+def _load(file: Path) -> dict[str, np.ndarray]:
+    """Read the arrays of an .npz file, or the one of an .npy file, by their names."""
+    is_single, name, arrays = file.suffix.lower() == ".npy", file.name, {}
+    if not (is_single or zipfile.is_zipfile(file)):
         raise ValueError("not an .npz archive; write it with numpy.savez")
-    arrays = {}
-    with np.load(path, allow_pickle=False) as archive:
-        for name in archive.files:
-            try:
-                arrays[name] = np.asarray(archive[name])
-            except ValueError:
-                raise ValueError(
-                    f"{name} holds Python objects, which are never unpickled; "
-                    "save it with .astype(str) or a numeric type"
-                ) from None
-    return arrays
-
-
-@kept_warm
-def _read_npy(file: Path) -> np.ndarray:
     try:
-        return np.asarray(np.load(file, allow_pickle=False))
+        if is_single:
+            return {file.stem: np.asarray(np.load(file, allow_pickle=False))}
+        with np.load(file, allow_pickle=False) as archive:
+            for name in archive.files:
+                arrays[name] = np.asarray(archive[name])
     except ValueError:
         raise ValueError(
-            f"{file.name} is cut short or holds Python objects, which are never unpickled; "
-            "save it again with numpy.save, as text or a numeric type"
+            f"{name} holds Python objects, which are never unpickled, or is cut short; "
+            "save it again, with .astype(str) or a numeric type"
         ) from None
+    return arrays

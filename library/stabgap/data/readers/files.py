@@ -43,7 +43,7 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
 def image_files(
     folder: str | Path, others: Counter[str] | None = None, above: tuple[str, ...] = ()
 ) -> Iterator[str]:
-    """Every image under a folder, in name order. `others` counts the remaining files by suffix."""
+    """Yield every image under a folder, in name order. `others` counts the rest by suffix."""
     real = os.path.realpath(folder)
     if any(Path(outer).is_relative_to(real) for outer in above):  # a link back up the tree
         return
@@ -58,12 +58,12 @@ def image_files(
 
 
 def holds_only_folders(folder: str | Path) -> bool:
-    """No image lies directly in it."""
+    """Tell whether no image lies directly in a folder."""
     return not any(is_image(entry.name) and not is_folder(entry) for entry in _entries(folder))
 
 
 def name_of(file_name: str) -> str:
-    """macOS stores accents decomposed, so equal names can differ in their bytes."""
+    """Compose a name's accents. macOS stores them apart, so equal names can differ in bytes."""
     return unicodedata.normalize("NFC", os.fsencode(file_name).decode(errors="replace"))
 
 

@@ -1,0 +1,5 @@
+"""Readers of the user's own data. Importing this package registers them."""
+
+from stabgap.data.readers.datasets import reader_for
+
+__all__ = ["reader_for"]
