@@ -201,7 +201,7 @@ def test_the_spec_wins_then_the_method_then_the_data_set(spec, size):
         ("method: lucir, memory: {total: 50, selection: random}", "cosine", (50, None, "random")),
         ("method: podnet", "lsc", (None, 20, "herding")),
         ("method: podnet, model.head: cosine", "cosine", (None, 20, "herding")),
-        ("method: er", "linear", (500, None, "reservoir")),
+        ("method: er", "linear", (None, 20, "reservoir")),
         ("method: exploit", "cosine", (0, None, "random")),
         ("method: joint", "linear", (None, "all", "random")),
         ("memory.total: 0", "linear", (0, None, "random")),

@@ -10,6 +10,7 @@ from stabgap import registry
 from stabgap.data.readers import reader_for
 from stabgap.errors import SpecError
 from stabgap.formats import upgrade
+from stabgap.methods.softmax import refuse_one_class_tasks
 from stabgap.resolve.catalog import SECTION_OF, components
 from stabgap.resolve.classifiers import check_classifiers, with_full_entries
 from stabgap.resolve.scenarios import (
@@ -46,13 +47,17 @@ def resolve(document: Document, root: Path | None = None) -> list[Run]:
     specs, spec_bytes = [], 0
     for variant in variants:
         try:
-            specs.append(_resolve(variant.settings, root))
+            spec = _resolve(variant.settings, root)
+            # Only a new run is refused for this, so that a stored one still resumes.
+            classes = registry.find("dataset", spec.data.name).component.classes
+            refuse_one_class_tasks(spec, outline(spec, classes))
         except SpecError as error:
             if len(variants) == 1:
                 raise
             named = [(field, f"{text} (variant {variant.label})") for field, text in error.problems]
             raise SpecError(*named[0], *named[1:]) from None
-        spec_bytes += len(seeds) * len(specs[-1].model_dump_json())
+        specs.append(spec)
+        spec_bytes += len(seeds) * len(spec.model_dump_json())
         check_size(len(seeds) * len(variants), spec_bytes)
     return [
         Run(variant.label, spec.model_copy(update={"seeds": [seed]}), variant.overrides)
