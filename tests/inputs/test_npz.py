@@ -41,7 +41,7 @@ def test_any_usual_layout_and_type_gives_the_same_pixels(tmp_path, form):
 
 LABELS = {
     "numbers": (Y, ["0", "1", "2"]),
-    "gaps": (np.array([-2, 9, 10])[Y], ["-1", "9", "10"]),
+    "gaps": (np.array([-2, 9, 10])[Y], ["-2", "9", "10"]),
     "a column": (Y[:, None].astype(np.uint8), ["0", "1", "2"]),
     "whole floats": (Y + 1.0, ["1", "2", "3"]),
     "text": (np.array(["ant", "bee", "émeu"])[Y], ["ant", "bee", "émeu"]),
