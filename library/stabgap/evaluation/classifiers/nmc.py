@@ -1,4 +1,7 @@
-"""The nearest-mean classifier of the stability-gap paper's code, and its oracle."""
+"""The nearest-mean classifiers of the stability-gap paper.
+
+`nmc` and its oracle follow the paper's code, and `nmc_euclidean` its equation 1.
+"""
 
 from typing import Literal
 
@@ -6,7 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.measurement.classifiers.means import ClassMeans
+from stabgap.evaluation.classifiers.base import ClassMeans
 from stabgap.registry import register
 
 
@@ -32,7 +35,19 @@ class OracleNMC(NMC):
         fit_on: Literal["seen"] = Field("seen", description="For any other, use nmc.")
 
 
+@register("nmc_euclidean")
+class EuclideanNMC(ClassMeans):
+    """The nearest class mean, by distance between raw features."""
+
+    def mean_of(self, features: Tensor) -> Tensor:
+        return features.double().mean(0)
+
+    def scores(self, features: Tensor) -> Tensor:
+        raw, means = features.double(), self.means
+        return 2 * raw @ means.T - raw.square().sum(1, keepdim=True) - means.square().sum(1)
+
+
 def nmc_scores(features: Tensor, means: Tensor) -> Tensor:
-    """Minus the squared distance from each normalised feature to each prototype."""
+    """Return minus the squared distance from each normalised feature to each prototype."""
     unit = F.normalize(features, dim=1)
     return 2 * unit @ means.T - unit.square().sum(1, keepdim=True) - means.square().sum(1)

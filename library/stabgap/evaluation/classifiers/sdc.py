@@ -9,9 +9,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.measurement.classifiers.means import ClassMeans
-from stabgap.measurement.classifiers.nmc import nmc_scores
-from stabgap.measurement.tensors import unit
+from stabgap.evaluation.classifiers.base import ClassMeans
+from stabgap.evaluation.classifiers.nmc import nmc_scores
+from stabgap.evaluation.classifiers.base import unit
 from stabgap.registry import register
 
 

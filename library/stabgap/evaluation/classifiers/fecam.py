@@ -13,14 +13,16 @@ from pydantic import Field
 from torch import Tensor
 
 from stabgap.errors import StabgapError
-from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.tensors import by_class, in_blocks, unit
+from stabgap.evaluation.classifiers.base import Classifier
+from stabgap.evaluation.classifiers.base import by_class, in_blocks, unit
 from stabgap.registry import register
 
 
 @register("fecam")
 class FeCAM(Classifier):
     """The nearest class mean, under each class's own correlation matrix."""
+
+    pure = True
 
     class Config(Classifier.Config):
         form: Literal["auto", "cnn", "transformer"] = Field(
@@ -40,7 +42,7 @@ class FeCAM(Classifier):
         self.means = unit(means.sqrt()) if self.rooted else means
         diagonals, rows, weights = zip(*map(self._inverse_correlation, groups), strict=True)
         self.diagonals, self.rows, self.weights = torch.stack(diagonals), torch.cat(rows), weights
-        self.offsets = torch.cat([own @ mean for own, mean in zip(rows, self.means, strict=True)])
+        self.offsets = torch.cat([row @ mean for row, mean in zip(rows, self.means, strict=True)])
 
     def scores(self, features: Tensor) -> Tensor:
         points = unit(features.double().clamp(min=0).sqrt() if self.rooted else features)
@@ -50,12 +52,12 @@ class FeCAM(Classifier):
         scaled = self.diagonals * self.means
         plain = points.square() @ self.diagonals.T - 2 * points @ scaled.T
         squares = (self.rows @ points.T).sub_(self.offsets[:, None]).square_()
-        parts = squares.split([len(own) for own in self.weights])
-        explained = [own @ part for own, part in zip(self.weights, parts, strict=True)]
+        parts = squares.split([len(weight) for weight in self.weights])
+        explained = [weight @ part for weight, part in zip(self.weights, parts, strict=True)]
         return plain + (scaled * self.means).sum(1) - torch.stack(explained, 1)
 
     def _inverse_correlation(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """As diag(diagonal) − rowsᵀ·diag(weights)·rows."""
+        """Return it in the form diag(diagonal) − rowsᵀ·diag(weights)·rows."""
         samples = features.sqrt() if self.rooted else features
         shifted = samples - samples[0]  # so that a constant feature is centred to exactly 0
         spread = (shifted - shifted.mean(0)) / max(len(samples) - 1, 1) ** 0.5
@@ -76,7 +78,7 @@ class FeCAM(Classifier):
 
 
 def _twice_shrunk(spread: Tensor, variances: Tensor) -> tuple[float, float]:
-    """What is added on and off the diagonal: each part's mean entry, twice over.
+    """Return what is added on and off the diagonal: each part's mean entry, twice over.
 
     The first mean off the diagonal skips exact zeros, which are those of constant features.
     """

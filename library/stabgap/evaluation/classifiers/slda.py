@@ -6,14 +6,16 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.tensors import by_class
+from stabgap.evaluation.classifiers.base import Classifier
+from stabgap.evaluation.classifiers.base import by_class
 from stabgap.registry import register
 
 
 @register("slda")
 class SLDA(Classifier):
     """The nearest class mean under one covariance, which all classes share."""
+
+    pure = True
 
     class Config(Classifier.Config):
         shrinkage: float = Field(1e-4, gt=0, le=1, description="Share of the identity mixed in.")
@@ -40,7 +42,7 @@ def _streaming_errors(features: Tensor, labels: Tensor) -> Tensor:
     errors = torch.empty_like(features)
     earlier = torch.arange(len(features), device=features.device)
     for rows in by_class(earlier, labels)[1]:
-        own = features[rows]
-        before = own.cpu().cumsum(0).to(own) - own  # a GPU has no deterministic cumsum
-        errors[rows] = own - before / earlier[: len(own), None].clamp(min=1)
+        group = features[rows]
+        before = group.cpu().cumsum(0).to(group) - group  # a GPU has no deterministic cumsum
+        errors[rows] = group - before / earlier[: len(group), None].clamp(min=1)
     return errors * (earlier.double() / (earlier + 1)).sqrt()[:, None]

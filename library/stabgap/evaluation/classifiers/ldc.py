@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.measurement.classifiers.nmc_euclidean import EuclideanNMC
+from stabgap.evaluation.classifiers.nmc import EuclideanNMC
 from stabgap.registry import register
 
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.tensors import unit
+from stabgap.evaluation.classifiers.base import Classifier
+from stabgap.evaluation.classifiers.base import unit
 from stabgap.registry import register
 from stabgap.spec.sections import Passes, Positive
 
@@ -14,6 +14,8 @@ from stabgap.spec.sections import Passes, Positive
 @register("logistic")
 class Logistic(Classifier):
     """Logistic regression on normalised features, by L-BFGS from zero."""
+
+    pure = True
 
     class Config(Classifier.Config):
         strength: Positive = Field(1e-4, description="Weight of half the weights' squared size.")

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field, field_validator
 from torch import Tensor
 
-from stabgap.measurement.classifier import Classifier
+from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.registry import register
 
 
@@ -14,6 +14,7 @@ class Head(Classifier):
     """The head that the method trains. It is given the logits in place of features."""
 
     keeps_classes = True
+    pure = True
 
     class Config(Classifier.Config):
         fit_on: None = Field(None, description="The head is trained, and never fitted.")

@@ -5,20 +5,19 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-import stabgap.measurement.classifiers
-import stabgap.measurement.scores  # noqa: F401
 from stabgap import registry
 from stabgap.errors import SpecError
-from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.metric import Metric
+from stabgap.evaluation.classifiers.base import Classifier
+from stabgap.evaluation.score_metrics import Metric
 from stabgap.spec.base import Section, build
 from stabgap.spec.keys import tidy_keys
 from stabgap.spec.sections import FIRST_CLASSIFIERS, MAX_ENTRIES, Entry
 
-Stated = Iterable[str | Mapping[str, Any]]
+StatedEntries = Iterable[str | Mapping[str, Any]]
 
 
-def classifier_entries(stated: Stated) -> list[Classifier.Config]:
+def classifier_entries(stated: StatedEntries) -> list[Classifier.Config]:
+    """Check the listed classifiers, and fill in their defaults."""
     configs: list[Classifier.Config] = _configs("classifier", stated)
     field = registry.LIST_FIELDS["classifier"]
     if not configs:
@@ -38,19 +37,20 @@ def classifier_entries(stated: Stated) -> list[Classifier.Config]:
     return configs
 
 
-def metric_entries(stated: Stated) -> list[Metric.Config]:
+def metric_entries(stated: StatedEntries) -> list[Metric.Config]:
+    """Check the listed metrics, and fill in their defaults."""
     configs: list[Metric.Config] = _configs("metric", stated)
     if name := _repeat(config.name for config in configs):
         raise SpecError(registry.LIST_FIELDS["metric"], f"{name} is repeated; list each one once.")
     return configs
 
 
-def build_metrics(stated: Stated) -> list[Metric]:
+def build_metrics(stated: StatedEntries) -> list[Metric]:
     return [registry.find("metric", c.name).component(c) for c in metric_entries(stated)]
 
 
 def as_stored(config: Classifier.Config | Metric.Config) -> Entry:
-    """The entry as a resolved spec holds it: a bare name only where that can mean nothing else."""
+    """Return an entry as a resolved spec holds it: a bare name only if that says everything."""
     values = config.model_dump(mode="json")
     if isinstance(config, Metric.Config):
         return config.name if len(values) == 1 else values
@@ -58,7 +58,7 @@ def as_stored(config: Classifier.Config | Metric.Config) -> Entry:
     return config.name if plain else values
 
 
-def _configs(kind: str, stated: Stated) -> list[Any]:
+def _configs(kind: str, stated: StatedEntries) -> list[Any]:
     field = registry.LIST_FIELDS[kind]
     listed = [stated] if isinstance(stated, str | Mapping) else list(stated)
     if len(listed) > MAX_ENTRIES:

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from stabgap import pulse
-from stabgap.measurement.classifier import Classifier, FitOn
-from stabgap.measurement.tensors import by_class
+from stabgap import heartbeat
+from stabgap.evaluation.classifiers.base import Classifier, FitOn
+from stabgap.evaluation.classifiers.base import by_class
 from stabgap.registry import register
 from stabgap.spec.sections import Passes, Positive
 
@@ -27,6 +27,7 @@ class Aligned(Classifier):
     """A linear head, trained on features drawn from each class's stored Gaussian."""
 
     keeps_classes = True
+    pure = True
 
     class Config(Classifier.Config):
         fit_on: FitOn | None = Field("stored", description="The training images behind it.")
@@ -46,7 +47,7 @@ class Aligned(Classifier):
         optimiser = torch.optim.SGD([weight, bias], momentum=0.9, weight_decay=5e-4)
         generator, config = torch.Generator().manual_seed(0), self.config
         for epoch in range(config.epochs):
-            pulse.beat()
+            heartbeat.beat()
             rate = config.lr * (1 + math.cos(math.pi * epoch / config.epochs)) / 2
             optimiser.param_groups[0]["lr"] = rate
             noise = torch.randn(classes, _DRAWS, means.shape[1], generator=generator).to(means)
@@ -67,16 +68,17 @@ class Aligned(Classifier):
         self.state = self._gaussians(features, labels, classes)
 
     def _gaussians(self, features: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:
-        """Each class's mean, a root of its covariance, and its task from 0. The absent are kept."""
+        """Return each class's mean, a root of its covariance, and its task, fresh or as kept."""
         width, kept = features.shape[1], self.state
         means = features.new_zeros(classes, width, dtype=torch.float32)
         roots = means.new_zeros(classes, width, width)
         tasks = labels.new_full((classes,), int(kept["tasks"].max()) + 1 if kept else 0)
-        for name, own in (("means", means), ("roots", roots), ("tasks", tasks)) if kept else ():
-            own[tuple(map(slice, kept[name].shape))] = kept[name]  # features may have widened
+        gaussians = {"means": means, "roots": roots, "tasks": tasks}
+        for name, earlier in kept.items():
+            gaussians[name][tuple(map(slice, earlier.shape))] = earlier  # features may have widened
         for label, group in zip(*by_class(features.double(), labels), strict=True):
             means[label] = mean = group.mean(0)
             covariance = (group - mean).T @ (group - mean) / max(1, len(group) - 1)
             covariance.diagonal().add_(_RIDGE)
             roots[label] = torch.linalg.cholesky(covariance)
-        return {"means": means, "roots": roots, "tasks": tasks}
+        return gaussians

@@ -4,14 +4,16 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.tensors import class_sizes, in_blocks, unit
+from stabgap.evaluation.classifiers.base import Classifier
+from stabgap.evaluation.classifiers.base import class_sizes, in_blocks, unit
 from stabgap.registry import register
 
 
 @register("knn")
 class KNN(Classifier):
     """A vote of the nearest fitted images by cosine, each weighted by 1 ÷ its class's size."""
+
+    pure = True
 
     class Config(Classifier.Config):
         k: int = Field(20, ge=1, le=10_000, description="Neighbours that vote.")

@@ -1,8 +1,8 @@
-"""A user's model over a user's batches, to features, logits and labels."""
+"""Runs a user's model over a user's loaders, for `Monitor.observe_model`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from stabgap.errors import DataError, suggest
-from stabgap.measurement.inputs import labels_of
-from stabgap.measurement.observation import ByLayer, Labels, Layer, pooled
-from stabgap.measurement.untouched import in_eval_mode
+from stabgap.evaluation.features import pooled
+from stabgap.evaluation.monitor_checks import labels_of
+from stabgap.evaluation.scoring import ByLayer, Labels, Layer
 
-Part = nn.Module | str
+ModuleOrName = nn.Module | str
 """A module of the model, or its dotted name."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class ModelOutputs:
     features: ByLayer
     labels: Labels
     logits: Tensor | None
@@ -46,7 +46,7 @@ class ModelReader:
 
     @classmethod
     def of(
-        cls, model: nn.Module, head: Part | None, layers: Sequence[Part], wanted: Iterable[Layer]
+        cls, model: nn.Module, head: ModuleOrName | None, layers: Sequence[ModuleOrName], wanted: Iterable[Layer]
     ) -> Self:
         if not isinstance(model, nn.Module):
             raise DataError(f"model is a {type(model).__name__}; give a torch.nn.Module.")
@@ -80,7 +80,7 @@ class ModelReader:
         *,
         logits: bool = False,
         earlier: Self | None = None,
-    ) -> Reading:
+    ) -> ModelOutputs:
         form = "(images, labels, tasks)" if has_tasks else "(images, labels)"
         if isinstance(batches, Tensor) or not isinstance(batches, Iterable):
             raise DataError(f"{name} must be a loader: it yields batches of {form}.")
@@ -102,8 +102,8 @@ class ModelReader:
         if not labels:
             raise DataError(f"{name} gave no batches; give a loader that can be read many times.")
         joined = torch.cat(outputs) if logits else None
-        own = np.concatenate(tasks) if has_tasks else None
-        return Reading(_joined(now), np.concatenate(labels), joined, _joined(before), own)
+        all_tasks = np.concatenate(tasks) if has_tasks else None
+        return ModelOutputs(_joined(now), np.concatenate(labels), joined, _joined(before), all_tasks)
 
     def _forward(self, x: Tensor) -> tuple[ByLayer, Any]:
         caught: dict[Layer, list[Tensor]] = defaultdict(list)
@@ -119,7 +119,7 @@ class ModelReader:
 
             return catch
 
-        with in_eval_mode(self.model), ExitStack() as hooks:
+        with _in_eval_mode(self.model), ExitStack() as hooks:
             for layer, name in self.taps.items():
                 hooks.enter_context(
                     self.model.get_submodule(name).register_forward_hook(hook(layer))
@@ -136,16 +136,29 @@ class ModelReader:
                 f"the model's output is not that of its last linear layer, {self.taps[None]!r}; "
                 "pass head=, the module whose input is the features."
             )
-        return {layer: own[0] for layer, own in caught.items()}, output
+        return {layer: outputs[0] for layer, outputs in caught.items()}, output
 
 
 def generators_of(loaders: Iterable[Any]) -> list[torch.Generator]:
-    """Those that loaders draw from when read, and that training may share."""
+    """Find the generators that reading the loaders draws from, which training may share."""
     owners = list(loaders)
-    owners += [getattr(own, "batch_sampler", None) for own in owners]
-    owners += [getattr(own, "sampler", None) for own in owners]
-    found = (getattr(own, "generator", None) for own in owners)
+    owners += [getattr(owner, "batch_sampler", None) for owner in owners]
+    owners += [getattr(owner, "sampler", None) for owner in owners]
+    found = (getattr(owner, "generator", None) for owner in owners)
     return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+@contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Set the flags directly, since a model's own `train` may do more, such as merging adapters."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def _last_linear(model: nn.Module) -> nn.Module:
@@ -156,7 +169,7 @@ def _last_linear(model: nn.Module) -> nn.Module:
     )
 
 
-def _name_of(argument: str, part: Part, model: nn.Module) -> str:
+def _name_of(argument: str, part: ModuleOrName, model: nn.Module) -> str:
     modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
     for name, module in modules.items():
         if part is module or part == name:
@@ -173,4 +186,4 @@ def _tensor(what: str, value: Any) -> Tensor:
 
 
 def _joined(batches: list[ByLayer]) -> ByLayer:
-    return {layer: torch.cat([own[layer] for own in batches]) for layer in (batches or [{}])[0]}
+    return {layer: torch.cat([batch[layer] for batch in batches]) for layer in (batches or [{}])[0]}

@@ -4,37 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import fsum
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from stabgap.rows import MetricValues
+
 Array = NDArray[Any]
 Columns = dict[str, Array]
 """Each has a row for each evaluation. NaN stands for NULL."""
 
-COLUMNS = (
-    "acc",
-    "acc_pooled",
-    "acc_task_aware",
-    "min_acc",
-    "wc_acc",
-    "min_acc_in_task",
-    "wc_acc_in_task",
-    "sg",
-    "sg_tasks",
-    "ltb",
-    "forgetting",
-    "sg_points",
-    "bwt",
-    "fwt",
-    "aaa",
-    "wf10",
-    "wf100",
-    "wp10",
-    "wp100",
-)
+COLUMNS = tuple(MetricValues.__annotations__)
+"""The measures in a row of `metrics`. One that `Series.extend` does not fill is NULL."""
 
 
 @dataclass(frozen=True)
@@ -80,15 +63,14 @@ class Series:
     area: float = 0.0
     """The sum of the pooled accuracies, each times the updates before it, if there was any."""
     whole: bool = True
-    """False if it began in a release that remembered only the baselines and minima."""
+    """False if the history that `aaa` and the windowed columns need has been lost."""
 
-    @classmethod
-    def restored(cls, stored: dict[str, Any]) -> Self:
-        stored = dict(stored)
-        if "anytime" in stored:  # a checkpoint in a run folder of format 1 may hold the mean
-            stored["area"] = stored.pop("anytime") * (stored["step"] or stored["evaluations"])
-        # Of the tasks that the first release ended, only the last has left its own accuracy.
-        return cls(**{"whole": False, "learned": stored["baseline"][-1:]} | stored)
+    def add_later_tasks(self, accuracies: list[float], *, trained: bool) -> None:
+        """Take in accuracies on tasks still to come: before any training, or at a task's end."""
+        if trained:
+            self.early += accuracies
+        else:
+            self.untrained += accuracies
 
     def extend(
         self, counts: Counts, steps: Sequence[int], *, task_end: bool, hole: bool = False
@@ -148,7 +130,7 @@ class Series:
         return found
 
     def _average(self, pooled: Array, steps: Array) -> Array:
-        """Each evaluation weighs the updates since the last; all weigh alike until there is one."""
+        """Average so far, weighing by the updates since the last evaluation, once there are any."""
         idle = np.count_nonzero(steps == 0)
         before = _running_sum(self.area, pooled[:idle])
         weighted = (pooled * np.diff(steps, prepend=self.step))[idle:]
@@ -160,11 +142,12 @@ class Series:
         return means
 
     def _slide(self, acc: Array, *, hole: bool) -> Columns:
+        """Compute windowed forgetting and plasticity."""
         reach, tasks = max(self.windows), acc.shape[1]
         earlier = [] if hole else self.recent
         # A short history is filled with its first value, which changes no window's extremes.
         earlier = earlier + [[first] for first in acc[0, len(earlier) :].tolist()]
-        curves = np.hstack([[own[:1] * (reach - len(own)) + own for own in earlier], acc.T])
+        curves = np.hstack([[past[:1] * (reach - len(past)) + past for past in earlier], acc.T])
         self.recent = curves[:, -reach:].tolist()
         found = {}
         for width in self.windows:
@@ -179,7 +162,7 @@ class Series:
 
 
 def _means(values: Array) -> Array:
-    """Of each row. The sums are exact, so they cannot depend on the array's shape."""
+    """Average each row. The sums are exact, so they cannot depend on the array's shape."""
     means: Array = np.fromiter(map(fsum, values.tolist()), float) / values.shape[1]
     return means
 

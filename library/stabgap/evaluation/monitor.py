@@ -14,20 +14,17 @@ from torch import nn
 from stabgap import __version__, registry, seeds
 from stabgap.errors import SpecError, suggest
 from stabgap.events import typed
-from stabgap.measurement.classes import Classes, Scenario
-from stabgap.measurement.entries import as_stored, build_metrics, classifier_entries
-from stabgap.measurement.intake import Widths, observation_of, require, widths_of
-from stabgap.measurement.measurer import Measurer
-from stabgap.measurement.model_reader import ModelReader, Part, Reading, generators_of
-from stabgap.measurement.timeline import Timeline
-from stabgap.measurement.untouched import own_randomness
+from stabgap.evaluation.entries import StatedEntries, as_stored, build_metrics, classifier_entries
+from stabgap.evaluation.model_reader import ModelOutputs, ModelReader, ModuleOrName, generators_of
+from stabgap.evaluation.monitor_checks import (Classes, ScenarioName, Timeline, Widths, observation_of, require, widths_of)
+from stabgap.evaluation.scoring import Scorer
+from stabgap.runtime import separate_randomness
 from stabgap.rows import MetricsRow, StageRow, StartedData
 from stabgap.run_folder import RunFolder
 from stabgap.spec.sections import FIRST_CLASSIFIERS
 
 Given = tuple[Any, Any] | tuple[Any, Any, Any]
 """Features and labels, as tensors or arrays; where tasks share classes, each image's task too."""
-Entries = Iterable[str | Mapping[str, Any]]
 
 
 class Monitor:
@@ -37,9 +34,16 @@ class Monitor:
     last time with `task_end=True`. With None for the folder nothing is written. A call that is
     refused changes nothing, and can be made again.
 
-    In the `scenario` "task", a prediction chooses among the classes of the image's task. In
-    "domain" and "homogeneous", tasks share classes, and images come with their tasks, from 1;
-    but "homogeneous" has one test set for all tasks.
+    Args:
+        folder: Where the run is written, or None. It must not hold a run already.
+        name: Runs of one name are imported as one experiment.
+        variant: Reports average over the seeds of a variant.
+        seed: Tells a variant's runs apart. It does not seed your training.
+        classifiers: The classifiers to score, listed as in a spec.
+        metrics: Further metrics of each classifier's scores, listed as in a spec.
+        scenario: In "task", a prediction chooses among the classes of the image's task. In "domain"
+            and "homogeneous", tasks share classes, and images come with their tasks, from 1; but
+            "homogeneous" has one test set for all tasks.
     """
 
     def __init__(
@@ -49,11 +53,11 @@ class Monitor:
         name: str = "monitor",
         variant: str = "default",
         seed: int = 0,
-        classifiers: Entries = FIRST_CLASSIFIERS,
-        metrics: Entries = (),
-        scenario: Scenario = "class",
+        classifiers: StatedEntries = FIRST_CLASSIFIERS,
+        metrics: StatedEntries = (),
+        scenario: ScenarioName = "class",
     ) -> None:
-        if scenario not in (known := get_args(Scenario)):
+        if scenario not in (known := get_args(ScenarioName)):
             raise SpecError(
                 "scenario",
                 f"a Monitor has no scenario {scenario!r}; {suggest(str(scenario), known)}",
@@ -65,7 +69,7 @@ class Monitor:
                 f"{averaged[0]} has weights: ema, but a Monitor sees no updates to average; "
                 "keep the average yourself, and give it a Monitor of its own.",
             )
-        self._measurer = Measurer(entries, built)
+        self._scorer = Scorer(entries, built)
         self._classes, self._timeline = Classes(scenario), Timeline()
         self._seed = seeds.key(seed, "monitor")
         self._ended_widths: Widths = {}
@@ -87,7 +91,7 @@ class Monitor:
             self._folder.append(typed("started", _started(used)))
 
     def begin_task(self, classes: Iterable[int]) -> None:
-        """`classes` are the labels that this task trains on: any whole numbers, in any order."""
+        """Begin the next task, which trains on the labels `classes`: any whole numbers."""
         timeline = self._timeline.in_next_task()
         following = self._classes.and_task(classes)
         if self._folder:
@@ -108,23 +112,26 @@ class Monitor:
     ) -> list[MetricsRow]:
         """Score one set of weights, and return a `metrics` row for each classifier.
 
-        `step` counts updates since the run began. `test` covers every task so far, and column c
-        of its `logits` scores label c. `available` is the task's training images and the memory,
-        and `seen` all training images so far. `before` is the features of `available`'s images
-        under the weights that ended the last task. Give only what the classifiers use.
+        Give only what the classifiers use. Features and labels may be tensors or arrays.
+
+        Args:
+            step: Updates since the run began.
+            test: Features and labels of the test images of every task so far.
+            task_end: Whether this is the task's last evaluation.
+            epoch: The epoch within the task. By default, the count of calls in this task.
+            logits: The model's output on `test`. Column c scores label c.
+            available: Features and labels of the task's training images and the memory.
+            seen: Features and labels of all training images so far.
+            before: The features of `available` under the weights that ended the last task.
         """
         timeline = self._timeline.at(step, epoch, task_end)
-        classes, given = self._classes, {"available": available, "seen": seen, "before": before}
-        observation = observation_of(
-            self._measurer, classes, self._ended_widths, test, logits=logits, **given
+        given = {"logits": logits, "available": available, "seen": seen, "before": before}
+        observation, classes = observation_of(
+            self._scorer, timeline.moment, self._classes, self._ended_widths, test, **given
         )
-        tensors = [*observation.test.features["live"].values(), *observation.logits.values()]
-        device = tensors[0].device
-        classes = classes.counting(observation.available or observation.seen)
-        with own_randomness(self._seed, device), torch.autocast(device.type, enabled=False):
-            tables = self._measurer.measure(
-                timeline.moment, classes.layout(), classes.names, [observation]
-            )
+        device = observation.device
+        with separate_randomness(self._seed, device), torch.autocast(device.type, enabled=False):
+            tables = self._scorer.score([observation], classes.names)
         self._timeline, self._classes = timeline, classes
         if timeline.ended:
             self._ended_widths, self._ended_model = widths_of(observation.test), None
@@ -144,32 +151,36 @@ class Monitor:
         epoch: int | None = None,
         available: Iterable[Any] | None = None,
         seen: Iterable[Any] | None = None,
-        head: Part | None = None,
-        layers: Sequence[Part] = (),
+        head: ModuleOrName | None = None,
+        layers: Sequence[ModuleOrName] = (),
     ) -> list[MetricsRow]:
-        """As `observe`, from a model that returns logits and loaders of (images, labels[, tasks]).
+        """Score a model, leaving its modes, statistics and the random state as they were.
 
-        The features are the input of `head`, by default the model's last linear layer. `layers`
-        lists the modules whose outputs are layers 1, 2 and so on. Modes, BatchNorm statistics and
-        random state are left as they were.
+        Args:
+            model: Takes a batch of images and returns logits.
+            step: As in `observe`, as are `task_end` and `epoch`.
+            test: As in `observe`, but a loader of (images, labels) or (images, labels, tasks).
+                So are `available` and `seen`.
+            head: The module whose input is the features. By default, the last linear layer.
+            layers: The modules whose outputs are layers 1, 2 and so on.
         """
-        measurer, has_tasks = self._measurer, self._classes.has_tasks
+        scorer, has_tasks = self._scorer, self._classes.has_tasks
         self._timeline.at(step, epoch, task_end)
-        require(measurer, self._classes, available=available, seen=seen)
-        reader = ModelReader.of(model, head, layers, measurer.layers("test"))
+        require(scorer, self._classes, available=available, seen=seen)
+        reader = ModelReader.of(model, head, layers, scorer.layers("test"))
         given: dict[str, Given] = {}
-        with own_randomness(self._seed, reader.device, generators_of([test, available, seen])):
-            tested = reader.read("test", test, has_tasks("test"), logits=measurer.reads_logits)
-            held: Reading | None = None
-            if measurer.layers("available") or self._ended_model:
+        with separate_randomness(self._seed, reader.device, generators_of([test, available, seen])):
+            tested = reader.read("test", test, has_tasks("test"), logits=scorer.reads_logits)
+            held: ModelOutputs | None = None
+            if scorer.layers("available") or self._ended_model:
                 held = reader.read(
                     "available", available, has_tasks("available"), earlier=self._ended_model
                 )
                 given["available"] = held.sample
-            if measurer.layers("seen"):
+            if scorer.layers("seen"):
                 reused = held if seen is available else None
                 given["seen"] = (reused or reader.read("seen", seen, has_tasks("seen"))).sample
-        ended = reader.copy() if task_end and measurer.layers("drift") else self._ended_model
+        ended = reader.copy() if task_end and scorer.layers("drift") else self._ended_model
         rows = self.observe(
             step=step,
             task_end=task_end,

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.measurement.classifier import Classifier
+from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.registry import register
 from stabgap.spec.sections import Positive
 
@@ -13,6 +13,8 @@ from stabgap.spec.sections import Positive
 @register("ridge")
 class Ridge(Classifier):
     """A linear map from raw features to one-hot labels, by least squares, with no bias."""
+
+    pure = True
 
     class Config(Classifier.Config):
         strength: Positive = Field(1.0, description="Weight of the map's squared size.")

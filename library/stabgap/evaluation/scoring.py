@@ -1,0 +1,468 @@
+"""From features and logits to rows of results. The trainer and a `Monitor` both score here.
+
+Either hands the `Scorer` an `Observation`. The scorer fits each classifier, keeps its answers in
+`Predictions`, and has a `Series` turn the counts of right answers into columns.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from itertools import repeat
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stabgap import heartbeat
+from stabgap.errors import StabgapError
+from stabgap.evaluation.classifiers.base import Classifier, FitData, Fitter, Parts
+from stabgap.evaluation.metrics import Array, Columns, Counts, Series
+from stabgap.evaluation.score_metrics import Metric, measure_all
+from stabgap.rows import Cadence, ConfusionRow, EvaluationData, EvaluationKey
+from stabgap.runtime import float64_device, sent, to_float64_device
+
+Labels = NDArray[np.int64]
+Layer = int | None
+"""A backbone stage from 1, or None for the final features."""
+ByLayer = dict[Layer, Tensor]
+Role = Literal["test", "available", "seen", "drift"]
+"""What examples are for: to be scored, to fit a classifier on, or to show how features moved."""
+
+_MOST_ANSWERS = 1 << 22
+"""Held on the device at once: 32 MiB."""
+_MOST_ROWS = 1 << 12
+"""In one event."""
+_DENSE_CONFUSION_TASKS = 10
+"""After this task `confusion` leaves out its zeros, or it would grow with the cube of the tasks."""
+
+
+@dataclass(frozen=True)
+class Moment:
+    """When in a run an evaluation is made."""
+
+    task: int
+    phase: str
+    epoch: int
+    step: int
+    task_end: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class ClassLayout:
+    """How the tasks so far divide the classes. Both count from 0 here."""
+
+    tasks: int
+    classes: int
+    homes: Labels | None
+    """The task that each class belongs to, or None if classes belong to none."""
+    train_counts: Labels | None = None
+    """Training examples, as tasks × classes. None where no class is in two tasks."""
+    task_given: bool = False
+    """A prediction is told the example's task, and chooses among that task's classes."""
+
+    def parts(self, labels: Labels, tasks: Labels | None) -> Parts | None:
+        """Group training examples by task and class, where tasks share classes."""
+        if (counts := self.train_counts) is None:
+            return None
+        assert tasks is not None
+        part_tasks, part_classes = counts.nonzero()
+        numbers = (counts > 0).cumsum().reshape(counts.shape) - 1
+        shares = counts[part_tasks, part_classes] / counts.sum(0)[part_classes]
+        return Parts(*map(torch.tensor, (numbers[tasks, labels], part_classes, shares)))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The features of some examples. Classes are numbered in the order in which they were met."""
+
+    features: Mapping[str, ByLayer]
+    """By the weights that gave them, `live` or `ema`."""
+    labels: Labels
+    tasks: Labels | None = None
+    """Each example's task, from 0. It may be None where labels imply it, or all tasks share it."""
+
+    def where(self, chosen: NDArray[np.bool_]) -> "Sample":
+        rows = np.flatnonzero(chosen)
+        features = {
+            weights: {layer: h[sent(rows, h.device)] for layer, h in by_layer.items()}
+            for weights, by_layer in self.features.items()
+        }
+        return Sample(features, self.labels[rows], None if self.tasks is None else self.tasks[rows])
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What a network made of the examples at one moment. It holds what `Scorer.layers` asks for."""
+
+    at: Moment
+    layout: ClassLayout
+    test: Sample
+    logits: Mapping[str, Tensor]
+    """Of `test`, by weights."""
+    available: Sample | None = None
+    """The task's training examples and the memory's."""
+    seen: Sample | None = None
+    """All training examples so far."""
+    drift: tuple[Sample, Sample] | None = None
+    """The task's training examples under the weights that ended the last task, and now."""
+    cadence: Cadence = "epoch"
+
+    @property
+    def device(self) -> torch.device:
+        features = [h for by_layer in self.test.features.values() for h in by_layer.values()]
+        return [*features, *self.logits.values()][0].device
+
+    def fit_data(self, fitter: Fitter) -> FitData:
+        """Pick out what one classifier is fitted on."""
+        sample = self.seen if fitter.source == "seen" else self.available
+        assert sample is not None
+        weights, layer = fitter.config.weights, fitter.config.layer
+        device, drift = float64_device(self.device), None
+        if fitter.classifier.follows_drift and self.drift:
+            before, now = (side.features[weights][layer].to(device) for side in self.drift)
+            drift = before, now
+        features, labels = sample.features[weights][layer].to(device), sample.labels
+        parts = self.layout.parts(labels, sample.tasks)
+        return FitData(features, torch.as_tensor(labels), self.layout.classes, drift, parts)
+
+
+class Scorer:
+    """Owns the classifiers, with what they keep, and each one's history of accuracies."""
+
+    def __init__(
+        self,
+        classifiers: Sequence[Classifier.Config],
+        metrics: Sequence[Metric],
+        from_task: int = 1,
+        stride: int = 1,
+    ) -> None:
+        """Step evaluations that are more than `stride` updates apart have a hole between them."""
+        self.fitters = [Fitter(config) for config in classifiers]
+        self._labels = [config.label for config in classifiers]
+        self._metrics, self._stride = metrics, stride
+        self._series = {
+            f"{label}/{cadence}": Series(from_task)
+            for label in self._labels
+            for cadence in ("epoch", "step")
+        }
+        self._queued: Predictions | None = None
+
+    def layers(self, role: Role, weights: str = "live") -> list[Layer]:
+        """Return the layers whose features an observation must hold for examples in this role."""
+        fitters = [fitter for fitter in self.fitters if fitter.config.weights == weights]
+        if role == "drift":
+            fitters = [fitter for fitter in fitters if fitter.classifier.follows_drift]
+        elif role != "test":
+            fitters = [fitter for fitter in fitters if fitter.source == role]
+        elif not any(metric.reads_features for metric in self._metrics):
+            fitters = [fitter for fitter in fitters if fitter.source]
+        return list(dict.fromkeys(fitter.config.layer for fitter in fitters))
+
+    @property
+    def reads_logits(self) -> bool:
+        return any(fitter.source is None for fitter in self.fitters)
+
+    def score(
+        self, observations: Sequence[Observation], class_names: Sequence[str]
+    ) -> EvaluationData:
+        """Return one evaluation's rows. At a task's end, classifiers keep the first observation."""
+        # Everything is scored before anything is remembered, so a failure leaves no trace.
+        scored = [self._predictions(observation) for observation in observations]
+        if observations[0].at.task_end:
+            self._end_task(observations[0])
+        tables: EvaluationData = {"metrics": [], "task_metrics": [], "confusion": []}
+        for predictions in scored:
+            self._add_rows(tables, predictions)
+        if observations[0].at.task_end:
+            self._add_class_rows(tables, scored[0], class_names)
+        return tables
+
+    def queue(self, observation: Observation, most: int) -> bool:
+        """Score an observation without waiting for the device, and keep its rows for `flush`.
+
+        Queued observations share their test examples. Returns whether the queue is full, which
+        it is after `most` of them, or sooner if they are large.
+        """
+        if self._queued is None:
+            self._queued = Predictions(observation, self._labels, most)
+        self._predict(observation, self._queued)
+        return self._queued.full
+
+    def flush(self, count: int) -> EvaluationData | None:
+        """Empty the queue, and return the rows of its first `count` observations, if it has any."""
+        predictions, self._queued = self._queued, None
+        if not (predictions and predictions.moments and count):
+            return None
+        predictions.fetch(count)
+        tables: EvaluationData = {"metrics": [], "task_metrics": [], "confusion": []}
+        self._add_rows(tables, predictions)
+        return tables
+
+    def look_ahead(self, observation: Observation, last_task: int) -> None:
+        """Score tasks that are still to come, up to `last_task`, for forward transfer."""
+        at, layout = observation.at, replace(observation.layout, tasks=last_task)
+        predictions = self._predictions(replace(observation, layout=layout))
+        for series, counts in zip(self._series_of(predictions), predictions.counts(), strict=True):
+            accuracies = counts.correct[0, at.task :] / counts.images[at.task :]
+            series.add_later_tasks(accuracies.tolist(), trained=at.task_end)
+
+    def state_dict(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Return the classifiers' tensors, and the series as JSON."""
+        assert self._queued is None, "flush before a checkpoint"
+        tensors = {
+            f"{n}/{name}": tensor
+            for n, fitter in enumerate(self.fitters)
+            for name, tensor in fitter.state_dict().items()
+        }
+        return tensors, {name: asdict(series) for name, series in self._series.items()}
+
+    def load_state_dict(self, tensors: Mapping[str, Tensor], series: Mapping[str, Any]) -> None:
+        for n, fitter in enumerate(self.fitters):
+            names = [name for name in tensors if name.startswith(f"{n}/")]
+            fitter.load_state_dict({name.partition("/")[2]: tensors[name] for name in names})
+        self._series = {name: Series(**fields) for name, fields in series.items()}
+
+    def _predictions(self, observation: Observation) -> "Predictions":
+        predictions = Predictions(observation, self._labels, 1)
+        self._predict(observation, predictions)
+        predictions.fetch(1)
+        return predictions
+
+    @torch.no_grad()
+    def _predict(self, observation: Observation, predictions: "Predictions") -> None:
+        """Fit each classifier and add its answers. This waits for the device only if one does."""
+        at, test = observation.at, observation.test
+        for n, fitter in enumerate(self.fitters):
+            config, who = fitter.config, f"the classifier {fitter.config.label}"
+            features = test.features[config.weights].get(config.layer)
+            if fitter.source is None:
+                scores = observation.logits[config.weights]
+            else:
+                assert features is not None
+                with _blaming(who, at):
+                    fitter.fit(observation.fit_data(fitter))
+                    given = fitter.scores(to_float64_device(features))
+                    scores = _checked(who, given, (len(features), observation.layout.classes))
+            scores = predictions.add_scores(n, scores)
+            if self._metrics:
+                features = scores[:, :0] if features is None else features.to(scores.device)
+                with _blaming(f"a metric of {who}", at):
+                    values = measure_all(self._metrics, scores, predictions.labels, features)
+                predictions.add_values(config.label, values)
+            heartbeat.beat()
+        predictions.end_evaluation(at)
+
+    @torch.no_grad()
+    def _end_task(self, observation: Observation) -> None:
+        """End the task for all classifiers or none, since ending twice would move means twice."""
+        with ExitStack() as undo:
+            for fitter in self.fitters:
+                if fitter.source:
+                    undo.callback(fitter.load_state_dict, fitter.state_dict())
+                    with _blaming(f"the classifier {fitter.config.label}", observation.at):
+                        fitter.end_task(observation.fit_data(fitter))
+            undo.pop_all()
+
+    def _series_of(self, predictions: "Predictions") -> list[Series]:
+        return [self._series[f"{label}/{predictions.cadence}"] for label in self._labels]
+
+    def _add_rows(self, tables: EvaluationData, predictions: "Predictions") -> None:
+        """Extend each classifier's series, and add rows by step, then classifier, then task."""
+        moments, cadence = predictions.moments, predictions.cadence
+        steps, task_end = [at.step for at in moments], moments[-1].task_end
+        overall, by_task = [], []
+        for series, counts in zip(self._series_of(predictions), predictions.counts(), strict=True):
+            hole = cadence == "step" and steps[0] > series.step + self._stride
+            columns, task_columns = series.extend(counts, steps, task_end=task_end, hole=hole)
+            overall.append(columns)
+            by_task.append(task_columns)
+
+        # Every column is broadcast to evaluations × classifiers × tasks.
+        def of_moments(*names: str) -> Columns:
+            return {n: np.array([getattr(at, n) for at in moments])[:, None, None] for n in names}
+
+        key = {"classifier": np.array(self._labels, object)[:, None], "cadence": np.array(cadence)}
+        key |= of_moments("task", "epoch", "step")
+        tables["metrics"] += rows_of(key | of_moments("phase", "task_end") | _stacked(overall))
+        eval_tasks = {"eval_task": np.arange(moments[0].task) + 1}
+        tables["task_metrics"] += rows_of(key | eval_tasks | _stacked(by_task))
+        for at, label, name, value in predictions.values():
+            where = EvaluationKey(
+                classifier=label, cadence=cadence, task=at.task, epoch=at.epoch, step=at.step
+            )
+            number = value if math.isfinite(value) else None
+            tables.setdefault("scalars", []).append({**where, "name": name, "value": number})
+
+    def _add_class_rows(
+        self, tables: EvaluationData, predictions: "Predictions", class_names: Sequence[str]
+    ) -> None:
+        task = predictions.moments[-1].task
+        for n, label in enumerate(self._labels):
+            tables["confusion"] += [
+                ConfusionRow(classifier=label, task=task, true_task=i, predicted_task=j, images=k)
+                for i, row in enumerate(predictions.confusion(n), 1)
+                for j, k in enumerate(row, 1)
+                if k or task <= _DENSE_CONFUSION_TASKS
+            ]
+            tables.setdefault("class_metrics", []).extend(
+                {"classifier": label, "task": task, "class_name": class_names[c], "acc": acc}
+                for c, acc in predictions.class_accuracies(n).items()
+            )
+
+
+class Predictions:
+    """Each classifier's answers in one or more evaluations of the same test examples.
+
+    They are added on the device, so that evaluating after every update does not make the host
+    wait each time. `fetch` waits once, and then they can be counted.
+    """
+
+    def __init__(self, first: Observation, classifiers: Sequence[str], most: int) -> None:
+        layout, test, device = first.layout, first.test, float64_device(first.device)
+        self.cadence, self.labels = first.cadence, sent(test.labels, device)
+        self.moments: list[Moment] = []
+        """Of the evaluations that every classifier has answered."""
+        self._classifiers, self._layout, self._truth = classifiers, layout, test.labels
+        self._tasks = test.tasks if layout.homes is None else layout.homes[test.labels]
+        """Each example's task, or None where every example counts for every task."""
+        self._competing_homes = None if layout.task_given else layout.homes
+        """Each class's task, where an example can be given a class of another task."""
+        self._of_other_tasks = None
+        if layout.homes is not None:
+            homes = sent(layout.homes, device)
+            self._of_other_tasks = homes != homes[self.labels, None]
+
+        count, examples = len(classifiers), len(test.labels)
+        limits = _MOST_ANSWERS // (2 * count * examples), _MOST_ROWS // (count * (layout.tasks + 1))
+        room = max(1, min(most, *limits))
+        self._answers = self.labels.new_empty(room, count, 2, examples)
+        """Each prediction, and the one among the classes of the example's true task."""
+        self._highest = torch.empty(room, count, layout.classes, device=device)
+        """Each class's highest score, which is NaN if any of its scores is."""
+        self._values: list[tuple[int, str, Mapping[str, Tensor | float]]] = []
+
+    @property
+    def full(self) -> bool:
+        return len(self.moments) == len(self._answers)
+
+    def add_scores(self, classifier: int, scores: Tensor) -> Tensor:
+        """Keep a classifier's answers, and return the scores that they were chosen by."""
+        scores, evaluation = scores.to(self.labels.device), len(self.moments)
+        self._highest[evaluation, classifier] = scores.amax(0)
+        answers = self._answers[evaluation, classifier]
+        if self._of_other_tasks is None:
+            answers[:] = scores.argmax(1)
+            return scores
+        aware = scores.masked_fill(self._of_other_tasks, -torch.inf)
+        scores = aware if self._layout.task_given else scores
+        answers[0], answers[1] = scores.argmax(1), aware.argmax(1)
+        return scores
+
+    def add_values(self, classifier: str, values: Mapping[str, Tensor | float]) -> None:
+        self._values.append((len(self.moments), classifier, values))
+
+    def end_evaluation(self, at: Moment) -> None:
+        self.moments.append(at)
+
+    def fetch(self, count: int) -> None:
+        """Bring the first `count` evaluations to the host, and drop the rest."""
+        del self.moments[count:]
+        if len(broken := self._highest[: len(self.moments)].isnan().nonzero()):
+            _, classifier, position = broken[0].tolist()
+            raise StabgapError(
+                f"the classifier {self._classifiers[classifier]} gave NaN scores, first for the "
+                f"class at position {position}; check how it fits a class with one image or none, "
+                "and features that never vary."
+            )
+        self._answers = self._answers[: len(self.moments)].cpu()
+
+    def counts(self) -> list[Counts]:
+        """Count each classifier's right answers, for each evaluation and task."""
+        homes, latest = self._competing_homes, self._layout.tasks - 1
+        examples = self._by_task(np.ones((1, len(self._truth)), bool))[0]
+        return [
+            Counts(
+                self._by_task(predicted == self._truth),
+                self._by_task(aware == self._truth),
+                None if homes is None else self._by_task(homes[predicted] == latest),
+                examples,
+            )
+            for predicted, aware in self._answers.numpy().transpose(1, 2, 0, 3)
+        ]
+
+    def values(self) -> Iterator[tuple[Moment, str, str, float]]:
+        """Yield each value of `evaluation.metrics`, with its moment, classifier and name."""
+        for evaluation, classifier, values in self._values:
+            if evaluation < len(self.moments):
+                for name, value in values.items():
+                    yield self.moments[evaluation], classifier, name, float(value)
+
+    def confusion(self, classifier: int) -> list[list[int]]:
+        """Count each task's examples (rows) that were last given a class of each task (columns)."""
+        if (homes := self._competing_homes) is None:
+            return []
+        rows, columns = self._layout.tasks, int(homes.max()) + 1
+        cells = homes[self._truth] * columns + homes[self._answers[-1, classifier, 0].numpy()]
+        table = np.bincount(cells, minlength=rows * columns).reshape(rows, columns)
+        return list(table.tolist())
+
+    def class_accuracies(self, classifier: int) -> dict[int, float]:
+        """Return the last evaluation's accuracy on each class that has test examples."""
+        examples = np.bincount(self._truth)
+        right = np.bincount(self._truth, self._answers[-1, classifier, 0].numpy() == self._truth)
+        tested = np.flatnonzero(examples)
+        return dict(zip(tested.tolist(), (right[tested] / examples[tested]).tolist(), strict=True))
+
+    def _by_task(self, chosen: NDArray[np.bool_]) -> Labels:
+        rows, columns = len(chosen), self._layout.tasks
+        if self._tasks is None:
+            return np.repeat(chosen.sum(1, keepdims=True), columns, 1)
+        cells = (np.arange(rows)[:, None] * columns + self._tasks)[chosen]
+        return np.bincount(cells, minlength=rows * columns).reshape(rows, columns)
+
+
+def rows_of(columns: Mapping[str, Array]) -> list[Any]:
+    """Make a row for each cell of the columns, which are broadcast together. NaN becomes None."""
+    cells = []
+    for column in map(np.ravel, np.broadcast_arrays(*columns.values())):
+        if column.dtype.kind == "f":
+            column = np.where(np.isnan(column), np.array(None), column)
+        cells.append(column.tolist())
+    # With `map`, no Python code runs for each of a flush's thousands of rows.
+    return list(map(dict, map(zip, repeat(tuple(columns)), zip(*cells, strict=True))))
+
+
+def _stacked(classifiers: Sequence[Columns]) -> Columns:
+    """Join the classifiers' columns, each as evaluations × classifiers × tasks, or × 1."""
+    return {
+        name: np.atleast_3d(np.stack([columns[name] for columns in classifiers], 1))
+        for name in classifiers[0]
+    }
+
+
+def _checked(who: str, scores: object, shape: tuple[int, int]) -> Tensor:
+    if not isinstance(scores, Tensor | np.ndarray):
+        raise StabgapError(f"{who} gave a {type(scores).__name__} as scores; return a tensor.")
+    if tuple(scores.shape) != shape:
+        raise StabgapError(
+            f"{who} gave scores of the shape {tuple(scores.shape)}; "
+            f"return one for each image and class, {shape}."
+        )
+    checked = torch.as_tensor(scores)
+    return checked if checked.is_floating_point() else checked.double()
+
+
+@contextmanager
+def _blaming(who: str, at: Moment) -> Iterator[None]:
+    """Say which classifier or metric raised an error, and when."""
+    try:
+        yield
+    except (StabgapError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a plug-in can raise anything
+        raise StabgapError(
+            f"{who} failed in task {at.task} at step {at.step}: {type(error).__name__}: {error}"
+        ) from error
