@@ -1,239 +1,34 @@
-"""The shape of each table's row and of each event's data. A row in an event has no `run_id`.
-
-What is `NotRequired` is missing from some events, or from those that an earlier release stored.
-"""
-
-from typing import Literal, NotRequired
-
-from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
-
-Cadence = Literal["epoch", "step"]
-Precision = Literal["fp32", "tf32", "bf16"]
-Level = Literal["info", "warning", "error"]
-ArtifactKind = Literal["weights", "checkpoint", "frozen"]
-
-
-class EvaluationKey(TypedDict):
-    classifier: str
-    cadence: Cadence
-    task: int
-    epoch: int
-    step: int
-
-
-class MetricValues(TypedDict):
-    acc: float
-    acc_pooled: float
-    acc_task_aware: float
-    min_acc: float | None
-    wc_acc: float | None
-    min_acc_in_task: float | None
-    wc_acc_in_task: float | None
-    sg: float | None
-    sg_tasks: int | None
-    ltb: float | None
-    forgetting: float | None
-    sg_points: NotRequired[float | None]
-    bwt: NotRequired[float | None]
-    fwt: NotRequired[float | None]
-    aaa: NotRequired[float | None]
-    wf10: NotRequired[float | None]
-    wf100: NotRequired[float | None]
-    wp10: NotRequired[float | None]
-    wp100: NotRequired[float | None]
-
-
-class MetricsRow(EvaluationKey, MetricValues):
-    phase: str
-    task_end: bool
-
-
-class TaskValues(TypedDict):
-    eval_task: int
-    acc: float
-    acc_task_aware: float
-    sg: float | None
-
-
-class TaskMetricsRow(EvaluationKey, TaskValues):
-    pass
-
-
-class ConfusionRow(TypedDict):
-    classifier: str
-    task: int
-    true_task: int
-    predicted_task: int
-    images: int
-
-
-class ClassMetricsRow(TypedDict):
-    classifier: str
-    task: int
-    class_name: str
-    acc: float | None
-
-
-class ScalarRow(TypedDict):
-    classifier: str | None
-    """None for what a method logged."""
-    cadence: Cadence
-    task: int
-    epoch: int
-    step: int
-    name: str
-    value: float | None
-    """None where it was not finite, which JSON cannot say."""
-
-
-class LossRow(TypedDict):
-    task: int
-    epoch: int
-    term: str
-    value: float | None
-
-
-class StageRow(TypedDict):
-    """A task's end. Only stabgap's own loop knows the costs."""
-
-    task: int
-    parameters: int | None
-    gmacs: float | None
-    memory_images: int | None
-    train_seconds: float | None
-    eval_seconds: float | None
-    data_seconds: NotRequired[float | None]
-    """The part of those two that was spent waiting for images."""
-
-
-class AnalysisTimeRow(TypedDict):
-    task: int
-    analysis_seconds: float
-
-
-class ProbeRow(TypedDict):
-    task: int
-    eval_task: int
-    acc: float
-
-
-class CkaValues(TypedDict):
-    branch: str
-    layer: str
-    layer_index: int
-    cka: float | None
-
-
-class CkaRow(CkaValues):
-    task: int
-    reference_run_id: int | None
-    """None for the run itself."""
-    reference_task: int
-
-
-class TsneRow(TypedDict):
-    task: int
-    image: int
-    class_name: str
-    x: float
-    y: float
-
-
-class ClassRow(TypedDict):
-    task: int
-    name: str
-    train_images: NotRequired[int | None]
-    test_images: NotRequired[int | None]
-
-
-class StartedData(TypedDict):
-    checkpoint: str | None
-    classes: list[ClassRow]
-    node: str
-    device: str
-    threads: int
-    versions: dict[str, str]
-    plugins: dict[str, str]
-    precision: NotRequired[Precision | None]
-    data: NotRequired[str | None]
-    """The fingerprint of the images' content."""
-    source: NotRequired[str | None]
-    """A hash of the data set as read, which is the same for every seed."""
-    data_notes: NotRequired[list[str] | None]
-
-
-class ProgressData(TypedDict):
-    task: int
-    tasks: int
-    phase: str
-    epoch: NotRequired[int]
-    epochs: NotRequired[int]
-    step: NotRequired[int]
-    fraction: float
-    seconds_left: NotRequired[float | None]
-
-
-class EvaluationData(TypedDict):
-    metrics: list[MetricsRow]
-    task_metrics: list[TaskMetricsRow]
-    confusion: list[ConfusionRow]
-    class_metrics: NotRequired[list[ClassMetricsRow]]
-    scalars: NotRequired[list[ScalarRow]]
-
-
-class LossesData(TypedDict):
-    losses: list[LossRow]
-    scalars: NotRequired[list[ScalarRow]]
-
-
-class StageData(TypedDict):
-    stages: list[StageRow]
-
-
-class AnalysisData(TypedDict):
-    probes: NotRequired[list[ProbeRow]]
-    cka: NotRequired[list[CkaRow]]
-    tsne: NotRequired[list[TsneRow]]
-    stages: list[AnalysisTimeRow]
-
-
-class RollbackData(TypedDict):
-    task: int
-    epoch: int
-    task_end: bool
-    step: NotRequired[int | None]
-    """Only inside an epoch: the last update that counts."""
-
-
-class ArtifactData(RollbackData):
-    kind: ArtifactKind
-    path: str
-    bytes: int
-
-
-class LogData(TypedDict):
-    level: Level
-    message: str
-
-
-class WaitingData(TypedDict):
-    reason: str | None
-    """None once the wait is over."""
-
-
-class FailedData(TypedDict):
-    reason: str
-    traceback: str
-    retry: NotRequired[bool]
-    code: NotRequired[str]
-
-
-class StatusData(TypedDict):
-    status: str
-    reason: str | None
-    reason_code: NotRequired[str | None]
-    attempt: int
-
-
-class NoData(TypedDict):
-    pass
+# MOVED
+from stabgap.runs.events import AnalysisData as AnalysisData
+from stabgap.runs.events import AnalysisTimeRow as AnalysisTimeRow
+from stabgap.runs.events import ArtifactData as ArtifactData
+from stabgap.runs.events import ArtifactKind as ArtifactKind
+from stabgap.runs.events import Cadence as Cadence
+from stabgap.runs.events import CkaRow as CkaRow
+from stabgap.runs.events import CkaValues as CkaValues
+from stabgap.runs.events import ClassMetricsRow as ClassMetricsRow
+from stabgap.runs.events import ClassRow as ClassRow
+from stabgap.runs.events import ConfusionRow as ConfusionRow
+from stabgap.runs.events import EvaluationData as EvaluationData
+from stabgap.runs.events import EvaluationKey as EvaluationKey
+from stabgap.runs.events import FailedData as FailedData
+from stabgap.runs.events import Level as Level
+from stabgap.runs.events import LogData as LogData
+from stabgap.runs.events import LossesData as LossesData
+from stabgap.runs.events import LossRow as LossRow
+from stabgap.runs.events import MetricsRow as MetricsRow
+from stabgap.runs.events import MetricValues as MetricValues
+from stabgap.runs.events import NoData as NoData
+from stabgap.runs.events import Precision as Precision
+from stabgap.runs.events import ProbeRow as ProbeRow
+from stabgap.runs.events import ProgressData as ProgressData
+from stabgap.runs.events import RollbackData as RollbackData
+from stabgap.runs.events import ScalarRow as ScalarRow
+from stabgap.runs.events import StageData as StageData
+from stabgap.runs.events import StageRow as StageRow
+from stabgap.runs.events import StartedData as StartedData
+from stabgap.runs.events import StatusData as StatusData
+from stabgap.runs.events import TaskMetricsRow as TaskMetricsRow
+from stabgap.runs.events import TaskValues as TaskValues
+from stabgap.runs.events import TsneRow as TsneRow
+from stabgap.runs.events import WaitingData as WaitingData

@@ -7,12 +7,12 @@ from pathlib import Path, PurePosixPath
 
 from sqlalchemy import Connection, delete
 
-from stabgap.run_folder import History, read
+from stabgap.runs.folder import History, read
 from stabgap_service import artifact_store
 from stabgap_service.db.database import Database
 from stabgap_service.errors import SetupError
 from stabgap_service.store import files, imports, tokens
-from stabgap_service.store.imports import Outcome, Standing
+from stabgap_service.store.imports import ImportOutcome, ImportPlan
 from stabgap_service.tables import sweeps
 
 _ABANDONED_SECONDS = 24 * 3600
@@ -20,30 +20,34 @@ _ABANDONED_SECONDS = 24 * 3600
 
 def import_folder(
     database: Database, folder: Path, *, weights: bool, holder: tokens.Holder
-) -> tuple[int, Outcome]:
-    """Returns the run's id. Weights that the run has here already need not be in the folder."""
-    history = read(folder, limited=True)
+) -> tuple[int, ImportOutcome]:
+    """Return the run's id and what was done. The folder may lack weights that were sent before."""
+    history = read(folder)
     with database.read() as conn:
-        before = imports.standing(conn, history, weights=weights)
-    if before.run_id and before.outcome == "unchanged":
-        return before.run_id, before.outcome
-    lacking = [own for own in history.weights_files if own["path"] not in before.files]
-    sources = [history.verify(own) for own in lacking] if weights else []
+        planned = imports.plan(conn, history, weights=weights)
+    if planned.run_id and planned.changes_nothing:
+        return planned.run_id, planned.outcome
+    sources = [
+        history.verify(file)
+        for file in history.state.weights_files
+        if weights and file["path"] not in planned.stored and file["path"] not in planned.pruned
+    ]
     with _Staging(database, sources) as staging, database.write() as conn:
         imports.lock_experiment(conn, history, holder)
-        before = imports.standing(conn, history, weights=weights)  # another import may have won
-        if before.run_id and before.outcome == "unchanged":
-            return before.run_id, before.outcome
-        return _store(conn, history, before, staging), before.outcome
+        planned = imports.plan(conn, history, weights=weights)  # another import may have won
+        if planned.run_id and planned.changes_nothing:
+            return planned.run_id, planned.outcome
+        return _store(conn, history, planned, staging), planned.outcome
 
 
-def _store(conn: Connection, history: History, before: Standing, staging: "_Staging") -> int:
-    run_id = imports.add_run(conn, history, before)
-    wanted = {own["path"] for own in history.weights_files}
-    kept = {name: path for name, path in before.files.items() if name in wanted}
+def _store(conn: Connection, history: History, planned: ImportPlan, staging: "_Staging") -> int:
+    run_id = imports.add_run(conn, history, planned)
+    wanted = {file["path"] for file in history.state.weights_files}
+    kept = {name: path for name, path in planned.stored.items() if name in wanted}
     new = {name: staging.place(run_id, name) for name in staging.names if name not in kept}
-    imports.add_events(conn, history, run_id, kept | new)
-    files.sweep_later(conn, [(run_id, p) for name, p in before.files.items() if name not in kept])
+    imports.add_events(conn, history, run_id, kept | new, planned.pruned)
+    unwanted = [path for name, path in planned.stored.items() if name not in kept]
+    files.sweep_later(conn, [(run_id, path) for path in unwanted])
     staging.move(conn, list(new.values()))
     return run_id
 

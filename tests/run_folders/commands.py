@@ -41,7 +41,7 @@ def events_of(folder):
 
 
 def write_events(folder, events):
-    (folder / "events.jsonl").write_text("".join(f"{json.dumps(own)}\n" for own in events))
+    (folder / "events.jsonl").write_text("".join(f"{json.dumps(event)}\n" for event in events))
 
 
 def edit_header(folder, **changes):

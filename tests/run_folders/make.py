@@ -7,9 +7,11 @@ from unittest import mock
 import numpy as np
 
 from stabgap import Monitor
-from stabgap.run_folder import RunFolder, read
-from stabgap.run_folder.header import FORMAT
-from stabgap.training.folders import plan
+from stabgap.runs.events import Event
+from stabgap.runs.folder import RunFolder, read
+from stabgap.runs.schema import FORMAT, new_identity, read_lines
+from stabgap.training.planning import plan
+from stabgap.training.run import train_in_folder
 
 OUT = Path(__file__).with_name(f"format-{FORMAT}")
 SPEC = {
@@ -28,7 +30,7 @@ SPEC = {
 
 def train(run, until=None):
     """Stop at the first event of this kind in task 2's second epoch."""
-    with closing(run.train(Path(), "cpu", None)) as events:
+    with closing(train_in_folder(run, Path(), "cpu")) as events:
         for event in events:
             if event.kind == until and any(
                 (row["task"], row["epoch"]) == (2, 2) for row in event.data[until]
@@ -38,13 +40,26 @@ def train(run, until=None):
 
 def main():
     OUT.mkdir()
-    finished, unfinished = plan(SPEC, OUT)
+    finished, unfinished = plan(SPEC, OUT, Path())
     train(unfinished, until="losses")
     train(finished, until="losses")
     with RunFolder(finished.path) as folder:
         folder.resume(read(finished.path))
         folder.fail(MemoryError("out of memory"))
     train(finished)
+
+    # As a bundle has it: the rows until the first task's end, and the experiment's edited fields.
+    history = read(finished.path)
+    edited = {"seed": 2, "spec": history.header.spec | {"seeds": [2]}, "index": 2}
+    edited |= {"tags": ["paper"], "notes": "For table 2."}
+    with RunFolder(OUT / "halved") as folder:
+        folder.begin(history.header.model_copy(update=new_identity() | edited))
+        for line in read_lines(history.path, history.header):
+            if line.event.kind != "artifact":
+                folder.append(line.event)
+            if line.event.kind == "stage":
+                break
+        folder.append(Event("halved", {"reason": "stopped after task 1"}))
 
     with Monitor(OUT / "monitor", name="mine", classifiers=["nmc"]) as monitor:
         for task, classes in enumerate([[7, 3], [5, 1]], 1):

@@ -9,9 +9,8 @@ import pytest
 
 import stabgap
 from run_folders.commands import command, comparable, events_of, write_spec
-from stabgap.run_folder import Header, read
-from stabgap.run_folder.header import FORMAT
-from stabgap.run_folder.lines import DATA
+from stabgap.runs.folder import read
+from stabgap.runs.schema import FORMAT, LINE_DATA, RunHeader
 
 TESTS = Path(__file__).parents[1]
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
@@ -26,20 +25,21 @@ def stored(request):
 def test_the_present_format_is_stored_with_every_kind_of_line():
     assert FORMATS[-1].name == f"format-{FORMAT}"
     kinds = {event["kind"] for run in FORMATS[-1].iterdir() for event in events_of(run)}
-    assert kinds == set(DATA)
+    assert kinds == set(LINE_DATA)
 
 
 def test_the_manual_names_every_key_and_kind():
     page = (TESTS.parent / "docs/run-folders.md").read_text()
-    assert {*Header.model_fields, *DATA} <= set(re.findall(r"`(\w+)`", page))
+    assert {*RunHeader.model_fields, *LINE_DATA} <= set(re.findall(r"`(\w+)`", page))
 
 
 def test_stored_folders_import(stored, site):
     answers = json.loads(site.cli("import", stored, "--json"))
     statuses = {Path(answer["folder"]).name: answer["status"] for answer in answers}
+    assert statuses.pop("halved", "halved") == "halved"  # format 1 cannot say so
     assert statuses == {
         "default-seed0": "succeeded",
-        "default-seed1": "cancelled",
+        "default-seed1": "incomplete",
         "monitor": "succeeded",
     }
     for answer in answers:

@@ -23,7 +23,6 @@ from run_folders.commands import (
     write_events,
 )
 from stabgap import Monitor, ServiceError
-from stabgap.run_folder.lines import MAX_EVENT_BYTES
 from support.processes import clean_environment
 
 
@@ -64,12 +63,12 @@ def test_an_imported_run_has_a_report_and_figures_and_twice_adds_nothing(site, f
 
 def test_an_unfinished_folder_says_so_is_never_queued_and_grows(site, folder, open_site):
     events = cut_after_first_task(folder)
-    assert "run 1, unfinished (added)" in site.cli("import", folder)
+    assert "run 1, incomplete (added)" in site.cli("import", folder)
     run = site.client.run(1)
-    assert (run["status"], run["reason_code"]) == ("cancelled", "unfinished")
+    assert (run["status"], run["reason_code"]) == ("incomplete", "unfinished")
     assert "imported" in site.cli("retry", "--run", 1, status=1)
     assert "imported" in site.cli("retry", 1, status=1)
-    assert site.client.run(1)["status"] == "cancelled" and len(site.files()) == 1
+    assert site.client.run(1)["status"] == "incomplete" and len(site.files()) == 1
 
     write_events(folder, events)
     assert "run 1, succeeded (updated)" in site.cli("import", folder)
@@ -104,8 +103,8 @@ def test_nor_one_of_another_run_that_was_compared_with_it(open_site, folder, tmp
     header.write_text(
         json.dumps(json.loads(header.read_text()) | {"seed": 9, "uuid": str(uuid4())})
     )
-    for own in (folder, other):
-        site.cli("import", own)
+    for path in (folder, other):
+        site.cli("import", path)
     asked = {"analysis": ["cka"], "reference_run_id": 1}
     site.client.request("POST", "/v1/runs/2/analyses", json=asked)
     write_events(folder, [*events[:-1], events[-1] | {"time": "2999-01-01T00:00:00Z"}])
@@ -187,8 +186,8 @@ SPOILT = {
     "is not stabgap's (": lambda f: (f / "stabgap-run.json").write_text('{"epochs": 3}'),
     "it has no stabgap-run.json": lambda f: (f / "stabgap-run.json").unlink(),
     "cannot read events.jsonl": lambda f: (f / "events.jsonl").unlink(),
-    "format 2, and this stabgap reads up to 1": lambda f: edit_header(f, format=2, more=1),
-    "at most 256 MiB": lambda f: os.truncate(f / "events.jsonl", MAX_EVENT_BYTES + 1),
+    "format 3, and this stabgap reads up to 2": lambda f: edit_header(f, format=3, more=1),
+    "limit of 64 MiB": lambda f: os.truncate(f / "events.jsonl", 65 << 20),
     "passes the limit of 4,194,304": lambda f: os.truncate(f / "stabgap-run.json", 5 << 20),
     "method.name": lambda f: edit_header(f, spec={"method": {"name": 3}}),
     "may not hold NUL": lambda f: edit_header(f, variant="a\0"),
@@ -290,7 +289,7 @@ def test_a_bundle_gives_the_same_rows_elsewhere_and_adds_nothing_at_home(site, o
     assert other.client.run(1)["latest"] == site.client.run(1)["latest"]
     assert [run["status"] for run in other.client.experiment(1)["runs"]] == [
         "succeeded",
-        "cancelled",
+        "incomplete",
     ]
     other.cli("bundle", 1, "--out", tmp_path / "again", "--no-weights")
     assert not list((tmp_path / "again").rglob("*.safetensors"))
@@ -310,13 +309,13 @@ def test_counts_notes_and_waits_survive_an_import_and_a_bundle(site, folder, ope
     site.cli("import", folder)
     site.cli("bundle", 1, "--out", tmp_path / "bundle")
     (other := open_site("other")).cli("import", tmp_path / "bundle")
-    for own in (site, other):
-        assert own.client.run(1)["attempts"][0]["data_notes"] == [*notes[:2], "a\\0.png"]
-        found = own.rows("SELECT train_images, test_images FROM run_classes ORDER BY label")
+    for place in (site, other):
+        assert place.client.run(1)["attempts"][0]["data_notes"] == [*notes[:2], "a\\0.png"]
+        found = place.rows("SELECT train_images, test_images FROM run_classes ORDER BY label")
         assert [tuple(row.values()) for row in found[:4]] == [
             *[(5, None), (None, 2), (None, None), (7, 3)]
         ]
-        waits = own.rows("SELECT data_seconds FROM stages ORDER BY task")
+        waits = place.rows("SELECT data_seconds FROM stages ORDER BY task")
         assert [row["data_seconds"] for row in waits] == [0.25, 0.5, 0.75]
 
 

@@ -8,7 +8,7 @@ import pytest
 from run_folders.commands import command, events_of, write_spec
 from stabgap.resolve.catalog import require_plugins
 from stabgap.training import notice
-from stabgap_api.cli import ending
+from stabgap_api.cli import signals
 from support.runs import Gate, stored, undisturbed
 from support.service import PLUGIN
 
@@ -38,8 +38,8 @@ def test_a_signal_makes_a_checkpoint_from_which_the_run_resumes_exactly(
 
 
 def test_sigterm_does_not_wait_long_for_a_checkpoint(monkeypatch):
-    monkeypatch.setattr(ending, "_TERM_SECONDS", 1)
-    with pytest.raises(SystemExit) as ended, ending.Ending():
+    monkeypatch.setattr(signals, "_TERM_SECONDS", 1)
+    with pytest.raises(SystemExit) as ended, signals.StopSignals():
         signal.raise_signal(signal.SIGTERM)
         signal.raise_signal(signal.SIGUSR1)
         time.sleep(60)

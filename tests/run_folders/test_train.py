@@ -11,9 +11,8 @@ import pytest
 import stabgap
 from run_folders.commands import RESULTS, SPEC, command, comparable, events_of, write_spec
 from stabgap.resolve.catalog import require_plugins
-from stabgap.run_folder import RunFolder, read
-from stabgap.run_folder.header import experiment_of, folder_name
-from stabgap.spec.rewrite import with_overrides
+from stabgap.runs.folder import RunFolder, read
+from stabgap.runs.schema import folder_name
 from support.processes import BIN, clean_environment
 from support.runs import Gate, stored, tiny, undisturbed
 from support.service import PLUGIN
@@ -58,7 +57,7 @@ def test_a_failure_shows_its_traceback_and_the_same_command_resumes_exactly(site
     gate.open()
     # With the newest checkpoint damaged, an epoch's rows are written twice and must roll back.
     (
-        tmp_path / "runs/default-seed0" / read(tmp_path / "runs/default-seed0").checkpoints[0]
+        tmp_path / "runs/default-seed0" / read(tmp_path / "runs/default-seed0").state.checkpoints[0]
     ).unlink()
     assert "Resumed from epoch 1 of task 2" in command(*words)
     assert site.imported(tmp_path / "runs") == failed | {
@@ -124,7 +123,7 @@ def test_a_failed_analysis_leaves_a_succeeded_run_and_is_tried_again(site, tmp_p
         patch.setattr("stabgap.training.analyses.probe", out_of_memory)
         assert "it trained, but its analysis failed: MemoryError" in command(*words)
     run = site.client.run(site.imported(tmp_path / "runs")["run_id"])
-    assert (run["status"], [own["status"] for own in run["analyses"]]) == ("succeeded", ["failed"])
+    assert (run["status"], [row["status"] for row in run["analyses"]]) == ("succeeded", ["failed"])
     assert "run 1 succeeded, but its analysis failed: MemoryError" in site.cli("watch", 1)
 
     command(*words)
@@ -161,7 +160,7 @@ def test_a_killed_process_resumes_exactly(open_site, tmp_path):
             run = site.client.run(site.imported(tmp_path / "runs")["run_id"])
         finally:
             first.send_signal(signal.SIGKILL)
-    assert (run["status"], run["reason_code"]) == ("cancelled", "unfinished")
+    assert (run["status"], run["reason_code"]) == ("incomplete", "unfinished")
     with (tmp_path / "runs/default-seed0/events.jsonl").open("a") as events:
         events.write('{"time": "20')
     gate.open()
@@ -202,9 +201,3 @@ def test_a_plugin_that_fails_at_import_shows_where(tmp_path):
     words = ("train", write_spec(tmp_path, SPEC), "--out", tmp_path / "runs")
     said = command(*words, env={"STABGAP_PLUGINS": str(tmp_path / "broken.py")}, status=1)
     assert 'broken.py", line 2' in said
-
-
-def test_overriding_the_seeds_leaves_the_experiment_the_same():
-    typed = {"Data": "digits", "training.epochs": 3, "variants": {"a": None}, "seed": 1}
-    assert experiment_of(with_overrides(typed, ["seeds=[2, 3]"])) == experiment_of(typed)
-    assert experiment_of(with_overrides(typed, ["training.epochs=4"])) != experiment_of(typed)

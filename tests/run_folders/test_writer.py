@@ -5,8 +5,9 @@ import resource
 import pytest
 
 from run_folders.commands import events_of
-from stabgap.events import Event, log
-from stabgap.run_folder import FolderError, RunFolder, read
+from stabgap.runs.events import Event, log
+from stabgap.runs.folder import RunFolder, read
+from stabgap.runs.schema import FolderError
 
 RUN = {"name": "mine", "variant": "replay", "seed": 0, "spec": {}}
 

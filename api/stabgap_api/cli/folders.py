@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from stabgap.client import Client
 
 Weights = Annotated[bool, typer.Option(help="With the weights of each task's end.")]
-_ABOUT_THE_FOLDER = (409, 413, 422)
+_ABOUT_THE_FOLDER = (403, 408, 409, 413, 422)
+"""The HTTP statuses after which the next folder may still be taken."""
 _STORING_SECONDS = 3600
 
 
@@ -34,9 +35,10 @@ def import_(
 ) -> None:
     """Store every run folder found below DIR. Importing again adds only what is new.
 
-    A folder that is refused stores nothing, and the others go on. Exits 0 only if none was.
+    A folder that is refused stores nothing, and the others go on. Exits 1 if any was refused.
     """
-    found, answers = _in_order([own for top in folders for own in _below(top.expanduser())]), []
+    found = _in_order([folder for top in folders for folder in _below(top.expanduser())])
+    answers = []
     with connected(create=True) as client:
         for folder in found:
             try:
@@ -48,8 +50,7 @@ def import_(
                 continue
             answers.append({"folder": str(folder)} | answer)
             if not as_json:
-                state = "unfinished" if answer["status"] == "cancelled" else answer["status"]
-                say(f"{folder}: run {answer['run_id']}, {state} ({answer['outcome']})")
+                say(f"{folder}: {_describe(answer)}")
     if as_json:
         print_json(answers)
     else:
@@ -60,17 +61,20 @@ def import_(
 
 def bundle(
     experiment: Required,
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="Gets a folder a run.")],
+    out: Annotated[
+        Path,
+        typer.Option("--out", "-o", metavar="DIR", help="Where to write a folder for each run."),
+    ],
     weights: Weights = True,
 ) -> None:
     """Write an experiment as run folders, which `stabgap import` stores anywhere else."""
-    from stabgap.run_folder.archive import unpack
-    from stabgap.run_folder.header import folder_name
+    from stabgap.runs.archive import unpack
+    from stabgap.runs.schema import folder_name
 
     out = out.expanduser()
     with connected() as client:
         runs = client.experiment(experiment)["runs"]
-        targets = {own["id"]: out / folder_name(own["variant"], own["seed"]) for own in runs}
+        targets = {run["id"]: out / folder_name(run["variant"], run["seed"]) for run in runs}
         if taken := next((path for path in targets.values() if path.exists()), None):
             raise StabgapError(f"{taken} exists; use another --out, or delete it.")
         try:
@@ -86,13 +90,14 @@ def bundle(
         except OSError as error:
             raise StabgapError(f"cannot write to {out}: {error.strerror}.") from None
     say(f"Wrote {count_runs(len(runs))} to {out}; `stabgap import` stores them elsewhere.")
-    if others := Counter(own["status"] for own in runs if own["status"] != "succeeded"):
+    statuses = (run["status"] for run in runs)
+    if others := Counter(status for status in statuses if status not in ("succeeded", "halved")):
         listed = ", ".join(f"{count} {status}" for status, count in others.items())
         complain(f"not every run has succeeded: {listed}.", "warning")
 
 
 def _below(top: Path) -> list[Path]:
-    from stabgap.run_folder.header import HEADER
+    from stabgap.runs.schema import HEADER
 
     if not top.is_dir():
         raise StabgapError(f"{top} is not a folder; name a run folder, or one that holds some.")
@@ -105,7 +110,7 @@ def _below(top: Path) -> list[Path]:
 
 
 def _search(top: Path) -> Iterator[Path]:
-    from stabgap.run_folder.header import EVENTS, HEADER
+    from stabgap.runs.schema import EVENTS, HEADER
 
     def unreadable(error: OSError) -> None:
         raise StabgapError(f"cannot look in {error.filename}: {error.strerror}.")
@@ -113,7 +118,7 @@ def _search(top: Path) -> Iterator[Path]:
     seen = set()
     for folder, inside, names in os.walk(top, onerror=unreadable, followlinks=True):
         real = os.path.realpath(folder)
-        inside[:] = [] if real in seen else sorted(own for own in inside if own[0] != ".")
+        inside[:] = [] if real in seen else sorted(name for name in inside if name[0] != ".")
         # Events that have lost their header are to be refused, not passed over.
         if real not in seen and (HEADER in names or {EVENTS, ".lock"} <= set(names)):
             yield Path(folder)
@@ -121,15 +126,15 @@ def _search(top: Path) -> Iterator[Path]:
 
 
 def _in_order(folders: list[Path]) -> list[Path]:
-    """Each once. Runs get ids in their spec's order, whichever of them trained first."""
-    from stabgap.run_folder import FolderError, Header
+    """Sort folders, each once, so that runs get ids in their spec's order."""
+    from stabgap.runs.schema import FolderError, RunHeader
 
     experiments: dict[str, int] = {}
 
     def place(folder: Path) -> tuple[int, int, float]:
         try:
-            header = Header.read(folder)
-        except FolderError:  # it is said when the folder's turn comes
+            header = RunHeader.read(folder)
+        except FolderError:  # it is reported when the folder's turn comes
             return -1, 0, 0
         number = experiments.setdefault(header.experiment, len(experiments))
         return number, header.index, header.created_at.timestamp()
@@ -138,26 +143,32 @@ def _in_order(folders: list[Path]) -> list[Path]:
 
 
 def _send(client: "Client", folder: Path, *, weights: bool) -> dict[str, Any]:
-    from stabgap.run_folder import FolderError, read
-    from stabgap.run_folder.archive import MEDIA_TYPE, Archive, Member, check_total
-    from stabgap.run_folder.header import EVENTS, HEADER
+    from stabgap.runs.archive import MEDIA_TYPE, Archive, ArchiveMember, check_total
+    from stabgap.runs.folder import read
+    from stabgap.runs.schema import EVENTS, HEADER, FolderError
 
-    history = read(folder, limited=True)
-    stored = get(client, f"/v1/imports/{history.header.uuid}")["files"]
-    lacking = [own for own in history.weights_files if weights and own["path"] not in stored]
+    history = read(folder)
+    sent_before = get(client, f"/v1/imports/{history.header.uuid}")["files"]
     try:
         sizes = {folder / HEADER: (folder / HEADER).stat().st_size, folder / EVENTS: history.size}
-        sizes |= {history.locate(own): own["bytes"] for own in lacking}
-        members = [Member(file.name, n, partial(io.FileIO, file)) for file, n in sizes.items()]
+        for file in history.state.weights_files:
+            if weights and file["path"] not in sent_before:
+                sizes[history.locate(file)] = file["bytes"]
+        members = [ArchiveMember(f.name, size, partial(io.FileIO, f)) for f, size in sizes.items()]
         archive = Archive(members)
         check_total(archive.size, len(members))
         headers = {"Content-Type": MEDIA_TYPE, "Content-Length": str(archive.size)}
         options = {"params": {"weights": weights}, "headers": headers, "content": archive}
-        return dict(
-            client.request("POST", "/v1/imports", timeout=_STORING_SECONDS, **options).json()
-        )
+        response = client.request("POST", "/v1/imports", timeout=_STORING_SECONDS, **options)
     except OSError as error:
         raise FolderError(f"cannot read {error.filename}: {error.strerror}.") from None
+    return dict(response.json())
+
+
+def _describe(answer: dict[str, Any]) -> str:
+    if answer["outcome"] == "superseded":
+        return f"left out, since it did not finish, and was started again as run {answer['run_id']}"
+    return f"run {answer['run_id']}, {answer['status']} ({answer['outcome']})"
 
 
 def _sum_up(answers: list[dict[str, Any]], refused: int) -> None:

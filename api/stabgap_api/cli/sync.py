@@ -1,4 +1,4 @@
-"""`stabgap sync`"""
+"""`stabgap sync`, which copies an experiment to another tracker."""
 
 import time
 from importlib import import_module
@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from stabgap.errors import StabgapError
-from stabgap.events import ENDED
+from stabgap.runs.events import ENDED
 from stabgap_api.cli.control import Required
 from stabgap_api.cli.output import say
 from stabgap_api.cli.session import connected
@@ -21,24 +21,28 @@ def sync(
     to: Annotated[
         str | None, typer.Option(help="TensorBoard's folder, MLflow's URI, or W&B's project.")
     ] = None,
-    follow: Annotated[bool, typer.Option("--follow", help="Go on until it has ended.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Go on until the experiment has ended.")
+    ] = False,
 ) -> None:
-    """Copy an experiment's rows and settings to another tracker. Again, it adds what is new."""
+    """Copy an experiment's rows and settings to another tracker. Repeat it to update them."""
     from stabgap_api.trackers.copying import copy
 
     try:
         module = import_module(f"stabgap_api.trackers.{tracker}")
     except ImportError as error:
         raise StabgapError(f"{error}; install it with pip install 'stabgap[{tracker}]'.") from None
+    target = getattr(module, f"{tracker.capitalize()}Tracker")(to)
     seen: dict[int, object] = {}
     points = 0
     with connected(dispatch=follow) as client:
         while True:
             found = client.experiment(experiment)
-            begun = (run for run in found["runs"] if run["attempt"])
-            for run in [run for run in begun if seen.get(run["id"]) != run]:
+            for run in found["runs"]:
+                if not run["attempt"] or seen.get(run["id"]) == run:
+                    continue
                 try:
-                    points += copy(client, found, run["id"], module.Tracker(to))
+                    points += copy(client, found, run["id"], target)
                 except StabgapError:
                     raise
                 except Exception as error:  # each library has errors of its own

@@ -13,17 +13,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stabgap.errors import StabgapError, some
-from stabgap.events import Event
-from stabgap.rows import MetricsRow
-from stabgap_api.cli.ending import Ending
+from stabgap.runs.events import Event, MetricsRow
 from stabgap_api.cli.output import complain, print_table, say
 from stabgap_api.cli.progress import percent
 from stabgap_api.cli.session import Overrides, Spec, read_spec
+from stabgap_api.cli.signals import StopSignals
 from stabgap_api.cli.start import count_runs, refuse_halving
 
 if TYPE_CHECKING:
-    from stabgap.run_folder import History
-    from stabgap.training.folders import FolderRun
+    from stabgap.runs.folder import History
+    from stabgap.training.planning import PlannedRun
 
 _LINE_SECONDS = 10
 
@@ -31,7 +30,8 @@ _LINE_SECONDS = 10
 def train(
     spec: Spec,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", metavar="DIR", help="Gets a folder a run.")
+        Path | None,
+        typer.Option("--out", "-o", metavar="DIR", help="Where to write a folder for each run."),
     ] = None,
     index: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Only run N, from 0: for a job array.")
@@ -42,7 +42,7 @@ def train(
         str | None, typer.Option(help="cpu or cuda; by default a GPU if there is one.")
     ] = None,
 ) -> None:
-    """Train a spec's runs in this process, a folder each. Run again, it resumes.
+    """Train a spec's runs in this process, each in its own folder. Run it again to resume.
 
     It needs no service, so breakpoint() and print work. Exits 0 only if every run succeeded.
     On SIGUSR1 or SIGTERM it makes a checkpoint, and exits with 128 plus the signal's number.
@@ -63,7 +63,7 @@ def train(
             f"--index {index} is past the spec's {count_runs(total)}; use 0 to {total - 1}."
         )
 
-    from stabgap.training.folders import plan
+    from stabgap.training.planning import plan
     from stabgap_service.settings import load_settings
 
     _check_device(device)
@@ -84,7 +84,7 @@ def train(
 
 
 def _check_device(device: str | None) -> None:
-    from stabgap.training.devices import usable_devices
+    from stabgap.runtime import usable_devices
 
     known = usable_devices()
     if device is not None and device not in known:
@@ -101,28 +101,34 @@ def _load_plugins() -> None:
         raise
 
 
-def _train_all(runs: list["FolderRun"], total: int, device: str | None) -> None:
+def _train_all(runs: list["PlannedRun"], total: int, device: str | None) -> None:
+    from stabgap.training.run import train_in_folder
     from stabgap_service.settings import load_settings
 
     settings = load_settings()
     with ExitStack() as stack:
-        ending, shared = stack.enter_context(Ending()), None
-        if settings.share_first_task and len({run.run.variant for run in runs}) > 1:
+        signals, first_tasks = stack.enter_context(StopSignals()), None
+        if settings.share_first_task and len({run.header.variant for run in runs}) > 1:
             out = runs[0].path.parent
             try:
                 out.mkdir(parents=True, exist_ok=True)
                 cache = tempfile.TemporaryDirectory(dir=out, prefix=".first-tasks-")
             except OSError as error:
                 raise StabgapError(f"cannot write to {out}: {error.strerror}.") from None
-            shared = Path(stack.enter_context(cache))
+            first_tasks = Path(stack.enter_context(cache))
         for run in runs:
-            named = f"{run.run.variant}, seed {run.run.spec.seed}"
-            say(f"Run {run.index + 1} of {total} ({named}), in {run.path}", "bold")
+            named = f"{run.header.variant}, seed {run.header.seed}"
+            say(f"Run {run.header.index + 1} of {total} ({named}), in {run.path}", "bold")
+            if run.kept_settings:
+                say(
+                    "  It keeps the settings that this variant began with, which are not today's "
+                    f"defaults: {some(run.kept_settings, 5)}. For today's, use another --out."
+                )
             narrator = _Narrator()
             try:
-                for event in run.train(settings.data_root, device, shared):
+                for event in train_in_folder(run, settings.data_root, device, first_tasks):
                     narrator.tell(event)
-                    ending.leave_after(event)
+                    signals.exit_after(event)
             except (bdb.BdbQuit, BrokenPipeError):
                 raise
             except StabgapError as error:
@@ -132,12 +138,14 @@ def _train_all(runs: list["FolderRun"], total: int, device: str | None) -> None:
 
 
 class _Narrator:
-    """Plain lines, which a plug-in's own prints and a debugger's prompt cannot upset."""
+    """Prints plain lines, which a plug-in's own prints and a debugger's prompt cannot upset."""
 
     def __init__(self) -> None:
         self._said = time.monotonic()
 
     def tell(self, event: Event) -> None:
+        from stabgap.runs.folder import task_end_rows
+
         data = event.data
         match event.kind:
             case "started":
@@ -147,8 +155,7 @@ class _Narrator:
             case "log":
                 complain(data["message"], data["level"])
             case "evaluation":
-                ends = [r for r in data["metrics"] if r["task_end"] and r["cadence"] == "epoch"]
-                if ends:
+                if ends := task_end_rows(event):
                     scores = ", ".join(f"{r['classifier']} {percent(r['acc'])}" for r in ends)
                     self._say(f"Task {ends[0]['task']} ended. ACC: {scores}")
             case "trained":
@@ -164,17 +171,18 @@ class _Narrator:
         self._said = time.monotonic()
 
 
-def _sum_up(runs: list["FolderRun"], out: Path) -> None:
+def _sum_up(runs: list["PlannedRun"], out: Path) -> None:
     rows, problems = [], []
     for run in runs:
         history = run.history()
-        if history and history.succeeded:
+        succeeded = history is not None and history.state.status == "succeeded"
+        if history and succeeded:
             rows += [
-                (run.run.variant, run.run.spec.seed, row["classifier"], *_figures(row))
+                (run.header.variant, run.header.seed, row["classifier"], *_figures(row))
                 for row in history.last_task_end
             ]
         if problem := _problem(history):
-            problems.append((f"{run.path}: {problem}", bool(history and history.succeeded)))
+            problems.append((f"{run.path}: {problem}", succeeded))
     if rows:
         say()
         print_table(["variant", "seed", "classifier", "ACC", "SG", "SG points"], rows, 3)
@@ -191,7 +199,7 @@ def _problem(history: "History | None") -> str | None:
         return None
     if not (history and history.failure):
         return "it has not finished; the same command resumes it."
-    what = "it trained, but its analysis failed" if history.succeeded else "it failed"
+    what = "it trained, but its analysis failed" if history.state.trained else "it failed"
     return f"{what}: {history.failure['reason']}"
 
 

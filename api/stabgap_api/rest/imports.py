@@ -1,4 +1,4 @@
-"""/v1/imports, and a run as a folder."""
+"""The routes that take a run folder, and that give a run as one."""
 
 import io
 import tempfile
@@ -8,41 +8,36 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated
 from uuid import UUID
 
-from anyio import from_thread
+from anyio import CapacityLimiter, from_thread, move_on_after, to_thread
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request
 from fastapi.responses import StreamingResponse
 from sqlalchemy import select
 from starlette.requests import ClientDisconnect
 from typing_extensions import TypedDict
 
-from stabgap.run_folder import FolderError
-from stabgap.run_folder.archive import MEDIA_TYPE, Archive, Member, check_total, unpack
-from stabgap.run_folder.header import EVENTS, HEADER, TooLargeError
+from stabgap.runs.archive import MEDIA_TYPE, Archive, ArchiveMember, check_total, unpack
+from stabgap.runs.schema import EVENTS, HEADER, FolderError, TooLargeError
 from stabgap_api.rest.access import READER, WRITER, Caller
 from stabgap_api.rest.common import Id, Json, Ours
 from stabgap_service import artifact_store, tables
 from stabgap_service.db.database import Database
 from stabgap_service.errors import NotFoundError, SetupError
 from stabgap_service.importing import import_folder
-from stabgap_service.store import files, runs
+from stabgap_service.store import runs
 from stabgap_service.store.bundles import Bundle
-from stabgap_service.store.imports import Outcome
+from stabgap_service.store.imports import ImportOutcome, weights_ever_stored
+from stabgap_service.store.tokens import Holder
 
+_SILENT_SECONDS = 60
+"""An upload that sends nothing for this long is given up."""
 
-async def _take_turn(request: Request) -> AsyncIterator[None]:
-    """Before the body is read, since it may be far too large to hold."""
-    async with request.app.state.lanes["folders"].turn():
-        yield
-
-
-_LANE = [Depends(_take_turn, scope="function")]
 router = APIRouter(tags=["run folders"], dependencies=READER)
 Weights = Annotated[bool, Query(description="With the weights of each task's end.")]
 _TAR = {"content": {MEDIA_TYPE: {"schema": {"type": "string", "format": "binary"}}}}
 
 
 class Imported(TypedDict):
-    outcome: Outcome
+    outcome: ImportOutcome
     run_id: int
     experiment_id: int
     status: str
@@ -54,12 +49,12 @@ class StoredFiles(TypedDict):
 
 @router.post(
     "/v1/imports",
-    dependencies=WRITER + _LANE,
+    dependencies=WRITER,
     response_model=Imported,
     responses={201: {"model": Imported, "description": "The run is new here."}},
     openapi_extra={"requestBody": {"required": True, **_TAR}},
 )
-def import_run(
+async def import_run(
     service: Ours,
     caller: Caller,
     request: Request,
@@ -68,39 +63,54 @@ def import_run(
 ) -> Json:
     """Store one run folder, sent as an uncompressed tar archive: all of it, or nothing."""
     home = service.database.settings.make_home()
+    # A slow upload must keep no one waiting. So it has a thread apart from those that the routes
+    # share, and takes its turn only when all of it is here.
+    in_thread = partial(to_thread.run_sync, limiter=CapacityLimiter(1))
     try:
         check_total(content_length)
-        with tempfile.TemporaryDirectory(dir=home, prefix="import-") as folder:
-            unpack(_chunks(request), Path(folder), limited=True)
-            run_id, outcome = import_folder(
-                service.database, Path(folder), weights=weights, holder=caller
-            )
+        scratch = tempfile.TemporaryDirectory(dir=home, prefix="import-")
+        try:
+            folder = Path(scratch.name)
+            await in_thread(partial(unpack, _chunks(request), folder, limited=True))
+            async with request.app.state.lanes["folders"].turn():
+                answer = await in_thread(_import, service.database, folder, weights, caller)
+        finally:
+            await in_thread(scratch.cleanup)
     except TooLargeError as error:
         raise HTTPException(413, str(error)) from None
     except ClientDisconnect:
         raise FolderError("the archive was cut off; send it again.") from None
     except OSError as error:
         raise SetupError(f"cannot unpack the folder in {home}: {error.strerror}.") from None
-    with service.database.read() as conn:
+    return Json(answer, 201 if answer["outcome"] == "added" else 200)
+
+
+def _import(database: Database, folder: Path, weights: bool, caller: Holder) -> Imported:
+    run_id, outcome = import_folder(database, folder, weights=weights, holder=caller)
+    with database.read() as conn:
         run = runs.require(conn, run_id)
-    answer = Imported(
+    return Imported(
         outcome=outcome, run_id=run_id, experiment_id=run["experiment_id"], status=run["status"]
     )
-    return Json(answer, 201 if outcome == "added" else 200)
 
 
 @router.get("/v1/imports/{uuid}", response_model=StoredFiles)
 def stored_files(service: Ours, uuid: UUID) -> Json:
-    """The weights files that an import of this run may leave out, since they are here."""
+    """The weights files that an import of this run may leave out: they are here, or were pruned."""
     with service.database.read() as conn:
-        run_id = conn.scalar(select(tables.runs.c.id).where(tables.runs.c.uuid == str(uuid)))
-        stored = files.weights_files(conn, run_id)[::-1] if run_id else []
-    return Json(StoredFiles(files=[PurePosixPath(own["path"]).name for own in stored]))
+        run = conn.execute(select(tables.runs).filter_by(uuid=str(uuid))).first()
+        names = weights_ever_stored(conn, run.id) if run else set()
+    return Json(StoredFiles(files=sorted(names)))
+
+
+async def _take_turn(request: Request) -> AsyncIterator[None]:
+    async with request.app.state.lanes["folders"].turn():
+        yield
 
 
 @router.get(
     "/v1/runs/{id}/folder",
-    dependencies=_LANE,
+    dependencies=[Depends(_take_turn, scope="function")],
     response_class=StreamingResponse,
     responses={200: _TAR},
 )
@@ -115,9 +125,9 @@ def run_folder(service: Ours, id: Id, weights: Weights = True) -> StreamingRespo
             header = bundle.header().content()
             events.writelines(bundle.lines())
         members = [
-            Member(HEADER, len(header), partial(io.BytesIO, header)),
-            Member(EVENTS, events.tell(), lambda: events),
-            *(_stored(service.database, own["path"]) for own in bundle.weights),
+            ArchiveMember(HEADER, len(header), partial(io.BytesIO, header)),
+            ArchiveMember(EVENTS, events.tell(), lambda: events),
+            *(_stored(service.database, file["path"]) for file in bundle.weights),
         ]
         events.seek(0)
     except BaseException:
@@ -129,17 +139,19 @@ def run_folder(service: Ours, id: Id, weights: Weights = True) -> StreamingRespo
     return StreamingResponse(iter(archive), headers=headers, media_type=MEDIA_TYPE)
 
 
-def _stored(database: Database, path: str) -> Member:
+def _stored(database: Database, path: str) -> ArchiveMember:
     try:
-        return Member(PurePosixPath(path).name, *artifact_store.find(database, path))
+        return ArchiveMember(PurePosixPath(path).name, *artifact_store.find(database, path))
     except NotFoundError as error:
         raise NotFoundError(f"{error} Or use --no-weights.") from None
 
 
 def _chunks(request: Request) -> Iterator[bytes]:
-    """The body as it arrives, for a route that runs in a thread."""
+    """Yield the body as it arrives, in a worker thread."""
 
-    async def following(stream: AsyncIterator[bytes]) -> bytes | None:
-        return await anext(stream, None)
+    async def next_chunk(stream: AsyncIterator[bytes]) -> bytes | None:
+        with move_on_after(_SILENT_SECONDS):
+            return await anext(stream, None)
+        raise HTTPException(408, f"nothing arrived for {_SILENT_SECONDS} s; send the folder again.")
 
-    return iter(partial(from_thread.run, following, request.stream()), None)
+    return iter(partial(from_thread.run, next_chunk, request.stream()), None)

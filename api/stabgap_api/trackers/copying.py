@@ -1,12 +1,16 @@
-"""A run as named series of points, and sending a tracker those that it lacks."""
+"""Turning a run's rows into named curves, and bringing a tracker's copy of them up to date."""
 
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from filelock import FileLock
 
 from stabgap.client import Client
 from stabgap.connection import Answer
@@ -14,18 +18,33 @@ from stabgap.metrics import COLUMNS
 from stabgap.spec.keys import flatten
 
 
-class Point(NamedTuple):
+class CurvePoint(NamedTuple):
     place: int
-    """In its series, from 0. Several points may share an update."""
+    """Its index in its curve. Several points may share an update."""
     update: int
     value: float
 
 
-Series = Mapping[str, list[Point]]
+Curves = Mapping[str, list[CurvePoint]]
+
+
+class HeldCurve(NamedTuple):
+    """What a tracker has of one curve."""
+
+    points: int
+    digest: str | None
+    """A hash of those points, or None if they cannot be known."""
+
+    @classmethod
+    def of(cls, points: Sequence[tuple[int, float]]) -> "HeldCurve":
+        """Describe pairs of update and value, in the single precision that every tracker keeps."""
+        with np.errstate(over="ignore"):
+            content = np.array(points, np.float32).tobytes()
+        return cls(len(points), hashlib.sha256(content).hexdigest()[:16])
 
 
 @dataclass(frozen=True)
-class Run:
+class TrackedRun:
     key: str
     """The same at every copy, and unlike that of any other service's run."""
     experiment: str
@@ -36,50 +55,76 @@ class Run:
 
 
 class Tracker(Protocol):
-    def held(self, run: Run) -> Mapping[str, int]:
-        """How many points of each series it has."""
+    lock_folder: Path
+    """Where the commands that copy to this tracker take turns."""
 
-    def add(self, run: Run, series: Series) -> None: ...
+    def held(self, run: TrackedRun) -> Mapping[str, HeldCurve]:
+        """Return what the tracker has of each curve."""
+
+    def add(self, run: TrackedRun, curves: Curves, start: Mapping[str, int]) -> None:
+        """Add each curve's points from its `start` on."""
+
+    def remove(self, run: TrackedRun) -> None:
+        """Remove the tracker's copy of the run, since no tracker can remove single points."""
 
 
 def copy(client: Client, experiment: Answer, run_id: int, tracker: Tracker) -> int:
-    """The number of new points. A resumed run repeats its rows, so series only ever grow."""
-    found = client.run(run_id)
-    run = Run(
-        key=_hash(f"{run_id} {found['created_at']}", 16),
-        experiment=f"{experiment['name']} ({experiment['id']})",
-        name=f"{found['variant']} seed {found['seed']}",
-        status=found["status"],
-        created_at=datetime.fromisoformat(found["created_at"]),
-        settings=flatten(found["spec"]) | {"variant": found["variant"], "seed": found["seed"]},
-    )
-    held = tracker.held(run)
-    rest = ((name, own[held.get(name, 0) :]) for name, own in _series(client, run_id).items())
-    tracker.add(run, new := {name: own for name, own in rest if own})
-    return sum(map(len, new.values()))
+    """Make the tracker's copy of a run equal to the run. Return the number of points sent."""
+    name = f"{experiment['name']} ({experiment['id']})"
+    tracker.lock_folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(tracker.lock_folder / f".stabgap-{_hash(name, 16)}.lock"):
+        found = client.run(run_id)
+        identity = {"variant": found["variant"], "seed": found["seed"]}
+        run = TrackedRun(
+            key=_hash(f"{run_id} {found['created_at']}", 16),
+            experiment=name,
+            name=f"{found['variant']} seed {found['seed']}",
+            status=found["status"],
+            created_at=datetime.fromisoformat(found["created_at"]),
+            settings=flatten(found["spec"]) | identity,
+        )
+        curves, held = _curves(client, run_id), tracker.held(run)
+        if not all(_starts_with(curves.get(name, []), held[name]) for name in held):
+            tracker.remove(run)  # a resume has rolled back some of its points
+            held = {}
+        start = {name: held[name].points if name in held else 0 for name in curves}
+        tracker.add(run, curves, start)
+    return sum(len(curves[name]) - start[name] for name in curves)
+
+
+def describe(curve: Sequence[CurvePoint]) -> HeldCurve:
+    return HeldCurve.of([(point.update, point.value) for point in curve])
+
+
+def _starts_with(curve: list[CurvePoint], held: HeldCurve) -> bool:
+    start = describe(curve[: held.points])
+    return start.points == held.points and held.digest in (None, start.digest)
 
 
 def plain_name(text: str) -> str:
-    """One that every tracker and file system takes, and that no other text gives."""
+    """Return a name that every tracker and file system takes, and that no other text gives."""
     plain = re.sub(r"[^A-Za-z0-9_-]+", "_", text)[:60]
     return text if plain == text else f"{plain}-{_hash(text, 4)}"
 
 
-def _series(client: Client, run_id: int) -> Series:
-    series: dict[str, list[Point]] = defaultdict(list)
+def _curves(client: Client, run_id: int) -> Curves:
+    curves: dict[str, list[CurvePoint]] = defaultdict(list)
 
     def add(row: Answer, name: str, value: float | None) -> None:
-        group = plain_name(row["classifier"] or "logged") + ".step" * (row["cadence"] == "step")
-        if value is not None:
-            own = series[f"{group}/{plain_name(name)}"]
-            own.append(Point(len(own), row["step"], value))
+        if value is None:
+            return
+        group = plain_name(row["classifier"] or "logged")
+        if row["cadence"] == "step":
+            group += ".step"
+        curve = curves[f"{group}/{plain_name(name)}"]
+        curve.append(CurvePoint(len(curve), row["step"], value))
 
     for row in client.pages(f"/v1/runs/{run_id}/metrics", limit=10_000):
         for name in ("task", *COLUMNS):
             add(row, name, row[name])
     for row in client.pages(f"/v1/runs/{run_id}/scalars", limit=10_000):
         add(row, row["name"], row["value"])
-    return series
+    return dict(curves)
 
 
 def _hash(text: str, digits: int) -> str:

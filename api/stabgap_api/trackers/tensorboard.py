@@ -1,6 +1,7 @@
-"""TensorBoard's event files."""
+"""Copying to TensorBoard's event files."""
 
 import json
+import shutil
 import uuid
 from collections.abc import Mapping
 from contextlib import closing
@@ -9,30 +10,37 @@ from pathlib import Path
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 
-from stabgap_api.trackers.copying import Run, Series, plain_name
+from stabgap_api.trackers.copying import Curves, HeldCurve, TrackedRun, plain_name
 
 
-class Tracker:
-    def __init__(self, place: str | None) -> None:
-        self._root = Path(place or "tensorboard").expanduser()
+class TensorboardTracker:
+    def __init__(self, folder: str | None) -> None:
+        self._root = self.lock_folder = Path(folder or "tensorboard").expanduser()
 
-    def held(self, run: Run) -> Mapping[str, int]:
+    def held(self, run: TrackedRun) -> Mapping[str, HeldCurve]:
         if not (folder := self._folder(run)).exists():
             return {}
         events = EventAccumulator(str(folder), {"scalars": 0}, purge_orphaned_data=False).Reload()
-        return {tag: len(events.Scalars(tag)) for tag in events.Tags()["scalars"]}
+        return {
+            name: HeldCurve.of([(point.step, point.value) for point in events.Scalars(name)])
+            for name in events.Tags()["scalars"]
+        }
 
-    def add(self, run: Run, series: Series) -> None:
-        if not series:
+    def add(self, run: TrackedRun, curves: Curves, start: Mapping[str, int]) -> None:
+        new = [(name, point) for name, curve in curves.items() for point in curve[start[name] :]]
+        if not new:
             return
-        is_new = not (folder := self._folder(run)).exists()
+        folder = self._folder(run)
+        is_new = not folder.exists()
         with closing(SummaryWriter(str(folder), filename_suffix=uuid.uuid4().hex)) as writer:
             if is_new:  # indented, so that Markdown shows it as it is
                 lines = json.dumps(run.settings, indent=1).splitlines()
                 writer.add_text("settings", "\n".join(f"    {line}" for line in lines))
-            for name, points in series.items():
-                for point in points:
-                    writer.add_scalar(name, point.value, point.update)
+            for name, point in new:
+                writer.add_scalar(name, point.value, point.update)
 
-    def _folder(self, run: Run) -> Path:
+    def remove(self, run: TrackedRun) -> None:
+        shutil.rmtree(self._folder(run))
+
+    def _folder(self, run: TrackedRun) -> Path:
         return self._root / plain_name(run.experiment) / f"{plain_name(run.name)}-{run.key[:6]}"

@@ -1,60 +1,147 @@
-"""Running a job in this process, and `train`, which needs no service to make one."""
+"""Training in this process, with no service, for `stabgap.train` and the command `train`."""
 
+import bdb
 import tempfile
 from collections.abc import Generator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from stabgap import registry
-from stabgap.any_device import random_state, set_random_state
 from stabgap.data.source import data_root_of
-from stabgap.events import Event
 from stabgap.resolve.catalog import require_plugins
-from stabgap.resolve.runs import resolve_one
-from stabgap.runtime import default_threads, local_device
+from stabgap.resolve.runs import resolve_one, resolve_stored
+from stabgap.runs.events import Event
+from stabgap.runs.folder import RunFolder
+from stabgap.runs.schema import FolderError, new_identity
+from stabgap.runtime import (
+    default_threads,
+    keep_freed_memory,
+    local_device,
+    random_state,
+    run_settings,
+    set_random_state,
+)
 from stabgap.spec.parse import SpecLike, read
 from stabgap.spec.sections import RunSpec
 from stabgap.training.attempt import Attempt
 from stabgap.training.job import Job
-from stabgap.training.process import keep_freed_memory, run_settings
+from stabgap.training.planning import PlannedRun, plan
 
 
 def train(
     spec: SpecLike,
     *,
+    out: str | Path | None = None,
     artifacts: str | Path | None = None,
     data_root: str | Path | None = None,
     device: str | None = None,
 ) -> Generator[Event, None, None]:
-    """Run a spec of one variant and one seed in this process, yielding its events.
-
-    `spec` is a mapping, JSON or YAML text, or a file's path. Each task's weights are written to
-    `artifacts`, a folder or fsspec URL, if given. `device` overrides `resources.gpus`.
+    """Train a spec of one variant and one seed in this process, and yield its events.
 
     Unless `training.speedups` is false, glibc keeps freed memory for the rest of the process.
+
+    Args:
+        spec: A mapping, JSON or YAML text, or a file's path.
+        out: A folder to write the run folder in, exactly as `stabgap train --out` does. Calling
+            again resumes the run, and yields nothing if it has finished.
+        artifacts: In place of `out`, a folder or fsspec URL that gets each task's weights alone.
+        data_root: The folder that the spec's relative data paths start from.
+        device: Such as "cpu" or "cuda". It overrides `resources.gpus`.
     """
     require_plugins()
-    resolved = resolve_one(read(spec), data_root_of(data_root))
-    job = local_job(resolved, data_root=data_root, device=device)
+    document, root = read(spec), data_root_of(data_root)
+    if out is None:
+        job = local_job(resolve_one(document, root), data_root=root, device=device)
+        return _train_without_folder(job, artifacts)
+    if artifacts is not None:
+        raise FolderError("a run folder holds its weights; give `out` or `artifacts`, not both.")
+    runs = plan(document, Path(out).expanduser(), root)
+    if len(runs) > 1:
+        raise FolderError(
+            f"this spec has {len(runs)} runs; give one variant and seed, or use `stabgap train`."
+        )
+    return train_in_folder(runs[0], root, device)
 
-    def events() -> Generator[Event, None, None]:
-        with ExitStack() as stack:
-            # Analyses read the stored weights, so they need a place even if nothing is to be kept.
-            scratch = artifacts is None and resolved.analysis
-            folder = stack.enter_context(tempfile.TemporaryDirectory()) if scratch else artifacts
-            own = replace(job, artifacts=None if folder is None else str(folder), resumable=False)
-            yield from (e for e in execute(own) if not (scratch and e.kind == "artifact"))
 
-    return events()
+def _train_without_folder(job: Job, artifacts: str | Path | None) -> Generator[Event, None, None]:
+    with ExitStack() as stack:
+        # Analyses read the stored weights, so they need a place even if nothing is to be kept.
+        scratch = artifacts is None and job.spec["analysis"]
+        if scratch:
+            artifacts = stack.enter_context(tempfile.TemporaryDirectory())
+        job = replace(job, artifacts=None if artifacts is None else str(artifacts), resumable=False)
+        for event in execute(job):
+            if not (scratch and event.kind == "artifact"):
+                yield event
+
+
+def train_in_folder(
+    run: PlannedRun, data_root: Path, device: str | None, first_tasks: Path | None = None
+) -> Generator[Event, None, None]:
+    """Train a run from where its folder stopped, and yield each event once the folder has it.
+
+    Args:
+        run: One of those that `plan` returned.
+        data_root: The folder that the spec's relative data paths start from.
+        device: It overrides `resources.gpus`.
+        first_tasks: A folder beside the run's, in which runs share their first task.
+    """
+    with RunFolder(run.path) as folder:
+        history = run.history()  # read now that no other process can change it
+        if history is None:
+            folder.begin(run.header.model_copy(update=new_identity()))
+        elif history.finished:
+            return
+        else:
+            folder.resume(history)
+        try:
+            for event in execute(_folder_job(folder, data_root, device, first_tasks)):
+                yield _store(event, folder)
+        except bdb.BdbQuit:  # leaving the debugger is no more a failure than Ctrl-C is
+            raise
+        except Exception as error:
+            with suppress(FolderError):  # on a full disk, the first error is the one to show
+                folder.fail(error)
+            raise
+
+
+def _folder_job(
+    folder: RunFolder, data_root: Path, device: str | None, first_tasks: Path | None
+) -> Job:
+    history, here = folder.history, folder.path.name
+    job = local_job(resolve_stored(history.header.spec), data_root=data_root, device=device)
+    return replace(
+        job,
+        # The parent is the root, so that runs can share a first task under it.
+        artifacts=str(folder.path.parent),
+        folder=here,
+        shared=first_tasks.name if first_tasks else None,
+        checkpoints=[f"{here}/{name}" for name in history.state.checkpoints],
+        weights={task: f"{here}/{name}" for task, name in history.state.weights.items()},
+        resumable=True,
+        # A resume is exact only with the same thread count.
+        threads=history.attempts[0].started["threads"] if history.attempts else job.threads,
+    )
+
+
+def _store(event: Event, folder: RunFolder) -> Event:
+    """Append an event. A folder can be renamed, so it knows its files by their names alone."""
+    key = {"started": "checkpoint", "artifact": "path"}.get(event.kind)
+    if key and event.data[key]:
+        event = Event(event.kind, event.data | {key: Path(event.data[key]).name})
+    folder.append(event)
+    if event.kind in ("artifact", "finished"):
+        folder.delete_unneeded_files()
+    return event
 
 
 def local_job(
     spec: RunSpec, *, data_root: str | Path | None = None, device: str | None = None
 ) -> Job:
-    """A job with this machine's device, threads and data root, that saves nothing."""
+    """Make a job that has this machine's device, threads and data root, and saves nothing."""
     gpus, cpus = spec.resources.gpus, spec.resources.cpus
     device = device or local_device(gpus)
     usual = registry.find("backbone", spec.model.backbone).component.cpus
@@ -67,21 +154,21 @@ def local_job(
 
 
 def execute(job: Job) -> Generator[Event, None, None]:
-    """The job's events. Between them the caller has its own random state and settings back."""
+    """Yield the job's events. Between them the caller has its random state and settings back."""
     attempt = Attempt(job)
     training, device = attempt.spec.training, torch.device(job.device)
     if training.speedups:
         keep_freed_memory()
-    events, own = attempt.events(), None
+    events, run_state = attempt.events(), None
     while True:
         with run_settings(job.threads, training.deterministic, tf32=training.precision == "tf32"):
-            theirs = random_state(device)
+            caller_state = random_state(device)
             try:
-                set_random_state(own or theirs, device)
+                set_random_state(run_state or caller_state, device)
                 event = next(events, None)
-                own = random_state(device)
+                run_state = random_state(device)
             finally:
-                set_random_state(theirs, device)
+                set_random_state(caller_state, device)
         if event is None:
             return
         yield event

@@ -6,22 +6,38 @@ from datetime import datetime
 from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
+from uuid import UUID, uuid5
 
-from sqlalchemy import ColumnElement, Connection, Table, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Table, func, select
 
-from stabgap import rows
-from stabgap.run_folder import Header
-from stabgap.run_folder.header import FORMAT
-from stabgap.run_folder.lines import encode
+from stabgap.runs import events
+from stabgap.runs.events import Event
+from stabgap.runs.schema import RunHeader, encode, split
+from stabgap.spec.rewrite import with_variants
 from stabgap_service import tables
 from stabgap_service.db.database import now
 from stabgap_service.db.rows import rows_of
-from stabgap_service.store import files, origins, stream
+from stabgap_service.store import files, stream
 from stabgap_service.store.ingest import FACTS
-from stabgap_service.tables import FAILED, SUCCEEDED, attempts, experiments, runs
+from stabgap_service.tables import FAILED, HALVED, SUCCEEDED, attempts, experiments, runs, service
 
-_Tables = dict[str, list[dict[str, Any]]]
-_Event = tuple[str, dict[str, Any]]
+_NAMESPACE = UUID("6f0c5e0e-3f0b-4a53-9a55-1d6d0f3c7b21")
+"""This must never change, or a bundle that was imported before would be stored twice."""
+
+
+def run_uuid(conn: Connection, run: Row[*tuple[Any, ...]]) -> UUID:
+    """Return what identifies a run in every folder and database."""
+    return UUID(run.uuid) if run.uuid else uuid5(_NAMESPACE, _origin(conn, run))
+
+
+def experiment_key(conn: Connection, experiment: Row[*tuple[Any, ...]]) -> str:
+    """Return what identifies an experiment in every folder and database."""
+    return experiment.import_key or f"database:{_origin(conn, experiment)}"
+
+
+def _origin(conn: Connection, row: Row[*tuple[Any, ...]]) -> str:
+    # The time tells apart the rows of a database's copies, which share its id.
+    return f"{conn.scalar(select(service.c.database_id))}/{row.id}/{row.created_at.isoformat()}"
 
 
 class Bundle:
@@ -29,104 +45,111 @@ class Bundle:
         self.conn, self.run = conn, conn.execute(select(runs).where(runs.c.id == run_id)).one()
         self.weights = files.weights_files(conn, run_id) if weights else []
 
-    def header(self) -> Header:
+    def header(self) -> RunHeader:
         conn, run = self.conn, self.run
-        database = origins.database_id(conn)
-        parent = conn.execute(select(experiments).filter_by(id=run.experiment_id)).one()
-        earlier = (runs.c.experiment_id == parent.id, runs.c.id < run.id)
-        return Header(
-            format=FORMAT,
-            uuid=run.uuid or origins.run_uuid(database, run.id, run.created_at),
+        experiment = conn.execute(select(experiments).filter_by(id=run.experiment_id)).one()
+        earlier = (runs.c.experiment_id == experiment.id, runs.c.id < run.id)
+        return RunHeader.new(
+            uuid=run_uuid(conn, run),
             created_at=run.created_at,
-            experiment=parent.import_key
-            or origins.experiment_key(database, parent.id, parent.created_at),
-            name=parent.name,
+            experiment=experiment_key(conn, experiment),
+            name=experiment.name,
+            tags=experiment.tags,
+            notes=experiment.notes,
             variant=run.variant,
             seed=run.seed,
             index=conn.execute(select(func.count()).where(*earlier)).scalar_one(),
             spec=run.spec,
-            posted=parent.spec,
+            posted=with_variants(experiment.spec, experiment.added_variants),
+            spec_format=experiment.spec_format,
             overrides=run.overrides,
+            until_task=run.until_task,
         )
 
     def lines(self) -> Iterator[bytes]:
-        """Every attempt starts from nothing, and the last one gives all the rows."""
+        """Yield the events' lines. Each attempt starts from nothing, and the last has all rows."""
         run = self.run
         # An ended run always gives the same lines, so that importing them again adds nothing.
         until: datetime = run.finished_at or self.conn.execute(select(now())).scalar_one()
-        classes = self._rows(tables.run_classes, rows.ClassRow)
+        classes = self._rows(tables.run_classes, events.ClassRow)
         tried = select(attempts).where(attempts.c.run_id == run.id, attempts.c.node.is_not(None))
         started = rows_of(self.conn, tried.order_by(attempts.c.number))
         for attempt in started:
             facts = {key: attempt[key] for key in FACTS} | {"checkpoint": None, "classes": classes}
-            yield encode(attempt["started_at"], "started", facts)
-        for kind, data in chain(self._logs(), self._results() if started else (), self._ending()):
-            yield encode(until, kind, data)
+            yield encode(attempt["started_at"], Event("started", facts))
+        for event in chain(self._logs(), self._results() if started else (), self._ending()):
+            for part in split(event):
+                yield encode(until, part)
 
-    def _logs(self) -> Iterator[_Event]:
+    def _logs(self) -> Iterator[Event]:
         cursor = 0
         while found := stream.after(self.conn, self.run.id, cursor, 1000, ["log"]):
-            yield from (("log", event["data"]) for event in found)
+            yield from (Event("log", event["data"]) for event in found)
             cursor = found[-1]["id"]
 
-    def _results(self) -> Iterator[_Event]:
-        last = (
+    def _results(self) -> Iterator[Event]:
+        last_tasks = (
             self.conn.scalar(select(func.max(table.c.task)).where(table.c.run_id == self.run.id))
             for table in (tables.metrics, tables.losses, tables.scalars, tables.stages)
         )
-        for task in range(1, max(own or 0 for own in last) + 1):
+        for task in range(1, max(last or 0 for last in last_tasks) + 1):
             yield from self._task(task)
-        for own in self.weights:
-            data = {k: v for k, v in own.items() if k in rows.ArtifactData.__annotations__}
-            yield "artifact", data | {"path": PurePosixPath(own["path"]).name}
+        for file in self.weights:
+            data = {k: v for k, v in file.items() if k in events.ArtifactData.__annotations__}
+            yield Event("artifact", data | {"path": PurePosixPath(file["path"]).name})
         yield from self._analyses()
 
-    def _task(self, task: int) -> Iterator[_Event]:
+    def _task(self, task: int) -> Iterator[Event]:
         def of(table: Table, shape: type) -> list[dict[str, Any]]:
             return self._rows(table, shape, table.c.task == task)
 
-        scalars = of(tables.scalars, rows.ScalarRow)
+        scalars = of(tables.scalars, events.ScalarRow)
         logged = [row for row in scalars if row["classifier"] is None]
-        if (losses := of(tables.losses, rows.LossRow)) or logged:
-            yield "losses", {"losses": losses, "scalars": logged}
-        moments: dict[tuple[int, int], _Tables] = defaultdict(
+        if (losses := of(tables.losses, events.LossRow)) or logged:
+            yield Event("losses", {"losses": losses, "scalars": logged})
+        moments: dict[tuple[int, int], dict[str, Any]] = defaultdict(
             lambda: {"metrics": [], "task_metrics": [], "confusion": [], "scalars": []}
         )
-        for name, own in {
-            "metrics": sorted(of(tables.metrics, rows.MetricsRow), key=self._place),
-            "task_metrics": of(tables.task_metrics, rows.TaskMetricsRow),
+        for name, rows in {
+            "metrics": sorted(of(tables.metrics, events.MetricsRow), key=self._place),
+            "task_metrics": of(tables.task_metrics, events.TaskMetricsRow),
             "scalars": [row for row in scalars if row["classifier"] is not None],
         }.items():
-            for row in own:
+            for row in rows:
                 moments[row["step"], row["epoch"]][name].append(row)
         evaluations = [moments[moment] for moment in sorted(moments)]
         if evaluations:
-            evaluations[-1]["confusion"] = of(tables.confusion, rows.ConfusionRow)
-            evaluations[-1]["class_metrics"] = of(tables.class_metrics, rows.ClassMetricsRow)
-        yield from (("evaluation", data) for data in evaluations)
-        if ended := of(tables.stages, rows.StageRow):
-            yield "stage", {"stages": ended}
+            evaluations[-1]["confusion"] = of(tables.confusion, events.ConfusionRow)
+            evaluations[-1]["class_metrics"] = of(tables.class_metrics, events.ClassMetricsRow)
+        yield from (Event("evaluation", data) for data in evaluations)
+        if ended := of(tables.stages, events.StageRow):
+            yield Event("stage", {"stages": ended})
 
     def _place(self, row: dict[str, Any]) -> int:
-        """Classifiers keep the order that the run's spec gave them."""
+        """Return the place that the run's spec gave a row's classifier."""
         return int((self.run.latest or {}).get(row["classifier"], {}).get("place", 0))
 
-    def _analyses(self) -> Iterator[_Event]:
-        """CKA against another run stays behind, since a folder holds one run."""
-        alone = self._rows(tables.cka, rows.CkaRow, tables.cka.c.reference_run_id == self.run.id)
+    def _analyses(self) -> Iterator[Event]:
+        # CKA against another run stays behind, since a folder holds one run.
+        alone = self._rows(tables.cka, events.CkaRow, tables.cka.c.reference_run_id == self.run.id)
         data = {
-            "probes": self._rows(tables.probes, rows.ProbeRow),
+            "probes": self._rows(tables.probes, events.ProbeRow),
             "cka": [row | {"reference_run_id": None} for row in alone],
-            "tsne": self._rows(tables.tsne, rows.TsneRow),
+            "tsne": self._rows(tables.tsne, events.TsneRow),
         }
         if any(data.values()):
-            yield "analysis", data | {"stages": self._rows(tables.stages, rows.AnalysisTimeRow)}
+            data["stages"] = self._rows(tables.stages, events.AnalysisTimeRow)
+            yield Event("analysis", data)
 
-    def _ending(self) -> Iterator[_Event]:
-        if self.run.status == SUCCEEDED:
-            yield "finished", {}
-        elif self.run.status == FAILED:
-            yield "failed", {"reason": self.run.reason, "traceback": self.run.traceback or ""}
+    def _ending(self) -> Iterator[Event]:
+        run = self.run
+        if run.status == SUCCEEDED:
+            yield Event("finished", {})
+        elif run.status == FAILED:
+            yield Event("failed", {"reason": run.reason, "traceback": run.traceback or ""})
+        elif run.status == HALVED:
+            # How to retry it is left out, since an imported run cannot be retried.
+            yield Event("halved", {"reason": run.reason.partition("; `")[0]})
 
     def _rows(self, table: Table, shape: type, *where: ColumnElement[bool]) -> list[dict[str, Any]]:
         query = select(*(table.c[name] for name in shape.__annotations__))

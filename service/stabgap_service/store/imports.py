@@ -1,58 +1,68 @@
-"""A run folder into SQL, through the ingest that stores an actor's events."""
+"""Storing a run folder's rows in SQL, through the ingest that stores an actor's events."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
-from sqlalchemy import Connection, delete, exc, func, insert, select
+from sqlalchemy import Connection, Row, delete, exc, func, insert, select
 
 from stabgap.metrics import COLUMNS
-from stabgap.run_folder import FolderError, History
-from stabgap.run_folder.header import EVENTS, HEADER, first_problem
-from stabgap.run_folder.lines import Line, lines
+from stabgap.runs.events import Event
+from stabgap.runs.folder import History
+from stabgap.runs.schema import EVENTS, HEADER, FolderError, RunHeader, first_problem, read_lines
 from stabgap.spec.expand import check_size
 from stabgap.spec.keys import flatten
 from stabgap.spec.sections import Analysis, Label
 from stabgap_service.db.database import now
 from stabgap_service.errors import ConflictError, ForbiddenError
 from stabgap_service.reasons import Code, Reason, columns
-from stabgap_service.store import files, jobs, origins, stream, tokens
+from stabgap_service.store import bundles, files, jobs, stream, tokens
 from stabgap_service.store.adding import param_rows
-from stabgap_service.store.experiments import lock
+from stabgap_service.store.experiments import edit, lock
 from stabgap_service.store.ingest import store_events
 from stabgap_service.tables import (
-    CANCELLED,
     FAILED,
+    HALVED,
+    INCOMPLETE,
     SUCCEEDED,
     analyses,
     artifacts,
     attempts,
+    events,
     experiments,
     run_params,
     runs,
 )
 from stabgap_workers.text import storable
 
-Outcome = Literal["added", "updated", "unchanged"]
-_UNFINISHED = Reason(Code.UNFINISHED, "its folder has not ended; import it again when it has")
+ImportOutcome = Literal["added", "updated", "replaced", "unchanged", "superseded"]
+"""`replaced` and `superseded` are the two sides of a run that was started again in a new folder."""
+_MAX_ID = 2**31 - 1
+_StoredRun = Row[*tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
-class Standing:
+class ImportPlan:
     """What importing a folder would do."""
 
-    outcome: Outcome
+    outcome: ImportOutcome
     experiment_id: int | None
-    run_id: int | None
-    files: dict[str, str]
+    run_id: int | None = None
+    stored: dict[str, str] = field(default_factory=dict)
     """The path of each weights file that is stored already, by its name."""
+    pruned: set[str] = field(default_factory=set)
+    """The names of the weights files that were stored, and have been pruned."""
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.outcome in ("unchanged", "superseded")
 
 
-class _Facts(BaseModel):
+class _SpecColumns(BaseModel):
     """What the tables take from a spec. That of a user's own loop has only some of it."""
 
     method: Label = Field("unknown", alias="method.name")
@@ -64,45 +74,89 @@ class _Facts(BaseModel):
     keep_weights: Literal["all", "last", "none"] = "all"
 
 
-def standing(conn: Connection, history: History, *, weights: bool) -> Standing:
+def plan(conn: Connection, history: History, *, weights: bool) -> ImportPlan:
+    """Compare a folder with what is stored. Raise ConflictError if it clashes with another run."""
     header = history.header
-    experiment_id = origins.find_experiment(conn, header.experiment)
-    if (run_id := origins.find_run(conn, header, experiment_id)) is None:
-        return Standing("added", experiment_id, None, {})
-    run = conn.execute(select(runs).where(runs.c.id == run_id)).one()
-    known = run.uuid or origins.run_uuid(origins.database_id(conn), run.id, run.created_at)
-    if str(known) != str(header.uuid):
+    experiment_id = _find_experiment(conn, header.experiment)
+    place = {"experiment_id": experiment_id, "variant": header.variant, "seed": header.seed}
+    run = conn.execute(select(runs).filter_by(uuid=str(header.uuid))).first()
+    run = run or conn.execute(select(runs).filter_by(**place)).first()
+    if run is None:
+        return ImportPlan("added", experiment_id)
+    if (run.experiment_id, run.variant, run.seed) != tuple(place.values()):
         raise ConflictError(
-            f"experiment {experiment_id} already has another run of the variant {header.variant} "
-            f"with seed {header.seed} (run {run_id}). Give this one another name, variant or "
-            f"seed, or `stabgap delete {experiment_id}` first."
-        )
-    if (run.experiment_id, run.variant, run.seed) != (experiment_id, header.variant, header.seed):
-        raise ConflictError(
-            f"it has the UUID of run {run_id}, but another experiment, variant or seed. If it is "
+            f"it has the UUID of run {run.id}, but another experiment, variant or seed. If it is "
             f"another run, give it a new uuid in {HEADER}."
         )
-    stored = files.weights(conn, run_id)
+    stored = {_name(file["path"]): file["path"] for file in files.weights_files(conn, run.id)}
+    if bundles.run_uuid(conn, run) != header.uuid:
+        return ImportPlan(_between_two_runs(run, history), experiment_id, run.id, stored)
+
+    imported_before = weights_ever_stored(conn, run.id)
     later = run.imported and history.until > run.finished_at
-    fuller = weights and history.until == run.finished_at and history.weights.keys() - stored
-    reads_it = (analyses.c.run_id == run_id) | (analyses.c.reference_run_id == run_id)
-    analysed = select(analyses.c.id).where(reads_it, analyses.c.status != FAILED)
+    has_more_weights = any(name not in imported_before for name in history.state.weights.values())
+    fuller = run.imported and weights and history.until == run.finished_at and has_more_weights
     # A copy replaces the run whole, so it must not undo a success or what was computed here.
-    loses = (run.status == SUCCEEDED and not history.succeeded) or conn.scalar(analysed)
-    changes = run.imported and (later or fuller) and not loses
-    by_name = {PurePosixPath(f["path"]).name: f["path"] for f in files.weights_files(conn, run_id)}
-    return Standing("updated" if changes else "unchanged", experiment_id, run_id, by_name)
+    reads_it = (analyses.c.run_id == run.id) | (analyses.c.reference_run_id == run.id)
+    analysed = conn.scalar(select(analyses.c.id).where(reads_it, analyses.c.status != FAILED))
+    loses = analysed or (run.status == SUCCEEDED and history.state.status != SUCCEEDED)
+    outcome: ImportOutcome = "updated" if (later or fuller) and not loses else "unchanged"
+    return ImportPlan(outcome, experiment_id, run.id, stored, imported_before - stored.keys())
+
+
+def _between_two_runs(run: _StoredRun, history: History) -> ImportOutcome:
+    """Choose between two runs of one variant and seed: the complete one, or else the later."""
+    header, complete = history.header, (SUCCEEDED, HALVED)
+    if not run.imported or (run.status in complete and history.state.status in complete):
+        raise ConflictError(
+            f"experiment {run.experiment_id} already has another run of the variant "
+            f"{header.variant} with seed {header.seed} (run {run.id}). Give this one another name, "
+            f"variant or seed, or `stabgap delete {run.experiment_id}` and import only this one."
+        )
+    stored_rank = (run.status in complete, run.created_at)
+    folder_rank = (history.state.status in complete, header.created_at)
+    return "replaced" if folder_rank > stored_rank else "superseded"
+
+
+def weights_ever_stored(conn: Connection, run_id: int) -> set[str]:
+    """Return the names of a run's weights files. Its stream remembers those that were pruned."""
+    written = conn.scalars(select(events.c.data).filter_by(run_id=run_id, kind="artifact"))
+    return {_name(file["path"]) for file in written if file["kind"] != "checkpoint"}
+
+
+def _name(path: str) -> str:
+    return PurePosixPath(path).name
+
+
+def _find_experiment(conn: Connection, key: str) -> int | None:
+    if found := conn.scalar(select(experiments.c.id).filter_by(import_key=key)):
+        return int(found)
+    # A bundle from this very database has its experiment's id in the key.
+    number = key.partition("/")[2].partition("/")[0]
+    if number.isdecimal() and int(number) <= _MAX_ID:
+        experiment = conn.execute(select(experiments).filter_by(id=int(number))).first()
+        if experiment and bundles.experiment_key(conn, experiment) == key:
+            return int(number)
+    return None
 
 
 def lock_experiment(conn: Connection, history: History, holder: tokens.Holder) -> None:
     """Make the folder's experiment if need be, and hold it against other imports."""
     header = history.header
-    if origins.find_experiment(conn, header.experiment) is None:
-        values = {"name": header.name, "tags": _facts(history).tags, "created_at": now()}
-        values |= {"spec": header.posted or header.spec, "import_key": header.experiment}
+    if _find_experiment(conn, header.experiment) is None:
+        new = insert(experiments).values(
+            name=header.name,
+            tags=_spec_columns(history).tags if header.tags is None else header.tags,
+            notes=header.notes,
+            spec=header.posted or header.spec,
+            spec_format=header.spec_format,
+            import_key=header.experiment,
+            owner=holder.name,
+            created_at=now(),
+        )
         with suppress(exc.IntegrityError), conn.begin_nested():  # another import made it first
-            conn.execute(insert(experiments).values(owner=holder.name, **values))
-    found = origins.find_experiment(conn, header.experiment)
+            conn.execute(new)
+    found = _find_experiment(conn, header.experiment)
     assert found is not None
     lock(conn, found)
     try:
@@ -112,121 +166,153 @@ def lock_experiment(conn: Connection, history: History, holder: tokens.Holder) -
         raise ForbiddenError(f"{error} {advice}") from None
 
 
-def add_run(conn: Connection, history: History, before: Standing) -> int:
-    """An earlier copy of the run gives way, and leaves it its id."""
-    header, facts, tried = history.header, _facts(history), history.attempts
-    if before.run_id:
-        conn.execute(delete(runs).where(runs.c.id == before.run_id))
-    siblings = select(func.count()).where(runs.c.experiment_id == before.experiment_id)
+def add_run(conn: Connection, history: History, planned: ImportPlan) -> int:
+    """Store the run's row, and return its id. A run that it replaces leaves it its id."""
+    header, first = history.header, next(iter(history.attempts), None)
+    assert planned.experiment_id is not None
+    if planned.run_id:
+        conn.execute(delete(runs).where(runs.c.id == planned.run_id))
+    siblings = select(func.count()).where(runs.c.experiment_id == planned.experiment_id)
     check_size(conn.execute(siblings).scalar_one() + 1)
-    status, reason = _ending(history)
-    spec = {"keep_weights": "all" if history.weights else "none"} | header.spec
+    _take_spec_of_added_variant(conn, header, planned.experiment_id)
+    spec = {"keep_weights": "all" if history.state.weights else "none"} | header.spec
     spec["seeds"] = [header.seed]
-    row = facts.model_dump(include={"method", "dataset", "backbone", "split"}) | columns(reason)
-    row |= {"experiment_id": before.experiment_id, "variant": header.variant, "seed": header.seed}
-    row |= {"uuid": str(header.uuid), "imported": True, "spec": spec, "overrides": header.overrides}
-    row |= {"status": status, "attempt": len(tried), "created_at": header.created_at}
-    row |= {"started_at": tried[0].started_at if tried else None, "finished_at": history.until}
-    # For later analyses, which need not have a machine like the one that trained it.
-    row |= {"priority": 0, "cpus": max(tried[0].threads, 1) if tried else 1, "cpus_auto": True}
-    row |= {"traceback": _traceback(history) if status == FAILED else None}
-    row |= {"id": before.run_id} if before.run_id else {}
+    row = {
+        **_spec_columns(history).model_dump(include={"method", "dataset", "backbone", "split"}),
+        **columns(_reason(history)),
+        "experiment_id": planned.experiment_id,
+        "variant": header.variant,
+        "seed": header.seed,
+        "uuid": str(header.uuid),
+        "imported": True,
+        "spec": spec,
+        "overrides": header.overrides,
+        "until_task": header.until_task,
+        "status": history.state.status,
+        "traceback": _traceback(history) if history.state.status == FAILED else None,
+        "attempt": len(history.attempts),
+        "created_at": header.created_at,
+        "started_at": first.started_at if first else None,
+        "finished_at": history.until,
+        # These are for later analyses, which need not have a machine like the one that trained it.
+        "priority": 0,
+        "cpus": max(first.started["threads"], 1) if first else 1,
+        "cpus_auto": True,
+    }
+    if planned.run_id:
+        row["id"] = planned.run_id
     run_id: int = conn.execute(insert(runs).values(row).returning(runs.c.id)).scalar_one()
     conn.execute(insert(run_params), param_rows(run_id, spec))
     return run_id
 
 
-def add_events(conn: Connection, history: History, run_id: int, paths: dict[str, str]) -> None:
-    """`paths` says where each weights file that is to count is stored, by its name."""
-    loaded = {attempt.checkpoint for attempt in history.attempts}
-    # A checkpoint is recorded only so that the attempt that loaded it can roll back to it.
-    paths = {name: f"{files.run_folder(run_id)}/{name}" for name in loaded if name} | paths
-    for number, own in groupby(_numbered(history), lambda pair: pair[0]):
+def _take_spec_of_added_variant(conn: Connection, header: RunHeader, experiment_id: int) -> None:
+    """Store the spec of a variant that was added later, so that a rerun has that variant too."""
+    known = (runs.c.variant == header.variant) | (runs.c.created_at >= header.created_at)
+    if conn.scalar(select(runs.c.id).filter_by(experiment_id=experiment_id).where(known).limit(1)):
+        return
+    if header.posted:
+        edit(conn, experiment_id, {"spec": header.posted, "spec_format": header.spec_format})
+
+
+def add_events(
+    conn: Connection, history: History, run_id: int, stored: dict[str, str], pruned: set[str]
+) -> None:
+    """Store the run's attempts, rows and stream.
+
+    Args:
+        conn: The transaction in which `add_run` stored the run.
+        history: The folder, as it was read.
+        run_id: What `add_run` returned.
+        stored: The path of each weights file that is to count, by its name.
+        pruned: The names of the weights files that must stay pruned.
+    """
+    # These files are not in the store. They are recorded only while the events are, so that an
+    # attempt can roll back to its checkpoint, and so that the stream remembers what was pruned.
+    absent = pruned | {attempt.started["checkpoint"] or "" for attempt in history.attempts}
+    paths = {name: f"{files.run_folder(run_id)}/{name}" for name in absent if name} | stored
+    for number, numbered in groupby(_actor_events(history, paths), lambda pair: pair[0]):
         if number:
-            conn.execute(insert(attempts).values(run_id=run_id, **_attempt(history, number)))
-        events = (e for _, line in own for e in _as_an_actors(history, number, line, paths))
+            conn.execute(insert(attempts).values(run_id=run_id, **_attempt_row(history, number)))
         try:
-            store_events(conn, run_id, number, events)
+            store_events(conn, run_id, number, (event for _, event in numbered))
         except exc.IntegrityError as error:
             cause = str(error.orig).strip().replace("\n", " ")[:300]
             raise FolderError(
                 f"{EVENTS} holds a row twice ({cause}); copy the folder again."
             ) from None
-    conn.execute(delete(artifacts).filter_by(run_id=run_id, kind="checkpoint"))
+    not_stored = artifacts.c.path.not_in(stored.values())
+    conn.execute(delete(artifacts).filter_by(run_id=run_id).where(not_stored))
 
-    status, reason = _ending(history)
+    status, trace = history.state.status, _traceback(history)
     if history.failure and status == SUCCEEDED:
         why = Reason(Code.ERROR, storable(history.failure["reason"]))
-        jobs.record_failed_analysis(conn, run_id, why, _traceback(history))
-    news = {"status": status, **columns(reason), "attempt": len(history.attempts)}
+        jobs.record_failed_analysis(conn, run_id, why, trace)
+    news = {"status": status, **columns(_reason(history)), "attempt": len(history.attempts)}
     stream.append(conn, run_id, [("status", news)])
-    if status == FAILED and (trace := _traceback(history)):
+    if status == FAILED and trace:
         stream.append(conn, run_id, [("log", {"level": "error", "message": trace.rstrip()})])
 
 
-def _facts(history: History) -> _Facts:
+def _spec_columns(history: History) -> _SpecColumns:
     spec = history.header.spec
     try:
-        facts = _Facts.model_validate(flatten(spec))
+        found = _SpecColumns.model_validate(flatten(spec))
     except ValidationError as invalid:
         raise FolderError(f"the spec in {HEADER} is not valid: {first_problem(invalid)}.") from None
-    if history.trained and not (facts.analysis and "analysis_options" in spec):
+    if history.state.trained and not (found.analysis and "analysis_options" in spec):
         raise FolderError(f"{EVENTS} says that analyses follow, but the spec names none.")
-    return facts
+    return found
 
 
-def _ending(history: History) -> tuple[str, Reason | None]:
-    """Nothing here will take an unfinished run further, so it is neither queued nor running."""
-    if history.succeeded:
-        return SUCCEEDED, None
-    if history.failure:
-        return FAILED, Reason(Code.ERROR, storable(history.failure["reason"]))
-    return CANCELLED, _UNFINISHED
+def _reason(history: History) -> Reason | None:
+    status = history.state.status
+    if status == FAILED and history.failure:
+        return Reason(Code.ERROR, storable(history.failure["reason"]))
+    if status == HALVED:
+        return Reason(Code.HALVED, storable(history.halved_because or ""))
+    if status == INCOMPLETE:
+        return Reason(Code.UNFINISHED, "its folder has not ended; import it again when it has")
+    return None
 
 
 def _traceback(history: History) -> str | None:
     return storable(history.failure["traceback"]) if history.failure else None
 
 
-def _attempt(history: History, number: int) -> dict[str, Any]:
+def _attempt_row(history: History, number: int) -> dict[str, Any]:
     attempt = history.attempts[number - 1]
-    if attempt.finished or (attempt.trained and attempt.failure):
-        outcome, reason = SUCCEEDED, None
-    elif attempt.failure:
-        outcome, reason = FAILED, storable(attempt.failure["reason"])
-    else:
-        outcome, reason = "interrupted", None
-    times = {"started_at": attempt.started_at, "finished_at": attempt.last_at}
-    return {"number": number, "outcome": outcome, "reason": reason, **times}
+    failure = attempt.failure if attempt.status == FAILED else None
+    return {
+        "number": number,
+        "outcome": {INCOMPLETE: "interrupted", HALVED: "paused"}.get(
+            attempt.status, attempt.status
+        ),
+        "reason": storable(failure["reason"]) if failure else None,
+        "started_at": attempt.started_at,
+        "finished_at": attempt.last_at,
+    }
 
 
-def _numbered(history: History) -> Iterator[tuple[int, Line]]:
-    """Each line with its attempt's number, which is 0 before the first."""
+def _actor_events(history: History, paths: dict[str, str]) -> Iterator[tuple[int, Event]]:
+    """Yield each event as an actor sends it, with its attempt's number: 0 before the first."""
     number = 0
-    for line in islice(lines(history.path), history.lines):
-        number += line.kind == "started"
-        yield number, line
-
-
-def _as_an_actors(
-    history: History, attempt: int, line: Line, paths: dict[str, str]
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    data = line.data
-    match line.kind:
-        case "started":
-            counts = {"train_images": None, "test_images": None}  # a row may have only one
-            classes = [counts | row for row in history.attempts[attempt - 1].classes]
-            if notes := data.get("data_notes"):
-                data = data | {"data_notes": [*map(storable, notes)]}
-            loaded = paths.get(data["checkpoint"])
-            yield "started", data | {"checkpoint": loaded, "classes": classes}
-        case "artifact":
-            if data["path"] in paths:
-                yield "artifact", data | {"path": paths[data["path"]]}
-        case "evaluation":  # rows are inserted together, so they need the same keys
-            whole = [dict.fromkeys(COLUMNS) | row for row in data["metrics"]]
-            yield "evaluation", data | {"metrics": whole}
-        case "log":
-            yield "log", data | {"message": storable(data["message"])}
-        case "losses" | "stage" | "analysis" | "trained":
-            yield line.kind, data
+    for line in islice(read_lines(history.path, history.header), history.lines):
+        kind, data = line.event.kind, line.event.data
+        match kind:
+            case "started":
+                number += 1
+                counts = {"train_images": None, "test_images": None}  # a row may have only one
+                classes = [counts | row for row in history.attempts[number - 1].classes]
+                data = data | {"checkpoint": paths.get(data["checkpoint"]), "classes": classes}
+                if notes := data.get("data_notes"):
+                    data["data_notes"] = [*map(storable, notes)]
+            case "artifact" if data["path"] in paths:
+                data = data | {"path": paths[data["path"]]}
+            case "evaluation":  # rows are inserted together, so they need the same keys
+                data = data | {"metrics": [dict.fromkeys(COLUMNS) | row for row in data["metrics"]]}
+            case "log":
+                data = data | {"message": storable(data["message"])}
+            case "artifact" | "classes" | "finished" | "failed" | "halved":
+                continue
+        yield number, Event(kind, data)

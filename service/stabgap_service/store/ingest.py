@@ -1,4 +1,4 @@
-"""An actor's events into SQL, each exactly once."""
+"""Storing an actor's events in SQL, each exactly once."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -6,37 +6,53 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, delete, or_, true, update
 
-from stabgap.rows import RollbackData, StartedData
+from stabgap.runs.events import Event, RollbackData, StartedData, typed
 from stabgap_service import tables
 from stabgap_service.db.rows import insert_rows
 from stabgap_service.reasons import Code, Reason, columns
 from stabgap_service.settings import Settings
 from stabgap_service.store import files, jobs, stream
 from stabgap_service.store.jobs import Claim, ClaimLostError
-from stabgap_service.tables import artifacts, attempts, run_classes, runs, stages
+from stabgap_service.tables import attempts, run_classes, runs, stages
 from stabgap_workers.outbox import Numbered
 
 _BY_EPOCH = (tables.metrics, tables.task_metrics, tables.losses, tables.scalars)
 _BY_TASK = (tables.confusion, tables.class_metrics, stages)
 _ANALYSES = (tables.probes, tables.cka, tables.tsne)
+_ANALYSIS_KEYS = {
+    "probes": ["task"],
+    "cka": ["task", "reference_run_id", "reference_task"],
+    "tsne": [],
+}
+"""The columns by which a repeated analysis finds the rows that it replaces."""
 _TRAINING = {table.name: table for table in (*_BY_EPOCH, *_BY_TASK)}
 _LATEST = ("acc", "sg", "sg_points", "min_acc_in_task", "ltb")
-FACTS = ("node", "device", "threads", "versions", "plugins", "precision", "data", "data_notes")
-_EVENTS_AT_ONCE = 500
+FACTS = (
+    "node",
+    "device",
+    "threads",
+    "versions",
+    "plugins",
+    "precision",
+    "data",
+    "source",
+    "data_notes",
+)
+_EVENTS_AT_ONCE, _ROWS_AT_ONCE = 500, 50_000
 
 
 def ingest(
     conn: Connection, holder: str, held: Claim, events: Sequence[Numbered], settings: Settings
 ) -> tuple[int, bool]:
-    """Store what is new. Returns the last stored event's number, and whether the attempt ended."""
-    own = held.table.c
+    """Store what is new. Return the last stored event's number, and whether the attempt ended."""
+    job = held.table.c
     # This takes the row lock. A guard on the inserts alone would let a stale attempt's rows
     # through on PostgreSQL.
-    lock = update(held.table).where(held.held_by(holder)).values(last_event=own.last_event)
-    stored = conn.scalar(lock.returning(own.last_event))
+    lock = update(held.table).where(held.held_by(holder)).values(last_event=job.last_event)
+    stored = conn.scalar(lock.returning(job.last_event))
     if stored is None:
         raise ClaimLostError
-    batch, ending = _Batch(conn, held.run_id, held.attempt, trains=held.table is runs), None
+    batch, ending = _EventBatch(conn, held.run_id, held.attempt, trains=held.table is runs), None
     for number, kind, data in events:
         if number != stored + 1:  # seen before, or ahead of one that will come again
             continue
@@ -46,7 +62,7 @@ def ingest(
             break
         batch.add(kind, data)
     batch.flush()
-    conn.execute(update(held.table).where(own.id == held.id).values(last_event=stored, **batch.job))
+    conn.execute(update(held.table).where(job.id == held.id).values(last_event=stored, **batch.job))
     match ending:
         case ("finished", {"paused": True}):
             jobs.pause(conn, holder, held)
@@ -59,30 +75,31 @@ def ingest(
     return stored, ending is not None
 
 
-def store_events(
-    conn: Connection, run_id: int, attempt: int, events: Iterable[tuple[str, dict[str, Any]]]
-) -> None:
+def store_events(conn: Connection, run_id: int, attempt: int, events: Iterable[Event]) -> None:
     """Store one attempt's events of a run that no actor holds. Its status is the caller's."""
-    batch = _Batch(conn, run_id, attempt, trains=True)
-    for count, (kind, data) in enumerate(events, 1):
-        batch.add(kind, data)
-        if count % _EVENTS_AT_ONCE == 0:
+    batch = _EventBatch(conn, run_id, attempt, trains=True)
+    for event in events:
+        batch.add(event.kind, event.data)
+        waiting_rows = sum(map(len, batch.rows.values()))
+        if len(batch.stream) >= _EVENTS_AT_ONCE or waiting_rows >= _ROWS_AT_ONCE:
             batch.flush()
     batch.flush()
     if batch.job:
         conn.execute(update(runs).where(runs.c.id == run_id).values(batch.job))
 
 
-class _Batch:
+class _EventBatch:
+    """Gathers the rows of many events, to insert them with one statement for each table."""
+
     def __init__(self, conn: Connection, run_id: int, attempt: int, *, trains: bool) -> None:
         self.conn, self.run_id, self.attempt, self.trains = conn, run_id, attempt, trains
         self.job: dict[str, Any] = {}
-        """New values for the job's own columns."""
+        """New values for the job's row."""
         self.rows: dict[Table, list[dict[str, Any]]] = defaultdict(list)
         self.stream: list[stream.Item] = []
 
     def add(self, kind: str, data: Any) -> None:
-        """`data` has the shape that `stabgap.events.DATA` gives for its kind."""
+        """Take an event, whose data has the shape that `events.DATA` gives for its kind."""
         match kind:
             case "progress":
                 self.job["progress"] = data
@@ -93,7 +110,7 @@ class _Batch:
                 self.flush()
                 self._started(data)
             case "trained":
-                self.job["trained"] = True
+                files.apply(self.conn, self.run_id, typed("trained", data))
             case "evaluation" | "losses" | "stage":
                 for name, rows in data.items():
                     self.rows[_TRAINING[name]] += [row | {"run_id": self.run_id} for row in rows]
@@ -107,7 +124,7 @@ class _Batch:
                 self.flush()
                 self._analysis(data)
             case "artifact":
-                files.record(self.conn, self.run_id, data)
+                files.apply(self.conn, self.run_id, typed("artifact", data))
                 if data["kind"] == "checkpoint":
                     self.job["failures"] = 0
             case "waiting":
@@ -125,25 +142,17 @@ class _Batch:
     def _started(self, data: StartedData) -> None:
         conn, run_id = self.conn, self.run_id
         facts = {key: data.get(key) for key in FACTS}
-        self.job["trained"] = False
         this = (attempts.c.run_id == run_id, attempts.c.number == self.attempt)
         conn.execute(update(attempts).where(*this).values(facts))
         conn.execute(delete(run_classes).where(run_classes.c.run_id == run_id))
         labelled = enumerate(data["classes"])
         self.rows[run_classes] += [{**row, "run_id": run_id, "label": n} for n, row in labelled]
         if self.attempt > 1:
-            self._roll_back(data["checkpoint"])
+            self._roll_back(files.apply(conn, run_id, typed("started", data)).resume_point)
 
-    def _roll_back(self, checkpoint: str | None) -> None:
-        """Delete what earlier attempts stored after the checkpoint that this one loaded."""
+    def _roll_back(self, at: RollbackData) -> None:
+        """Delete the rows that were stored after the checkpoint that this attempt loaded."""
         conn, run_id = self.conn, self.run_id
-        at, position = RollbackData(task=0, epoch=0, task_end=True), 0
-        if checkpoint:
-            file = next(row for row in files.listed(conn, run_id) if row["path"] == checkpoint)
-            at = RollbackData(task=file["task"], epoch=file["epoch"], task_end=file["task_end"])
-            if (step := file["step"]) is not None:
-                at["step"] = step
-            position = file["position"]
         for table in (*_BY_EPOCH, *_BY_TASK, *_ANALYSES):
             task = table.c.task
             if table in _BY_EPOCH:
@@ -153,11 +162,9 @@ class _Batch:
             else:  # analyses follow the last checkpoint
                 later = true()
             conn.execute(delete(table).where(table.c.run_id == run_id, later))
-        files.retire(conn, run_id, artifacts.c.position > position)
         self.stream.append(("rollback", at))
 
     def _analysis(self, data: dict[str, list[dict[str, Any]]]) -> None:
-        """A repeated analysis replaces its own rows, so a lost actor's are never doubled."""
         conn, run_id = self.conn, self.run_id
         for table in _ANALYSES:
             rows = [row | {"run_id": run_id} for row in data.get(table.name, ())]
@@ -165,9 +172,9 @@ class _Batch:
                 continue
             if table is tables.cka:
                 rows = [r | {"reference_run_id": r["reference_run_id"] or run_id} for r in rows]
-            keys = {"probes": ("task",), "cka": ("task", "reference_run_id", "reference_task")}
-            same = (table.c[key] == rows[0][key] for key in ("run_id", *keys.get(table.name, ())))
-            conn.execute(delete(table).where(*same))
+            if not self.trains:  # it may have run before, and no rollback has deleted those rows
+                same = {key: rows[0][key] for key in ("run_id", *_ANALYSIS_KEYS[table.name])}
+                conn.execute(delete(table).filter_by(**same))
             insert_rows(conn, table, rows)
         for row in data["stages"]:
             spent = stages.c.analysis_seconds + row["analysis_seconds"]

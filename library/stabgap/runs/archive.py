@@ -8,9 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from stabgap.run_folder.header import EVENTS, HEADER, MAX_HEADER_BYTES, FolderError, TooLargeError
-from stabgap.run_folder.history import check_size
-from stabgap.run_folder.lines import FILE_NAME
+from stabgap.runs.schema import (
+    EVENTS,
+    FILE_NAME,
+    HEADER,
+    FolderError,
+    TooLargeError,
+    check_header_size,
+)
 
 MEDIA_TYPE = "application/x-tar"
 MAX_BYTES = 64 << 30
@@ -19,7 +24,7 @@ _CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
-class Member:
+class ArchiveMember:
     name: str
     size: int
     """Only so much is sent of a file that is still growing."""
@@ -28,13 +33,13 @@ class Member:
 
 @dataclass(frozen=True)
 class Archive:
-    """Its chunks can be taken more than once, so a request can be sent again."""
+    """Yields a tar stream in chunks. It can do so again, so that a request can be repeated."""
 
-    members: list[Member]
+    members: list[ArchiveMember]
 
     @property
     def size(self) -> int:
-        entries = (len(_entry(own)) + own.size + _padding(own) for own in self.members)
+        entries = (len(_entry(file)) + file.size + _padding(file) for file in self.members)
         return sum(entries) + 2 * tarfile.BLOCKSIZE
 
     def __iter__(self) -> Iterator[bytes]:
@@ -61,13 +66,15 @@ def check_total(size: int, files: int = 0) -> None:
 
 def unpack(chunks: Iterable[bytes], folder: Path, *, limited: bool) -> None:
     """Write the files that a run folder may have into an empty one, and pass over the rest."""
-    source = io.BufferedReader(_Chunks(chunks), _CHUNK)
+    source = io.BufferedReader(_ChunkReader(chunks), _CHUNK)
     try:
-        with tarfile.open(fileobj=source, mode="r|", tarinfo=_Entry) as archive:
+        with tarfile.open(fileobj=source, mode="r|", tarinfo=_TarEntry) as archive:
             for count, member in enumerate(archive, 1):
                 name = member.name.removeprefix("./")
                 if limited:
-                    _check_limits(name, member.size, member.offset_data + member.size, count)
+                    check_total(member.offset_data + member.size, count)
+                if name == HEADER:
+                    check_header_size(member.size)
                 if name.startswith("/") or ".." in name.split("/"):
                     raise FolderError(f"{name!r:.200} lies outside the run's folder.")
                 if name not in (HEADER, EVENTS) and not FILE_NAME.fullmatch(name):
@@ -80,35 +87,27 @@ def unpack(chunks: Iterable[bytes], folder: Path, *, limited: bool) -> None:
         raise FolderError(f"this is not a whole, uncompressed tar archive ({error}).") from None
 
 
-def _check_limits(name: str, size: int, total: int, count: int) -> None:
-    check_total(total, count)
-    if name == EVENTS:
-        check_size(size)
-    if name == HEADER and size > MAX_HEADER_BYTES:
-        raise TooLargeError(f"{HEADER} passes the limit of {MAX_HEADER_BYTES:,} bytes.")
-
-
-def _entry(member: Member) -> bytes:
+def _entry(member: ArchiveMember) -> bytes:
     entry = tarfile.TarInfo(member.name)
     entry.size = member.size
     return entry.tobuf()
 
 
-def _padding(member: Member) -> int:
+def _padding(member: ArchiveMember) -> int:
     return -member.size % tarfile.BLOCKSIZE
 
 
-class _Entry(tarfile.TarInfo):
+class _TarEntry(tarfile.TarInfo):
     @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_Entry":
-        """tarfile reads a long name or an extended header into memory, whatever its size."""
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_TarEntry":
+        """Refuse a huge name or extended header, which tarfile would read into memory."""
         entry = super().frombuf(buf, encoding, errors)
         if not entry.isreg() and entry.size > _CHUNK:
-            raise tarfile.ReadError("an entry's own header is too long")
+            raise tarfile.ReadError("an entry's header is too long")
         return entry
 
 
-class _Chunks(io.RawIOBase):
+class _ChunkReader(io.RawIOBase):
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks, self._rest = filter(None, chunks), memoryview(b"")
 

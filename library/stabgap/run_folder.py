@@ -1,0 +1,3 @@
+# MOVED
+from stabgap.runs.folder import RunFolder as RunFolder
+from stabgap.runs.folder import read as read

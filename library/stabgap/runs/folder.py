@@ -1,0 +1,297 @@
+"""Reading and writing a run folder: a header, the run's events as JSON lines, and its weights."""
+
+import hashlib
+import os
+import shutil
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, Self, cast
+
+from filelock import FileLock, Timeout
+
+from stabgap.atomic import replacing
+from stabgap.errors import StabgapError
+from stabgap.runs.events import ArtifactData, ClassRow, Event, FailedData, MetricsRow, StartedData
+from stabgap.runs.schema import (
+    EVENTS,
+    FILE_NAME,
+    HEADER,
+    LINE_DATA,
+    EventLine,
+    FolderError,
+    RunHeader,
+    encode,
+    invalid_line,
+    read_lines,
+    split,
+    unstorable_value,
+)
+from stabgap.runs.state import RunEnding, RunState, UnknownCheckpointError
+
+LOCK = ".lock"
+MAX_ATTEMPTS = 10_000
+_SYNCED = ("artifact", "stage", "finished", "failed")
+"""A checkpoint counts once its line does, so these and all before them outlast a power cut."""
+_TICK = timedelta(microseconds=1)
+
+
+@dataclass
+class FolderAttempt:
+    """A folder's events from one `started` to the next."""
+
+    started: StartedData
+    classes: list[ClassRow]
+    started_at: datetime
+    last_at: datetime
+    status: RunEnding = "incomplete"
+    failure: FailedData | None = None
+
+
+class History:
+    """What a folder's lines so far add up to."""
+
+    def __init__(self, path: Path, header: RunHeader) -> None:
+        self.path, self.header = path, header
+        self.state = RunState(header.spec.get("keep_weights", "all"))
+        self.attempts: list[FolderAttempt] = []
+        self.finished = False
+        self.failure: FailedData | None = None
+        """What stopped the last try, which may have failed before it started."""
+        self.halved_because: str | None = None
+        self.last_task_end: list[MetricsRow] = []
+        """Each classifier's row."""
+        self.lines = 0
+        self.size = 0
+        """The bytes of whole lines."""
+        self.until = header.created_at
+        """The last event's time."""
+
+    def add(self, line: EventLine) -> None:
+        """Take in the next line, or raise FolderError if it cannot come next."""
+        kind, data = line.event.kind, line.event.data
+        attempt = self.attempts[-1] if self.attempts and self.failure is None else None
+        if self.finished or self.halved_because:
+            last = "finished" if self.finished else "halved"
+            raise invalid_line(line.number, f"it follows `{last}`")
+        if attempt is None and kind not in ("started", "failed", "log"):
+            raise invalid_line(line.number, f"`{kind}` must follow a `started` event")
+        if kind == "started" and len(self.attempts) == MAX_ATTEMPTS:
+            raise invalid_line(line.number, f"a run has at most {MAX_ATTEMPTS:,} attempts")
+        try:
+            self.state = self.state.apply(line.event)
+        except UnknownCheckpointError as error:
+            raise invalid_line(line.number, str(error)) from None
+        match kind:
+            case "started":
+                started = cast(StartedData, data)
+                attempt = FolderAttempt(started, [*started["classes"]], line.time, line.time)
+                self.attempts.append(attempt)
+                self.failure = None
+            case "classes":
+                self.attempts[-1].classes += data["classes"]
+            case "evaluation":
+                self.last_task_end = task_end_rows(line.event) or self.last_task_end
+            case "failed":
+                self.failure = cast(FailedData, data)
+            case "halved":
+                self.halved_because = data["reason"]
+            case "finished":
+                self.finished = True
+        if attempt:
+            attempt.last_at = line.time
+            attempt.status, attempt.failure = self.state.status, self.failure
+        self.lines, self.size, self.until = line.number, line.end, line.time
+
+    def locate(self, artifact: ArtifactData) -> Path:
+        """Return a file's path, if it is there in full."""
+        file = self.path / artifact["path"]
+        if file.is_symlink():
+            raise FolderError(f"{file.name} is a link; put the file itself there, as `cp -L` does.")
+        if not file.is_file():
+            raise FolderError(
+                f"{file.name} is missing; copy the folder again, or import it with --no-weights."
+            )
+        if (size := file.stat().st_size) != artifact["bytes"]:
+            raise FolderError(
+                f"{file.name} has {size:,} bytes of its {artifact['bytes']:,}; copy it again."
+            )
+        return file
+
+    def verify(self, artifact: ArtifactData) -> Path:
+        """Return a file's path, if its content is what was written."""
+        file = self.locate(artifact)
+        with file.open("rb") as content:
+            digest = hashlib.file_digest(content, "sha256").hexdigest()
+        named = FILE_NAME.fullmatch(file.name)
+        if not (named and digest.startswith(named[1])):
+            raise FolderError(f"{file.name} does not match the hash in its name; copy it again.")
+        return file
+
+
+def task_end_rows(evaluation: Event) -> list[MetricsRow]:
+    """Return each classifier's row, if the event has those of a task's end."""
+    rows = evaluation.data["metrics"]
+    return [row for row in rows if row["task_end"] and row["cadence"] == "epoch"]
+
+
+def read(path: str | Path) -> History:
+    """Check a folder's header and every event, and return where its run stands."""
+    path = Path(path)
+    for name in (HEADER, EVENTS):
+        if (path / name).exists() and not (path / name).is_file():
+            raise FolderError(f"{name} is not a plain file, so it is not a run folder.")
+    history = History(path, RunHeader.read(path))
+    for line in read_lines(path, history.header):
+        if problem := unstorable_value(line.event.kind, line.event.data):
+            raise invalid_line(line.number, problem)
+        history.add(line)
+    return history
+
+
+class RunFolder:
+    """Appends to a run folder, which one process at a time can hold."""
+
+    history: History
+    """It is kept up to date with each line."""
+
+    def __init__(self, path: str | Path) -> None:
+        """Hold the folder. Call `begin` or `resume` next."""
+        self.path = Path(path).expanduser().absolute()
+        with ExitStack() as stack, self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / LOCK, thread_local=False)
+            try:
+                stack.enter_context(lock.acquire(blocking=False))
+            except Timeout:
+                raise FolderError(
+                    f"another process is writing to {self.path}; wait, or use another folder."
+                ) from None
+            self._held = stack.pop_all()
+
+    @classmethod
+    def create(
+        cls, path: str | Path, *, name: str, variant: str, seed: int, spec: dict[str, Any]
+    ) -> Self:
+        """Begin a run of a user's own loop. Those of one `name` are imported as one experiment."""
+        header = RunHeader.new(
+            experiment=f"name:{name}", name=name, variant=variant, seed=seed, spec=spec
+        )
+        folder = cls(path)
+        with ExitStack() as stack:
+            stack.callback(folder.close)
+            for file in (folder.path / HEADER, folder.path / EVENTS):
+                if file.exists() and file.stat().st_size:
+                    raise FolderError(
+                        f"{folder.path} already holds a run's {file.name}; use another folder, or "
+                        "delete this one."
+                    )
+            folder.begin(header)
+            stack.pop_all()
+        return folder
+
+    def begin(self, header: RunHeader) -> None:
+        """Start a new run. The header comes last, so that a folder with one has its events too."""
+        self.resume(History(self.path, header))
+        with self._writing(), replacing(self.path / HEADER) as draft:
+            draft.write_bytes(header.content())
+
+    def resume(self, history: History) -> None:
+        """Go on after the last whole line, in a copy of the events that then takes their name.
+
+        Some shared disks lock only within one machine. An earlier writer on another is thus left
+        with a file that nobody reads, and stops at its next line.
+        """
+        self.history, events = history, self.path / EVENTS
+        with self._writing():
+            with replacing(events) as draft:
+                if history.size:
+                    shutil.copyfile(events, draft)
+                with draft.open("ab") as copy:
+                    copy.truncate(history.size)
+                    self._our_events = os.fstat(copy.fileno())
+            self._file = self._held.enter_context(events.open("ab", buffering=0))
+            self._require_held()
+
+    def append(self, event: Event) -> None:
+        """Write an event, unless it only matters while it happens, as progress does."""
+        if event.kind not in LINE_DATA:
+            return
+        data = event.data
+        if event.kind == "log":
+            data = data | {"message": _encodable(data["message"])}
+        if notes := data.get("data_notes"):
+            data = data | {"data_notes": [*map(_encodable, notes)]}
+        # What an import would refuse is refused now. Evaluations are many, and of their rows the
+        # last has the highest step.
+        checked = data
+        if event.kind == "evaluation":
+            checked = {table: rows[-1:] for table, rows in data.items()}
+        if problem := unstorable_value(event.kind, checked):
+            raise FolderError(f"cannot write to {self.path}: {problem}.")
+        for part in split(Event(event.kind, data)):
+            self._write(part)
+
+    def add_classes(self, task: int, names: Iterable[str]) -> None:
+        """Begin a task, in a loop that does not know every task's classes when it starts."""
+        self.append(Event("classes", {"classes": [{"task": task, "name": n} for n in names]}))
+
+    def fail(self, error: BaseException) -> None:
+        known = isinstance(error, StabgapError)
+        reason = str(error) if known else f"{type(error).__name__}: {error}"
+        trace = "".join(traceback.format_exception(error))
+        self.append(Event("failed", {"reason": _encodable(reason), "traceback": _encodable(trace)}))
+
+    def delete_unneeded_files(self) -> None:
+        """Delete the checkpoints and weights that no longer count, and any that a kill tore."""
+        needed = {file["path"] for file in self.history.state.files}
+        for pattern in ("checkpoint-task*", "weights-task*", "frozen-task*", ".*.partial"):
+            for file in self.path.glob(pattern):
+                if file.name not in needed:
+                    file.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._held.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _write(self, event: Event) -> None:
+        history = self.history
+        # Times tell which copy of a run is the later, so they rise even if the clock falls.
+        time = max(datetime.now(UTC), history.until + _TICK)
+        content = encode(time, event)
+        with self._writing():
+            try:
+                rest = memoryview(content)
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+                if event.kind in _SYNCED:
+                    os.fsync(self._file.fileno())
+                self._require_held()
+                history.add(EventLine(history.lines + 1, history.size + len(content), time, event))
+            except BaseException:  # or the next line would follow half of this one
+                self._file.truncate(history.size)
+                raise
+
+    def _require_held(self) -> None:
+        with (self.path / EVENTS).open("rb") as named:  # NFS answers `stat` from its cache
+            if not os.path.samestat(os.fstat(named.fileno()), self._our_events):
+                raise FolderError(f"another process has taken over {self.path}, and goes on there.")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FolderError(f"cannot write to {self.path}: {error.strerror}.") from None
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")

@@ -1,0 +1,266 @@
+"""Matching a spec's runs with the run folders that an output folder already holds.
+
+One rule decides everything here: the seeds of a variant in one experiment have the same settings
+and the same plug-in code. So a run resumes, and a new seed joins, only where both are the same.
+"""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stabgap import registry
+from stabgap.errors import SpecError, some
+from stabgap.resolve.catalog import plugin_digests
+from stabgap.resolve.runs import resolve, resolve_stored
+from stabgap.runs.folder import History, read
+from stabgap.runs.schema import EVENTS, FORMAT, HEADER, FolderError, RunHeader, folder_name
+from stabgap.spec.expand import expand
+from stabgap.spec.keys import as_mapping, as_text, flatten, tidy_keys
+from stabgap.spec.parse import Document
+from stabgap.spec.rewrite import without_seeds
+
+_VariantFolders = dict[str, list[tuple[Path, RunHeader]]]
+"""Run folders and their headers by variant, oldest first."""
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """One run of a spec, and the folder that it trains in."""
+
+    path: Path
+    header: RunHeader
+    """What the folder gets if it is new."""
+    kept_settings: list[str]
+    """How its settings, which are those of its variant's earlier folders, differ from today's."""
+
+    def history(self) -> History | None:
+        """Return what the folder holds of this run. If it holds another run, raise FolderError."""
+        with _naming(self.path):
+            if not (self.path / HEADER).exists():
+                if (self.path / EVENTS).exists() and (self.path / EVENTS).stat().st_size:
+                    raise FolderError(f"it has events but no {HEADER}; restore or delete it.")
+                return None
+            history = read(self.path)
+            stored = history.header
+            if (stored.variant, stored.seed) != (self.header.variant, self.header.seed):
+                conflicts = [f"its variant is {stored.variant} and its seed {stored.seed}"]
+            else:
+                conflicts = _conflicts(stored, self.header)
+            if conflicts and not history.attempts:  # it never started, as with a wrong data.path
+                return None
+            if conflicts:
+                raise _another_spec(conflicts)
+            _check_same_code(history)
+            return history
+
+
+def plan(posted: Document, out: Path, data_root: Path) -> list[PlannedRun]:
+    """Return a spec's runs, in the order and under the name that the service would give them."""
+    variants, seeds = expand(posted)
+    stored = _stored_experiments(out, [variant.label for variant in variants])
+    try:
+        headers = _new_headers(posted, data_root)
+    except SpecError:
+        # Under an earlier release's defaults the same text may have been valid.
+        if not (headers := _stored_headers(posted, stored, len(variants))):
+            raise
+    earlier = _experiment_to_join(headers, stored)
+    firsts = {label: folders[0][1] for label, folders in earlier.items()}
+    shared: dict[str, Any] = {"format": FORMAT}
+    if firsts:
+        oldest = min(firsts.values(), key=lambda header: header.created_at)
+        shared |= {"experiment": oldest.experiment, "name": oldest.name}
+
+    templates = []
+    for variant in variants:
+        header, kept_settings = headers[variant.label].model_copy(update=shared), []
+        if first := firsts.get(variant.label):
+            _check_variants_code(first, [path for path, _ in earlier[variant.label]])
+            kept_settings = _differences(first.spec, header.spec)
+            header = header.model_copy(update={"spec": first.spec})
+            if without_seeds(first.posted or {}) == without_seeds(posted):
+                header = header.model_copy(update={"spec_format": first.spec_format})
+        templates.append((header, kept_settings))
+
+    runs: list[PlannedRun] = []
+    for seed in seeds:
+        for header, kept_settings in templates:
+            keys = {"seed": seed, "index": len(runs), "spec": header.spec | {"seeds": [seed]}}
+            path = out / folder_name(header.variant, seed)
+            runs.append(PlannedRun(path, header.model_copy(update=keys), kept_settings))
+    return runs
+
+
+def _new_headers(posted: Document, data_root: Path) -> dict[str, RunHeader]:
+    """Make each variant's header, as it would be in an empty output folder."""
+    runs = {run.variant: run for run in resolve(posted, data_root)}
+    specs = {label: run.spec.model_dump(mode="json") for label, run in runs.items()}
+    # Seeds do not count, so that those trained later or elsewhere join the same experiment.
+    identity = {
+        label: [without_seeds(specs[label]), plugin_digests(run.spec)]
+        for label, run in runs.items()
+    }
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    first = next(iter(runs.values())).spec
+    methods = list(dict.fromkeys(run.spec.method.name for run in runs.values()))
+    return {
+        label: RunHeader.new(
+            experiment=f"spec:{digest[:32]}",
+            name=first.name or "-".join([first.data.name, *methods[:3]]),
+            variant=label,
+            seed=run.spec.seed,
+            spec=specs[label],
+            posted=posted,
+            overrides=dict(run.overrides),
+        )
+        for label, run in runs.items()
+    }
+
+
+def _stored_headers(
+    posted: Document, stored: list[_VariantFolders], variants: int
+) -> dict[str, RunHeader]:
+    """Return each variant's header from folders of this very spec, or {} if one is missing."""
+    headers = {
+        label: folders[0][1]
+        for experiment in stored
+        for label, folders in experiment.items()
+        if without_seeds(folders[0][1].posted or {}) == without_seeds(posted)
+    }
+    return headers if len(headers) == variants else {}
+
+
+def _stored_experiments(out: Path, labels: list[str]) -> list[_VariantFolders]:
+    """Find the folders that `train` wrote for these variants, grouped by their experiment."""
+    stems = {folder_name(label, 0).removesuffix("0") for label in labels}
+    found = []
+    for path in out.glob("*seed*"):
+        if path.name.rstrip("0123456789") in stems:
+            with suppress(FolderError):  # if the spec needs this folder, its `history` says so
+                found.append((path, RunHeader.read(path)))
+    experiments: dict[str, _VariantFolders] = defaultdict(dict)
+    for path, header in sorted(found, key=lambda pair: pair[1].created_at):
+        if header.posted and header.variant in labels:
+            experiments[header.experiment].setdefault(header.variant, []).append((path, header))
+    return list(experiments.values())
+
+
+def _experiment_to_join(
+    headers: dict[str, RunHeader], stored: list[_VariantFolders]
+) -> _VariantFolders:
+    """Choose the stored experiment that has most of these variants, or {} if none has any."""
+    best: _VariantFolders = {}
+    refusal = None
+    for experiment in stored:
+        alike, clash = {}, None
+        for label, folders in experiment.items():
+            path, header = folders[0]
+            if not (conflicts := _conflicts(header, headers[label])):
+                alike[label] = folders
+            elif any(_read_named(path).attempts for path, _ in folders):
+                clash = FolderError(f"{path}: {_another_spec(conflicts)}")
+        if alike and clash:  # to join it would mix one variant, and to stay out would split another
+            refusal = clash
+        elif len(alike) > len(best):
+            best = alike
+    if refusal and not best:
+        raise refusal
+    return best
+
+
+def _conflicts(stored: RunHeader, planned: RunHeader) -> list[str]:
+    """List what makes two runs unlike. The same text is the same run, even if a default changed."""
+    if stored.posted and _stated(stored) == _stated(planned):
+        return []
+    return _differences(stored.spec, planned.spec)
+
+
+def _stated(header: RunHeader) -> list[Any]:
+    """Return the parts of the posted spec that apply to the header's variant."""
+    overrides = header.overrides or {}
+    shared = tidy_keys(without_seeds(header.posted or {}), "")
+    shared.pop("sweep", None)
+    variants = as_mapping(shared.pop("variants", None), "variants")
+    variant = tidy_keys(as_mapping(variants.get(overrides.get("name") or ""), ""), "variants")
+    variant.pop("sweep", None)
+    return [shared, variant, overrides.get("sweep")]
+
+
+def _differences(stored: Document, planned: Document) -> list[str]:
+    if without_seeds(stored) == without_seeds(planned):
+        return []
+    there, here = _settings(stored), _settings(planned)
+    return [
+        f"{key} is {as_text(there.get(key))[:60]} there and {as_text(here.get(key))[:60]} here"
+        for key in here | there
+        if there.get(key) != here.get(key)
+    ]
+
+
+def _settings(spec: Document) -> dict[str, Any]:
+    """Return a resolved spec's dotted keys, with any that were added since it was stored."""
+    with suppress(SpecError):  # it may name a plug-in that is not loaded
+        spec = resolve_stored(spec).model_dump(mode="json")
+    return flatten(without_seeds(spec))
+
+
+def _another_spec(conflicts: list[str]) -> FolderError:
+    return FolderError(
+        f"it holds a run of another spec ({some(conflicts, 5)}); use another --out, or delete "
+        "that folder."
+    )
+
+
+def _check_variants_code(header: RunHeader, paths: list[Path]) -> None:
+    """Refuse to add seeds to a variant whose plug-in has changed since its other seeds trained."""
+    if not plugin_digests(resolve_stored(header.spec)):
+        return
+    for path in paths:
+        history = _read_named(path)
+        with _naming(path):
+            _check_same_code(history)
+        if _has_results(history):
+            return
+
+
+def _check_same_code(history: History) -> None:
+    if not _has_results(history):
+        return
+    then = history.attempts[-1].started["plugins"]
+    now = plugin_digests(resolve_stored(history.header.spec))
+    for component in then | now:
+        if then.get(component) == now.get(component):
+            continue
+        kind, _, name = component.partition(" ")
+        if file := registry.find(kind, name).file:
+            change = f"{file}, or a file that it imports, has changed"
+        else:
+            change = "it was then a plug-in's file, which is not loaded now"
+        raise FolderError(
+            f"this run was trained with other code for the {component}: {change}. To train the "
+            "new code, use another --out, or delete this variant's folders. To keep these "
+            "results, restore the code."
+        )
+
+
+def _has_results(history: History) -> bool:
+    """Tell whether anything of the run would count after another attempt has started."""
+    return history.finished or bool(history.state.checkpoints)
+
+
+def _read_named(path: Path) -> History:
+    with _naming(path):
+        return read(path)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FolderError as error:
+        raise FolderError(f"{path}: {error}") from None
