@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 from collections import defaultdict
+from contextlib import closing
 from functools import cache
 
 import pytest
@@ -201,3 +202,12 @@ def test_a_plugin_that_fails_at_import_shows_where(tmp_path):
     words = ("train", write_spec(tmp_path, SPEC), "--out", tmp_path / "runs")
     said = command(*words, env={"STABGAP_PLUGINS": str(tmp_path / "broken.py")}, status=1)
     assert 'broken.py", line 2' in said
+
+
+def test_the_function_writes_and_resumes_the_folder_that_the_command_does(trained, tmp_path):
+    with closing(stabgap.train(SPEC, out=tmp_path)) as events:
+        next(event for event in events if event.data.get("kind") == "checkpoint")
+    assert "Resumed from" in command("train", write_spec(tmp_path, SPEC), "--out", tmp_path)
+    ours, theirs = read(tmp_path / "default-seed0"), read(trained)
+    assert (ours.header.experiment, ours.state) == (theirs.header.experiment, theirs.state)
+    assert list(stabgap.train(SPEC, out=tmp_path)) == []
