@@ -150,8 +150,8 @@ def aircraft(parent, variants=AIRCRAFT):
             save(root / "images" / f"{key}.jpg", _boxed(number), quality=98)
             rows[split].append(f"{key} {variant}")
             boxes.append(f"{key} 33 17 64 48")
-    for split, own in (rows | {"trainval": rows["train"] + rows["val"]}).items():
-        write_lines(root / f"images_variant_{split}.txt", own)
+    for split, lines in (rows | {"trainval": rows["train"] + rows["val"]}).items():
+        write_lines(root / f"images_variant_{split}.txt", lines)
     write_lines(root / "variants.txt", variants)
     write_lines(root / "images_box.txt", boxes)
     return root.parent
@@ -169,7 +169,7 @@ def cars(root, models=("Volvo C30", "Audi A5", "Ram C/V")):
         ]
         for *_, label, name in rows:
             save(root / f"cars_{split}" / name, _boxed(label - 1), quality=98)
-        savemat(root / file, {"annotations": np.array([rows], [(own, object) for own in fields])})
+        savemat(root / file, {"annotations": np.array([rows], [(name, object) for name in fields])})
     return root
 
 

@@ -8,7 +8,7 @@ from torchvision import models
 
 from inputs.tools import CPU, last, resolved, trained
 from stabgap import SpecError
-from stabgap.nets.live_taps import LiveConv
+from stabgap.nets.cpu_kernels.convolutions import LiveConv
 from stabgap.nets.net import Net, published_name
 
 slow = pytest.mark.slow

@@ -15,8 +15,8 @@ from torchvision.models.resnet import BasicBlock
 
 import stabgap
 from inputs.tools import resolved
-from stabgap.nets.backbones.fitting import load_weights
-from stabgap.resolve.weights import check_weights
+from stabgap.nets.backbones.checkpoints import load_weights
+from stabgap.resolve.weights import try_weights
 
 
 class Attributes(dict):
@@ -227,7 +227,7 @@ def test_a_file_is_never_taken_for_a_hub_model_and_check_and_log_agree(tmp_path,
     data = {"name": "digits", "size": 16, "train_per_class": 2, "test_per_class": 1}
     model = {"backbone": "timm/test_vit", "pretrained": name}
     spec = {"data": data, "model": model, "scenario.classes": 2, "training.epochs": 1}
-    (note,) = check_weights(resolved(spec), tmp_path, 3, (16, 16))
+    (note,) = try_weights(resolved(spec), tmp_path, (3, 16, 16))
     assert re.search(f"{Path(name)}, under the prefix 'state_dict.model.'. Left out: head", note)
     events = stabgap.train(spec, data_root=tmp_path, device="cpu")
     assert note in [event.data["message"] for event in events if event.kind == "log"]

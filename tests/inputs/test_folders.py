@@ -237,7 +237,7 @@ def test_data_check_names_every_problem_file_and_fails_unless_they_are_skipped(t
 def test_data_check_has_one_entry_for_variants_that_share_their_data(tmp_path, check):
     split_folders(tmp_path, "abcd")
     sweep = "sweep={scenario.tasks: [1, 2], method: [finetune, lwf]}"
-    assert [len(own["tasks"]) for own in json.loads(check("--json", "--set", sweep)[1])] == [1, 2]
+    assert [len(one["tasks"]) for one in json.loads(check("--json", "--set", sweep)[1])] == [1, 2]
 
 
 def test_data_check_finds_what_only_the_files_can_show_in_any_variant(tmp_path, check):

@@ -16,9 +16,8 @@ import stabgap
 from inputs.miniatures import split_folders
 from inputs.tools import CPU, resolved
 from stabgap.data.prepare import prepare
-from stabgap.nets.backbones.checkpoint_file import read_tensors
-from stabgap.nets.backbones.fitting import load_weights
-from stabgap.nets.backbones.pretrained import pretrained_input
+from stabgap.nets.backbones.checkpoints import load_weights, read_tensors
+from stabgap.nets.backbones.zoo import pretrained_input
 from stabgap.nets.net import Net
 
 IMAGENET_MEAN = [0.485, 0.456, 0.406]

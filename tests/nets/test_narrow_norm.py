@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from stabgap.nets.narrow_norm import NarrowNorm
+from stabgap.nets.cpu_kernels.narrow_norm import NarrowNorm
 
 
 def pair(dtype=torch.float64, **options):
@@ -30,12 +30,12 @@ def test_outputs_gradients_and_statistics_are_batch_norms(shape, dtype, error):
         norm(x + 1)
         out = norm(x)
         gradients = torch.autograd.grad(out, [x, *norm.parameters()], weights)
-        return [out, *gradients, *(own.to(dtype) for own in norm.buffers())]
+        return [out, *gradients, *(stat.to(dtype) for stat in norm.buffers())]
 
     ours = outcome(narrow)
     assert "Normalise" in ours[0].grad_fn.name()
-    for own, theirs in zip(ours, outcome(plain), strict=True):
-        assert (own - theirs).norm() < error * theirs.norm()
+    for found, theirs in zip(ours, outcome(plain), strict=True):
+        assert (found - theirs).norm() < error * theirs.norm()
 
 
 def test_a_gradient_of_the_gradient_is_batch_norms():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from stabgap.nets.small_maps import GatheredConv, WinogradConv, for_small_map
+from stabgap.nets.cpu_kernels.convolutions import GatheredConv, WinogradConv, for_small_map
 
 
 @pytest.mark.parametrize(

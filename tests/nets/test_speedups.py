@@ -10,10 +10,8 @@ import stabgap
 from inputs.tools import CPU, resolved
 from science.conftest import own_registry  # noqa: F401
 from science.runs import Run
-from stabgap.nets.live_taps import LiveConv
+from stabgap.nets.cpu_kernels.convolutions import GatheredConv, LiveConv, WinogradConv, speed_up
 from stabgap.nets.net import Net
-from stabgap.nets.small_maps import GatheredConv, WinogradConv
-from stabgap.nets.speedups import speed_up
 
 FASTER = (LiveConv, GatheredConv, WinogradConv)
 

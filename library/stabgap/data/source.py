@@ -77,19 +77,19 @@ class Source:
         if len(set(self.classes)) < len(self.classes):
             raise DataError(f"{name} repeats a class name; give each class its own.")
         splits = {"train": self.train, "test": self.test, "validation": self.validation}
-        for role, split in splits.items():
+        for which, split in splits.items():
             if split is None:
                 continue
             labels, count = split.labels, len(split.images)
             if not count:
-                raise DataError(f"{name} has no {role} images; check data.path.")
+                raise DataError(f"{name} has no {which} images; check data.path.")
             if labels.shape != (count,):
-                raise DataError(f"{name} has {count} {role} images but {labels.size} labels.")
-            _check_positions(labels, self.classes, f"{name}'s {role} labels")
+                raise DataError(f"{name} has {count} {which} images but {labels.size} labels.")
+            _check_positions(labels, self.classes, f"{name}'s {which} labels")
             if self.domains or split.domains is not None:
                 if split.domains is None or split.domains.shape != (count,):
-                    raise DataError(f"{name} must give a domain for each of its {role} images.")
-                _check_positions(split.domains, self.domains, f"{name}'s {role} domains")
+                    raise DataError(f"{name} must give a domain for each of its {which} images.")
+                _check_positions(split.domains, self.domains, f"{name}'s {which} domains")
 
 
 def _check_positions(numbers: Indices, names: list[str], what: str) -> None:
@@ -98,7 +98,7 @@ def _check_positions(numbers: Indices, names: list[str], what: str) -> None:
 
 
 class Dataset(Component):
-    """Subclass, write `load`, and decorate with `stabgap.register`."""
+    """What a spec's `data.name` names. Subclass it, write `load`, and register it."""
 
     kind = "dataset"
     classes: ClassVar[int | None] = None
@@ -128,7 +128,7 @@ def locate(path: str, root: Path) -> Path:
 
 
 def first_of_each_class(labels: Indices, most: int | None) -> Indices:
-    """Positions of the first `most` images of every class, in their original order."""
+    """Return the positions of the first `most` images of every class, in their original order."""
     if most is None:
         return np.arange(len(labels))
     order = np.argsort(labels, kind="stable")
@@ -137,5 +137,5 @@ def first_of_each_class(labels: Indices, most: int | None) -> Indices:
 
 
 def data_root_of(stated: str | Path | None = None) -> Path:
-    """Where a relative `data.path` starts."""
+    """Return the folder at which a relative `data.path` starts."""
     return Path(stated or os.environ.get("STABGAP_DATA_ROOT") or ".").expanduser()

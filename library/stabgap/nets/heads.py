@@ -34,9 +34,9 @@ class Head(nn.Module):
     @torch.no_grad()
     def assign(self, rows: Tensor) -> None:
         """Set every class's row."""
-        parts = rows.split([len(own) for own in self.weights])
-        for own, part in zip(self.weights, parts, strict=True):
-            own.copy_(part)
+        parts = rows.split([len(weight) for weight in self.weights])
+        for weight, part in zip(self.weights, parts, strict=True):
+            weight.copy_(part)
 
     def newest(self) -> list[nn.Parameter]:
         return [self.weights[-1], *list(self.biases)[-1:]]
@@ -46,7 +46,7 @@ class Head(nn.Module):
 
     @torch.no_grad()
     def old_norm(self) -> Tensor:
-        """Mean length of the earlier tasks' rows."""
+        """Return the mean length of the earlier tasks' rows."""
         return torch.cat(list(self.weights)[:-1]).norm(dim=1).mean()  # type: ignore[no-any-return]
 
     @torch.no_grad()
@@ -111,6 +111,39 @@ class LscHead(CosineHead):
 
     def _initialise(self, values: Tensor) -> Tensor:
         return values.copy_(torch.randn(values.shape, device="cpu") * self.dim**-0.5)
+
+
+class RandomHead(Head):
+    """RanPAC's head: a linear map, with no bias, on a fixed random expansion of the features.
+
+    Its rows are assigned, never trained. Until they are, an `interim` head can stand in.
+    """
+
+    def __init__(self, usual: Head, columns: int | None, *, trains: bool) -> None:
+        super().__init__(usual.config, usual.dim)
+        self.width = columns or self.dim
+        self.projection = nn.Buffer(torch.randn(self.dim, columns)) if columns else None
+        self.interim = usual if trains else None
+        self.assigned = nn.Buffer(torch.tensor(False))
+
+    def grow(self, classes: int, device: torch.device) -> None:
+        if self.interim is not None:
+            self.interim.grow(classes, device)
+        self.weights.append(torch.zeros(classes, self.width, device=device))
+
+    def assign(self, rows: Tensor) -> None:
+        super().assign(rows)
+        self.assigned.fill_(True)
+
+    def expand(self, features: Tensor) -> Tensor:
+        return features if self.projection is None else (features @ self.projection).relu()
+
+    def forward(self, features: Tensor) -> Tensor:
+        scores = F.linear(self.expand(features), torch.cat(list(self.weights)))
+        if self.interim is None:
+            return scores
+        # Not an `if`, which would make every step wait for the device.
+        return torch.where(self.assigned, scores, self.interim(features))
 
 
 HEADS: dict[str, type[Head]] = {"linear": LinearHead, "cosine": CosineHead, "lsc": LscHead}

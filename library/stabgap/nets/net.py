@@ -1,22 +1,143 @@
-"""A feature extractor under a growing head."""
+"""A network: a backbone's stages, which extract features, under a head that grows."""
 
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from stabgap import registry
 from stabgap.errors import SpecError
-from stabgap.nets.backbone import Backbone
-from stabgap.nets.extractors import Chain, Extractor, Features
+from stabgap.nets.cpu_kernels.convolutions import LiveConv, speed_up
 from stabgap.nets.heads import HEADS, Head
-from stabgap.nets.live_taps import LiveConv
-from stabgap.nets.speedups import speed_up
+from stabgap.registry import Component
 from stabgap.spec.sections import ModelConfig
+
+
+class Backbone(Component):
+    """What a spec's `model.backbone` names. Subclass it, write `build`, and register it."""
+
+    kind = "backbone"
+    stages: ClassVar[int] = 1
+    """How many modules `build` returns. Methods that work on stages need two or more."""
+    ends_before_relu: ClassVar[bool] = False
+    """The last stage leaves its ReLU out, so that a cosine head can do without it."""
+    channels: ClassVar[int | None] = None
+    """Input channels, if fixed; grey images are then repeated."""
+    cpus: ClassVar[int] = 4
+    """The most threads that `resources.cpus: auto` gives it."""
+    least_size: ClassVar[int] = 1
+    can_be_pretrained: ClassVar[bool] = False
+    notes: Sequence[str] = ()
+    """Set by `build`, for the run's log: which weights it loaded."""
+
+    class Config(ModelConfig):
+        pass
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
+        """Return new stages, run in order. The last gives vectors, or maps that are then averaged.
+
+        Args:
+            channels: The number of channels of an input image.
+            size: Its height and width.
+        """
+        raise NotImplementedError
+
+
+# From stages to features: one chain, or the branched forms that methods grow from it.
+
+Features = tuple[Tensor, list[Tensor]]
+"""The pooled features, and each stage's output."""
+
+
+class Extractor(nn.Module):
+    def __init__(self, *, final_relu: bool) -> None:
+        super().__init__()
+        self.final_relu = final_relu
+
+    def plain(self) -> "Extractor | None":
+        """Return any unchanging network that this one also runs; `forward` takes its features."""
+        return None
+
+    def pool(self, x: Tensor) -> Tensor:
+        x = x.relu() if self.final_relu else x
+        return (x.mean((2, 3)) if x.ndim == 4 else x).float()
+
+
+class Chain(Extractor):
+    def __init__(self, stages: Iterable[nn.Module], *, final_relu: bool) -> None:
+        super().__init__(final_relu=final_relu)
+        self.stages = nn.ModuleList(stages)
+
+    def forward(self, x: Tensor) -> Features:
+        maps = _through(self.stages, x)
+        return self.pool(maps[-1]), maps
+
+
+class Expanding(Extractor):
+    """A shared trunk, then a branch for each task; their features are concatenated."""
+
+    def __init__(self, chain: Chain, shared_stages: int) -> None:
+        super().__init__(final_relu=chain.final_relu)
+        self.trunk = nn.ModuleList(list(chain.stages)[:shared_stages])
+        self.branches = nn.ModuleList([nn.ModuleList(list(chain.stages)[shared_stages:])])
+
+    def add_branch(self) -> None:
+        self.branches.append(deepcopy(self.branches[-1]))
+
+    def forward(self, x: Tensor) -> Features:
+        shared = _through(self.trunk, x)
+        x = shared[-1] if shared else x
+        branches = [_through(branch, x) for branch in self.branches]
+        return torch.cat([self.pool(maps[-1]) for maps in branches], 1), shared + branches[-1]
+
+
+class Fused(Extractor):
+    """AANet's pair: each stage mixes a plastic copy with one whose kernels are only rescaled."""
+
+    def __init__(self, chain: Chain) -> None:
+        super().__init__(final_relu=chain.final_relu)
+        self.stable, self.plastic = chain.stages, deepcopy(chain.stages)
+        self.scales = nn.ModuleList(
+            nn.ParameterList(w.new_ones(*w.shape[:2], 1, 1) for w in kernels(stage).values())
+            for stage in self.stable
+        )
+        self.alpha = nn.Parameter(next(chain.parameters()).new_full((len(self.stable),), 0.5))
+        # Modules without parameters of their own, so that an analysis can observe each mixture.
+        self.mixed = nn.ModuleList(nn.Identity() for _ in self.stable)
+
+    def forward(self, x: Tensor) -> Features:
+        maps = []
+        for k, stable in enumerate(self.stable):
+            pairs = zip(kernels(stable).items(), self.scales[k].parameters(), strict=True)
+            kept = functional_call(stable, {name: w * scale for (name, w), scale in pairs}, (x,))
+            x = self.mixed[k](self.alpha[k] * kept + (1 - self.alpha[k]) * self.plastic[k](x))
+            maps.append(x)
+        return self.pool(x), maps
+
+
+def kernels(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in module.named_parameters() if weight.ndim == 4}
+
+
+def _through(stages: nn.Module, x: Tensor) -> list[Tensor]:
+    maps = []
+    for stage in stages.children():
+        x = stage(x)
+        maps.append(x)
+    return maps
+
+
+# The whole network
 
 
 @dataclass
@@ -43,7 +164,16 @@ class Net(nn.Module):
         bf16: bool = False,
         speedups: bool = True,
     ) -> None:
-        """`speedups` replaces plain convolutions by faster forms, which store the same weights."""
+        """Build the backbone, with its pretrained weights if it has any, and an empty head.
+
+        Args:
+            config: The spec's `model` section.
+            channels: The number of channels of an input image.
+            size: Its height and width.
+            device: Where the network is placed.
+            bf16: Run the backbone in bfloat16.
+            speedups: Replace plain convolutions by faster forms, which store the same weights.
+        """
         super().__init__()
         self.backbone: Backbone = registry.find("backbone", config.backbone).component(config)
         if min(size) < self.backbone.least_size:
@@ -59,8 +189,16 @@ class Net(nn.Module):
         self.head: Head = HEADS[config.head](config, dim)
         self.to(device)
 
+    @classmethod
+    def for_inputs(
+        cls, config: ModelConfig, shape: Sequence[int], device: torch.device, **options: bool
+    ) -> "Net":
+        """Build the network for examples of this shape. The options are the constructor's."""
+        channels, height, width = shape
+        return cls(config, channels, (height, width), device, **options)
+
     def embed(self, x: Tensor, plain: Tensor | None = None) -> Features:
-        """`plain` spares a pass, where the caller has the features of `extractor.plain()`."""
+        """Return a batch's features and maps. Known features of `extractor.plain()` save a pass."""
         if x.shape[1] != self.channels:
             x = x.expand(-1, self.channels, -1, -1).contiguous(memory_format=torch.channels_last)
         with torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext():
@@ -79,12 +217,11 @@ class Net(nn.Module):
     def fix(self, weights: Iterable[Tensor]) -> None:
         """Note that no task changes these parameters or buffers, though others do change."""
         given = set(weights)
-        self._fixed |= {
-            name for name, own in self.state_dict(keep_vars=True).items() if own in given
-        }
+        state = self.state_dict(keep_vars=True)
+        self._fixed |= {name for name, weight in state.items() if weight in given}
 
     def frozen_weights(self) -> list[Tensor]:
-        """What no later task changes, so that a run need store it only once."""
+        """Return the weights that no later task changes, which a run stores only once."""
         whole = self.extractor if self.frozen else self.extractor.plain()
         names = self._fixed | {
             f"extractor.{name}" for name in (whole.state_dict() if whole else ())
@@ -102,7 +239,7 @@ class Net(nn.Module):
         return torch.zeros(1, self.channels, *self.size, device=self.device)
 
     def cost(self) -> tuple[int, float]:
-        """Parameters, and GMACs of convolutions and linear layers for one image, as published."""
+        """Count the parameters, and the GMACs of convolutions and linear layers for one image."""
         macs = 0
 
         def count(layer: nn.Module, _: object, output: Tensor) -> None:
@@ -119,17 +256,17 @@ class Net(nn.Module):
         return sum(p.numel() for p in self.parameters()) + dead, macs / 1e9
 
     def published_state(self) -> dict[str, Tensor]:
-        """The weights under torchvision's names, with the head as one `fc`."""
+        """Return the weights under torchvision's names, with the head as one `fc`."""
         state = {published_name(k): v for k, v in self.extractor.state_dict().items()}
         head = self.head.state_dict()
-        for own, name in (("weights.", "fc.weight"), ("biases.", "fc.bias")):
-            if parts := [head.pop(key) for key in list(head) if key.startswith(own)]:
+        for prefix, name in (("weights.", "fc.weight"), ("biases.", "fc.bias")):
+            if parts := [head.pop(key) for key in list(head) if key.startswith(prefix)]:
                 state[name] = torch.cat(parts)
         return state | {f"fc.{key}": value for key, value in head.items()}
 
     def load_published_state(self, state: dict[str, Tensor]) -> None:
-        own = self.extractor.state_dict()
-        self.extractor.load_state_dict({key: state[published_name(key)] for key in own})
+        keys = self.extractor.state_dict()
+        self.extractor.load_state_dict({key: state[published_name(key)] for key in keys})
         head = {k[3:]: v for k, v in state.items() if k[3:] in self.head.state_dict()}
         for name, stored in (("weights", "fc.weight"), ("biases", "fc.bias")):
             if sizes := [len(part) for part in getattr(self.head, name)]:
@@ -149,7 +286,7 @@ class Net(nn.Module):
 
 
 def _named_apart(stages: Sequence[nn.Module]) -> Sequence[nn.Module]:
-    """Stored weights drop our stage numbers, so stages whose names would clash keep theirs."""
+    """Number the stages if their names would clash, since stored weights drop our numbers."""
     names = [name for stage in stages for name in stage.state_dict()]
     if len(set(names)) == len(names) and not any(name.startswith("fc.") for name in names):
         return stages
@@ -157,14 +294,14 @@ def _named_apart(stages: Sequence[nn.Module]) -> Sequence[nn.Module]:
 
 
 def published_name(name: str) -> str:
-    """A name within the extractor, less our own division into stages."""
+    """Return a name within the extractor, without our division into stages."""
     name = re.sub(r"^(stages|trunk)\.\d+\.", "", name)
     return re.sub(r"^(branches\.\d+|stable|plastic)\.\d+\.", r"\1.", name)
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode, then every submodule back as it was, frozen ones included."""
+    """Switch to eval mode, and afterwards put every submodule back in the mode that it had."""
     training = [m for m in module.modules() if m.training]
     module.eval()
     try:

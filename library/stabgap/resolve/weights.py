@@ -1,13 +1,14 @@
 """A spec's pretrained weights, on the machine that has the files."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from stabgap import registry
 from stabgap.data.source import locate
-from stabgap.nets.backbone import Backbone
-from stabgap.nets.backbones.checkpoint_file import weights_file_in
+from stabgap.nets.backbones.checkpoints import weights_file_in
+from stabgap.nets.net import Backbone
 from stabgap.spec.sections import RunSpec
 
 
@@ -23,11 +24,15 @@ def with_weights_located(spec: RunSpec, root: Path) -> RunSpec:
 
 
 def check_weights(spec: RunSpec, root: Path, channels: int, size: tuple[int, int]) -> list[str]:
+    return try_weights(spec, root, (channels, *size))
+
+
+def try_weights(spec: RunSpec, root: Path, shape: Sequence[int]) -> list[str]:
     """Load a named file or hub model as a run would, and return what its log would say."""
     if not isinstance(spec.model.pretrained, str):
         return []
     model = with_weights_located(spec, root).model
     backbone: Backbone = registry.find("backbone", model.backbone).component(model)
     with torch.random.fork_rng([]):
-        backbone.build(backbone.channels or channels, size)
+        backbone.build(backbone.channels or shape[0], (shape[1], shape[2]))
     return list(backbone.notes)

@@ -6,7 +6,7 @@ from typing import Any
 
 from stabgap.data.input_defaults import photograph_defaults, stated_size
 from stabgap.data.readers.tables import Record, source_of
-from stabgap.data.sets.common import Published, holding, table
+from stabgap.data.sets.published import Published, holding, table
 from stabgap.data.source import Source
 from stabgap.errors import some
 from stabgap.registry import register
@@ -31,7 +31,7 @@ class DomainNet(Published):
         return next(filter(_lists, places), None)
 
     def sorted_copy(self, path: Path) -> None:
-        """Only the lists have the labels' numbers, which do not follow the folders' order."""
+        """Never read class folders: only the lists have the labels' numbers."""
 
     def wanted(self) -> str:
         return "each domain's zip file or folder, with <domain>_train.txt and <domain>_test.txt,"
@@ -46,9 +46,9 @@ class DomainNet(Published):
         lists = _lists(root)
         names: dict[int, str] = {}
         splits: dict[str, list[Record]] = {"train": [], "test": []}
-        for role, records in splits.items():
+        for split, records in splits.items():
             for domain, folder in lists.items():
-                for file, number in table(folder / f"{domain}_{role}.txt", 2):
+                for file, number in table(folder / f"{domain}_{split}.txt", 2):
                     name = names.setdefault(int(number), file.rpartition("/")[0].rpartition("/")[2])
                     records.append(Record(f"{root}/{file}", name, domain))
         lacking = [domain for domain in DOMAINS if domain not in lists]
@@ -58,7 +58,7 @@ class DomainNet(Published):
 
 
 def _lists(root: Path) -> dict[str, Path]:
-    """The folder with the lists of each domain whose images are there."""
+    """Return the folder with the lists of each domain whose images are there."""
     found = {
         domain: holding(root, f"{domain}_train.txt", "txt", "splits", "image_list", domain)
         for domain in DOMAINS

@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import Field
 from torchvision import datasets
 
-from stabgap.data.download import Remote
 from stabgap.data.input_defaults import photograph_defaults, stated_size
 from stabgap.data.readers.folders import split_folders
-from stabgap.data.sets.common import Published, holding, table
+from stabgap.data.sets.download import Remote
+from stabgap.data.sets.published import Published, holding, table
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError
 from stabgap.registry import register
@@ -144,7 +144,7 @@ class Cars(_FineGrained):
             stored = _matlab(root, "cars_annos.mat")
             rows, tested = stored["annotations"], stored["annotations"]["test"] == 1
             train, test = (
-                self._split(root, own, "relative_im_path") for own in (rows[~tested], rows[tested])
+                self._split(root, rows[chosen], "relative_im_path") for chosen in (~tested, tested)
             )
         else:
             stored = _matlab(root, "cars_meta.mat")
@@ -172,7 +172,7 @@ class Cars(_FineGrained):
 
 
 def _inside(folder: Path) -> Path:
-    """Kaggle's copy has `cars_train/cars_train/`."""
+    """Skip the second level of `cars_train/cars_train/`, which Kaggle's copy has."""
     return folder / folder.name if (folder / folder.name).is_dir() else folder
 
 

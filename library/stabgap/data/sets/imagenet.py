@@ -10,7 +10,7 @@ from pydantic import Field
 from stabgap.data.input_defaults import photograph_defaults, stated_size
 from stabgap.data.readers.files import image_files, subfolders
 from stabgap.data.readers.folders import read_folders, read_splits, split_folders
-from stabgap.data.sets.common import Published, holding, table
+from stabgap.data.sets.published import Published, holding, table
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError
 from stabgap.registry import register
@@ -34,7 +34,7 @@ class ImageNet(Published):
         return path if len(split_folders(path)) > 1 else None
 
     def sorted_copy(self, path: Path) -> None:
-        """The published layout is class folders already."""
+        """Look for no sorted copy, since the published layout is class folders already."""
 
     def wanted(self) -> str:
         return (
@@ -60,7 +60,9 @@ class ImageNet100(ImageNet):
 
     class Config(Dataset.Config):
         subset: Literal["cmc", "podnet", "lucir", "icarl"] = Field(
-            "cmc", description="Whose 100 classes; `cmc` is the stability-gap paper's."
+            "cmc",
+            description="Whose 100 classes and order: `cmc` (the stability-gap paper's), "
+            "`podnet`, `lucir`, or `icarl` for LUCIR's classes in iCaRL's order.",
         )
 
     @classmethod
@@ -157,7 +159,7 @@ class TinyImageNet(Published):
             return read_splits(root / "train", root / "val")
         wnids = sorted(folder.name for folder in subfolders(root / "train"))
         files = [list(image_files(root / "train" / wnid)) for wnid in wnids]
-        labels = np.repeat(np.arange(len(wnids)), [len(own) for own in files])
+        labels = np.repeat(np.arange(len(wnids)), [len(paths) for paths in files])
         rows = table(root / "val" / "val_annotations.txt", 3)
         if unknown := {wnid for _, wnid, _ in rows} - set(wnids):
             raise DataError(f"{root}/val names {min(unknown)}, which train lacks; unpack again.")
@@ -170,4 +172,4 @@ class TinyImageNet(Published):
             ],
             np.searchsorted(wnids, [wnid for _, wnid, _ in rows]),
         )
-        return Source(wnids, Split([file for own in files for file in own], labels), test)
+        return Source(wnids, Split([file for paths in files for file in paths], labels), test)

@@ -12,9 +12,9 @@ from torchvision import datasets
 
 from stabgap.data.arrays import as_pixels
 from stabgap.data.cache import kept_warm
-from stabgap.data.download import Remote
 from stabgap.data.readers.tables import plain
-from stabgap.data.sets.common import Published, holding
+from stabgap.data.sets.download import Remote
+from stabgap.data.sets.published import Published, holding
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError
 from stabgap.registry import register
@@ -73,7 +73,7 @@ class Mnist(Published):
         return [Remote(file, [mirror + file for mirror in mirrors], sums[file]) for file in files]
 
     def order(self, folders: Collection[str]) -> list[str]:
-        """Fashion-MNIST's is not alphabetical, and no folder can be named `T-shirt/top`."""
+        """Follow the published order, in which a folder may lack the `/top` of `T-shirt/top`."""
         numbers = {plain(name): n for n, name in enumerate(self.names)}
         numbers |= {plain(name.partition("/")[0]): n for n, name in enumerate(self.names)}
         if all(plain(name) in numbers for name in folders):
@@ -136,7 +136,7 @@ class Cifar10(Published):
         return [Remote(self.archive.filename, [self.archive.url], self.archive.tgz_md5)]
 
     def order(self, folders: Collection[str]) -> list[str]:
-        """CIFAR's names are in lower case, and in alphabetical order."""
+        """Sort as CIFAR does: alphabetically, in lower case."""
         places = {name: n for n, name in enumerate(super().order({f.lower() for f in folders}))}
         return sorted(sorted(folders), key=lambda name: places[name.lower()])
 
@@ -175,7 +175,7 @@ class Cifar100(Cifar10):
 
 @kept_warm
 def _read_idx(file: Path) -> np.ndarray:
-    """Ours, since torchvision's cannot read the gzipped files in a read-only folder."""
+    """Read an IDX file. torchvision's reader cannot read gzipped ones in a read-only folder."""
     raw = file.read_bytes()
     raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
     if len(raw) < 4 or raw[:3] != b"\0\0\x08":

@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
-from stabgap.nets.backbone import Backbone
-from stabgap.nets.backbones.pretrained import pretrained_input, torchvision_model
-from stabgap.nets.narrow_norm import NarrowNorm
+from stabgap.nets.backbones.zoo import pretrained_input, torchvision_model
+from stabgap.nets.cpu_kernels.narrow_norm import NarrowNorm
+from stabgap.nets.net import Backbone
 from stabgap.registry import register
 
 

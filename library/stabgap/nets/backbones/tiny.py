@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import nn
 
-from stabgap.nets.backbone import Backbone
+from stabgap.nets.net import Backbone
 from stabgap.registry import register
 
 

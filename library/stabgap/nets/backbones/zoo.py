@@ -1,24 +1,83 @@
-"""Whole models from torchvision and timm, less their classifier."""
+"""Whole models from torchvision and timm, and the input that their pretrained weights expect."""
 
 from collections.abc import Mapping, Sequence
+from http.client import HTTPException
 from typing import Any, Self
 
 import torch
 from pydantic import Field, model_validator
-from torch import nn
+from torch import Tensor, nn
+from torchvision import models
 
 from stabgap.errors import DataError, SpecError, suggest
-from stabgap.nets.backbone import Backbone
-from stabgap.nets.backbones.fitting import load_weights
-from stabgap.nets.backbones.pretrained import (
-    listed_weights,
-    pretrained_input,
-    timm_config,
-    timm_name,
-    torchvision_model,
-)
-from stabgap.nets.pooling import AdaptivePool
+from stabgap.nets.backbones.checkpoints import load_weights
+from stabgap.nets.net import Backbone
 from stabgap.registry import register
+from stabgap.spec.sections import IMAGENET_STATISTICS
+
+
+def pretrained_input(
+    stated: Mapping[str, Any], size: int = 224, interpolation: str = "bilinear"
+) -> dict[str, Any]:
+    """Return the input that the stated weights expect: as timm lists it, or else ImageNet's."""
+    if not (source := stated.get("model.pretrained")):
+        return {}
+    statistics: dict[str, Any] = IMAGENET_STATISTICS
+    if listed := listed_weights(source, stated.get("model.backbone")):
+        statistics = {"data.mean": list(listed.mean), "data.std": list(listed.std)}
+        size, interpolation = listed.input_size[-1], listed.interpolation
+    return statistics | {"data.size": size, "data.interpolation": interpolation}
+
+
+def listed_weights(source: object, backbone: object) -> Any:
+    """Return what timm lists for the weights, or else for the backbone; None if nothing."""
+    for name in (source, backbone):
+        if isinstance(name, str) and name.startswith("timm/") and (listed := timm_config(name)):
+            return listed
+    return None
+
+
+def timm_name(name: str) -> str:
+    """Return timm's current name for `timm/<name>`. An older name also stands for weights."""
+    import timm  # slow to import, and most runs do without
+
+    architecture, dot, tag = name.removeprefix("timm/").partition(".")
+    current: str = timm.models.get_deprecated_models().get(architecture) or architecture
+    return current.partition(".")[0] + dot + tag if tag else current
+
+
+def timm_config(name: str) -> Any:
+    """Return what timm knows, offline, of the weights `timm/<name>`; None if nothing."""
+    import timm
+
+    try:
+        return timm.models.get_pretrained_cfg(timm_name(name))
+    except RuntimeError:  # an unknown tag
+        return None
+
+
+def torchvision_model(backbone: Backbone) -> Any:
+    """Build torchvision's model, with the stated weights and without its classifier."""
+    config = backbone.config
+    if config.pretrained is True:
+        try:
+            model = models.get_model(config.backbone, weights="IMAGENET1K_V1", progress=False)
+        except (OSError, RuntimeError, HTTPException) as error:
+            raise DataError(
+                f"model.pretrained: torchvision's {config.backbone} weights could not be fetched "
+                f"({error}); name a hub model, such as timm/resnet18.a1_in1k, or a file."
+            ) from None
+        backbone.notes = [f"Loaded torchvision's IMAGENET1K_V1 weights for {config.backbone}."]
+    else:
+        model = models.get_model(config.backbone)
+    classifier = "fc" if hasattr(model, "fc") else f"classifier.{len(model.classifier) - 1}"
+    model.set_submodule(classifier, nn.Identity())
+    if isinstance(config.pretrained, str):
+        backbone.notes = [load_weights(model, config.pretrained, config.weights_key, [classifier])]
+    return model
+
+
+# The backbones
 
 
 class _Torchvision(Backbone):
@@ -146,3 +205,32 @@ def _check_installed(backbone: str) -> None:
             f"timm has no weights {tag!r} for {architecture}; "
             f"{suggest(name, [architecture, *timm.list_pretrained(f'{architecture}.*')])}",
         )
+
+
+class AdaptivePool(nn.AdaptiveAvgPool2d):
+    """Adaptive average pooling, as two matrix products where torch's kernel refuses.
+
+    CUDA has no deterministic backward pass for it, and Apple's GPU takes only sides that divide
+    each other.
+    """
+
+    def __init__(self, side: int) -> None:
+        super().__init__(side)
+        self.side = side
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_mps or (input.is_cuda and torch.are_deterministic_algorithms_enabled()):
+            return pool_by_products(input, self.side)
+        return super().forward(input)
+
+
+def pool_by_products(maps: Tensor, side: int) -> Tensor:
+    rows, columns = (_bins(length, side, maps) for length in maps.shape[2:])
+    return rows @ maps @ columns.T / rows.sum(1).outer(columns.sum(1))
+
+
+def _bins(length: int, side: int, like: Tensor) -> Tensor:
+    """Return a side × length matrix with 1 where an input position overlaps an output's span."""
+    outputs = torch.arange(side, device=like.device)[:, None] * length
+    inputs = torch.arange(length, device=like.device) * side
+    return ((inputs + side > outputs) & (inputs < outputs + length)).to(like.dtype)

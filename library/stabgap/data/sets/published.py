@@ -1,21 +1,23 @@
-"""What several named sets share: finding or fetching their files, and photograph defaults."""
+"""What the named sets share: finding their files, or unpacking or downloading them."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
+from stabgap import registry
 from stabgap.data.cache import one_at_a_time
 from stabgap.data.decode import Reading
-from stabgap.data.download import Remote, download, unpack
 from stabgap.data.readers.folders import read_folders, split_folders
 from stabgap.data.readers.tables import in_plain_order
-from stabgap.data.source import Dataset, Source
+from stabgap.data.sets.download import Remote, download, unpack
+from stabgap.data.source import Dataset, Source, locate
 from stabgap.errors import DataError
+from stabgap.spec.sections import DataConfig
 
 
 def holding(path: Path, marker: str, *subfolders: str) -> Path | None:
-    """The path itself, or one of the folders an archive unpacks to, that has the marker file."""
+    """Return the folder that has the marker file: `path` itself, or one of the subfolders."""
     places = [path, *(path / name for name in subfolders)]
     return next((place for place in places if any(place.glob(marker))), None)
 
@@ -28,19 +30,19 @@ class Published(Dataset):
     """Folders that its archives unpack to."""
 
     def find(self, path: Path) -> Path | None:
-        """The folder with the published files, if they are there."""
+        """Return the folder with the published files, if they are there."""
         raise NotImplementedError
 
     def wanted(self) -> str:
-        """What to put in the folder."""
+        """Tell the user what to put in the folder."""
         raise NotImplementedError
 
     def archives(self) -> Sequence[str]:
-        """Files that are unpacked if they lie in the folder."""
+        """Name the files that are unpacked if they lie in the folder."""
         return ()
 
     def packed(self, path: Path) -> list[Path]:
-        """Those of them that are there to unpack."""
+        """Return the archives that are there to unpack."""
         return [path / name for name in self.archives() if (path / name).is_file()]
 
     def remotes(self) -> Sequence[Remote]:
@@ -50,11 +52,11 @@ class Published(Dataset):
         raise NotImplementedError
 
     def order(self, folders: Collection[str]) -> list[str]:
-        """The published order of classes whose folders have these names."""
+        """Put the names of class folders in the published order."""
         return in_plain_order(folders)
 
     def sorted_copy(self, path: Path) -> Path | None:
-        """The folder that holds `train/<class>/`, where that is how the set is to be read."""
+        """Return the folder that holds `train/<class>/`, if the set is to be read so."""
         places = (path, *(path / home for home in self.homes))
         return next((place for place in places if split_folders(place)), None)
 
@@ -71,7 +73,7 @@ class Published(Dataset):
         return source.with_splits(lambda split: replace(split, reading=Reading(as_published=True)))
 
     def obtain(self, path: Path) -> Iterator[str]:
-        """Unpack or download missing files, once however many actors ask. Yields its progress."""
+        """Unpack or download missing files, once however many runs ask, and yield progress."""
         if self._is_there(path):
             return
         packed = self.packed(path)
@@ -107,8 +109,15 @@ class Published(Dataset):
                 raise
 
 
+def fetch(config: DataConfig, root: Path) -> Iterator[str]:
+    """Get a named set's files if they are missing, and yield sentences of progress meanwhile."""
+    dataset = registry.find("dataset", config.name).component
+    if issubclass(dataset, Published):
+        yield from dataset(config).obtain(locate(config.path or config.name, root))
+
+
 def table(file: Path, columns: int) -> list[list[str]]:
-    """A text file of fields split by white space; the last may hold spaces itself."""
+    """Read a text file of fields split by white space, of which the last may hold spaces."""
     try:
         lines = file.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:

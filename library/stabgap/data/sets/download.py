@@ -32,7 +32,7 @@ class Remote(NamedTuple):
 
 
 def download(remote: Remote, folder: Path) -> Iterator[str]:
-    """Yields its progress. What an interrupted download got is kept, and the next continues it."""
+    """Download a file and yield the progress. An interrupted download is continued by the next."""
     piece = folder / ".partial" / remote.name
     piece.parent.mkdir(parents=True, exist_ok=True)
     for url in remote.mirrors:
@@ -55,7 +55,7 @@ def download(remote: Remote, folder: Path) -> Iterator[str]:
 
 
 def unpack(archive: Path) -> Iterator[str]:
-    """Into a hidden folder first, so that nobody ever finds half a data set."""
+    """Unpack into a hidden folder first, so that nobody ever finds half a data set."""
     yield f"Unpacking {archive.name}."
     partial = archive.parent / ".partial" / "unpacked"
     shutil.rmtree(partial, ignore_errors=True)

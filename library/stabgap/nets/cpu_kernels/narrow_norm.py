@@ -24,8 +24,8 @@ class NarrowNorm(nn.BatchNorm2d):
         if self.momentum is None or count < 2 or not self._is_usual(input):
             return super().forward(input)
         # Each column of a row of pixels has statistics of its own, which are then pooled.
-        own = torch.batch_norm_update_stats(_rows(input.detach()), None, None, 0)
-        means, within = (stat.view(-1, self.num_features) for stat in own)
+        columns = torch.batch_norm_update_stats(_rows(input.detach()), None, None, 0)
+        means, within = (stat.view(-1, self.num_features) for stat in columns)
         mean, between = torch.batch_norm_update_stats(means, self.running_mean, None, self.momentum)
         variance = between.add_(within.sum(0), alpha=1 / len(within))
         self.running_var.lerp_(variance * (count / (count - 1)), self.momentum)
@@ -45,7 +45,7 @@ class NarrowNorm(nn.BatchNorm2d):
 
 
 class _Normalise(torch.autograd.Function):
-    """`mean` and `var` are those of `x` itself."""
+    """Batch normalisation, given the mean and variance of `x` itself."""
 
     @staticmethod
     def forward(
@@ -65,11 +65,11 @@ class _Normalise(torch.autograd.Function):
         inverses = (variances + eps).rsqrt_()
         if torch.is_grad_enabled():  # for a gradient of this gradient
             stats = means[:channels], inverses[:channels]
-            own = _backward(grad, x, weight, None, None, *stats, True, eps, [True] * 3)
-            return *own, None, None, None
+            slopes = _backward(grad, x, weight, None, None, *stats, True, eps, [True] * 3)
+            return *slopes, None, None, None
         rows, grads, gains, only_sums = _rows(x), _rows(grad), gains * inverses, [False, True, True]
-        _, *own = _backward(grads, rows, None, None, None, means, inverses, True, eps, only_sums)
-        sums = torch.stack(own).view(2, width, channels).sum(1)
+        _, *parts = _backward(grads, rows, None, None, None, means, inverses, True, eps, only_sums)
+        sums = torch.stack(parts).view(2, width, channels).sum(1)
         shares = (sums[:, None] * gains.view(width, -1)).mul_(-1 / (count * height * width))
         slopes, offsets = shares.view(2, -1).unbind()
         of_x = torch.native_batch_norm(rows, slopes, offsets, means, variances, False, 0, eps)[0]
@@ -78,5 +78,5 @@ class _Normalise(torch.autograd.Function):
 
 
 def _rows(x: Tensor) -> Tensor:
-    """A view, if `x` is channels-last."""
+    """Return a row for each row of pixels. It is a view if `x` is channels-last."""
     return x.permute(0, 2, 3, 1).reshape(-1, x.shape[1] * x.shape[3])
