@@ -7,17 +7,12 @@ import pytest
 
 from inputs.tools import resolved, runs
 from stabgap import registry
-from stabgap.data import decode, decoded, kept, loading, prescaled
+from stabgap.data import cache, decode
 from stabgap.spec import parse
 
 DOCS = Path(__file__).parents[2] / "docs"
-DATA, OWN, LOADING, PRETRAINED, SWITCHING = (
-    (DOCS / f"{name}.md").read_text("utf-8")
-    for name in ("data", "own-data", "loading", "pretrained", "switching")
-)
-EXAMPLES = re.findall(
-    r"```yaml\n(.*?)```", DATA + OWN + LOADING + PRETRAINED + SWITCHING, re.DOTALL
-)
+DATA, USERS_DATA = ((DOCS / f"{name}.md").read_text("utf-8") for name in ("data", "own-data"))
+EXAMPLES = re.findall(r"```yaml\n(.*?)```", DATA + USERS_DATA, re.DOTALL)
 
 
 def rows(page, columns):
@@ -32,7 +27,7 @@ def built_in(kind):
 
 @pytest.mark.parametrize("entry", built_in("dataset"), ids=lambda entry: entry.name)
 def test_every_data_set_is_listed_with_its_defaults(entry):
-    assert f"`{entry.name}`" in (OWN if entry.component.needs_path else DATA)
+    assert f"`{entry.name}`" in (USERS_DATA if entry.component.needs_path else DATA)
     if entry.component.needs_path:
         return
     spec = resolved({"data": entry.name})
@@ -61,7 +56,5 @@ def test_every_example_resolves(example):
 
 
 def test_the_quoted_limits_are_the_real_ones():
-    assert f"{decode.MAX_PIXELS:,} pixels" in OWN
-    limits = [f"to {loading.HOLD_BYTES >> 30} GiB", f"Past {decoded.CACHE_BYTES >> 30} GiB"]
-    limits += [f"{kept.KEEP_BYTES >> 30} GiB", f"quality {prescaled.QUALITY}"]
-    assert [limit for limit in limits if limit not in LOADING] == []
+    assert f"{decode.MAX_PIXELS:,} pixels" in USERS_DATA
+    assert f"is {cache.DEFAULT_GB} by default" in USERS_DATA
