@@ -20,13 +20,13 @@ READS = {
 
 def grow(database, size):
     """Copy run 1 until there are `size` runs, in experiments of ten."""
-    own = tables.runs
+    runs = tables.runs
     with database.write() as conn:
         if not database.is_sqlite:  # checking ten million foreign keys would take minutes
             conn.execute(text("SET LOCAL session_replication_role = replica"))
         run, experiment = (
             dict(conn.execute(select(table).where(table.c.id == 1)).mappings().one())
-            for table in (own, tables.experiments)
+            for table in (runs, tables.experiments)
         )
         last = conn.scalar(text("SELECT max(id) FROM runs"))
         places = [(n, (n - 1) // SEEDS + 1) for n in range(last + 1, size + 1)]
@@ -35,12 +35,12 @@ def grow(database, size):
         ]
         conn.execute(insert(tables.experiments), more)
         conn.execute(
-            insert(own), [run | {"id": n, "experiment_id": e, "seed": n} for n, e in places]
+            insert(runs), [run | {"id": n, "experiment_id": e, "seed": n} for n, e in places]
         )
         for table in COPIED:
             first = select(table).where(table.c.run_id == 1).cte().prefix_with("MATERIALIZED")
-            copies = select(own.c.id, *list(first.c)[1:]).join_from(own, first, true())
-            conn.execute(insert(table).from_select(table.c.keys(), copies.where(own.c.id > last)))
+            copies = select(runs.c.id, *list(first.c)[1:]).join_from(runs, first, true())
+            conn.execute(insert(table).from_select(table.c.keys(), copies.where(runs.c.id > last)))
         if not database.is_sqlite:  # as autovacuum would
             conn.execute(text("ANALYZE"))
 

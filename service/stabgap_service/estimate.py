@@ -1,4 +1,4 @@
-"""What planned runs will take, from like runs that this service has trained."""
+"""What planned runs will take, from similar runs that this service has trained."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -17,14 +17,14 @@ _NEWEST = 50
 
 
 class Estimate(TypedDict):
-    """The sums are over the `runs` that have a like one."""
+    """The sums are over the `runs` that have a similar one."""
 
     runs: int
     like_runs: list[int]
     seconds: float
     """Of training and evaluation, one run after another."""
     bytes: int | None
-    """Of weights. None if a like run kept none to go by."""
+    """Of weights. None if a similar run kept none to go by."""
 
 
 def estimate(conn: Connection, variants: Sequence[Variant], seeds: int) -> Estimate:
@@ -41,6 +41,8 @@ def estimate(conn: Connection, variants: Sequence[Variant], seeds: int) -> Estim
 def _costs(
     conn: Connection, variants: Sequence[Variant]
 ) -> Iterator[tuple[int, float, int | None]]:
+    """Yield the newest similar run of each variant that has one, with its seconds and bytes."""
+
     @cache
     def newest(method: str, dataset: str, backbone: str) -> list[tuple[int, Document]]:
         query = select(runs.c.id, runs.c.spec).filter_by(status=SUCCEEDED, imported=False)
@@ -50,21 +52,24 @@ def _costs(
     @cache
     def cost(run_id: int) -> tuple[float, int, int | None, int]:
         run, stored = run_store.get(conn, run_id), files.weights_files(conn, run_id)
-        last = next((own["bytes"] for own in stored[::-1] if own["kind"] == "weights"), None)
-        frozen = sum(own["bytes"] for own in stored if own["kind"] == "frozen")
+        last = next((file["bytes"] for file in stored[::-1] if file["kind"] == "weights"), None)
+        frozen = sum(file["bytes"] for file in stored if file["kind"] == "frozen")
         return run["work_seconds"] or 0, len(run["stages"]), last, frozen
 
     for spec in (variant.spec for variant in variants):
         others = newest(spec["method"]["name"], spec["data"]["name"], spec["model"]["backbone"])
-        if like := next((own for own in others if _work(own[1]) == _work(spec)), None):
-            seconds, tasks, last, frozen = cost(like[0])
+        for run_id, earlier in others:
+            if _work(earlier) != _work(spec):
+                continue
+            seconds, tasks, last, frozen = cost(run_id)
             kept = {"all": tasks, "last": 1, "none": 0}[spec["keep_weights"]]
             size = kept and last and kept * last + frozen
-            yield like[0], seconds * _epochs(spec, tasks) / _epochs(like[1], tasks), size
+            yield run_id, seconds * _epochs(spec, tasks) / _epochs(earlier, tasks), size
+            break
 
 
 def _work(spec: Document) -> list[Any]:
-    """What must be equal. The time that any other setting adds or saves is not foreseen."""
+    """Return the settings in which similar runs agree. The cost of any other is not foreseen."""
     sections = [spec.get(name) for name in ("data", "scenario", "model", "evaluation", "resources")]
     keys = ("online", "updates_per_batch", "batch_size", "precision")
     return [*sections, *map(spec.get("training", {}).get, keys)]

@@ -50,7 +50,7 @@ metadata = MetaData(
         "ck": "ck_%(table_name)s_%(constraint_name)s",
     }
 )
-Json = JSON(none_as_null=True).with_variant(JSONB(none_as_null=True), "postgresql")
+_JSON = JSON(none_as_null=True).with_variant(JSONB(none_as_null=True), "postgresql")
 
 
 class _Utc(TypeDecorator[datetime]):
@@ -76,7 +76,7 @@ class _Packed(TypeDecorator[Any]):
         return value and from_json(zlib.decompress(value))
 
 
-Time = _Utc()
+UTC_TIME = _Utc()
 
 
 def _key(name: str, kind: Any = Integer) -> Column[Any]:
@@ -93,18 +93,18 @@ def _flag(name: str) -> Column[Any]:
     return Column(name, Boolean, nullable=False, server_default=false())
 
 
-def _owner(name: str, parent: str, **options: Any) -> Column[Any]:
+def _parent(name: str, parent: str, **options: Any) -> Column[Any]:
     return Column(name, Integer, ForeignKey(f"{parent}.id", ondelete="CASCADE"), **options)
 
 
 def _of_a_run(name: str, *columns: Any) -> Table:
-    """Rows clustered by run, under a natural key that makes a doubled row an error."""
-    owner = _owner("run_id", "runs", primary_key=True)
-    return Table(name, metadata, owner, *columns, sqlite_with_rowid=False)
+    """Define a table that is clustered by run, whose key makes a doubled row an error."""
+    run_id = _parent("run_id", "runs", primary_key=True)
+    return Table(name, metadata, run_id, *columns, sqlite_with_rowid=False)
 
 
 def _job(name: str, statuses: tuple[str, ...], *columns: Any) -> Table:
-    """What the dispatcher schedules: runs, and analyses of them."""
+    """Define a table of what the dispatcher schedules: runs, or analyses of them."""
     return Table(
         name,
         metadata,
@@ -115,13 +115,13 @@ def _job(name: str, statuses: tuple[str, ...], *columns: Any) -> Table:
         Column("reason_code", Text),
         Column("traceback", Text),
         _required("attempt", Integer, 0),
-        Column("progress", Json),
-        _required("created_at", Time),
-        Column("started_at", Time),
-        Column("finished_at", Time),
+        Column("progress", _JSON),
+        _required("created_at", UTC_TIME),
+        Column("started_at", UTC_TIME),
+        Column("finished_at", UTC_TIME),
         _required("priority", Integer),
         _required("cpus", Integer),
-        _required("cpus_auto", Boolean),  # then `cpus` is a most, not a need
+        _required("cpus_auto", Boolean),  # then it may get fewer than `cpus`
         Column("gpus", Double),  # NULL is auto
         Column("threads", Integer),
         Column("fence", Text),
@@ -145,9 +145,9 @@ experiments = Table(
     metadata,
     Column("id", Integer, primary_key=True),
     _required("name", Text),
-    _required("tags", Json),
+    _required("tags", _JSON),
     _required("spec", JSON),  # not JSONB, which would reorder what was posted
-    _required("created_at", Time),
+    _required("created_at", UTC_TIME),
     Column("idempotency_key", Text, unique=True),
     Column("import_key", Text, index=True, unique=True),
     Column("owner", Text),  # a token's name, which outlives the token
@@ -172,18 +172,18 @@ tokens = Table(
     _key("name", Text),
     Column("digest", Text, nullable=False, unique=True),
     _required("role", Text),
-    _required("created_at", Time),
+    _required("created_at", UTC_TIME),
     _flag("may_send_code"),
 )
 runs = _job(
     "runs",
     STATUSES,
-    _owner("experiment_id", "experiments", nullable=False),
+    _parent("experiment_id", "experiments", nullable=False),
     _required("variant", Text),
     _required("seed", BigInteger),
     *(_required(name, Text) for name in ("method", "dataset", "backbone", "split")),
-    _required("spec", Json),
-    Column("latest", Json),
+    _required("spec", _JSON),
+    Column("latest", _JSON),
     _required("stream_position", Integer, 0),
     Column("uuid", Text, index=True, unique=True),  # of the run folder that it came from
     Column("overrides", JSON(none_as_null=True)),
@@ -196,9 +196,9 @@ runs = _job(
 analyses = _job(
     "analyses",
     _ANALYSIS_STATUSES,
-    _owner("run_id", "runs", nullable=False, index=True),
-    _required("kinds", Json),
-    _required("options", Json),
+    _parent("run_id", "runs", nullable=False, index=True),
+    _required("kinds", _JSON),
+    _required("options", _JSON),
     Column("reference_run_id", Integer, index=True),  # may have been deleted since
     Column("reference_task", Integer),
 )
@@ -219,15 +219,15 @@ attempts = _of_a_run(
     Column("node", Text),
     Column("device", Text),
     Column("threads", Integer),
-    Column("versions", Json),
-    Column("plugins", Json),
-    _required("started_at", Time),
-    Column("finished_at", Time),
+    Column("versions", _JSON),
+    Column("plugins", _JSON),
+    _required("started_at", UTC_TIME),
+    Column("finished_at", UTC_TIME),
     Column("outcome", Text),
     Column("reason", Text),
     Column("precision", Text),
     Column("data", Text),
-    Column("data_notes", Json),
+    Column("data_notes", _JSON),
     Column("source", Text),
 )
 metrics = _of_a_run(
@@ -265,7 +265,7 @@ _SCALAR_KEY = ("run_id", "task", "epoch", "step", "cadence", "name")
 scalars = Table(
     "scalars",
     metadata,
-    _owner("run_id", "runs", nullable=False),
+    _parent("run_id", "runs", nullable=False),
     Column("classifier", Text),  # NULL for a method's, so it can be in no primary key
     _required("cadence", Text),
     *(_required(name, Integer) for name in ("task", "epoch", "step")),
@@ -327,11 +327,11 @@ artifacts = _of_a_run(
 events = Table(
     "events",
     metadata,
-    _owner("run_id", "runs", primary_key=True),
+    _parent("run_id", "runs", primary_key=True),
     _key("id"),
     _required("kind", Text),
     _required("data", _Packed),
-    _required("created_at", Time),
+    _required("created_at", UTC_TIME),
 )
 sweeps = Table(
     "sweeps",
@@ -349,11 +349,11 @@ service = Table(
     _required("database_id", Text),
     Column("leader", Text),
     _required("lease_ends", Double, 0),
-    Column("nodes", Json),
+    Column("nodes", _JSON),
     Column("problem", Text),
-    Column("place", Text),  # see ownership.py for these three
-    Column("own_folders", Json),
-    Column("inherited_folders", Json),
+    Column("place", Text),  # see artifact_store.py for these three
+    Column("own_folders", _JSON),
+    Column("inherited_folders", _JSON),
 )
 
 results = table(

@@ -10,10 +10,8 @@ from sqlalchemy import make_url, text
 
 from results.written import add_experiment
 from stabgap.errors import SpecError
-from stabgap_service.db.backups import backup
-from stabgap_service.db.query import run_query
-from stabgap_service.db.reader import create_reader
-from stabgap_service.db.schema import open_database
+from stabgap_service.db.query import create_reader, run_query
+from stabgap_service.db.schema import backup, open_database
 from stabgap_service.errors import SetupError
 from stabgap_service.settings import Settings
 from support import pgbouncer
@@ -48,8 +46,8 @@ class Tenant:
             f'CREATE SCHEMA "{schema}" AUTHORIZATION {self.name}',
             "CREATE SCHEMA theirs CREATE TABLE runs (secret int)",
         )
-        own = postgres.url(self.reader.database, self.name, "own")
-        self.stated = stated | {"database_url": own}
+        url = postgres.url(self.reader.database, self.name, "own")
+        self.stated = stated | {"database_url": url}
 
     def administer(self, *statements):
         with psycopg.connect(self.admin) as conn:

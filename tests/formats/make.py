@@ -9,7 +9,7 @@ from pathlib import Path
 
 import stabgap_migrations
 from formats.contents import contents
-from stabgap_service.db.backups import backup
+from stabgap_service.db.schema import backup
 from support.postgres import Postgres, programs
 from support.processes import until
 from support.runs import Gate, tiny

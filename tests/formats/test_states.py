@@ -1,7 +1,6 @@
 """Runs that format 0002 stored as paused, halved or unfinished have those states, and go on."""
 
 import json
-from contextlib import closing
 from pathlib import Path
 
 import pytest

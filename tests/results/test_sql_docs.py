@@ -41,8 +41,10 @@ def test_every_table_view_and_column_is_documented(database):
 def test_the_ten_queries_give_rows(service, study):
     assert len(QUERIES) == 10
     for query in QUERIES:
-        own = query.replace("experiment_id = 1", f"experiment_id = {study['id']}")
-        frame = service.client.sql(own.replace("run_id = 1", f"run_id = {study['runs'][0]['id']}"))
+        asked = query.replace("experiment_id = 1", f"experiment_id = {study['id']}")
+        frame = service.client.sql(
+            asked.replace("run_id = 1", f"run_id = {study['runs'][0]['id']}")
+        )
         assert len(frame), query
         assert frame.columns.is_unique, query
 

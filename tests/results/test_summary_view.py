@@ -24,10 +24,11 @@ def finish(database, run_id, acc, tasks=2, **facts):
         conn.execute(update(tables.attempts).filter_by(run_id=run_id).values(facts))
 
 
-def summary(database, column):
-    query = f"SELECT n, acc_mean, summary.{column} FROM summary ORDER BY n DESC"
+def what_parts_the_last_seed(database, column):
     with database.read() as conn:
-        return [(n, round(mean, 6), said) for n, mean, said in conn.execute(text(query))]
+        found = conn.execute(text("SELECT * FROM summary ORDER BY n DESC")).mappings().all()
+    assert [(row["n"], round(row["acc_mean"], 6)) for row in found] == [(2, 0.2), (1, 0.9)]
+    return tuple(row[column] for row in found)
 
 
 @pytest.mark.parametrize(
@@ -42,15 +43,14 @@ def test_a_seed_that_differs_has_its_own_row(database, odd, column, said):
     run_ids = submit(database, seeds=[0, 1, 2], scenario={"class_order": "natural"})
     for run_id, acc, facts in zip(run_ids, ACCURACIES, [{}, {}, odd], strict=True):
         finish(database, run_id, acc, **facts)
-    counts, means, values = zip(*summary(database, column), strict=True)
-    assert (counts, means, values) == ((2, 1), (0.2, 0.9), said)
+    assert what_parts_the_last_seed(database, column) == said
 
 
 def test_seeds_that_shuffle_the_classes_share_a_mean_unless_the_data_set_changed(database):
     run_ids = submit(database, seeds=[0, 1, 2], scenario={"class_order": "shuffled"})
     for run_id, acc, source in zip(run_ids, ACCURACIES, ["old", "old", "new"], strict=True):
         finish(database, run_id, acc, data=f"in the order of run {run_id}", source=source)
-    assert summary(database, "data") == [(2, 0.2, "old"), (1, 0.9, "new")]
+    assert what_parts_the_last_seed(database, "data") == ("old", "new")
 
 
 def test_imported_seeds_with_other_settings_say_which(database):
@@ -62,5 +62,5 @@ def test_imported_seeds_with_other_settings_say_which(database):
             conn.execute(update(tables.runs).filter_by(id=run_id).values(imported=True, spec=spec))
             conn.execute(tables.run_params.delete().filter_by(run_id=run_id))
             conn.execute(insert(tables.run_params), param_rows(run_id, spec))
-    expected = [(2, 0.2, "scenario.name=class"), (1, 0.9, "scenario.name=task")]
-    assert summary(database, "settings") == expected
+    expected = ("scenario.name=class", "scenario.name=task")
+    assert what_parts_the_last_seed(database, "settings") == expected

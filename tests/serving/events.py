@@ -14,10 +14,10 @@ LEADER = "leader"
 def submit(database, **spec):
     """The ids of the new runs."""
     number = Submissions(database, confined=False).submit({"data": "digits"} | spec, None)
-    own = select(tables.runs.c.id).where(tables.runs.c.experiment_id == number)
+    new = select(tables.runs.c.id).where(tables.runs.c.experiment_id == number)
     with database.write() as conn:
         leader.hold(conn, LEADER, 3600, take_over=True)
-        return list(conn.scalars(own.order_by(tables.runs.c.id)))
+        return list(conn.scalars(new.order_by(tables.runs.c.id)))
 
 
 def claim(database, run_id, holder=LEADER):

@@ -47,7 +47,7 @@ class LocalPool:
         return list(self.actors)
 
     def end(self, handle):
-        self.actors = {name: own for name, own in self.actors.items() if own is not handle}
+        self.actors = {name: other for name, other in self.actors.items() if other is not handle}
 
     def answered(self, calls, _):
         return set(calls)

@@ -11,7 +11,7 @@ from sqlalchemy import exc, text
 from serving.events import rows, submit
 from serving.local_pool import LocalPool, dispatch
 from stabgap_service import tables
-from stabgap_service.db.faults import describe_fault, is_lasting, is_outage
+from stabgap_service.db.database import describe_fault, is_lasting, is_outage
 from stabgap_service.db.schema import open_database
 from stabgap_service.dispatch import dispatcher
 from stabgap_service.settings import Settings

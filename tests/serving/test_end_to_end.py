@@ -105,19 +105,19 @@ def test_views_agree_with_the_rows_and_seeds_can_be_added(service):
     results = service.client.results(number)
     assert len(results) == 4 * 3
     for row in results.itertuples():
-        own = service.client.metrics(row.run_id)
-        ends = own[own.task_end & (own.classifier == row.classifier)].sort_values("task")
+        scored = service.client.metrics(row.run_id)
+        ends = scored[scored.task_end & (scored.classifier == row.classifier)].sort_values("task")
         assert row.acc == ends.acc.iloc[-1]
         assert row.avg_inc_acc == pytest.approx(ends.acc_pooled.mean())
     summary = service.rows("SELECT * FROM summary WHERE experiment_id = :id", id=number)
     assert len(summary) == 2 * 3
     for row in summary:
-        own = results[
+        seeds = results[
             (results.variant == row["variant"]) & (results.classifier == row["classifier"])
         ]
         assert row["n"] == 2
-        assert row["acc_mean"] == pytest.approx(own.acc.mean())
-        assert row["acc_std"] == pytest.approx(own.acc.std(), abs=1e-7)
+        assert row["acc_mean"] == pytest.approx(seeds.acc.mean())
+        assert row["acc_std"] == pytest.approx(seeds.acc.std(), abs=1e-7)
     numbers = "SELECT number FROM run_params WHERE run_id = :id AND key = 'training.lr'"
     assert service.rows(numbers, id=more["runs"][0]["id"]) == [{"number": 0.02}]
 

@@ -12,10 +12,9 @@ from serving.events import submit
 from serving.local_pool import LocalPool, dispatch
 from stabgap import Client
 from stabgap_api.server import serving
-from stabgap_service import ownership, tables
-from stabgap_service.db.backups import backup
-from stabgap_service.db.schema import open_database
-from stabgap_service.janitor import Janitor
+from stabgap_service import artifact_store, tables
+from stabgap_service.artifact_store import Janitor
+from stabgap_service.db.schema import backup, open_database
 from stabgap_service.settings import Settings
 from support.postgres import programs
 from support.runs import tiny
@@ -24,7 +23,7 @@ SPEC = tiny("training.epochs=1", "scenario.stop_after_task=1")
 
 
 def opened(**settings):
-    ownership.settle(database := open_database(Settings(**settings)))
+    artifact_store.settle(database := open_database(Settings(**settings)))
     return database
 
 
@@ -89,7 +88,7 @@ def test_a_restored_backup_deletes_only_its_own_files(backend, restore, tmp_path
 
 def test_a_database_that_moved_can_adopt_its_files(restore, tmp_path):
     train(original := opened(home=tmp_path / "home"))
-    ownership.adopt(moved := opened(**restore(original)))
+    artifact_store.adopt(moved := opened(**restore(original)))
     train(moved)
     delete(moved, 1)
     assert len(weights(tmp_path)) == 1

@@ -19,7 +19,7 @@ from sqlalchemy import text
 import stabgap_migrations
 from serving.events import claim, evaluation, rows, send, started, submit
 from stabgap_service import tables
-from stabgap_service.db import backups, schema
+from stabgap_service.db import schema
 from stabgap_service.db.database import Database
 from stabgap_service.errors import SetupError
 from stabgap_service.settings import Settings
@@ -125,7 +125,7 @@ def test_a_backup_taken_during_writes_is_consistent(database, tmp_path, request)
     with ThreadPoolExecutor(1) as pool:
         writing = pool.submit(write)
         try:
-            backups.backup(database, target)
+            schema.backup(database, target)
         finally:
             stop.set()
         writing.result()
@@ -136,7 +136,7 @@ def test_a_backup_taken_during_writes_is_consistent(database, tmp_path, request)
     copy = schema.open_database(Settings(home=tmp_path, database_url=url))
     assert len(rows(copy, tables.metrics)) == rows(copy, tables.runs)[0].last_event > 0
     with pytest.raises(SetupError, match="exists"):
-        backups.backup(database, target)
+        schema.backup(database, target)
 
 
 def test_an_old_sqlite_is_refused_before_a_file_is_made(tmp_path, monkeypatch):

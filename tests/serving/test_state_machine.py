@@ -119,16 +119,16 @@ class Run(RuleBasedStateMachine):
 
     @invariant()
     def sql_agrees(self):
-        def own(table):
+        def stored(table):
             return rows(self.database, table, run_id=self.id)
 
         (run,) = rows(self.database, tables.runs, id=self.id)
         assert (run.status, run.attempt) == (self.status, len(self.claims))
         assert (run.finished_at is not None) == (self.status in ENDED)
-        assert [row.epoch for row in own(tables.metrics)] == list(range(1, self.epoch + 1))
-        assert sum(row.outcome is None for row in own(tables.attempts)) == self.running()
-        assert [row.id for row in own(tables.events)] == list(range(1, run.stream_position + 1))
-        assert len(own(tables.artifacts)) <= 2
+        assert [row.epoch for row in stored(tables.metrics)] == list(range(1, self.epoch + 1))
+        assert sum(row.outcome is None for row in stored(tables.attempts)) == self.running()
+        assert [row.id for row in stored(tables.events)] == list(range(1, run.stream_position + 1))
+        assert len(stored(tables.artifacts)) <= 2
 
 
 def test_the_run_state_machine(database):

@@ -18,7 +18,7 @@ from support.runs import tiny
 
 
 def found(service, **filters):
-    return [own["id"] for own in service.client.pages("/v1/experiments", **filters)]
+    return [item["id"] for item in service.client.pages("/v1/experiments", **filters)]
 
 
 def test_name_tags_and_notes_are_changed_and_found(service):
@@ -54,7 +54,7 @@ def test_prune_frees_what_du_counts_and_keeps_every_row(service):
 
     def counted():
         usage = service.client.pages("/v1/disk")
-        return sum(own["weights_bytes"] for own in usage if own["id"] == number)
+        return sum(item["weights_bytes"] for item in usage if item["id"] == number)
 
     until(lambda: on_disk() == counted(), "the checkpoints to go")
     whole, tasks = counted(), service.client.run(run)["weights"]

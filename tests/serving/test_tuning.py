@@ -21,7 +21,7 @@ PAUSED = ("finished", {"paused": True})
 
 
 def points(sweep, **tuning):
-    return [own.overrides["sweep"] for own in expand({"sweep": sweep, "tuning": tuning})[0]]
+    return [variant.overrides["sweep"] for variant in expand({"sweep": sweep, "tuning": tuning})[0]]
 
 
 def test_draws_are_seeded_within_their_ranges_and_even_on_their_scale():
@@ -58,8 +58,10 @@ def test_overrides_reach_tuning_and_a_narrowed_spec_gives_the_same_settings():
     found, _ = expand(with_overrides(spec, ["tuning.trials=3", "training.epochs=2"]))
     assert len(found) == 6
     chosen = [found[1], found[5]]
-    again, _ = expand(narrowed(spec | {"training.epochs": 2}, [own.overrides for own in chosen]))
-    assert [(own.label, own.settings) for own in again] == [(o.label, o.settings) for o in chosen]
+    again, _ = expand(
+        narrowed(spec | {"training.epochs": 2}, [variant.overrides for variant in chosen])
+    )
+    assert [(v.label, v.settings) for v in again] == [(o.label, o.settings) for o in chosen]
 
 
 @pytest.mark.parametrize("order", range(3))
@@ -73,8 +75,8 @@ def test_who_goes_on_does_not_depend_on_the_order_of_arrival(database, order):
         ending = FAILED if accuracies[run] is None else PAUSED
         send(database, claim(database, run), [started(), evaluation(1), ending])
         with database.write() as conn:
-            own = update(tables.metrics).filter_by(run_id=run)
-            conn.execute(own.values(acc=accuracies[run], task_end=True))
+            scored = update(tables.metrics).filter_by(run_id=run)
+            conn.execute(scored.values(acc=accuracies[run], task_end=True))
             halving.advance(conn, 1)
 
     found = [(row.status, row.reason_code, row.until_task) for row in rows(database, tables.runs)]
@@ -113,7 +115,7 @@ def test_halving_keeps_rows_exact_and_the_winner_is_trained_for_the_test_split(s
     service.http.post(f"/v1/runs/{stopped[0]['id']}/retry").raise_for_status()
     for run, twin in zip(client.wait(cut)["runs"], whole["runs"], strict=True):
         if run["status"] == "succeeded":
-            ours, theirs = (client.metrics(own).drop(columns="run_id") for own in (run, twin))
+            ours, theirs = (client.metrics(one).drop(columns="run_id") for one in (run, twin))
             assert ours.equals(theirs)
 
     heads = client.report(whole, classifier="head")
@@ -144,7 +146,7 @@ def test_added_variants_get_the_sweep_and_seeds_and_are_in_a_rerun(service):
     assert service.http.post(path, json={"variants": {"x": {"method": "no"}}}).status_code == 422
 
 
-def test_a_dry_run_estimates_from_like_runs_and_says_which(sqlite_service):
+def test_a_dry_run_estimates_from_similar_runs_and_says_which(sqlite_service):
     client, spec = sqlite_service.client, tiny("training.epochs=1", "training.batch_size=23")
     assert client.check(spec)["estimate"]["runs"] == 0
     (run,) = sqlite_service.finish(spec)["runs"]
@@ -158,4 +160,4 @@ def test_a_dry_run_estimates_from_like_runs_and_says_which(sqlite_service):
     )
     assert found["seconds"] == pytest.approx(8 * run["work_seconds"])
     said = sqlite_service.cli("submit", "-", "--dry-run", input=json.dumps(longer)).stdout
-    assert f"Going by the like run {run['id']}, they take about" in said
+    assert f"Going by the similar run {run['id']}, they take about" in said

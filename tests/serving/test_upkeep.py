@@ -15,11 +15,11 @@ import stabgap
 from serving.events import claim, send, submit
 from stabgap_api.server import serving
 from stabgap_service import background, logs, tables
+from stabgap_service.artifact_store import Janitor
 from stabgap_service.background import Background
 from stabgap_service.db.database import as_json
 from stabgap_service.db.schema import open_database
 from stabgap_service.dispatch.scratch import scratch_folder
-from stabgap_service.janitor import Janitor
 from stabgap_service.settings import Settings
 from stabgap_service.store import files, stream
 from stabgap_workers.ray_logs import drop_old_logs
@@ -102,7 +102,7 @@ def test_the_log_is_rotated_under_a_process_that_has_it_open(tmp_path, monkeypat
         for line in ("the oldest line", "an older line", "new"):
             print(line, file=writer)
             logs.rotate(file)
-    assert {own.name: own.read_text() for own in tmp_path.iterdir()} == {
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {
         "service.log": "new\n",
         "service.log.1": "an older line\n",
     }
@@ -121,9 +121,11 @@ def test_a_busy_service_keeps_only_the_newest_shared_first_tasks(tmp_path):
 def test_events_are_stored_small_and_come_back_whole(database):
     made = [(e.kind, e.data) for e in stabgap.train(tiny()) if e.kind == "evaluation"]
     send(database, claim(database, *submit(database)), made)
-    own = tables.events.c
+    event = tables.events.c
     with database.read() as conn:
-        size = conn.scalar(select(func.sum(func.length(own.data))).where(own.kind == "evaluation"))
+        size = conn.scalar(
+            select(func.sum(func.length(event.data))).where(event.kind == "evaluation")
+        )
         assert [row["data"] for row in stream.after(conn, 1, 0, 99, ["evaluation"])] == [
             data for _, data in made
         ]

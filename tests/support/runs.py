@@ -12,7 +12,7 @@ from sqlalchemy import select
 import stabgap
 from stabgap.resolve.catalog import load_plugins
 from stabgap.spec.rewrite import with_overrides
-from stabgap_service.db.rows import rows_of
+from stabgap_service.db.database import rows_of
 from stabgap_service.store import files
 from stabgap_service.tables import metadata
 from support.processes import until

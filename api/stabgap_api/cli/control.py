@@ -9,19 +9,19 @@ import typer
 
 from stabgap.errors import StabgapError
 from stabgap.events import ENDED
-from stabgap_api.cli.following import how_to_follow, runs_of
 from stabgap_api.cli.output import complain, print_json, say
+from stabgap_api.cli.progress import how_to_follow, runs_of
 from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
 from stabgap_api.cli.start import count_runs
 
 if TYPE_CHECKING:
-    from stabgap_service.store import shapes
+    from stabgap_service.store import schemas
 
 Required = Annotated[int, typer.Argument(metavar="EXPERIMENT", help="An experiment's id.")]
 
 
 def cancel(experiment: Experiment = None, run: Run = None, as_json: AsJson = False) -> None:
-    """Stop queued and running runs. Their rows and checkpoints stay."""
+    """Stop the runs that have not ended. Their rows and checkpoints stay."""
     with connected() as client:
         found = client.request("POST", f"{route(experiment, run)}/cancel").json()
     if as_json:
@@ -113,28 +113,28 @@ def analyze(
     }
     with connected(dispatch=wait) as client:
         found = get(client, route(experiment, run))
-        ids = [own["id"] for own in runs_of(found) if own["status"] == "succeeded" or run]
+        ids = [each["id"] for each in runs_of(found) if each["status"] == "succeeded" or run]
         if not ids:
             raise StabgapError(f"experiment {experiment} has no succeeded run to analyse.")
         queued = [client.request("POST", f"/v1/runs/{n}/analyses", json=body).json() for n in ids]
-        for place, own in enumerate(queued):
-            while wait and own["status"] not in ENDED:
+        for place, job in enumerate(queued):
+            while wait and job["status"] not in ENDED:
                 time.sleep(0.25)
-                own = queued[place] = next(
-                    a for a in client.run(own["run_id"])["analyses"] if a["id"] == own["id"]
+                job = queued[place] = next(
+                    a for a in client.run(job["run_id"])["analyses"] if a["id"] == job["id"]
                 )
             if not as_json:
-                say(f"Run {own['run_id']}, {', '.join(own['kinds'])}: {own['status']}.")
+                say(f"Run {job['run_id']}, {', '.join(job['kinds'])}: {job['status']}.")
     if as_json:
         print_json(queued)
-    for own in queued:
-        if own["status"] in ("failed", "cancelled"):
-            complain(f"the analysis of run {own['run_id']} {own['status']}: {own['reason']}")
+    for job in queued:
+        if job["status"] in ("failed", "cancelled"):
+            complain(f"the analysis of run {job['run_id']} {job['status']}: {job['reason']}")
             raise typer.Exit(1)
 
 
-def _print_queued(found: "shapes.Experiment | shapes.Run", as_json: bool) -> None:
-    waiting = sum(own["status"] not in ENDED for own in runs_of(found))
+def _print_queued(found: "schemas.ExperimentDetails | schemas.RunDetails", as_json: bool) -> None:
+    waiting = sum(run["status"] not in ENDED for run in runs_of(found))
     if as_json:
         print_json(found)
     elif waiting:

@@ -1,25 +1,80 @@
-"""Live progress: a table on a terminal, and plain lines elsewhere."""
+"""Following runs to their end: a live table on a terminal, and plain lines elsewhere."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, cast
 
+import typer
+
+from stabgap.errors import ServiceError
 from stabgap.events import ENDED
-from stabgap_api.cli.output import console, plain, say, table
-from stabgap_api.cli.session import get
+from stabgap_api.cli.output import complain, console, plain, say, table
+from stabgap_api.cli.session import (
+    connected,
+    get,
+    service_is_up,
+)
 from stabgap_service.reasons import Code
 from stabgap_service.reports.classifiers import shown_names
 
 if TYPE_CHECKING:
     from stabgap.client import Client
-    from stabgap_service.store.shapes import Latest, ListedRun
+    from stabgap_service.store.schemas import ExperimentDetails, Latest, ListedRun
 
 _MOST_ROWS = 12
 _MOST_CLASSIFIERS = 2
 _LINE_SECONDS = 10
+_RECONNECT_SECONDS = 120
 _ORDINARY_WAITS = (Code.STARTING, Code.NO_FREE_SLOT)
+
+
+def how_to_follow(experiment: int) -> str:
+    if service_is_up():
+        return f"Follow with `stabgap watch {experiment}`."
+    return (
+        f"No service is running; `stabgap watch {experiment}` or `stabgap serve` starts the work."
+    )
+
+
+def follow(client: "Client", path: str, *, silent: bool = False) -> Any:
+    """Watch to the end. If the service goes away, wait for it or carry on with one of our run."""
+    from stabgap.connection import passes
+
+    with suppress(ServiceError):
+        return watch(client, path, silent=silent)
+    since = time.monotonic()
+    while True:
+        try:
+            with connected(dispatch=True) as again:
+                get(again, path)
+                since = time.monotonic()
+                return watch(again, path, silent=silent)
+        except ServiceError as error:
+            if not passes(error) or time.monotonic() - since > _RECONNECT_SECONDS:
+                raise
+            time.sleep(1)
+
+
+def runs_of(found: "ExperimentDetails | ListedRun") -> "list[ListedRun]":
+    """Return an experiment's runs, or the one run, since a command takes either."""
+    return cast("list[ListedRun]", found.get("runs", [found]))
+
+
+def conclude(found: "ExperimentDetails | ListedRun") -> None:
+    """Exit 1, saying why, unless every run succeeded or was halved."""
+    for run in [run for run in runs_of(found) if run["analysis_error"]][:10]:
+        complain(
+            f"run {run['id']} succeeded, but its analysis failed: {run['analysis_error']}\n"
+            f"`stabgap analyze --run {run['id']}` queues it again.",
+            "warning",
+        )
+    stopped = [run for run in runs_of(found) if run["status"] not in ("succeeded", "halved")]
+    for run in stopped[:10]:
+        complain(f"run {run['id']} {run['status']}: {run['reason']}")
+    if stopped:
+        raise typer.Exit(1)
 
 
 def watch(client: "Client", path: str, *, silent: bool = False) -> dict[str, Any]:
@@ -28,7 +83,7 @@ def watch(client: "Client", path: str, *, silent: bool = False) -> dict[str, Any
     with _display(silent) as show:
         while True:
             found = get(client, path)
-            runs = found.get("runs", [found])
+            runs = runs_of(found)
             stuck = None
             if found["status"] not in ENDED and all(run["status"] != "running" for run in runs):
                 cluster = get(client, "/v1/cluster")
@@ -41,10 +96,11 @@ def watch(client: "Client", path: str, *, silent: bool = False) -> dict[str, Any
 
 
 def where(run: "ListedRun") -> str:
+    """Say how far a run has come, or why it waits or has stopped."""
     progress = run["progress"]
     if run["reason"] or run["status"] != "running":
         failure = run["analysis_error"] and f"an analysis failed: {run['analysis_error']}"
-        return run["reason"] or failure or "imported" * run["imported"]
+        return run["reason"] or failure or ("imported" if run["imported"] else "")
     if not progress:
         return "loading the data"
     if progress["phase"] == "analysis":
@@ -57,7 +113,7 @@ def where(run: "ListedRun") -> str:
 
 
 def latest(run: "ListedRun") -> dict[str, "Latest"]:
-    """Its newest scores under the classifiers' shown names, in the spec's order."""
+    """Return a run's newest scores under the classifiers' shown names, in their order."""
     found = run["latest"] or {}
     # A run stored without places has at most head, nmc and nmc_oracle, which sort as they should.
     labels = sorted(found, key=lambda label: (found[label].get("place", 0), label))
@@ -69,27 +125,28 @@ def percent(value: float | None) -> str:
 
 
 def run_table(runs: Sequence["ListedRun"]) -> tuple[list[str], list[list[object]]]:
-    """A header and rows, with each run's first classifiers."""
+    """Return a header and rows, with each run's first classifiers."""
     scores = [_scores(run) for run in runs]
-    names = list(dict.fromkeys(own for own, _, _ in scores if own))
-    alike = len(names) <= 1  # then the header can name them
-    measures = [" ".join([measure, *names * alike]) for measure in ("ACC", "SG")]
-    header = ["run", "variant", "seed", "status", *["classifiers"] * (not alike), *measures, ""]
+    names = {classifiers for classifiers, *_ in scores if classifiers}
+    headings = ["classifiers", "ACC", "SG"]
+    if len(names) <= 1:  # then the header can name them
+        headings = [" ".join([measure, *names]) for measure in ("ACC", "SG")]
+        scores = [cells[1:] for cells in scores]
     rows: list[list[object]] = [
-        [run["id"], run["variant"], run["seed"], run["status"], *own[alike:], where(run)]
-        for run, own in zip(runs, scores, strict=True)
+        [run["id"], run["variant"], run["seed"], run["status"], *cells, where(run)]
+        for run, cells in zip(runs, scores, strict=True)
     ]
-    return header, rows
+    return ["run", "variant", "seed", "status", *headings, ""], rows
 
 
-def _scores(run: "ListedRun") -> tuple[str, str, str]:
-    """The first classifiers' names, ACC and SG, each like `a / b`."""
+def _scores(run: "ListedRun") -> tuple[str, ...]:
+    """Return the first classifiers' names, ACC and SG, each like `a / b`."""
     shown = dict(list(latest(run).items())[:_MOST_CLASSIFIERS])
 
     def joined(values: list[float | None]) -> str:
         return "" if all(value is None for value in values) else " / ".join(map(percent, values))
 
-    accuracies, gaps = ([own[key] for own in shown.values()] for key in ("acc", "sg"))
+    accuracies, gaps = ([row[key] for row in shown.values()] for key in ("acc", "sg"))
     return " / ".join(shown), joined(accuracies), joined(gaps)
 
 
@@ -104,7 +161,7 @@ def _display(silent: bool) -> Iterator[Callable[[list["ListedRun"], str | None],
     from rich.text import Text
 
     def show(runs: list["ListedRun"], stuck: str | None) -> None:
-        order = {"running": 0, "failed": 1, "queued": 2}
+        order = {"running": 0, "failed": 1, "queued": 2, "paused": 2}
         chosen = sorted(runs, key=lambda run: order.get(run["status"], 3))[:_MOST_ROWS]
         ended = sum(run["status"] in ENDED for run in runs)
         partly = sum(
@@ -129,7 +186,7 @@ class _Loading:
         self._news: dict[int, str] = {}
 
     def told(self, runs: list["ListedRun"]) -> list["ListedRun"]:
-        """The same runs, with the newest line as the reason of each that is still loading."""
+        """Return the runs, with its newest line as the reason of each that is still loading."""
         loading = [r["id"] for r in runs if r["status"] == "running" and not r["progress"]]
         for run in loading[:_MOST_ROWS]:
             cursor = self._cursors.get(run)

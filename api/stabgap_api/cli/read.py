@@ -7,14 +7,13 @@ import typer
 
 from stabgap.errors import StabgapError, suggest
 from stabgap.events import ENDED
-from stabgap_api.cli import progress
-from stabgap_api.cli.following import conclude, follow
 from stabgap_api.cli.output import local_time, print_json, print_report, print_table, say
+from stabgap_api.cli.progress import conclude, follow, latest, percent, run_table, runs_of
 from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
 from stabgap_service.reports.measures import KNOWN
 
 if TYPE_CHECKING:
-    from stabgap_service.store import shapes
+    from stabgap_service.store import schemas
 
 _CATALOG = ("methods", "scenarios", "datasets", "backbones", "classifiers", "metrics")
 _LATEST = ("acc", "sg", "sg_points", "ltb")
@@ -40,7 +39,7 @@ def list_(
     elif not found:
         say("No experiments.")
     else:
-        owned = ["owner"] * any(e["owner"] for e in found)
+        owned = ["owner"] if any(e["owner"] for e in found) else []
         rows = [
             (
                 e["id"],
@@ -68,20 +67,20 @@ def show(experiment: Experiment = None, run: Run = None, as_json: AsJson = False
         for key in ("owner", "notes"):
             if found[key]:
                 say(f"{key.capitalize()}: {found[key]}\n")
-    print_table(*progress.run_table(found.get("runs", [found])))
+    print_table(*run_table(runs_of(found)))
     if run is not None:
         _show_details(found)
 
 
-def _show_details(run: "shapes.Run") -> None:
+def _show_details(run: "schemas.RunDetails") -> None:
     import yaml
 
-    if scores := progress.latest(run):
+    if scores := latest(run):
         # A measure with no value, such as LTB where tasks share their classes, is left out.
-        keys = [key for key in _LATEST if any(own.get(key) is not None for own in scores.values())]
+        keys = [key for key in _LATEST if any(row.get(key) is not None for row in scores.values())]
         rows = [
-            [name, *(progress.percent(cast("float | None", own.get(key))) for key in keys)]
-            for name, own in scores.items()
+            [name, *(percent(cast("float | None", row.get(key))) for key in keys)]
+            for name, row in scores.items()
         ]
         say()
         print_table(["classifier", *(KNOWN[key].heading for key in keys)], rows, labels=1)
@@ -93,9 +92,9 @@ def _show_details(run: "shapes.Run") -> None:
             for a in run["attempts"]
         ],
     )
-    for own in run["analyses"]:
-        kinds = ", ".join(own["kinds"])
-        say(f"Analysis {own['id']} ({kinds}): {own['status']} {own['reason'] or ''}")
+    for job in run["analyses"]:
+        kinds = ", ".join(job["kinds"])
+        say(f"Analysis {job['id']} ({kinds}): {job['status']} {job['reason'] or ''}")
     spec = yaml.safe_dump(run["spec"], sort_keys=False, default_flow_style=None, allow_unicode=True)
     say(f"\n{spec}")
 
@@ -103,7 +102,7 @@ def _show_details(run: "shapes.Run") -> None:
 def watch(experiment: Experiment = None, run: Run = None) -> None:
     """Follow progress to the end, starting a service if there is work and none is running.
 
-    Exits 0 only if every run succeeded. Ctrl-C cancels nothing.
+    Exits 0 only if every run succeeded or was halved. Ctrl-C cancels nothing.
     """
     path = route(experiment, run)
     with connected() as client:
@@ -120,7 +119,7 @@ def logs(experiment: Experiment = None, run: Run = None, as_json: AsJson = False
     """Print what happened to each run, with the traceback of a failure."""
     with connected() as client:
         found = get(client, route(experiment, run))
-        paths = (f"/v1/runs/{own['id']}/logs" for own in found.get("runs", [found]))
+        paths = (f"/v1/runs/{each['id']}/logs" for each in runs_of(found))
         lines = [line for path in paths for line in client.pages(path)]
     if as_json:
         print_json(lines)

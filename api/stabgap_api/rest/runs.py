@@ -34,9 +34,9 @@ from stabgap_api.rest.common import (
 )
 from stabgap_api.rest.lanes import SPECS_LANE
 from stabgap_service import artifact_store, tables
-from stabgap_service.db.faults import is_outage
+from stabgap_service.db.database import is_outage
 from stabgap_service.errors import ConflictError, NotFoundError, SetupError
-from stabgap_service.store import files, jobs, runs, shapes, stream
+from stabgap_service.store import files, jobs, runs, schemas, stream
 from stabgap_workers.text import storable
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"], dependencies=READER)
@@ -58,7 +58,7 @@ class Analyses(Section):
     reference_task: int | None = Field(None, ge=1, le=MAX_ID, description="Default: its last.")
 
 
-@router.get("", response_model=models.Page[shapes.ListedRun])
+@router.get("", response_model=models.Page[schemas.ListedRun])
 def list_runs(
     service: Ours,
     cursor: Cursor = None,
@@ -71,7 +71,7 @@ def list_runs(
         return page(runs.page(conn, cursor or 0, limit + 1, experiment_id, status), limit)
 
 
-@router.get("/{id}", response_model=shapes.Run)
+@router.get("/{id}", response_model=schemas.RunDetails)
 def get_run(service: Ours, id: Id) -> Json:
     """With its resolved spec, attempts, ended tasks and analyses."""
     with service.database.read() as conn:
@@ -91,7 +91,7 @@ def _measured(
     return page(rows, limit, offset=cursor or 0)
 
 
-@router.get("/{id}/metrics", response_model=models.Page[shapes.Metrics])
+@router.get("/{id}/metrics", response_model=models.Page[schemas.Metrics])
 def metrics(
     service: Ours,
     id: Id,
@@ -102,10 +102,10 @@ def metrics(
 ) -> Json:
     """A row for each evaluation and classifier. `classifier` is a label."""
     filters = {"classifier": classifier, "cadence": cadence}
-    return _measured(service, shapes.Metrics, id, cursor, limit, **filters)
+    return _measured(service, schemas.Metrics, id, cursor, limit, **filters)
 
 
-@router.get("/{id}/scalars", response_model=models.Page[shapes.Scalar])
+@router.get("/{id}/scalars", response_model=models.Page[schemas.Scalar])
 def scalars(
     service: Ours,
     id: Id,
@@ -117,10 +117,10 @@ def scalars(
 ) -> Json:
     """What `evaluation.metrics` measured, and, with no classifier, what the method logged."""
     filters = {"name": name, "classifier": classifier, "cadence": cadence}
-    return _measured(service, shapes.Scalar, id, cursor, limit, **filters)
+    return _measured(service, schemas.Scalar, id, cursor, limit, **filters)
 
 
-@router.get("/{id}/class_metrics", response_model=models.Page[shapes.ClassMetrics])
+@router.get("/{id}/class_metrics", response_model=models.Page[schemas.ClassMetrics])
 def class_metrics(
     service: Ours,
     id: Id,
@@ -131,11 +131,11 @@ def class_metrics(
 ) -> Json:
     """Each class's accuracy at each task's end."""
     return _measured(
-        service, shapes.ClassMetrics, id, cursor, limit, classifier=classifier, task=task
+        service, schemas.ClassMetrics, id, cursor, limit, classifier=classifier, task=task
     )
 
 
-@router.get("/{id}/logs", response_model=models.Page[shapes.LogLine])
+@router.get("/{id}/logs", response_model=models.Page[schemas.LogLine])
 def logs(service: Ours, id: Id, cursor: Cursor = None, limit: Limit = 1000) -> Json:
     with service.database.read() as conn:
         runs.require(conn, id)
@@ -181,7 +181,7 @@ def events(
 ) -> EventSourceResponse:
     """Server-sent events: the stored ones after `Last-Event-ID`, new ones, and `end`."""
 
-    def look(cursor: int) -> tuple[shapes.ListedRun, Sequence[Mapping[str, Any]]]:
+    def look(cursor: int) -> tuple[schemas.ListedRun, Sequence[Mapping[str, Any]]]:
         with service.database.read() as conn:
             return runs.require(conn, id), stream.after(conn, id, cursor, _STREAM_BATCH)
 
@@ -217,7 +217,7 @@ def events(
     return EventSourceResponse(replay(last_event_id))
 
 
-@router.post("/{id}/cancel", dependencies=RUNS_OWNER, response_model=shapes.Run)
+@router.post("/{id}/cancel", dependencies=RUNS_OWNER, response_model=schemas.RunDetails)
 def cancel_run(service: Ours, id: Id) -> Json:
     """Cancel it, or its analyses. A run that has ended is left as it is."""
     with service.database.write() as conn:
@@ -226,7 +226,7 @@ def cancel_run(service: Ours, id: Id) -> Json:
         return Json(runs.get(conn, id))
 
 
-@router.post("/{id}/retry", dependencies=RUNS_TRAINER, response_model=shapes.Run)
+@router.post("/{id}/retry", dependencies=RUNS_TRAINER, response_model=schemas.RunDetails)
 def retry_run(service: Ours, id: Id) -> Json:
     """Resume a failed, cancelled or halved run from its checkpoint."""
     with service.database.write() as conn:
@@ -235,7 +235,9 @@ def retry_run(service: Ours, id: Id) -> Json:
     if run["imported"]:
         raise ConflictError(f"run {id} {IMPORTED}")
     if not retried:
-        raise ConflictError(f"run {id} is {run['status']}; only a failed, cancelled or halved run can be retried.")
+        raise ConflictError(
+            f"run {id} is {run['status']}; only a failed, cancelled or halved run can be retried."
+        )
     return Json(run)
 
 
@@ -243,7 +245,7 @@ def retry_run(service: Ours, id: Id) -> Json:
     "/{id}/analyses",
     status_code=201,
     dependencies=RUNS_TRAINER + SPECS_LANE,
-    response_model=shapes.Analysis,
+    response_model=schemas.AnalysisRow,
     openapi_extra=takes(Analyses),
 )
 def analyse(service: Ours, id: Id, body: Body) -> Json:

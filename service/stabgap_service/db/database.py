@@ -1,17 +1,31 @@
-"""Transactions on SQLite or PostgreSQL, and the database's own clock."""
+"""Working with SQLite or PostgreSQL: transactions, the clock, rows in bulk, and faults."""
 
 import math
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import psutil
 from pydantic_core import to_json
-from sqlalchemy import URL, Connection, Double, Engine, create_engine, event, exc, make_url, select
+from sqlalchemy import (
+    URL,
+    Connection,
+    Double,
+    Engine,
+    Executable,
+    Table,
+    create_engine,
+    event,
+    exc,
+    make_url,
+    select,
+)
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
@@ -31,7 +45,9 @@ _OLDEST_SQLITE = (3, 35)
 
 
 class now(FunctionElement[Any]):
-    type = tables.Time
+    """The time on the database's clock."""
+
+    type = tables.UTC_TIME
     inherit_cache = True
 
 
@@ -52,6 +68,8 @@ for _element, _dialect, _sql in [
 
 
 class Database:
+    """The connections to one database. `schema.open_database` also creates or upgrades it."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         stated = settings.database_url
@@ -61,7 +79,7 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        """One consistent view."""
+        """Open a transaction in which every query sees the same state."""
         with self.engine.connect() as conn:
             if self.is_sqlite:
                 conn.exec_driver_sql("BEGIN")
@@ -72,6 +90,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
+        """Open a transaction that commits unless its block raises."""
         with self.engine.begin() as conn:
             if self.is_sqlite:  # a read lock that is upgraded later fails instead of waiting
                 conn.exec_driver_sql("BEGIN IMMEDIATE")
@@ -98,7 +117,7 @@ class Database:
 
     @property
     def ray_namespace(self) -> str:
-        """A copy has its own, or it would end the original's actors as strays."""
+        """The namespace of its actors. A copy has another, or it would end the original's."""
         return "-".join(filter(None, ["stabgap", self.id, self.own_folder.rstrip("/")]))
 
     @property
@@ -131,7 +150,7 @@ class Database:
 
     @cached_property
     def _limits(self) -> str:
-        """Set in each transaction, since a pooler keeps no settings from one to the next."""
+        """The timeouts, set in each transaction since a pooler keeps no settings between them."""
         lock = int(self.settings.lock_seconds * 1000)
         # A paused process must not hold a run's row lock for longer than its lease.
         idle = int(max(self.settings.lease_seconds, self.settings.lock_seconds) * 1000)
@@ -172,7 +191,7 @@ def libpq_url(url: URL) -> str:
 
 
 def add_sqrt(connection: sqlite3.Connection) -> None:
-    """The `summary` view needs it, and some builds of SQLite leave it out."""
+    """Define `sqrt`, which the view `summary` needs and some builds of SQLite leave out."""
     connection.create_function("sqrt", 1, _sqrt, deterministic=True)
 
 
@@ -199,3 +218,67 @@ def refuse_network_file_system(file: Path) -> None:
             f"{file} is on a network file system ({kind}), where SQLite can be corrupted. Set "
             "STABGAP_HOME to a local folder, or STABGAP_DATABASE_URL to a local file or PostgreSQL."
         )
+
+
+def rows_of(conn: Connection, query: Executable) -> list[Any]:
+    """Return a query's rows as dictionaries, whose shape the caller's annotation names."""
+    result = conn.execute(query)
+    # Keys of SQLAlchemy's own subclass of str make encoding as JSON fifty times slower.
+    names = list(map(str, result.keys()))
+    return [dict(zip(names, row, strict=True)) for row in result]
+
+
+def insert_rows(conn: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Insert rows without SQLAlchemy's work on each value. Optional columns may be left out."""
+    for _, alike in groupby(rows, key=lambda row: row.keys()):
+        _insert_alike(conn, table, list(alike))
+
+
+def _insert_alike(conn: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    names = [table.c[key].name for key in rows[0]]
+    columns = ", ".join(names)
+    into = f"INSERT INTO {table.name} ({columns})"
+    if conn.dialect.name == "sqlite":
+        marks = ", ".join("?" * len(names))
+        conn.exec_driver_sql(f"{into} VALUES ({marks})", list(map(itemgetter(*names), rows)))
+    else:  # one statement, where executemany would run one for each row
+        source = f"json_populate_recordset(NULL::{table.name}, %s::json)"
+        conn.exec_driver_sql(f"{into} SELECT {columns} FROM {source}", (as_json(rows),))
+
+
+_PASSING_ON_SQLITE = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_NOMEM,
+    sqlite3.SQLITE_INTERRUPT,
+    sqlite3.SQLITE_IOERR,  # which a full disk also gives
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_PROTOCOL,
+}
+# SQLSTATE prefixes: the connection, a deadlock, resources, a lock, a shutdown, the disk.
+_PASSING_ON_POSTGRESQL = ("08", "40", "53", "55P03", "55006", "57", "58030")
+
+
+def is_outage(error: BaseException) -> bool:
+    """Tell whether the database is away, locked or full, so that the work may succeed later."""
+    if not isinstance(error, exc.DBAPIError):
+        return isinstance(error, exc.TimeoutError)
+    if error.connection_invalidated:
+        return True
+    if isinstance(error.orig, sqlite3.Error):
+        return getattr(error.orig, "sqlite_errorcode", 0) & 0xFF in _PASSING_ON_SQLITE
+    if state := getattr(error.orig, "sqlstate", None):
+        return str(state).startswith(_PASSING_ON_POSTGRESQL)
+    # libpq has no code for a connection that could not be made.
+    return isinstance(error, exc.OperationalError | exc.InterfaceError)
+
+
+def is_lasting(error: BaseException) -> bool:
+    """Tell whether the database is damaged, read-only or altered, and needs an administrator."""
+    ours = isinstance(error, exc.IntegrityError | exc.DataError)  # a bug, not the database's fault
+    return isinstance(error, exc.DBAPIError) and not ours and not is_outage(error)
+
+
+def describe_fault(error: BaseException) -> str:
+    cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+    return f"the database {'refuses its work' if is_lasting(error) else 'is unavailable'}: {cause}"

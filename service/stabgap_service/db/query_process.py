@@ -39,12 +39,12 @@ _TERMINATE = """
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity
 WHERE pid = %s AND date_part('epoch', xact_start) <= %s
 """
-Reply = dict[str, Any]
+QueryReply = dict[str, Any]
 """An answer, or one of the keys `refused`, `setup`, `late` and `large`."""
 
 
 @dataclass(frozen=True)
-class Request:
+class QueryRequest:
     query: str
     address: str
     """A file, or a URL for libpq."""
@@ -56,7 +56,7 @@ class Request:
     memory: int
 
 
-def on_sqlite(request: Request) -> Reply:
+def on_sqlite(request: QueryRequest) -> QueryReply:
     allowed = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
 
     def authorise(action: int, table: str | None, *_: str | None) -> int:
@@ -86,7 +86,7 @@ def on_sqlite(request: Request) -> Reply:
             return {"refused": f"{text}; {_READ_ONLY}." if barred else f"{text}."}
 
 
-def on_postgresql(request: Request) -> Reply:
+def on_postgresql(request: QueryRequest) -> QueryReply:
     import psycopg
 
     signal.setitimer(signal.ITIMER_REAL, request.seconds + _GRACE_SECONDS)
@@ -134,7 +134,9 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _collect(columns: list[str], cursor: Iterable[Sequence[Any]], request: Request) -> Reply:
+def _collect(
+    columns: list[str], cursor: Iterable[Sequence[Any]], request: QueryRequest
+) -> QueryReply:
     rows: list[list[Any]] = []
     size = 0
     for stored in cursor:
@@ -161,7 +163,7 @@ def _as_json(value: Any) -> Any:
 
 
 def main() -> None:
-    request = Request(**json.load(sys.stdin))
+    request = QueryRequest(**json.load(sys.stdin))
     with suppress(ValueError, OSError):  # a lower limit is set already, or this is macOS
         resource.setrlimit(resource.RLIMIT_DATA, (request.memory, request.memory))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)

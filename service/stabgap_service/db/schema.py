@@ -1,6 +1,9 @@
-"""Creating and upgrading a database."""
+"""Creating, upgrading and backing up a database."""
 
+import os
+import shutil
 import sqlite3
+import subprocess
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,8 +12,8 @@ from filelock import FileLock
 from sqlalchemy import Connection, exc, inspect, text
 
 import stabgap_migrations
-from stabgap_service.db.database import Database
-from stabgap_service.db.faults import describe_fault
+from stabgap.atomic import replacing
+from stabgap_service.db.database import Database, describe_fault, libpq_url
 from stabgap_service.errors import SetupError
 from stabgap_service.settings import Settings
 
@@ -21,7 +24,7 @@ _MIGRATION_LOCK = 0x5AB6A9
 
 
 def open_database(settings: Settings) -> Database:
-    """A database at the present revision: a new one is created and an older one upgraded."""
+    """Open the database that the settings name, creating or upgrading it if need be."""
     database = Database(settings)
     try:
         if database.is_sqlite:
@@ -51,6 +54,7 @@ def alembic_config(conn: Connection | None = None) -> "Config":
 
 
 def upgrade(database: Database) -> None:
+    """Apply every missing migration in one transaction. A SQLite file is backed up first."""
     with database.read() as conn:
         found = revision(conn)
     if found == stabgap_migrations.HEAD:
@@ -70,7 +74,7 @@ def upgrade(database: Database) -> None:
             command.upgrade(alembic_config(conn), "head")
         return
     if found:
-        copy_sqlite(database, database.file.with_suffix(f".{found}.backup"))
+        _copy_sqlite(database, database.file.with_suffix(f".{found}.backup"))
     with database.engine.connect() as conn:
         conn.detach()  # not back into the pool with its foreign keys off
         # With them on, rebuilding a table would cascade and delete its children's rows.
@@ -82,11 +86,50 @@ def upgrade(database: Database) -> None:
         conn.commit()
 
 
-def copy_sqlite(database: Database, target: Path) -> None:
-    partial = target.with_name(f"{target.name}.partial")
+def backup(database: Database, target: Path) -> None:
+    """Write a consistent copy, whole or not at all. The service may go on writing meanwhile."""
+    if target.exists():
+        raise SetupError(f"{target} exists; choose another name.")
+    try:
+        (_copy_sqlite if database.is_sqlite else _dump_postgresql)(database, target)
+    except exc.DBAPIError as error:
+        raise SetupError(f"{describe_fault(error)}; check STABGAP_DATABASE_URL.") from None
+    except (OSError, sqlite3.Error) as error:
+        raise SetupError(f"cannot write {target}: {error}") from None
+
+
+def _copy_sqlite(database: Database, target: Path) -> None:
     with (
+        replacing(target) as draft,
         closing(sqlite3.connect(database.file)) as source,
-        closing(sqlite3.connect(partial)) as copy,
+        closing(sqlite3.connect(draft)) as copy,
     ):
         source.backup(copy)
-    partial.replace(target)
+
+
+def _dump_postgresql(database: Database, target: Path) -> None:
+    if not (program := shutil.which("pg_dump")):
+        raise SetupError("pg_dump is not on the PATH; install PostgreSQL's client programs.")
+    url = libpq_url(database.url._replace(password=None))
+    secret = {"PGPASSWORD": str(database.url.password)} if database.url.password else {}
+    command = [program, "--format=custom", f"--dbname={url}", *_schema_option(database)]
+    with replacing(target) as draft:
+        done = subprocess.run(
+            [*command, f"--file={draft}"], env=os.environ | secret, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise SetupError(f"pg_dump failed: {done.stderr.strip()}")
+
+
+def _schema_option(database: Database) -> list[str]:
+    """Return the option that keeps pg_dump out of other schemas, which it may not read."""
+    with database.read() as conn:
+        told = conn.connection.driver_connection.info.backend_pid  # type: ignore[union-attr]
+        if conn.scalar(text("SELECT pg_backend_pid()")) != told:
+            raise SetupError(
+                "pg_dump cannot work through a pooler such as PgBouncer; for this command, give "
+                "PostgreSQL's own address in STABGAP_DATABASE_URL."
+            )
+        if revision(conn) is None or database.schema == "public":
+            return []
+        return [f"--schema={conn.dialect.identifier_preparer.quote_identifier(database.schema)}"]

@@ -10,10 +10,9 @@ from typing import Any
 from sqlalchemy import Connection
 
 from stabgap.training.job import Job
-from stabgap_service.db.database import Database
-from stabgap_service.db.faults import describe_fault, is_lasting, is_outage
+from stabgap_service.db.database import Database, describe_fault, is_lasting, is_outage
 from stabgap_service.dispatch.plan import Plan, Shape, SlotView, plan, shape_of
-from stabgap_service.store import halving, jobs, leader, orders, queue
+from stabgap_service.store import halving, jobs, leader, queue
 from stabgap_service.store.ingest import ingest
 from stabgap_service.store.jobs import Claim, ClaimLostError
 from stabgap_workers.actor import Reply
@@ -32,7 +31,9 @@ _BACK_SECONDS = 3.0
 
 
 @dataclass
-class Slot:
+class SlotState:
+    """What the dispatcher knows of one actor."""
+
     name: str
     handle: Handle
     shape: Shape
@@ -56,14 +57,12 @@ class Slot:
 
 
 class Dispatcher:
+    """Keeps the actors of `pool` at work for as long as `holder` has the lease."""
+
     def __init__(self, database: Database, holder: str, pool: Pool) -> None:
-        self.database, self.settings, self.holder, self.pool = (
-            database,
-            database.settings,
-            holder,
-            pool,
-        )
-        self.slots: dict[str, Slot] = {}
+        self.database, self.settings = database, database.settings
+        self.holder, self.pool = holder, pool
+        self.slots: dict[str, SlotState] = {}
         self.nodes: list[dict[str, Any]] = []
         self._workers: dict[str, bool] = {}
         self._reported: object = None
@@ -74,6 +73,7 @@ class Dispatcher:
         self._failed_at: float | None = None
 
     def tick(self) -> None:
+        """Go once round the loop. An outage of the database is waited out."""
         try:
             self._listen()
             if self._is_due("survey", _SURVEY_SECONDS):
@@ -128,13 +128,13 @@ class Dispatcher:
             elif slot.claim and self._silent(slot):
                 self._lose(slot, "its worker stopped answering")
 
-    def _silent(self, slot: Slot) -> bool:
-        """Silence counts only while we listen, not while we wait for the database or are paused."""
+    def _silent(self, slot: SlotState) -> bool:
+        """Tell whether an actor is overdue. Only the time that we spent listening counts."""
         slot.silence += min(time.monotonic() - slot.listened, 1.0)
         slot.listened = time.monotonic()
         return slot.silence > self.settings.heartbeat_seconds
 
-    def _hear(self, slot: Slot) -> None:
+    def _hear(self, slot: SlotState) -> None:
         call, slot.call = slot.call, None
         try:
             answer = self.pool.answer(call)
@@ -163,7 +163,7 @@ class Dispatcher:
         else:
             self._store(slot, answer)
 
-    def _store(self, slot: Slot, reply: Reply) -> None:
+    def _store(self, slot: SlotState, reply: Reply) -> None:
         held, slot.job = slot.claim, None
         assert held is not None
         if slot.beats is None or slot.beats[0] != reply.beats:
@@ -197,7 +197,7 @@ class Dispatcher:
                 if outcome != "finished":
                     self._end(slot)
 
-    def _lose(self, slot: Slot, cause: str) -> None:
+    def _lose(self, slot: SlotState, cause: str) -> None:
         if not (held := slot.claim):
             self._end(slot)
         elif self._workers.get(slot.node or "") is False:
@@ -208,15 +208,15 @@ class Dispatcher:
             log.warning("attempt lost: %s", cause, extra={"run_id": held.run_id})
             self._close(slot, lambda conn: jobs.lose(conn, self.holder, held, cause, self.settings))
 
-    def _close(self, slot: Slot, record: Callable[[Connection], None]) -> None:
-        """SQL first: a replaced leader fails there, and so leaves the actor to its successor."""
+    def _close(self, slot: SlotState, record: Callable[[Connection], None]) -> None:
+        """Record an attempt's end, then end its actor, which a replaced leader thus leaves be."""
         with suppress(ClaimLostError):
             with self.database.write() as conn:
                 record(conn)
             self._end(slot)
         self._due["schedule"] = 0
 
-    def _end(self, slot: Slot) -> None:
+    def _end(self, slot: SlotState) -> None:
         self.pool.end(slot.handle)
         del self.slots[slot.name]
 
@@ -240,7 +240,7 @@ class Dispatcher:
             self._start(job, self.slots[name])
         for shape, node in decided.create if time.monotonic() >= self._due["create"] else ():
             name, handle = self.pool.create(shape.cpus, shape.gpus, node)
-            self.slots[name] = Slot(name, handle, shape)
+            self.slots[name] = SlotState(name, handle, shape)
         self._report(decided)
 
     def _halve(self) -> None:
@@ -252,7 +252,7 @@ class Dispatcher:
                     halving.advance(conn, experiment_id)
 
     def _reach(self) -> int:
-        """More jobs of one kind than could start or be asked for, so the last is sure to wait."""
+        """Return more than the jobs of one kind that could start, so that the last must wait."""
         return sum(int(node["cpus"]) for node in self.nodes) + self.settings.max_pending + 1
 
     def _reconcile(self, claims: dict[str, Claim], names: list[str]) -> None:
@@ -278,20 +278,20 @@ class Dispatcher:
                 )
             return
         with self.database.read() as conn:
-            if (state := orders.state(conn, held)) is None:
+            if (state := jobs.position(conn, held)) is None:
                 return
-            job, code = orders.describe(conn, self.database, held), orders.code_of(conn, held)
+            job, code = jobs.describe(conn, self.database, held), jobs.code_of(conn, held)
         request, stored = state
         shape = shape_of(request, self.nodes)
-        self.slots[held.actor] = Slot(
+        self.slots[held.actor] = SlotState(
             held.actor, handle, shape, claim=held, job=job, ran=frozenset([code]), stored=stored
         )
         log.info("adopted a running actor", extra={"run_id": held.run_id})
 
-    def _start(self, job: queue.Waiting, slot: Slot) -> None:
+    def _start(self, job: queue.Waiting, slot: SlotState) -> None:
         with self.database.write() as conn:
             held = jobs.claim(conn, self.holder, job.table, job.id, slot.name, slot.shape.cpus)
-            order = orders.describe(conn, self.database, held) if held else None
+            order = jobs.describe(conn, self.database, held) if held else None
         if held:
             slot.claim, slot.job, slot.stored, slot.beats, slot.silence = held, order, 0, None, 0.0
             slot.ran |= {job.code}

@@ -11,7 +11,7 @@ from stabgap_service.errors import NotFoundError
 from stabgap_service.tables import code, experiments
 
 _UNCLAIMED_SECONDS = 3600
-"""For the spec that follows an upload to arrive."""
+"""How long an upload waits for the spec that names it."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def store(conn: Connection, files: stored_code.Files) -> str:
 
 
 def hold(conn: Connection, digest: str) -> None:
-    """Against `drop_unused`."""
+    """Keep stored code from `drop_unused` for a while, or raise if it is gone."""
     if not conn.execute(update(code).filter_by(digest=digest).values(sent=clock())).rowcount:
         raise _missing(digest)
 

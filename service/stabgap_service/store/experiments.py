@@ -1,4 +1,4 @@
-"""Reading, editing and deleting experiments."""
+"""Finding, reading, editing and deleting experiments."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,15 +7,19 @@ from typing import Any, cast
 from sqlalchemy import (
     ColumnElement,
     Connection,
+    Text,
+    column,
     delete,
+    exists,
     func,
+    or_,
     select,
     update,
 )
 
-from stabgap_service.db.rows import rows_of
+from stabgap_service.db.database import rows_of
 from stabgap_service.errors import NotFoundError
-from stabgap_service.store import code, files, jobs, shapes
+from stabgap_service.store import code, files, jobs, schemas
 from stabgap_service.tables import (
     ACTIVE,
     CANCELLED,
@@ -30,17 +34,17 @@ from stabgap_service.tables import (
     runs,
 )
 
-_NAMED = [experiments.c[name] for name in shapes.ExperimentName.__annotations__]
-_POSTED = [experiments.c[name] for name in shapes.PostedExperiment.__annotations__]
+_NAMED = [experiments.c[name] for name in schemas.ExperimentName.__annotations__]
+_POSTED = [experiments.c[name] for name in schemas.PostedExperiment.__annotations__]
 
 
 def is_imported(conn: Connection, experiment_id: int) -> bool:
-    own = select(runs.c.id).where(runs.c.experiment_id == experiment_id, runs.c.imported)
-    return bool(conn.scalar(select(own.exists())))
+    imported = exists().where(runs.c.experiment_id == experiment_id, runs.c.imported)
+    return bool(conn.scalar(select(imported)))
 
 
 def lock(conn: Connection, experiment_id: int) -> None:
-    """Hold its row against others who add runs, until the transaction ends."""
+    """Lock an experiment against others who add runs, until the transaction ends."""
     edit(conn, experiment_id, {"name": experiments.c.name})
 
 
@@ -50,7 +54,7 @@ def edit(conn: Connection, experiment_id: int, values: Mapping[str, Any]) -> Non
 
 
 def remove(conn: Connection, experiment_id: int) -> list[int]:
-    """Delete its rows. Returns the runs that may have files, now marked for sweeping."""
+    """Delete an experiment's rows, and return the runs whose files are marked for deletion."""
     require(conn, experiment_id)
     gone = delete(runs).where(runs.c.experiment_id == experiment_id)
     rows = conn.execute(gone.returning(runs.c.id, runs.c.attempt, runs.c.imported)).all()
@@ -64,33 +68,33 @@ def remove(conn: Connection, experiment_id: int) -> list[int]:
     return run_ids
 
 
-def require(conn: Connection, experiment_id: int) -> shapes.PostedExperiment:
+def require(conn: Connection, experiment_id: int) -> schemas.PostedExperiment:
     query = select(*_POSTED).where(experiments.c.id == experiment_id)
     if not (found := rows_of(conn, query)):
         raise NotFoundError(f"there is no experiment {experiment_id}; `stabgap list` shows them.")
-    return cast(shapes.PostedExperiment, found[0])
+    return cast(schemas.PostedExperiment, found[0])
 
 
-def get(conn: Connection, experiment_id: int) -> shapes.Experiment:
-    return {**require(conn, experiment_id), **_standings(conn, [experiment_id])[experiment_id]}
+def get(conn: Connection, experiment_id: int) -> schemas.ExperimentDetails:
+    return {**require(conn, experiment_id), **_tallies(conn, [experiment_id])[experiment_id]}
 
 
 def page(
     conn: Connection,
     before: int | None,
     limit: int,
-    filters: Sequence[ColumnElement[bool]] = (),
-) -> list[shapes.ListedExperiment]:
-    """Newest first."""
-    query = select(*_NAMED).where(*filters).order_by(experiments.c.id.desc()).limit(limit)
+    conditions: Sequence[ColumnElement[bool]] = (),
+) -> list[schemas.ListedExperiment]:
+    """List the experiments that meet the conditions, which `filters` makes, newest first."""
+    query = select(*_NAMED).where(*conditions).order_by(experiments.c.id.desc()).limit(limit)
     if before is not None:
         query = query.where(experiments.c.id < before)
-    named: list[shapes.ExperimentName] = rows_of(conn, query)
-    standings = _standings(conn, [row["id"] for row in named])
-    return [{**row, **standings[row["id"]]} for row in named]
+    named: list[schemas.ExperimentName] = rows_of(conn, query)
+    tallies = _tallies(conn, [row["id"] for row in named])
+    return [{**row, **tallies[row["id"]]} for row in named]
 
 
-def _standings(conn: Connection, ids: Sequence[int]) -> dict[int, shapes.Standing]:
+def _tallies(conn: Connection, ids: Sequence[int]) -> dict[int, schemas.Tally]:
     counts: dict[int, Counter[str]] = defaultdict(Counter)
     wanted, keys = runs.c.experiment_id.in_(ids), (runs.c.experiment_id, runs.c.status)
     counted = select(*keys, func.count()).where(wanted).group_by(*keys)
@@ -100,17 +104,46 @@ def _standings(conn: Connection, ids: Sequence[int]) -> dict[int, shapes.Standin
     begun = select(runs.c.experiment_id, runs.c.progress).where(wanted, runs.c.status == RUNNING)
     for experiment_id, progress in conn.execute(begun):
         partly_done[experiment_id] += progress["fraction"] if progress else 0
-    return {number: _standing(counts[number], partly_done[number]) for number in ids}
+    return {number: _tally(counts[number], partly_done[number]) for number in ids}
 
 
-def _standing(counts: Counter[str], partly_done: float) -> shapes.Standing:
+def _tally(counts: Counter[str], partly_done: float) -> schemas.Tally:
     active = sum(counts[status] for status in ACTIVE)
     if active:
         status = QUEUED if counts[QUEUED] == counts.total() else RUNNING
     else:  # the worst ending of any run; being halved is no failure
         status = next((end for end in (FAILED, CANCELLED, INCOMPLETE) if counts[end]), SUCCEEDED)
     return {
-        "counts": cast(shapes.Counts, {name: counts[name] for name in STATUSES}),
+        "counts": cast(schemas.StatusCounts, {name: counts[name] for name in STATUSES}),
         "status": status,
         "fraction": (counts.total() - active + partly_done) / counts.total(),
     }
+
+
+def filters(
+    conn: Connection, search: str | None, owner: str | None, tags: Sequence[str]
+) -> list[ColumnElement[bool]]:
+    """Return the conditions that select experiments by a search, an owner and tags."""
+    found: list[ColumnElement[bool]] = [exists().where(_each_tag(conn) == tag) for tag in tags]
+    if search:
+        found.append(_matches(conn, search))
+    if owner:
+        found.append(experiments.c.owner == owner)
+    return found
+
+
+def _each_tag(conn: Connection) -> ColumnElement[str]:
+    """Unpack the tags as text, since SQLite's JSON escapes every letter beyond ASCII."""
+    items = func.json_each if conn.dialect.name == "sqlite" else func.jsonb_array_elements_text
+    return items(experiments.c.tags).table_valued(column("value", Text)).c.value
+
+
+def _matches(conn: Connection, search: str) -> ColumnElement[bool]:
+    def within(*fields: ColumnElement[str]) -> ColumnElement[bool]:
+        return or_(*(field.icontains(search, autoescape=True) for field in fields))
+
+    trained = select(runs.c.experiment_id).where(within(runs.c.method, runs.c.dataset))
+    named = within(*experiments.c["name", "notes", "owner"])
+    tagged = exists().where(within(_each_tag(conn)))
+    numbered = experiments.c.id.cast(Text) == search.removeprefix("#")
+    return or_(named, tagged, numbered, experiments.c.id.in_(trained))

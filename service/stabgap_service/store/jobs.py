@@ -1,4 +1,7 @@
-"""The life of a run or an analysis. Each change is one guarded statement, so the first wins."""
+"""The life of a job, which is a run or an analysis: claiming it, describing it and ending it.
+
+Each change of state is one guarded statement, so the first of two that race wins.
+"""
 
 import secrets
 from collections import defaultdict
@@ -8,10 +11,11 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, func, insert, select, update
 
-from stabgap_service.db.database import clock, now
+from stabgap.training.job import Job
+from stabgap_service.db.database import Database, clock, now
 from stabgap_service.reasons import Code, Reason, columns
 from stabgap_service.settings import Settings
-from stabgap_service.store import files, leader, stream
+from stabgap_service.store import code, files, leader, stream
 from stabgap_service.tables import (
     ACTIVE,
     CANCELLED,
@@ -37,6 +41,16 @@ class ClaimLostError(Exception):
 
 
 @dataclass(frozen=True)
+class Resources:
+    """What a job asks for. `threads` is what its first attempt got, and None before that."""
+
+    cpus: int
+    cpus_auto: bool
+    gpus: float | None
+    threads: int | None
+
+
+@dataclass(frozen=True)
 class Claim:
     """One attempt's right to write."""
 
@@ -48,8 +62,9 @@ class Claim:
     actor: str
 
     def held_by(self, holder: str) -> ColumnElement[bool]:
-        own = self.table.c
-        return and_(own.id == self.id, own.fence == self.fence, leader.leads(holder))
+        """Return the condition that this attempt, and the dispatcher `holder`, are current."""
+        job = self.table.c
+        return and_(job.id == self.id, job.fence == self.fence, leader.leads(holder))
 
 
 def run_id_of(table: Table) -> ColumnElement[int]:
@@ -57,7 +72,7 @@ def run_id_of(table: Table) -> ColumnElement[int]:
 
 
 def of_its_experiment(table: Table, name: str) -> ColumnElement[Any]:
-    """A column of `experiments`, for a query of `runs` or of `analyses`."""
+    """Select a column of `experiments`, within a query of `runs` or `analyses`."""
     query = select(experiments.c[name]).where(experiments.c.id == runs.c.experiment_id)
     query = query if table is runs else query.where(runs.c.id == table.c.run_id)
     return query.correlate(table).label(name)
@@ -66,14 +81,15 @@ def of_its_experiment(table: Table, name: str) -> ColumnElement[Any]:
 def claim(
     conn: Connection, holder: str, table: Table, job_id: int, actor: str, threads: int
 ) -> Claim | None:
-    fence, own = secrets.token_hex(8), table.c
+    """Start the next attempt of a queued job. Return None if another was quicker."""
+    fence, job = secrets.token_hex(8), table.c
     row = conn.execute(
         update(table)
-        .where(own.id == job_id, own.status == QUEUED, leader.leads(holder))
-        .values(status=RUNNING, attempt=own.attempt + 1, fence=fence, actor=actor, **columns(None))
-        .values(last_event=0, started_at=func.coalesce(own.started_at, now()))
-        .values(threads=func.coalesce(own.threads, threads))
-        .returning(own.attempt, run_id_of(table))
+        .where(job.id == job_id, job.status == QUEUED, leader.leads(holder))
+        .values(status=RUNNING, attempt=job.attempt + 1, fence=fence, actor=actor, **columns(None))
+        .values(last_event=0, started_at=func.coalesce(job.started_at, now()))
+        .values(threads=func.coalesce(job.threads, threads))
+        .returning(job.attempt, run_id_of(table))
     ).first()
     if row is None:
         return None
@@ -95,6 +111,50 @@ def running(conn: Connection) -> list[Claim]:
     ]
 
 
+def position(conn: Connection, held: Claim) -> tuple[Resources, int] | None:
+    """Return a running job's resources and its last stored event, or None if it has just ended."""
+    job = held.table.c
+    query = select(job.cpus, job.cpus_auto, job.gpus, job.threads, job.last_event)
+    row = conn.execute(query.where(job.id == held.id, job.fence == held.fence)).first()
+    return row and (Resources(*row[:4]), row.last_event)
+
+
+def code_of(conn: Connection, held: Claim) -> str | None:
+    """Return the digest of the stored code that the job runs."""
+    query = select(of_its_experiment(runs, "code")).where(runs.c.id == held.run_id)
+    digest: str | None = conn.scalar(query)
+    return digest
+
+
+def describe(conn: Connection, database: Database, held: Claim) -> Job:
+    """Return what an actor must know to start the job."""
+    settings = database.settings
+    spec = conn.execute(select(runs.c.spec).where(runs.c.id == held.run_id)).scalar_one()
+    row = conn.execute(select(held.table).filter_by(id=held.id)).one()
+    analysis = None
+    if held.table is analyses:
+        spec = spec | {"analysis_options": row.options}
+        analysis = {"kinds": row.kinds, "reference": None}
+        if other := row.reference_run_id:
+            path = files.weights(conn, other)[row.reference_task]
+            analysis["reference"] = {"run_id": other, "task": row.reference_task, "path": path}
+    return Job(
+        spec,
+        data_root=str(settings.data_root),
+        artifacts=database.artifact_root,
+        folder=database.own_folder + files.attempt_folder(held.run_id, held.attempt),
+        checkpoints=[row["path"] for row in files.listed(conn, held.run_id, "checkpoint")],
+        weights=files.weights(conn, held.run_id),
+        analysis=analysis,
+        until_task=row.until_task if held.table is runs else None,
+        plugins=settings.plugin_names,
+        code=code.archive(conn, digest) if (digest := code_of(conn, held)) else None,
+        threads=row.threads,
+        patient=True,
+        shared=database.own_folder + files.SHARED_FOLDER if settings.share_first_task else None,
+    )
+
+
 def succeed(conn: Connection, holder: str, held: Claim) -> None:
     _close(conn, holder, held, SUCCEEDED, None, SUCCEEDED)
     if held.table is runs:
@@ -111,13 +171,13 @@ def interrupt(
     held: Claim,
     why: str = "the service stopped; this resumes when it starts again",
 ) -> None:
-    """An end that was to be expected, which costs the job no retry."""
+    """Queue a job again after an expected stop, which does not count as a failure."""
     _close(conn, holder, held, QUEUED, Reason(Code.INTERRUPTED, why), "interrupted")
 
 
 def pause(conn: Connection, holder: str, held: Claim) -> None:
-    """It has reached its `until_task`, and waits for `go_on` or `halve`."""
-    reason = Reason(Code.COMPARING, "waiting for the rest of its sweep, to be compared with them")
+    """Pause a run that has reached its `until_task`, until `go_on` or `halve` is called."""
+    reason = Reason(Code.COMPARING, "waiting to be compared with the other variants of its group")
     _close(conn, holder, held, PAUSED, reason, PAUSED)
 
 
@@ -135,10 +195,10 @@ def halve(conn: Connection, ids: list[int], why: str) -> None:
 
 
 def lose(conn: Connection, holder: str, held: Claim, cause: str, settings: Settings) -> None:
-    """The attempt died through no fault of the job: try again later, up to a limit."""
-    own = held.table.c
-    count = update(held.table).where(held.held_by(holder)).values(failures=own.failures + 1)
-    failures = conn.scalar(count.returning(own.failures))
+    """Queue a job again whose attempt died through no fault of its own, up to a limit."""
+    job = held.table.c
+    count = update(held.table).where(held.held_by(holder)).values(failures=job.failures + 1)
+    failures = conn.scalar(count.returning(job.failures))
     if failures is None:
         raise ClaimLostError
     if failures > settings.max_retries:
@@ -164,7 +224,7 @@ def retry(conn: Connection, which: ColumnElement[bool]) -> int:
 
 
 def add_analysis(conn: Connection, run_id: int, asked: Mapping[str, Any]) -> int:
-    """Queue one, with its run's priority and resources."""
+    """Queue an analysis, with its run's priority and resources."""
     inherited = select(*runs.c["priority", "cpus", "cpus_auto", "gpus", "threads"])
     values = conn.execute(inherited.where(runs.c.id == run_id)).one()._asdict() | dict(asked)
     queued = insert(analyses).values(run_id=run_id, status=QUEUED, created_at=now(), **values)
@@ -175,7 +235,7 @@ def add_analysis(conn: Connection, run_id: int, asked: Mapping[str, Any]) -> int
 def record_failed_analysis(
     conn: Connection, run_id: int, reason: Reason, trace: str | None
 ) -> None:
-    """The spec's own analyses failed. Every weights file stays, so that they can run again."""
+    """Record that the analyses in a run's spec failed. Its weights stay, for another try."""
     spec = conn.execute(select(runs.c.spec).where(runs.c.id == run_id)).scalar_one()
     asked = {"kinds": spec["analysis"], "options": spec["analysis_options"]}
     made = analyses.c.id == add_analysis(conn, run_id, asked)
@@ -219,7 +279,7 @@ def _move(
     outcome: str | None,
     **values: Any,
 ) -> int:
-    """In a few statements, however many jobs match."""
+    """Give the matching jobs a status, in a few statements however many they are."""
     moved = conn.execute(
         update(table)
         .where(guard)

@@ -34,13 +34,13 @@ def is_leader(conn: Connection, holder: str) -> bool:
 def report(
     conn: Connection, holder: str, nodes: list[dict[str, Any]] | None, problem: str | None
 ) -> None:
-    """`nodes` is None while the leader has no Ray, and empty while its Ray has no nodes."""
-    own = update(service).where(service.c.leader == holder)
-    conn.execute(own.values(nodes=nodes, problem=problem))
+    """Store what the leader sees. `nodes` is None without Ray, and empty if Ray has no nodes."""
+    mine = update(service).where(service.c.leader == holder)
+    conn.execute(mine.values(nodes=nodes, problem=problem))
 
 
 def survey(conn: Connection) -> tuple[list[dict[str, Any]], Reason | None]:
-    """The nodes, and why no run can start, if so."""
+    """Return the cluster's nodes, and the reason if no run can start."""
     row = conn.execute(select(service, (service.c.lease_ends > clock()).label("led"))).one()
     why = row.problem and Reason(Code.ERROR, row.problem)
     if not row.led or row.nodes is None:

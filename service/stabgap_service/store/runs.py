@@ -8,9 +8,9 @@ from sqlalchemy import Connection, Select, Table, case, func, select
 from stabgap.errors import SpecError
 from stabgap.spec.base import build
 from stabgap.spec.sections import AnalysisOptions
-from stabgap_service.db.rows import rows_of
+from stabgap_service.db.database import rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
-from stabgap_service.store import files, shapes, turns
+from stabgap_service.store import files, queue, schemas
 from stabgap_service.store.jobs import JOB_TABLES, add_analysis
 from stabgap_service.tables import (
     FAILED,
@@ -27,9 +27,7 @@ from stabgap_service.tables import (
     stages,
 )
 
-Shape = TypeVar("Shape")
-Filters = Mapping[str, str | int | None]
-"""Columns to the values that they must have; None for any."""
+T = TypeVar("T")
 
 _ANALYSIS_ERROR = (
     select(case((analyses.c.status == FAILED, analyses.c.reason)))
@@ -44,9 +42,9 @@ _WORK_SECONDS = (
     .label("work_seconds")
 )
 _PAGED: dict[type, tuple[Table, tuple[str, ...]]] = {
-    shapes.Metrics: (metrics, ("step", "task", "epoch", "cadence", "classifier")),
-    shapes.Scalar: (scalars, ("task", "epoch", "step", "cadence", "name", "classifier")),
-    shapes.ClassMetrics: (class_metrics, ("task", "classifier", "class_name")),
+    schemas.Metrics: (metrics, ("step", "task", "epoch", "cadence", "classifier")),
+    schemas.Scalar: (scalars, ("task", "epoch", "step", "cadence", "name", "classifier")),
+    schemas.ClassMetrics: (class_metrics, ("task", "classifier", "class_name")),
 }
 """Each table's order puts new rows last, so that a run can be paged while it trains."""
 
@@ -56,32 +54,32 @@ def _select(table: Table, shape: type) -> Select[*tuple[Any, ...]]:
     return select(*(known[name] for name in shape.__annotations__))
 
 
-_LISTED = _select(runs, shapes.ListedRun)
+_LISTED = _select(runs, schemas.ListedRun)
 
 
-def _one(conn: Connection, shape: type[Shape], run_id: int) -> Shape:
-    found: list[Shape] = rows_of(conn, _select(runs, shape).where(runs.c.id == run_id))
+def _one(conn: Connection, shape: type[T], run_id: int) -> T:
+    found: list[T] = rows_of(conn, _select(runs, shape).where(runs.c.id == run_id))
     if not found:
         raise NotFoundError(f"there is no run {run_id}; `stabgap show EXPERIMENT` lists them.")
     return found[0]
 
 
-def require(conn: Connection, run_id: int) -> shapes.ListedRun:
-    return _one(conn, shapes.ListedRun, run_id)
+def require(conn: Connection, run_id: int) -> schemas.ListedRun:
+    return _one(conn, schemas.ListedRun, run_id)
 
 
-def get(conn: Connection, run_id: int) -> shapes.Run:
-    def own(table: Table, shape: type[Shape]) -> list[Shape]:
+def get(conn: Connection, run_id: int) -> schemas.RunDetails:
+    def rows_in(table: Table, shape: type[T]) -> list[T]:
         query = _select(table, shape).where(table.c.run_id == run_id)
         return rows_of(conn, query.order_by(*table.primary_key))
 
     return {
-        **_one(conn, shapes.StoredRun, run_id),
-        "owner": conn.scalar(select(turns.owner_of(runs)).where(runs.c.id == run_id)),
+        **_one(conn, schemas.StoredRun, run_id),
+        "owner": conn.scalar(select(queue.owner_of(runs)).where(runs.c.id == run_id)),
         "weights": sorted(files.weights(conn, run_id)),
-        "attempts": own(attempts, shapes.Attempt),
-        "stages": own(stages, shapes.TaskEnd),
-        "analyses": own(analyses, shapes.Analysis),
+        "attempts": rows_in(attempts, schemas.AttemptRow),
+        "stages": rows_in(stages, schemas.TaskEnd),
+        "analyses": rows_in(analyses, schemas.AnalysisRow),
     }
 
 
@@ -91,7 +89,7 @@ def page(
     limit: int | None = None,
     experiment_id: int | None = None,
     status: str | None = None,
-) -> list[shapes.ListedRun]:
+) -> list[schemas.ListedRun]:
     query = _LISTED.where(runs.c.id > after).order_by(runs.c.id).limit(limit)
     if experiment_id is not None:
         query = query.where(runs.c.experiment_id == experiment_id)
@@ -99,9 +97,14 @@ def page(
 
 
 def measured_page(
-    conn: Connection, shape: type[Shape], run_id: int, offset: int, limit: int, filters: Filters
-) -> list[Shape]:
-    """A run's rows of `metrics`, `scalars` or `class_metrics`."""
+    conn: Connection,
+    shape: type[T],
+    run_id: int,
+    offset: int,
+    limit: int,
+    filters: Mapping[str, str | int | None],
+) -> list[T]:
+    """Return a run's rows of `metrics`, `scalars` or `class_metrics`. A filter of None is unset."""
     require(conn, run_id)
     table, names = _PAGED[shape]
     wanted = (table.c[key] == value for key, value in filters.items() if value is not None)
@@ -111,13 +114,13 @@ def measured_page(
     return rows_of(conn, query.offset(offset).limit(limit))
 
 
-def result_rows(conn: Connection, experiment_id: int) -> list[shapes.Result]:
+def result_rows(conn: Connection, experiment_id: int) -> list[schemas.Result]:
     query = select(results).where(results.c.experiment_id == experiment_id)
     return rows_of(conn, query.order_by(results.c.run_id, results.c.classifier))
 
 
 def counts(conn: Connection) -> dict[str, dict[str, int]]:
-    """Jobs of each table in each status."""
+    """Count the runs and the analyses in each status."""
     return {
         table.name: dict.fromkeys(STATUSES, 0)
         | dict(conn.execute(select(table.c.status, func.count()).group_by(table.c.status)).all())
@@ -131,19 +134,22 @@ def outcomes(conn: Connection) -> dict[str, int]:
     return dict(conn.execute(query).all())
 
 
-def next_in_line(conn: Connection, limit: int) -> list[shapes.ListedRun]:
-    own, owner = runs.c, turns.owner_of(runs)
-    rank = func.row_number().over(partition_by=owner, order_by=(own.priority.desc(), own.id))
-    ranked = select(own.id, own.priority, owner, rank.label("rank")).where(own.status == QUEUED)
+def next_in_line(conn: Connection, limit: int) -> list[schemas.ListedRun]:
+    """Return the first queued runs, in the order in which they should start."""
+    owner = queue.owner_of(runs)
+    rank = func.row_number().over(partition_by=owner, order_by=(runs.c.priority.desc(), runs.c.id))
+    ranked = select(runs.c.id, runs.c.priority, owner, rank.label("rank")).where(
+        runs.c.status == QUEUED
+    )
     line = ranked.subquery().c
     front = select(line.owner, line.id).where(line.rank <= limit)
-    ids = turns.in_turn(conn, conn.execute(front.order_by(line.priority.desc(), line.id)).all())
-    found: list[shapes.ListedRun] = rows_of(conn, _LISTED.where(own.id.in_(ids[:limit])))
+    ids = queue.in_turn(conn, conn.execute(front.order_by(line.priority.desc(), line.id)).all())
+    found: list[schemas.ListedRun] = rows_of(conn, _LISTED.where(runs.c.id.in_(ids[:limit])))
     return sorted(found, key=lambda run: ids.index(run["id"]))
 
 
 def stored_weights(conn: Connection, run_id: int, task: int | None) -> tuple[int, str]:
-    """A task's weights, by default the newest."""
+    """Return a task, by default the last with weights, and the path of its weights."""
     run, stored = require(conn, run_id), files.weights(conn, run_id)
     if not stored:
         why = "it was imported without any" if run["imported"] else "its keep_weights was none"
@@ -163,8 +169,9 @@ def queue_analysis(
     options: Mapping[str, Any],
     reference_run_id: int | None,
     reference_task: int | None,
-) -> shapes.Analysis:
-    # Against a prune, which would not yet see this analysis.
+) -> schemas.AnalysisRow:
+    """Queue analyses of a succeeded run, once the weights that they need are known to be there."""
+    # Locked against a prune or a deletion, which would not yet see this analysis.
     read = select(runs.c.id).where(runs.c.id.in_([run_id, reference_run_id or run_id]))
     conn.execute(read.order_by(runs.c.id).with_for_update(read=True))
     require(conn, run_id)
@@ -188,5 +195,7 @@ def queue_analysis(
     asked = {"kinds": list(kinds), "options": merged.model_dump(mode="json")}
     reference = {"reference_run_id": reference_run_id, "reference_task": reference_task}
     made = analyses.c.id == add_analysis(conn, run_id, asked | reference)
-    queued: shapes.Analysis = rows_of(conn, _select(analyses, shapes.Analysis).where(made))[0]
+    queued: schemas.AnalysisRow = rows_of(conn, _select(analyses, schemas.AnalysisRow).where(made))[
+        0
+    ]
     return queued

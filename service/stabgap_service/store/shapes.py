@@ -1,202 +1,22 @@
-"""The rows that the readers of experiments and runs return, which are also the API's models."""
-
-from datetime import datetime
-from typing import Any, NotRequired
-
-from typing_extensions import TypedDict
-
-from stabgap import rows
-from stabgap_service.reasons import Code
-from stabgap_service.tables import Status
-
-
-class Counts(TypedDict):
-    queued: int
-    running: int
-    paused: int
-    succeeded: int
-    failed: int
-    cancelled: int
-    halved: int
-    incomplete: int
-
-
-class ExperimentName(TypedDict):
-    id: int
-    name: str
-    tags: list[str]
-    notes: str | None
-    owner: str | None
-    created_at: datetime
-
-
-class PostedExperiment(ExperimentName):
-    spec: dict[str, Any]
-    code: str | None
-    """The digest of its stored code."""
-    git_commit: str | None
-    git_dirty: bool | None
-    added_variants: dict[str, Any] | None
-
-
-class Standing(TypedDict):
-    counts: Counts
-    status: Status
-    fraction: float
-
-
-class ListedExperiment(ExperimentName, Standing):
-    pass
-
-
-class Experiment(PostedExperiment, Standing):
-    pass
-
-
-class Job(TypedDict):
-    id: int
-    status: Status
-    reason: str | None
-    reason_code: Code | None
-    attempt: int
-    progress: rows.ProgressData | None
-    priority: int
-    created_at: datetime
-    started_at: datetime | None
-    finished_at: datetime | None
-
-
-class Latest(TypedDict):
-    """One classifier at a run's newest evaluation."""
-
-    acc: float | None
-    sg: float | None
-    min_acc_in_task: float | None
-    ltb: float | None
-    sg_points: NotRequired[float | None]
-    place: NotRequired[int]
-
-
-class ListedRun(Job):
-    experiment_id: int
-    variant: str
-    seed: int
-    method: str
-    dataset: str
-    backbone: str
-    split: str
-    latest: dict[str, Latest] | None
-    imported: bool
-    analysis_error: str | None
-    """The reason of its newest analysis, if that failed."""
-    work_seconds: float | None
-    """Training and evaluating its ended tasks, without pauses or repeated work."""
-
-
-class StoredRun(ListedRun):
-    spec: dict[str, Any]
-    traceback: str | None
-    uuid: str | None
-    overrides: dict[str, Any] | None
-
-
-class Attempt(TypedDict):
-    run_id: int
-    number: int
-    node: str | None
-    device: str | None
-    threads: int | None
-    versions: dict[str, str] | None
-    plugins: dict[str, str] | None
-    started_at: datetime
-    finished_at: datetime | None
-    outcome: str | None
-    reason: str | None
-    precision: rows.Precision | None
-    data: str | None
-    data_notes: list[str] | None
-    source: str | None
-
-
-class TaskEnd(TypedDict):
-    """A row of `stages`. The costs of a user's own loop are unknown."""
-
-    run_id: int
-    task: int
-    parameters: int | None
-    gmacs: float | None
-    memory_images: int | None
-    train_seconds: float | None
-    eval_seconds: float | None
-    analysis_seconds: float
-    data_seconds: float | None
-
-
-class Analysis(Job):
-    run_id: int
-    kinds: list[str]
-    reference_run_id: int | None
-    reference_task: int | None
-    traceback: str | None
-
-
-class Run(StoredRun):
-    owner: str | None
-    weights: list[int]
-    """The tasks whose weights are stored."""
-    attempts: list[Attempt]
-    stages: list[TaskEnd]
-    analyses: list[Analysis]
-
-
-class _OfARun(TypedDict):
-    run_id: int
-
-
-class Metrics(_OfARun, rows.MetricsRow):
-    pass
-
-
-class Scalar(_OfARun, rows.ScalarRow):
-    pass
-
-
-class ClassMetrics(_OfARun, rows.ClassMetricsRow):
-    pass
-
-
-class Result(_OfARun, rows.MetricValues):
-    experiment_id: int
-    experiment: str
-    variant: str
-    seed: int
-    method: str
-    dataset: str
-    backbone: str
-    split: str
-    classifier: str
-    task: int
-    avg_inc_acc: float | None
-    avg_sg: float | None
-    probe_first: float | None
-    probe_last: float | None
-    probe_delta: float | None
-
-
-class LogLine(rows.LogData):
-    id: int
-    run_id: int
-    time: datetime
-
-
-class Artifact(rows.ArtifactData):
-    run_id: int
-    position: int
-
-
-class StoredEvent(TypedDict):
-    run_id: int
-    id: int
-    kind: str
-    data: dict[str, Any]
-    created_at: datetime
+# MOVED
+# ruff: noqa: F401, I001
+from stabgap_service.store.schemas import Artifact as Artifact
+from stabgap_service.store.schemas import ClassMetrics as ClassMetrics
+from stabgap_service.store.schemas import ExperimentName as ExperimentName
+from stabgap_service.store.schemas import Latest as Latest
+from stabgap_service.store.schemas import ListedExperiment as ListedExperiment
+from stabgap_service.store.schemas import ListedRun as ListedRun
+from stabgap_service.store.schemas import LogLine as LogLine
+from stabgap_service.store.schemas import Metrics as Metrics
+from stabgap_service.store.schemas import PostedExperiment as PostedExperiment
+from stabgap_service.store.schemas import Result as Result
+from stabgap_service.store.schemas import Scalar as Scalar
+from stabgap_service.store.schemas import StoredEvent as StoredEvent
+from stabgap_service.store.schemas import StoredRun as StoredRun
+from stabgap_service.store.schemas import TaskEnd as TaskEnd
+from stabgap_service.store.schemas import AnalysisRow as Analysis
+from stabgap_service.store.schemas import AttemptRow as Attempt
+from stabgap_service.store.schemas import StatusCounts as Counts
+from stabgap_service.store.schemas import ExperimentDetails as Experiment
+from stabgap_service.store.schemas import RunDetails as Run
+from stabgap_service.store.schemas import Tally as Standing

@@ -6,9 +6,8 @@ from typing import Any
 from sqlalchemy import Connection, insert, select, update
 
 from stabgap.rows import Level, LogData
-from stabgap_service.db.database import now
-from stabgap_service.db.rows import rows_of
-from stabgap_service.store.shapes import LogLine, StoredEvent
+from stabgap_service.db.database import now, rows_of
+from stabgap_service.store.schemas import LogLine, StoredEvent
 from stabgap_service.tables import events, runs
 
 Item = tuple[str, Mapping[str, Any]]
@@ -20,9 +19,10 @@ def append(conn: Connection, run_id: int, items: Sequence[Item]) -> None:
 
 
 def append_to_many(conn: Connection, items: Mapping[int, Sequence[Item]]) -> None:
+    """Append each run's events, with one update for all the runs that get equally many."""
     position, rows = runs.c.stream_position, []
-    for count in {len(own) for own in items.values()} - {0}:
-        alike = runs.c.id.in_([run_id for run_id, own in items.items() if len(own) == count])
+    for count in set(map(len, items.values())) - {0}:
+        alike = runs.c.id.in_([run_id for run_id, new in items.items() if len(new) == count])
         advance = update(runs).where(alike).values(stream_position=position + count)
         rows += [
             {"run_id": run_id, "id": number, "kind": kind, "data": data}
@@ -42,7 +42,7 @@ def after(
 
 
 def log_lines(conn: Connection, run_id: int, cursor: int, limit: int) -> list[LogLine]:
-    """The events that are meant for people."""
+    """Return the events that are meant for people, as lines of a log."""
     return [
         {"id": row["id"], "run_id": run_id, "time": row["created_at"], **_line(row)}
         for row in after(conn, run_id, cursor, limit, ("log", "status", "waiting", "stage"))
