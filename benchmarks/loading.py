@@ -46,7 +46,7 @@ def serve(root):
     """Time a pass for each line of input, in CPU seconds, with whichever stabgap is installed."""
     import torch
 
-    from stabgap.data.prepare import prepare
+    from stabgap.data.task_stream import prepare
     from stabgap.resolve.runs import resolve_one
 
     torch.set_num_threads(1)
@@ -56,9 +56,9 @@ def serve(root):
         if loading not in prepared:
             data = {"path": str(root), "loading": loading} | RECIPE
             if loading == "compressed":  # as for a large set
-                from stabgap.data import prescaled
+                from stabgap.data.images import cached
 
-                prescaled.RAW_PIXELS, data["loading"] = 0, "prescaled"
+                cached.RAW_PIXELS, data["loading"] = 0, "prescaled"
                 os.environ["STABGAP_CACHE"] += "-compressed"
             prepared[loading] = prepare(resolve_one({"data": data}), root, torch.device("cpu"))
         # Under this recipe the training split is streamed at any size, as a large test split is.

@@ -42,10 +42,12 @@ def stream(root):
     """Check the files, then stream one augmented epoch at 224 px. Runs in a process of its own."""
     import torch
 
-    from stabgap.data.prepare import prepare
+    from stabgap.data.task_stream import prepare
     from stabgap.resolve.runs import resolve_one
 
-    spec = resolve_one({"data": {"path": str(root), "size": 224, "loading": "stream"}})
+    # Its files repeat a few photographs.
+    config = {"path": str(root), "size": 224, "loading": "stream", "keep_overlap": True}
+    spec = resolve_one({"data": config})
     data, check = clocked(lambda: prepare(spec, root, torch.device("cpu")))
     rng, train = np.random.default_rng(0), data.train
     order = rng.permutation(len(train.labels))
@@ -67,11 +69,11 @@ def growth(count):
             write_photographs(root := Path(folder, "photographs"), images)
             environment = os.environ | {"STABGAP_CACHE": f"{folder}/cache"}
             command = [sys.executable, __file__, "--stream", root]
-            found.append(own := json.loads(subprocess.check_output(command, env=environment)))
+            found.append(measured := json.loads(subprocess.check_output(command, env=environment)))
         print(
-            f"{own['images']:>9,} images: first check {seconds(own['check'])}, "
-            f"epoch {seconds(own['epoch'])}, peak {own['peak'] / 1e6:.1f} MB, "
-            f"index {own['index'] / 1e6:.1f} MB",
+            f"{measured['images']:>9,} images: first check {seconds(measured['check'])}, "
+            f"epoch {seconds(measured['epoch'])}, peak {measured['peak'] / 1e6:.1f} MB, "
+            f"index {measured['index'] / 1e6:.1f} MB",
             flush=True,
         )
     small, large = found
@@ -84,8 +86,8 @@ def growth(count):
 
 def indexing(count):
     """List and stat the files, as every run does. Empty ones do, since none is opened."""
-    from stabgap.data.decoded import fingerprint
     from stabgap.data.folders import read_folders
+    from stabgap.data.images.cached import fingerprint
 
     with tempfile.TemporaryDirectory() as root:
         for start in range(0, count, 1000):
@@ -93,7 +95,7 @@ def indexing(count):
             for n in range(start, min(start + 1000, count)):
                 os.close(os.open(f"{folder}/{n:08d}.JPEG", os.O_CREAT, 0o644))
         source, listing = clocked(lambda: read_folders(Path(root)))
-        _, stating = clocked(lambda: fingerprint(source.train, None))
+        _, stating = clocked(lambda: fingerprint(source.train))
     print(
         f"{len(source.train.labels):,} files: listed in {seconds(listing)}, "
         f"compared with the cache in {seconds(stating)}."

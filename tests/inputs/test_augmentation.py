@@ -12,11 +12,10 @@ from torchvision.transforms import functional as reference
 
 from inputs.miniatures import class_folders, save, split_folders
 from inputs.tools import CPU, RAW, loaded, pixels
-from stabgap.data import images
-from stabgap.data.augment import DRAWS, Pipeline, resized_crop_box
-from stabgap.data.corrupt import corrupt
-from stabgap.data.crops import as_image, cut, randaugment
-from stabgap.data.framing import Framing
+from stabgap.data.images import batches as images
+from stabgap.data.images.augment import DRAWS, Pipeline, cut, randaugment, resized_crop_box
+from stabgap.data.images.corruptions import corrupt
+from stabgap.data.images.decoding import Framing, as_image
 from stabgap.spec.sections import DataConfig
 
 STATISTICS = {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.25, 0.3]}
@@ -72,7 +71,7 @@ def test_boxes_follow_random_resized_crops_law(shape):
     torch.manual_seed(0)
     image, choose = torch.empty(1, *shape), transforms.RandomResizedCrop.get_params
     theirs = np.array([choose(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1500)])
-    ours = np.array([resized_crop_box(own, *shape, 0) for own in draws(20_000)])
+    ours = np.array([resized_crop_box(row, *shape, 0) for row in draws(20_000)])
     for column in range(4):
         assert ks_2samp(ours[:, column], theirs[:, column]).pvalue > 0.001
     assert ours[:, 4].mean() == pytest.approx(0.5, abs=0.02)
@@ -103,7 +102,7 @@ def test_evaluation_is_torchvisions_resize_and_centre_crop(tmp_path, photographs
 def test_the_imagenet_recipe_crops_the_whole_photograph_as_torchvision_does(tmp_path, photographs):
     data = {"path": ".", "size": 28, "resize": 32, "pad": 0, "augment": "resized_crop"}
     (batch,) = loaded(tmp_path, data).train.batches([np.arange(6)], np.random.default_rng(1))
-    boxes = [resized_crop_box(own, 64, 96, 0) for own in draws(6)]
+    boxes = [resized_crop_box(row, 64, 96, 0) for row in draws(6)]
     for ours, image, (*box, flip) in zip(batch, photographs, boxes, strict=True):
         theirs = reference.resized_crop(image, *box, [28, 28])
         theirs = reference.pil_to_tensor(reference.hflip(theirs) if flip else theirs)
@@ -116,11 +115,11 @@ def test_a_large_jpeg_is_cropped_from_a_reduced_decoding_that_looks_the_same(tmp
         save(tmp_path / name / "0.jpg", coarse.resize((640, 480), Image.Resampling.BILINEAR))
     data = {"path": ".", "size": 28, "resize": 32, "pad": 0, "augment": "resized_crop"}
     train, sizes = loaded(tmp_path, data).train, []
-    monkeypatch.setattr(images, "cut", lambda *own: sizes.append(own[0].size) or cut(*own))
+    monkeypatch.setattr(images, "cut", lambda *given: sizes.append(given[0].size) or cut(*given))
     (reduced,) = train.batches([np.arange(2)], np.random.default_rng(1))
     assert sizes == [(160, 120)] * 2
-    for ours, own in zip(reduced, draws(2), strict=True):
-        *box, flip = resized_crop_box(own, 120, 160, 0)
+    for ours, row in zip(reduced, draws(2), strict=True):
+        *box, flip = resized_crop_box(row, 120, 160, 0)
         with Image.open(tmp_path / "train/a/0.jpg") as whole:
             theirs = reference.resized_crop(whole, *(4 * side for side in box), [28, 28])
         theirs = reference.pil_to_tensor(reference.hflip(theirs) if flip else theirs)
@@ -130,7 +129,7 @@ def test_a_large_jpeg_is_cropped_from_a_reduced_decoding_that_looks_the_same(tmp
 @pytest.mark.parametrize("box", [(-3, -2, 9, 8, 1), (4, 5, 9, 8, 0), (-4, 2, 3, 5, 0)], ids=str)
 def test_a_box_past_the_edge_is_black_there_in_an_array_as_in_an_image(box):
     stored = noise(8, 10, 3)
-    one, other = (cut(own, box, (6, 6), "bilinear") for own in (stored, as_image(stored)))
+    one, other = (cut(source, box, (6, 6), "bilinear") for source in (stored, as_image(stored)))
     assert np.array_equal(one, other)
 
 
@@ -226,11 +225,13 @@ def test_randaugment_is_torchvisions_for_the_same_choices(monkeypatch, channels)
         monkeypatch.setattr(
             torch,
             "randint",
-            lambda n, _, own=operations, sign=negative: torch.tensor(
-                [next(own) if n > 2 else sign]
+            lambda n, _, queue=operations, sign=negative: torch.tensor(
+                [next(queue) if n > 2 else sign]
             ),
         )
-        uniform = np.array([[(own + 0.5) / 14, 0.25 + negative / 2] for own in chosen]).ravel()
+        uniform = np.array(
+            [[(number + 0.5) / 14, 0.25 + negative / 2] for number in chosen]
+        ).ravel()
         assert np.array_equal(randaugment(image, uniform), np.atleast_3d(theirs(as_image(image))))
 
 
@@ -241,7 +242,8 @@ def test_randaugment_changes_training_images_alone_and_no_global_randomness(tmp_
     without, with_it = (loaded(tmp_path, data | {"randaugment": on}).train for on in (False, True))
     state = torch.get_rng_state()
     a, b = (
-        next(own.batches([np.arange(40)], np.random.default_rng(0))) for own in (without, with_it)
+        next(train.batches([np.arange(40)], np.random.default_rng(0)))
+        for train in (without, with_it)
     )
     assert a.shape == b.shape == (40, 1, 12, 12)
     assert ((a - b).abs().amax((1, 2, 3)) > 2).sum() > 30
@@ -284,7 +286,9 @@ def test_each_later_task_gets_its_corruption_in_both_splits_for_every_seed(tmp_p
         before, after, again = (pixels(getattr(d, split)) for d in (clean, damaged, other_seed))
         assert np.array_equal(after, again)
         tasks = [getattr(clean, split).of_classes(clean.classes_of(t)) for t in range(1, 5)]
-        spread = [after[own].std((1, 2)).mean() / before[own].std((1, 2)).mean() for own in tasks]
+        spread = [
+            after[task].std((1, 2)).mean() / before[task].std((1, 2)).mean() for task in tasks
+        ]
         assert spread[0] == spread[2] == 1
         assert spread[1] < 0.3
         assert spread[3] > 1.5

@@ -8,7 +8,7 @@ import pytest
 
 from inputs.miniatures import save, split_folders, tinted
 from inputs.tools import loaded
-from stabgap.data import decoded as caching
+from stabgap.data.images import cached as caching
 from stabgap.data.source import Split
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -17,7 +17,7 @@ each_way = pytest.mark.parametrize("loading", ["hold", "stream"])
 
 @pytest.fixture
 def folder(tmp_path):
-    return split_folders(tmp_path / "set", suffix="bmp")
+    return split_folders(tmp_path / "set", suffix="bmp", noise=9)
 
 
 def content(path, loading="auto", **more):
@@ -53,7 +53,7 @@ def test_a_skipped_file_is_no_part_of_it(folder):
 def test_another_bounding_box_changes_it(folder):
     def boxed(right):
         split = Split([str(folder / "train/a/0.bmp")], [0], np.array([[0, 0, right, 8]]))
-        return caching.decode_files(split, None, 1).content
+        return caching.decode_files(split, None, 1).facts["digest"].tobytes()
 
     assert boxed(8) == boxed(8) != boxed(9)
 
@@ -78,3 +78,14 @@ def test_arrays_keep_it_in_any_file_and_change_it_with_one_pixel_or_label(tmp_pa
     assert stored("d.npz", x.reshape(-1, 2, 8), y) != before
     x[-1, -1, -1] ^= 1
     assert stored("e.npz", x, y) != before
+
+
+@pytest.mark.parametrize("change", ["train/a/1.bmp", "test/b/0.bmp"])
+def test_the_hash_of_the_source_follows_the_files_and_not_the_seed_or_the_tasks(folder, change):
+    def source(size=16, **sections):
+        return loaded(folder.parent, {"path": "set", "size": size}, **sections).source_content
+
+    before = source()
+    assert source(8, seed=3, scenario={"name": "homogeneous", "class_order": "shuffled"}) == before
+    save(folder / change, tinted(9, (16, 16)))
+    assert source() != before

@@ -9,7 +9,7 @@ from PIL import Image, ImageFile
 
 from inputs.miniatures import save
 from stabgap import DataError
-from stabgap.data.decode import fit, open_image
+from stabgap.data.images.decoding import Framing, open_image
 
 ORANGE, GREY, WHITE = (200, 120, 40), (100, 100, 100), (255, 255, 255)
 
@@ -120,7 +120,7 @@ def test_a_box_is_clipped_to_the_image_and_refused_outside_it(tmp_path):
 def test_a_side_keeps_the_central_square_and_a_pair_squashes():
     wide = np.zeros((20, 80, 3), np.uint8)
     wide[:, 28:52] = 255
-    assert fit(Image.fromarray(wide), 10).min() == 255
-    squashed = fit(Image.fromarray(wide), (5, 10))
+    assert Framing(10)(Image.fromarray(wide)).min() == 255
+    squashed = Framing((5, 10))(Image.fromarray(wide))
     assert squashed.shape == (5, 10, 3)
     assert (squashed[0, 0, 0], squashed[0, 5, 0]) == (0, 255)

@@ -11,7 +11,7 @@ from PIL import Image
 from inputs.miniatures import save, split_folders, tinted, tints_of
 from inputs.tools import failure, loaded, pixels
 from stabgap import DataError
-from stabgap.data import prescaled
+from stabgap.data.images import cached
 
 pytestmark = pytest.mark.usefixtures("cache")
 ORIGINAL = {"path": "set", "size": 28, "resize": 32, "augment": "resized_crop", "pad": 0}
@@ -21,7 +21,7 @@ COPY = ORIGINAL | {"loading": "prescaled"}
 @pytest.fixture(params=["raw", "compressed"])
 def root(request, tmp_path, monkeypatch):
     if request.param == "compressed":
-        monkeypatch.setattr(prescaled, "RAW_PIXELS", 0)
+        monkeypatch.setattr(cached, "RAW_PIXELS", 0)
     rng = np.random.default_rng(0)
     for file in split_folders(tmp_path / "set", suffix="jpg").rglob("*.jpg"):
         coarse = Image.fromarray(rng.integers(256, size=(2, 3, 3), dtype=np.uint8))
@@ -34,7 +34,7 @@ def crops(train):
 
 
 def copies(cache):
-    return sorted(cache.glob("prescaled/*.images"))
+    return sorted(cache.glob("prescaled/*/*/images"))
 
 
 @pytest.mark.parametrize("data", [{}, {"resize": [32, 40]}, {"interpolation": "bicubic"}], ids=str)
@@ -46,10 +46,9 @@ def test_training_images_are_near_the_originals_and_test_images_are_them(root, d
     assert copy.train.content_of(np.arange(6)) != original.train.content_of(np.arange(6))
 
 
-def test_the_copy_keeps_the_whole_photograph_and_enlarges_none(root, cache):
+def test_the_copy_keeps_the_whole_photograph_and_enlarges_none(root):
     save(root / "set/train/a/0.jpg", tinted(1, (20, 20)))
-    loaded(root, COPY)
-    copy = prescaled.Prescaled(*copies(cache), 6)
+    copy = loaded(root, COPY).train._copy
     assert [np.shape(copy.open(index)) for index in (0, 1)] == [(20, 20, 3), (32, 48, 3)]
 
 
@@ -79,28 +78,17 @@ def test_a_copy_that_is_cut_short_is_made_again_the_same(root, cache, share):
     assert torch.equal(crops(loaded(root, COPY).train), expected)
 
 
-def test_a_damaged_image_in_it_names_the_copy(root, cache):
-    loaded(root, COPY)
+def test_damage_during_a_run_names_the_copy(root, cache):
+    train = loaded(root, COPY).train
     (file,) = copies(cache)
     file.write_bytes(bytes(100) + file.read_bytes()[100:])
-    with pytest.raises(DataError, match=f"{file.name} is damaged"):
-        crops(loaded(root, COPY).train)
+    with pytest.raises(DataError, match=f"{file.parent} was damaged during this run"):
+        crops(train)
 
 
 def test_a_copy_that_cannot_be_written_fails_the_run(root, cache):
     cache.write_text("a file, where a folder should be")
     assert "set STABGAP_CACHE" in failure(root, COPY)
-
-
-def test_making_a_copy_drops_those_long_unused(root, cache):
-    loaded(root, COPY)
-    (old,) = copies(cache)
-    loaded(root, COPY | {"resize": 33})
-    for file in copies(cache):
-        os.utime(file, (1, 1))
-    loaded(root, COPY | {"resize": 33})
-    loaded(root, COPY | {"resize": 34})
-    assert (len(copies(cache)), old.exists()) == (2, False)
 
 
 def test_arrays_have_no_copy(root):

@@ -103,7 +103,10 @@ def test_labels_follow_the_order_and_left_out_classes_join_no_task(tmp_path):
     data = loaded(tmp_path, {"path": "."}, scenario={"class_order": ["d", "a", "c"]})
     tints = np.array(miniatures.tints_of(pixels(data.train)))
     assert data.class_names == ["d", "a", "c"]
-    assert [set(tints[data.train.of_classes(data.classes_of(t))]) for t in (1, 2)] == [{3, 0}, {2}]
+    assert [set(tints[data.train.of_classes(data.layout.classes_of(t))]) for t in (1, 2)] == [
+        {3, 0},
+        {2},
+    ]
 
 
 @pytest.fixture
@@ -114,7 +117,9 @@ def numbered(tmp_path):
 
     def parts(split="test", seed=0, **data):
         found = loaded(tmp_path, {"path": "set.npz"} | data, evaluation={"split": split}, seed=seed)
-        return [pixels(own)[:, 0, 0, 0].astype(int).tolist() for own in (found.train, found.test)]
+        return [
+            pixels(split)[:, 0, 0, 0].astype(int).tolist() for split in (found.train, found.test)
+        ]
 
     return parts
 
@@ -141,8 +146,8 @@ def test_per_class_limits_keep_the_first_images(numbered):
     assert numbered(train_per_class=4, test_per_class=2) == [firsts(train, 4), firsts(test, 2)]
 
 
-def test_tuning_on_validation_never_opens_a_test_image(tmp_path):
-    miniatures.split_folders(tmp_path, "abcd", train=6)
+def test_tuning_on_validation_needs_no_readable_test_image(tmp_path):
+    miniatures.split_folders(tmp_path, "abcd", train=6, noise=20)
     for file in tmp_path.glob("test/*/*"):
         file.write_bytes(b"sealed")
     data = {"path": ".", "size": 8, "validation": 0.5}

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import shutil
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,10 +12,11 @@ import torch
 from inputs.miniatures import save, split_folders, tinted, tints_of
 from inputs.tools import QUICK, loaded, pixels, resolved, tables, trained
 from stabgap import DataError
-from stabgap.data import decoded as caching
-from stabgap.data import kept, loading, prefetch, source
-from stabgap.data.framing import Framing
-from stabgap.data.images import HeldImages, StreamedImages
+from stabgap.data import source
+from stabgap.data.images import batches, loading
+from stabgap.data.images import cached as caching
+from stabgap.data.images.batches import HeldImages, StreamedImages
+from stabgap.data.images.decoding import Framing
 from stabgap.data.source import Split
 from stabgap.training.job import Job
 from stabgap.training.run import execute
@@ -79,7 +79,7 @@ def test_processes_that_start_together_share_one_decoding(root, monkeypatch):
 
 
 def test_the_cache_follows_added_removed_and_rewritten_files(tmp_path):
-    folder = split_folders(tmp_path / "set", suffix="bmp") / "train/a"
+    folder = split_folders(tmp_path / "set", suffix="bmp", noise=9) / "train/a"
 
     def seen():
         return tints_of(pixels(loaded(tmp_path, HERE).train))[:-3]
@@ -97,16 +97,6 @@ def test_the_cache_follows_added_removed_and_rewritten_files(tmp_path):
     assert seen() == [9, 0, 5]
 
 
-@pytest.mark.parametrize("suffix", ["npy", "json", "facts"])
-def test_a_damaged_cache_entry_is_rebuilt(root, cache, suffix):
-    expected = pixels(loaded(root, HERE).train)
-    entries = list(cache.glob(f"*.{suffix}"))
-    assert len(entries) == 2
-    for entry in entries:
-        entry.write_bytes(entry.read_bytes()[: entry.stat().st_size // 2])
-    assert np.array_equal(pixels(loaded(root, HERE).train), expected)
-
-
 def test_a_cache_that_cannot_be_written_costs_only_time(root, cache):
     cache.write_text("a file, where a folder should be")
     assert len(pixels(loaded(root, HERE).train)) == 40
@@ -120,20 +110,6 @@ def test_a_passing_read_error_is_not_remembered(root, monkeypatch):
         patch.setattr(source, "open_image", unplugged)
         loaded(root, HERE)
     assert len(loaded(root, HERE).train.labels) == 40
-
-
-def test_a_full_cache_drops_what_was_used_longest_ago_and_nothing_foreign(root, cache, monkeypatch):
-    loaded(root, HERE)
-    old = set(cache.glob("*.npy"))
-    np.save(cache / "my-notes.npy", np.zeros(9999))
-    (cache / "my-notes.json").write_text("{}")
-    for file in cache.iterdir():
-        os.utime(file, (1, 1))
-    monkeypatch.setattr(caching, "CACHE_BYTES", 48 * 15 * 15 * 3 + 500)
-    loaded(root, HERE | {"size": 15})
-    left = set(cache.glob("*.npy"))
-    assert (len(left), left & old) == (3, set())
-    assert cache / "my-notes.npy" in left
 
 
 def test_a_split_too_large_to_hold_is_streamed(root, monkeypatch):
@@ -184,7 +160,7 @@ def test_streamed_batches_do_not_depend_on_the_decoding_threads(root, monkeypatc
     train = loaded(root, HERE | data).train
 
     def epoch(threads, seed):
-        monkeypatch.setattr(prefetch, "ThreadPoolExecutor", lambda _: ThreadPoolExecutor(threads))
+        monkeypatch.setattr(batches, "ThreadPoolExecutor", lambda _: ThreadPoolExecutor(threads))
         plan = np.arange(40)[::-1].reshape(5, 8)
         return torch.cat(list(train.batches(plan, np.random.default_rng(seed))))
 
@@ -241,7 +217,7 @@ def test_a_pass_can_start_at_any_batch_without_reading_the_earlier(root, monkeyp
 
 @pytest.mark.parametrize(("room", "again"), [(40, 0), (25, 15), (0, 40)])
 def test_evaluation_decodes_again_only_what_it_had_no_room_for(root, monkeypatch, room, again):
-    monkeypatch.setattr(kept, "KEEP_BYTES", room * 18 * 18 * 3)
+    monkeypatch.setenv("STABGAP_CACHE_GB", str(4 * room * 18 * 18 * 3 / 1e9))
     expected = pixels(loaded(root, HERE | PHOTOGRAPH | {"loading": "stream"}).train)
     train, opened = loaded(root, HERE | PHOTOGRAPH).train, watch(monkeypatch)
     for _ in range(3):
@@ -251,15 +227,15 @@ def test_evaluation_decodes_again_only_what_it_had_no_room_for(root, monkeypatch
 
 def test_no_frames_are_kept_on_a_disk_that_others_are_filling(root, monkeypatch):
     train, opened = loaded(root, HERE | PHOTOGRAPH).train, watch(monkeypatch)
-    usage = shutil.disk_usage(tempfile.gettempdir())
+    usage = shutil.disk_usage(root)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=usage.free // 3))
     assert np.array_equal(pixels(train), pixels(train))
     assert len(opened) == 80
 
 
-def test_a_missing_temporary_folder_costs_only_time(root, monkeypatch):
+def test_frames_that_cannot_be_kept_cost_only_time(root, monkeypatch):
     expected = pixels(loaded(root, HERE | PHOTOGRAPH).train)
-    monkeypatch.setattr(tempfile, "tempdir", str(root / "gone"))
+    monkeypatch.setenv("STABGAP_CACHE", str(root / "set/train/a/0.jpg"))
     train = loaded(root, HERE | PHOTOGRAPH).train
     assert np.array_equal(pixels(train), expected)
     assert np.array_equal(pixels(train), expected)
@@ -287,7 +263,7 @@ def test_images_too_large_for_the_device_give_the_same_batches(root, monkeypatch
         return torch.cat(batches), train.pipeline.waited_seconds
 
     resident, waited = epoch()
-    monkeypatch.setattr("stabgap.data.images._memory", lambda _: 1000)
+    monkeypatch.setattr("stabgap.data.images.batches._memory", lambda _: 1000)
     fetched, waited_then = epoch()
     assert torch.equal(resident, fetched)
     assert waited == 0 < waited_then

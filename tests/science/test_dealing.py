@@ -10,9 +10,9 @@ from torchvision.transforms.functional import rotate
 import stabgap
 from science.runs import CPU, SCENARIOS, Run, tiny
 from stabgap import DataError, SpecError, StabgapError
-from stabgap.data.prepare import prepare
+from stabgap.data.images.transforms import rotation
+from stabgap.data.task_stream import prepare
 from stabgap.resolve.runs import resolve_one
-from stabgap.scenarios.pixel_maps import rotation
 
 
 def dealt(name, settings=None, **options):
@@ -30,7 +30,7 @@ def sides(data, task):
 
 
 def tasks(data):
-    return range(1, len(data.sizes) + 1)
+    return range(1, len(data.layout.sizes) + 1)
 
 
 def assert_each_image_is_in_one_task(data):
@@ -39,7 +39,7 @@ def assert_each_image_is_in_one_task(data):
 
 def test_no_angle_is_the_identity_and_90_degrees_a_quarter_turn():
     plain, data = dealt("class", tasks=1), dealt("domain", rotations=[0, 90])
-    assert (data.sizes, data.homes, data.shared_test) == ([10, 0], None, False)
+    assert (data.layout.sizes, data.layout.homes, data.layout.shared_test) == ([10, 0], None, False)
     for before, same, turned in zip(sides(plain, 1), sides(data, 1), sides(data, 2), strict=True):
         assert same.equal(before)
         torch.testing.assert_close(turned, before.rot90(1, (2, 3)))
@@ -114,6 +114,7 @@ def painted(own_registry):
 
     return {
         "data.name": "painted",
+        "data.keep_overlap": True,
         "data.mean": [0],
         "data.std": [1 / 255],
         "model.backbone": "small",
@@ -129,7 +130,7 @@ def shown(images, indices, names):
 
 def test_domains_come_in_the_order_named_and_keep_their_class_names(painted):
     data = dealt("domain", painted, domains=["art", "photo"])
-    assert (data.class_names, data.sizes) == (list("bca"), [2, 1])
+    assert (data.class_names, data.layout.sizes) == (list("bca"), [2, 1])
     for images, of in ((data.train, data.train_of), (data.test, data.test_of)):
         assert shown(images, of(1), data.class_names) == {(1, "b"), (2, "c")}
         assert shown(images, of(2), data.class_names) == {(100, "a"), (101, "b"), (102, "c")}
@@ -139,7 +140,7 @@ def test_domains_come_in_the_order_named_and_keep_their_class_names(painted):
 
 def test_domains_that_are_only_tested_serve_every_task(painted):
     data = dealt("domain", painted | {"data.tested": [2]}, domains=["photo", "art"])
-    assert data.shared_test
+    assert data.layout.shared_test
     assert shown(data.test, data.test_of(2), data.class_names) == {
         (200, "a"),
         (201, "b"),
@@ -159,7 +160,7 @@ def test_shares_are_disjoint_exhaustive_and_stratified():
     assert_each_image_is_in_one_task(data)
     counts = [np.bincount(data.train.labels[part]).tolist() for part in data.train_parts]
     assert counts == [[18] * 10, [6] * 10]
-    assert data.shared_test
+    assert data.layout.shared_test
     assert len(data.test_of(2)) == 100
 
 
@@ -179,12 +180,14 @@ def test_blurry_tasks_use_every_image_once_and_only_blurry_ones_stray(stochastic
     data = dealt("blurry", {"seeds": [seed]}, tasks=count, blur=0.5, stochastic=stochastic)
     assert_each_image_is_in_one_task(data)
     labels = data.train.labels
-    strays = labels[data.homes[labels] != data.train_tasks]
+    strays = labels[data.layout.homes[labels] != data.train_tasks]
     assert 0 < len(strays) <= 60
     assert {data.class_names[label] for label in strays} <= set("56789")
     for task in tasks(data):
-        assert set(data.test.labels[data.test_of(task)]) == set(np.flatnonzero(data.homes == task))
-        assert set(labels[data.train_through(task)]) == set(range(sum(data.sizes[:task])))
+        assert set(data.test.labels[data.test_of(task)]) == set(
+            np.flatnonzero(data.layout.homes == task)
+        )
+        assert set(labels[data.train_through(task)]) == set(range(sum(data.layout.sizes[:task])))
 
 
 def test_fixed_blurry_tasks_are_even_and_stochastic_ones_are_not():
@@ -196,20 +199,24 @@ def test_fixed_blurry_tasks_are_even_and_stochastic_ones_are_not():
 @pytest.mark.parametrize("stochastic", [False, True])
 @pytest.mark.parametrize("options", [{"blur": 0}, {"disjoint": 1}])
 def test_without_blur_the_tasks_are_disjoint(options, stochastic):
-    assert dealt("blurry", tasks=3, stochastic=stochastic, **options).split_by_class
+    assert dealt("blurry", tasks=3, stochastic=stochastic, **options).layout.split_by_class
 
 
 def test_a_scenario_can_leave_classes_out():
     data = dealt("domain", rotations=[0, 90], class_order=["7", "2", "4"])
-    assert (data.class_names, data.sizes, len(data.train.labels)) == (list("724"), [3, 0], 144)
+    assert (data.class_names, data.layout.sizes, len(data.train.labels)) == (
+        list("724"),
+        [3, 0],
+        144,
+    )
 
 
 @pytest.mark.parametrize("selection", ["random", "first", "herding"])
 def test_tasks_that_share_a_class_share_its_quota(selection):
     run = Run(settings=SCENARIOS["domain"] | {"memory.total": 60, "memory.selection": selection})
     held = [run.through(number).memory.indices for number in (1, 2, 3)]
-    for number, own in enumerate(held, 1):
-        pairs = 10 * (run.data.train_tasks[own] - 1) + run.data.train.labels[own]
+    for number, exemplars in enumerate(held, 1):
+        pairs = 10 * (run.data.train_tasks[exemplars] - 1) + run.data.train.labels[exemplars]
         assert np.bincount(pairs).tolist() == [6 // number] * 10 * number
     assert set(held[2]) - set(run.data.train_of(3)) < set(held[1])
 

@@ -6,6 +6,7 @@ import os
 import signal
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ import torch
 import stabgap
 from science.minute import TRANSFORMER, minute_vit
 from science.runs import Run, tables
-from stabgap.learning.feature_cache import SETTING, FeatureCache
+from stabgap.data.cache import BUDGET_SETTING as SETTING
+from stabgap.data.cache import FeatureCache
 from stabgap.learning.features import embed
 from stabgap.nets.extractors import Chain
 
@@ -62,7 +64,7 @@ def features_of(run):
 
 
 def pieces(cache):
-    return list(cache.glob("*/*.npz"))
+    return [file for file in cache.glob("*/*") if file.name != "lock"]
 
 
 def test_tasks_seeds_orders_and_classifiers_share_one_pass(start):
@@ -167,8 +169,8 @@ def test_a_damaged_piece_alone_is_computed_again(start, cache):
 
 
 def test_a_cache_that_cannot_be_made_or_is_full_costs_only_time(start, cache, monkeypatch, caplog):
-    def full(file, **_):
-        file.write(b"half")
+    def full(file, _):
+        file.write_text("half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     run = start().begin(1)
@@ -177,7 +179,7 @@ def test_a_cache_that_cannot_be_made_or_is_full_costs_only_time(start, cache, mo
     blocked = features_of(run)
     cache.unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(np, "savez", full)
+        patch.setattr(Path, "write_bytes", full)
         assert features_of(run).equal(blocked)
     assert {file.name for file in cache.glob("*/*")} <= {"lock"}
     assert caplog.text.count("No space left on device") == 1
@@ -188,11 +190,12 @@ def test_past_the_limit_the_pieces_used_longest_ago_go(cache, monkeypatch):
     monkeypatch.setenv(SETTING, "0.0001")
     store, keys = FeatureCache(), [f"{n:02x}" * 16 for n in range(30)]
     for age, key in enumerate(keys):
+        before = set(pieces(cache))
         store.write(key, {"h": np.zeros(10_000, np.uint8)})
-        os.utime(cache / key[:2] / f"{key}.npz", (age, age))
+        os.utime(*(set(pieces(cache)) - before), (age, age))
         assert store.read(keys[0], ["h"])
         assert sum(file.stat().st_size for file in pieces(cache)) <= 100_000
-    assert {file.stem for file in pieces(cache)} == {keys[0], *keys[-8:]}
+    assert {key for key in keys if store.read(key, ["h"])} == {keys[0], *keys[-8:]}
 
 
 @pytest.mark.parametrize("stated", ["10GB", "-1", "nan"])

@@ -26,7 +26,7 @@ class Plain(nn.Module):
 
 def loader(images, indices, *tasks):
     x = torch.cat(list(images.in_order(indices)))
-    return [(x, images.labels[indices], *(own[indices] for own in tasks))]
+    return [(x, images.labels[indices], *(numbers[indices] for numbers in tasks))]
 
 
 @pytest.mark.parametrize("scenario", ["task", "domain", "homogeneous"])
@@ -98,7 +98,7 @@ def test_an_exported_model_scores_as_its_run_did(scenario, tmp_path):
     data = Run(settings=SCENARIOS["homogeneous"] | MLP).data  # every class, and not rotated
     pixels, names = data.test._host, np.array(data.class_names)[data.test.labels]
     told = {"task": 1} if scenario == "task" else {}
-    first = np.isin(names, [own["name"] for own in rows(found, "classes", task=1)])
+    first = np.isin(names, [row["name"] for row in rows(found, "classes", task=1)])
     if scenario == "blurry":
         dealt = Run(settings=settings).data
         first = np.isin(names, np.array(dealt.class_names)[dealt.test.labels[dealt.test_of(1)]])

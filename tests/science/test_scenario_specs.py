@@ -39,7 +39,7 @@ def test_a_method_is_accepted_or_refused_with_those_that_work(scenario, online):
             assert resolve_stored(spec.model_dump(mode="json")) == spec
         else:
             _, text = refusal(method, settings)
-            assert text.startswith(f"{method} cannot ")
+            assert text.startswith(f"{method} does not list ")
             assert set(working) <= set(text.partition("; use one of ")[2][:-1].split(", "))
             assert method not in text.partition(";")[2][:-1].replace(",", "").split()
 
@@ -112,8 +112,8 @@ def test_the_pages_plug_in_trains_and_is_recorded(own_registry, tmp_path, monkey
     file = tmp_path / "dusk.py"
     file.write_text(re.search(r"```python\n(.*?)```", PAGE, re.S)[1])
     runpy.run_path(str(file))
-    own = {"scenario.name": "dusk", "scenario.sizes": None, "scenario.light": [1, 0.05]}
-    found = events("er", own | ONLINE)
+    dusk = {"scenario.name": "dusk", "scenario.sizes": None, "scenario.light": [1, 0.05]}
+    found = events("er", dusk | ONLINE)
     bright, dark = rows(found, "task_metrics", classifier="nmc", task=2)
     assert (bright["eval_task"], dark["eval_task"]) == (1, 2) and bright["acc"] > dark["acc"]
-    assert "share classes" in refusal("lucir", own)[1]
+    assert "share classes" in refusal("lucir", dusk)[1]

@@ -60,7 +60,7 @@ def test_each_task_is_scored_on_its_own_test_images(scenario):
     assert len(set(expected)) == 1 if scenario == "homogeneous" else len(set(expected)) > 1
     (row,), by_class = last(run, "metrics"), rows(run.events, "class_metrics", classifier="head")
     assert row["acc"] == pytest.approx(fmean(expected))
-    assert fmean(own["acc"] for own in by_class[-6:]) == pytest.approx(row["acc_pooled"])
+    assert fmean(entry["acc"] for entry in by_class[-6:]) == pytest.approx(row["acc_pooled"])
 
 
 @pytest.mark.parametrize("scenario", ["task", "domain", "homogeneous"])
@@ -77,18 +77,18 @@ def test_task_aware_predictions_choose_among_the_home_tasks_classes(scenario):
     run, _ = finished(scenario)
     data, scored = run.data, run.data.test_through(3)
     logits, labels = run.net.head(features(run, data.test, scored)), data.test.labels[scored]
-    homes = data.homes[labels]
-    own = logits.masked_fill(torch.tensor(data.homes != homes[:, None]), -torch.inf)
-    right = own.argmax(1).numpy() == labels
+    homes = data.layout.homes[labels]
+    masked = logits.masked_fill(torch.tensor(data.layout.homes != homes[:, None]), -torch.inf)
+    right = masked.argmax(1).numpy() == labels
     (row,), (loss,) = last(run, "metrics"), last(run, "scalars")
     assert row["acc_task_aware"] == pytest.approx(
         fmean(right[homes == t].mean() for t in (1, 2, 3))
     )
     assert right.mean() > (logits.argmax(1).numpy() == labels).mean()
-    scores = own if scenario == "task" else logits
+    scores = masked if scenario == "task" else logits
     assert loss["value"] == pytest.approx(F.cross_entropy(scores, torch.tensor(labels)).item())
     if scenario == "blurry":
-        given = data.homes[logits.argmax(1).numpy()]
+        given = data.layout.homes[logits.argmax(1).numpy()]
         assert row["ltb"] == pytest.approx(fmean((given[homes == t] == 3).mean() for t in (1, 2)))
         cells = rows(run.events, "confusion", classifier="head", task=3)
         assert [cell["images"] for cell in cells] == [
@@ -116,8 +116,8 @@ def test_a_class_mean_weighs_each_task_by_its_images_and_not_by_its_exemplars():
     run.through(2)
 
     def mean(indices, label):
-        own = indices[data.train.labels[indices] == label]
-        return F.normalize(features(run, data.train, own)).mean(0)
+        chosen = indices[data.train.labels[indices] == label]
+        return F.normalize(features(run, data.train, chosen)).mean(0)
 
     # Six images of task 1, of which three are kept, and three of task 2.
     expected = [6 * mean(exemplars, c) + 3 * mean(data.train_of(2), c) for c in range(6)]
@@ -127,8 +127,11 @@ def test_a_class_mean_weighs_each_task_by_its_images_and_not_by_its_exemplars():
 def test_without_a_memory_each_domain_keeps_the_mean_from_its_own_end():
     run, parts = Run(settings=SCENARIOS["domain"] | USUAL | {"memory.per_class": 0}), []
     for task in (1, 2):
-        own = run.through(task).data.train_of(task)
-        unit, labels = F.normalize(features(run, run.data.train, own)), run.data.train.labels[own]
+        chosen = run.through(task).data.train_of(task)
+        unit, labels = (
+            F.normalize(features(run, run.data.train, chosen)),
+            run.data.train.labels[chosen],
+        )
         parts.append(torch.stack([unit[labels == c].mean(0) for c in range(6)]))
     torch.testing.assert_close(run.evaluator.means, F.normalize(sum(parts)))
     nmc, stored = (rows(run.events, "task_metrics", classifier=name) for name in ("nmc", "stored"))
@@ -160,7 +163,7 @@ def test_classifiers_that_keep_something_resume_exactly(scenario, tmp_path):
     settings = {"evaluation.classifiers": kept, "training.checkpoint_seconds": 0}
     spec = tiny(settings=SCENARIOS[scenario] | USUAL | settings | {"memory.per_class": 0})
     unbroken = attempt(spec, artifacts=str(tmp_path))
-    checkpoint = next(own for own in artifacts(unbroken, "checkpoint") if own["task"] == 2)
+    checkpoint = next(file for file in artifacts(unbroken, "checkpoint") if file["task"] == 2)
     rest = unbroken[[event.data for event in unbroken].index(checkpoint) :]
     resumed = attempt(spec, artifacts=str(tmp_path), checkpoints=[checkpoint["path"]])
     assert tables(resumed) == tables(rest)

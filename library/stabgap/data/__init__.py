@@ -1,1 +1,1 @@
-"""From files on disk to normalised batches on the device."""
+"""From a data set on disk to the tasks of a run, and their batches on the device."""

@@ -394,14 +394,3 @@ def _in_use_file(root: Path) -> int:
     """It stays open, since closing it would drop all of this process's locks."""
     root.mkdir(parents=True, exist_ok=True)
     return os.open(root / "in-use", os.O_RDWR | os.O_CREAT, 0o666)
-
-
-UNUSED_DAYS = 30
-
-
-def unused(entries: Iterable[Path]) -> Iterator[Path]:
-    """Those that nothing has touched for long. Another process may be deleting them too."""
-    for entry in entries:
-        with suppress(FileNotFoundError):
-            if time.time() - entry.stat().st_mtime > UNUSED_DAYS * 86_400:
-                yield entry

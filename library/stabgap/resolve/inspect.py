@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from typing_extensions import TypedDict
 
-from stabgap.data.augment import Pipeline
 from stabgap.data.fetch import fetch
-from stabgap.data.prepare import RunData, prepare
+from stabgap.data.task_stream import TaskStream, prepare
 from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.runs import Run, check_method, resolve
-from stabgap.resolve.weights import check_weights
+from stabgap.resolve.weights import try_weights
 from stabgap.spec.parse import Document
 from stabgap.spec.split import check_tasks
 
@@ -29,7 +28,7 @@ class DataSummary(TypedDict):
     seed: int
     dataset: str
     classes: int
-    size: tuple[int, int]
+    size: tuple[int, ...]
     tasks: list[TaskCounts]
     split: str
     skip_unreadable: bool
@@ -40,14 +39,17 @@ class DataSummary(TypedDict):
 def inspect_data(
     document: Document, root: Path, tell: Callable[[str], object] = lambda _: None
 ) -> list[DataSummary]:
-    """An entry for each variant whose data or tasks differ, under the spec's first seed.
+    """Summarise each variant whose data or tasks differ, under the spec's first seed.
 
-    `tell` is given the progress of a download.
+    Args:
+        document: The spec.
+        root: Where a relative `data.path` starts.
+        tell: Is given the progress of a download, line by line.
     """
     require_plugins()
     runs = resolve(document, root)
     found: dict[str, DataSummary] = {}
-    prepared: dict[str, tuple[list[int], Pipeline]] = {}
+    prepared: dict[str, tuple[list[int], tuple[int, ...]]] = {}
     models = set()
     for run in (run for run in runs if run.spec.seed == runs[0].spec.seed):
         spec = run.spec
@@ -56,17 +58,17 @@ def inspect_data(
             for line in fetch(spec.data, root):
                 tell(line)
             data = prepare(spec, root, torch.device("cpu"), lenient=True)
-            found[key], prepared[key] = _entry(run, data), (data.sizes, data.train.pipeline)
-        sizes, pipeline = prepared[key]
+            found[key], prepared[key] = _entry(run, data), (data.layout.sizes, data.train.shape)
+        sizes, shape = prepared[key]
         check_tasks(spec, sizes)
         check_method(spec, sizes)
         if (model := (key, repr(spec.model))) not in models:
             models.add(model)
-            found[key]["notes"] += check_weights(spec, root, pipeline.channels, pipeline.size)
+            found[key]["notes"] += try_weights(spec, root, shape)
     return list(found.values())
 
 
-def _entry(run: Run, data: RunData) -> DataSummary:
+def _entry(run: Run, data: TaskStream) -> DataSummary:
     tasks: list[TaskCounts] = [
         {
             "task": number,
@@ -81,7 +83,7 @@ def _entry(run: Run, data: RunData) -> DataSummary:
         "seed": run.spec.seed,
         "dataset": run.spec.data.name,
         "classes": len(data.class_names),
-        "size": data.train.pipeline.size,
+        "size": data.train.shape[-2:],
         "tasks": tasks,
         "split": run.spec.evaluation.split,
         "skip_unreadable": run.spec.data.skip_unreadable,

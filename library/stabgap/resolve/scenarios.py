@@ -1,4 +1,4 @@
-"""A spec's scenario, and `training.online`, against its method and its other settings."""
+"""Checks that a spec's scenario and `training.online` fit its method and its other settings."""
 
 from collections.abc import Mapping
 from functools import reduce
@@ -8,7 +8,7 @@ from stabgap import registry
 from stabgap.errors import SpecError
 from stabgap.learning.method import Method, Setting, supports
 from stabgap.scenarios.scenario import SPLIT_KEYS, Scenario
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 from stabgap.spec.split import check_tasks, classes_used
 
 ONLINE_DEFAULTS = {"training.epochs": 1, "training.schedule": "constant"}
@@ -35,7 +35,7 @@ def scenario_of(spec: RunSpec) -> Scenario:
 
 
 def outline(spec: RunSpec, available: int | None) -> list[int] | None:
-    """The classes that each task brings, if known without the images; checked against the spec."""
+    """Return and check how many classes each task brings, if that is known without the data."""
     sizes = scenario_of(spec).outline(classes_used(spec, available) if available else None)
     if sizes and available:
         check_tasks(spec, sizes)
@@ -45,7 +45,7 @@ def outline(spec: RunSpec, available: int | None) -> list[int] | None:
 def fitting_defaults(
     defaults: Mapping[str, Any], scenario: type[Scenario], *, online: bool
 ) -> Mapping[str, Any]:
-    """A method's defaults, less a softmax that would be refused here."""
+    """Return a method's defaults, without a softmax that this scenario would refuse."""
     if online or scenario.gives_task or scenario.task_classes != "new":
         return {key: value for key, value in defaults.items() if key != "training.softmax"}
     return defaults
@@ -62,11 +62,7 @@ def check_support(method: type[Method], name: str, scenario: type[Scenario], onl
         return
     field, ability = _NEEDS[lacking[0]]
     able = [e.name for e in registry.entries("method") if supports(e.component, needs)]
-    reason = f"{name} cannot {ability}"
-    if not registry.is_built_in(method):
-        reason = (
-            f"{name} does not list {lacking[0]!r} in its `supports`, to say that it can {ability}"
-        )
+    reason = f"{name} does not list {lacking[0]!r} in its `supports`, so it cannot {ability}"
     raise SpecError(field, f"{reason}; use one of {', '.join(able)}.")
 
 

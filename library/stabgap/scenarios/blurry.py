@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 from pydantic import Field
 
-from stabgap.data.dealing import Part, Pool
 from stabgap.data.source import Indices, first_of_each_class
+from stabgap.data.task_stream import Part, Pool
 from stabgap.registry import register
 from stabgap.scenarios.scenario import Scenario
 from stabgap.spec.split import split_classes
@@ -46,11 +46,11 @@ class Blurry(Scenario):
             yield Part(tasks == task, homes[pool.test] == task)
 
     def _homes(self, even: Indices, disjoint: int, rng: np.random.Generator) -> Indices:
-        """The first classes of the order are the disjoint ones."""
+        """Return each class's home task. The first classes of the order are the disjoint ones."""
         tasks = np.arange(len(even))
         if not self.config.stochastic:
-            own = self._cut(disjoint, len(tasks), rng)
-            return np.concatenate([np.repeat(tasks, own), np.repeat(tasks, even - own)])
+            staying = self._cut(disjoint, len(tasks), rng)
+            return np.concatenate([np.repeat(tasks, staying), np.repeat(tasks, even - staying)])
         # A class for each task, and a second for the first, are set aside before the cuts.
         assured, classes = np.append(tasks, 0), int(even.sum())
         share = max(0, len(assured) - (classes - disjoint))
@@ -63,7 +63,7 @@ class Blurry(Scenario):
     def _strays(
         self, blurry: Indices, labels: Indices, homes: Indices, tasks: int, rng: np.random.Generator
     ) -> Indices:
-        """Those of the shuffled `blurry` images that are pooled."""
+        """Return those of the shuffled `blurry` images that are dealt over all tasks."""
         wanted = round(self.config.blur * len(blurry))
         if self.config.stochastic:
             gives = self._cut(wanted, tasks, rng)

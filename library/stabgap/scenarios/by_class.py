@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stabgap.data.dealing import Part, Pool
+from stabgap.data.task_stream import Part, Pool
 from stabgap.registry import register
 from stabgap.scenarios.scenario import SPLIT_KEYS, Scenario
 from stabgap.spec.split import split_classes

@@ -7,12 +7,12 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from stabgap.data.dealing import Part, Pool
+from stabgap.data.images.transforms import permutation, rotation
+from stabgap.data.task_stream import Part, Pool
 from stabgap.errors import DataError, SpecError, suggest
 from stabgap.registry import register
-from stabgap.scenarios.pixel_maps import permutation, rotation
 from stabgap.scenarios.scenario import Scenario
-from stabgap.spec.sections import Corruption
+from stabgap.spec.schema import Corruption
 
 MOST_DOMAINS = 100
 _FORMS = ("rotations", "permutations", "corruptions", "domains")

@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from stabgap.data.dealing import Part, Pool
+from stabgap.data.task_stream import Part, Pool
 from stabgap.errors import DataError, SpecError
 from stabgap.registry import register
 from stabgap.scenarios.scenario import Scenario
-from stabgap.spec.sections import Share
+from stabgap.spec.schema import Share
 
 MOST_SHARES = 1000
 
@@ -65,14 +65,14 @@ class Homogeneous(Scenario):
     def deal(self, pool: Pool) -> Iterator[Part]:
         shares, tasks = self._shares(), np.zeros(len(pool.train), np.int64)
         for label, name in enumerate(pool.classes):
-            own = pool.rng(label).permutation(np.flatnonzero(pool.train == label))
-            counts = np.diff(np.rint(np.cumsum(shares) * len(own)).astype(np.int64), prepend=0)
+            members = pool.rng(label).permutation(np.flatnonzero(pool.train == label))
+            counts = np.diff(np.rint(np.cumsum(shares) * len(members)).astype(np.int64), prepend=0)
             if not counts.all():
                 raise DataError(
-                    f"the class {name} has {len(own)} training images, which leaves none for task "
-                    f"{counts.argmin() + 1}; use fewer tasks or larger shares."
+                    f"the class {name} has {len(members)} training images, which leaves none for "
+                    f"task {counts.argmin() + 1}; use fewer tasks or larger shares."
                 )
-            tasks[own] = np.repeat(np.arange(len(shares)), counts)
+            tasks[members] = np.repeat(np.arange(len(shares)), counts)
         for task in range(len(shares)):
             yield Part(tasks <= task if self.config.cumulative else tasks == task)
 

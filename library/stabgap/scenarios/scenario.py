@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable
 from typing import Any, ClassVar, Literal
 
-from stabgap.data.dealing import Part, Pool
+from stabgap.data.task_stream import Part, Pool
 from stabgap.registry import Component
 from stabgap.spec import sections
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 SPLIT_KEYS = ("scenario.tasks", "scenario.sizes", "scenario.first_task_classes", "data.corruptions")
-"""What any spec can state, and only some scenarios read."""
+"""The keys that any spec can state, but only some scenarios read."""
 
 
 class Scenario(Component):
@@ -21,7 +21,7 @@ class Scenario(Component):
     gives_task: ClassVar[bool] = False
     """An image competes only among its own task's classes, which must be `new`."""
     reads: ClassVar[Collection[str]] = ()
-    """Those of `SPLIT_KEYS` that it heeds. The others are refused."""
+    """Which of the `SPLIT_KEYS` it uses. A spec that sets another is refused."""
 
     class Config(sections.Scenario):
         pass
@@ -34,9 +34,17 @@ class Scenario(Component):
         """Raise `SpecError` for a spec that cannot work. Runs at submission, without the data."""
 
     def outline(self, classes: int | None) -> list[int] | None:
-        """How many classes each task brings, where submission can tell. `classes` may be None."""
+        """Return how many new classes each task brings, or None if only the data can tell.
+
+        Args:
+            classes: How many classes the run uses, or None if that is not known at submission.
+        """
         return None
 
     def deal(self, pool: Pool) -> Iterable[Part]:
-        """A part for each task. The test sets must be one and the same, or have no overlap."""
+        """Yield a `Part` for each task. The test sets must be all the same, or have no overlap.
+
+        Args:
+            pool: The labels of all training and test examples.
+        """
         raise NotImplementedError

@@ -41,9 +41,10 @@ def prune(conn: Connection, experiment_id: int, keep: str) -> list[int]:
     """Drop succeeded runs' weights, and return their sizes. Other runs need theirs to resume."""
     experiment_store.require(conn, experiment_id)
     done = (runs.c.experiment_id == experiment_id, runs.c.status == SUCCEEDED)
-    kept = case((runs.c.pruned == "none", "none"), else_=keep)
-    # This also locks them, against an import that replaces one.
-    ids = conn.scalars(update(runs).where(*done).values(pruned=kept).returning(runs.c.id)).all()
+    # This update changes nothing, but locks them, against an import that replaces one.
+    ids = conn.scalars(
+        update(runs).where(*done).values(seed=runs.c.seed).returning(runs.c.id)
+    ).all()
     pruned = select(runs.c.id).where(*done)
     reads = or_(analyses.c.run_id.in_(pruned), analyses.c.reference_run_id.in_(pruned))
     waiting = select(analyses.c.run_id).where(reads, analyses.c.status.in_([QUEUED, RUNNING]))

@@ -1,21 +1,26 @@
-"""Images under their tasks' transforms, applied batch by batch so that no copy is held."""
+"""A task's transform of its images, such as a rotation, applied batch by batch."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stabgap.any_device import sent
-from stabgap.data.dealing import Transform
-from stabgap.data.images import Images
-from stabgap.data.source import Indices
+from stabgap.data.images.batches import Images
+from stabgap.data.inputs import Indices
 from stabgap.errors import StabgapError
 
+Transform = Callable[[Tensor], Tensor]
+"""Changes a batch of images × channels × height × width in 0 to 1, and keeps its shape."""
 
-class Views(Images):
-    """Index i is the image `shown[i]` of `plain`, under `transforms[i]`."""
+
+class TransformedImages(Images):
+    """Index i is the image `shown[i]` of `plain`, under `transforms[i]`. No copy is held."""
 
     def __init__(
         self, plain: Images, shown: Indices, transforms: Sequence[Transform | None]
@@ -58,13 +63,11 @@ class Views(Images):
         """A function cannot be hashed, so what it does to a fixed batch stands for it."""
         if transform is None:
             return 0
-        shape = (2, self.pipeline.channels, *self.pipeline.size)
+        shape = (2, *self.shape)
         noise = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
         changed, again = (transform(noise.to(self.device, copy=True)) for _ in range(2))
-        if not isinstance(changed, Tensor) or (changed.shape, changed.dtype) != (
-            shape,
-            noise.dtype,
-        ):
+        alike = isinstance(changed, Tensor) and changed.shape == noise.shape
+        if not alike or changed.dtype != noise.dtype:
             raise StabgapError("a task's transform must return a tensor like the one it is given.")
         if changed.is_meta:
             return 0
@@ -75,3 +78,38 @@ class Views(Images):
             )
         levels = (changed * 255).round().cpu().contiguous().numpy()
         return int.from_bytes(hashlib.sha256(levels.tobytes()).digest()[:7])
+
+
+def rotation(degrees: float) -> Transform:
+    """Turn images counter-clockwise about the centre, to the nearest pixel, with black fill."""
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+
+    def sources(height: int, width: int) -> Indices:
+        middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
+        y, x = np.arange(height)[:, None] - middle_y, np.arange(width) - middle_x
+        rows = np.rint(middle_y + x * sin + y * cos).astype(np.int64)
+        columns = np.rint(middle_x + x * cos - y * sin).astype(np.int64)
+        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        return np.where(inside, rows * width + columns, height * width).ravel()
+
+    return _moving(sources)
+
+
+def permutation(seed: int) -> Transform:
+    """Put the pixels in one random order. A pixel keeps its colours together."""
+    return _moving(lambda height, width: np.random.default_rng(seed).permutation(height * width))
+
+
+def _moving(sources: Callable[[int, int], Indices]) -> Transform:
+    """`sources` gives the flat position that each pixel comes from; one past the last is black."""
+
+    @cache
+    def on_device(height: int, width: int, device: torch.device) -> Tensor:
+        return sent(sources(height, width), device)
+
+    def transform(images: Tensor) -> Tensor:
+        taken = on_device(*images.shape[2:], images.device)
+        pixels = F.pad(images.flatten(2), (0, 1))
+        return pixels.gather(2, taken.expand(*images.shape[:2], -1)).view(images.shape)
+
+    return transform

@@ -1,10 +1,13 @@
-"""Corruptions in the manner of ImageNet-C, for making tasks less alike."""
+"""Corruptions in the manner of ImageNet-C, which make tasks less alike."""
+
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageFilter
 
-from stabgap.data.crops import as_image
-from stabgap.data.source import Pixels
+from stabgap import seeds
+from stabgap.data.images.decoding import Pixels, as_image
+from stabgap.data.inputs import Indices
 
 # By severity, 1 to 5.
 _NOISE_STD = (0.08, 0.12, 0.18, 0.26, 0.38)
@@ -16,7 +19,7 @@ _LEAST_BLUR = (0.4, 0.6, 0.7, 0.8, 1.0)  # less would leave tiny images as they 
 
 
 def corrupt(pixels: Pixels, kind: str, severity: int, rng: np.random.Generator) -> Pixels:
-    """One image of height × width × channels."""
+    """Corrupt one image of height × width × channels."""
     level = severity - 1
     if kind == "none":
         return pixels
@@ -40,3 +43,26 @@ def corrupt(pixels: Pixels, kind: str, severity: int, rng: np.random.Generator) 
         hit = rng.random(values.shape) < _IMPULSES[level]
         values[hit] = rng.integers(2, size=int(hit.sum()))
     return np.asarray(np.rint(values.clip(0, 1) * 255), np.uint8)
+
+
+@dataclass(frozen=True)
+class Corruptions:
+    """Gives each image of a split its corruption, the same every time that it is read."""
+
+    kinds: np.ndarray
+    """For each image, a corruption's name or "none"."""
+    severity: int
+    seed: int
+    role: str
+
+    def __call__(self, pixels: Pixels, index: int) -> Pixels:
+        rng = seeds.generator(self.seed, "corruption", self.role, index)
+        return corrupt(pixels, str(self.kinds[index]), self.severity, rng)
+
+    def content_of(self, indices: Indices) -> bytes:
+        """Return all that decides what happens to these images."""
+        kinds = self.kinds[indices]
+        corrupted = indices[kinds != "none"]
+        return repr(
+            (self.severity, self.seed, self.role, kinds.tolist(), corrupted.tolist())
+        ).encode()

@@ -1,25 +1,36 @@
-"""Batches by index, from images held as uint8 or streamed from their files."""
+"""Batches of images by index, from pixels held in memory or streamed from their files."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from stabgap import pulse
+from stabgap import pulse, registry
 from stabgap.any_device import sent
-from stabgap.data.augment import DRAWS, Pipeline, resized_crop_box
-from stabgap.data.crops import RANDAUGMENT_DRAWS, as_image, cut, randaugment
-from stabgap.data.damage import Damage
-from stabgap.data.framing import Framing
-from stabgap.data.kept import KeptFrames
-from stabgap.data.prefetch import Draws, Request, prefetched
-from stabgap.data.prescaled import Prescaled
-from stabgap.data.source import Indices, Pixels, Split
+from stabgap.data.cache import KeptFrames
+from stabgap.data.images.augment import DRAWS, RANDAUGMENT_DRAWS, Pipeline, cut, randaugment, resized_crop_box
+from stabgap.data.images.cached import Prescaled
+from stabgap.data.images.corruptions import Corruptions
+from stabgap.data.images.decoding import Framing, Pixels, as_image
+from stabgap.data.inputs import Indices, Inputs
+from stabgap.data.source import Split
 
+Draws = np.ndarray | None
+"""The uniform numbers that decide how images are augmented, a row for each; None if not."""
+Request = tuple[Indices, Draws]
+
+_AHEAD = 2
+"""How many batches are read ahead."""
+_CHUNK = 16
+"""The most images that a thread takes at once."""
 _DEVICE_SHARE = 0.1
 """Most of a run's GPU memory that a split may take."""
 _INFERENCE_PIXELS = {"cuda": 1 << 23, "mps": 1 << 21}
@@ -28,19 +39,19 @@ _SMALLEST_CROP = 4
 """An image's side is at most about so many times that of a random crop."""
 
 
-class Images:
-    """One split of a run. Labels count classes in the order in which the run meets them."""
+class Images(Inputs):
+    """A split of images. A subclass says where their pixels come from."""
 
     def __init__(self, labels: Indices, pipeline: Pipeline) -> None:
         self.labels, self.pipeline, self.device = labels, pipeline, pipeline.device
-
-    def of_classes(self, classes: range) -> Indices:
-        return np.flatnonzero((self.labels >= classes.start) & (self.labels < classes.stop))
+        height, width = pipeline.size
+        self.shape = (pipeline.channels, height, width)
+        most_pixels = _INFERENCE_PIXELS.get(self.device.type, 1 << 18)
+        self.inference_batch_size = int(np.clip(most_pixels // (height * width), 16, 2048))
 
     def batches(
         self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0
     ) -> Iterator[Tensor]:
-        """The network's input for each group of indices from `start` on; augmented, given `rng`."""
         config = self.pipeline.config
         rng = rng if config.augment != "none" or config.randaugment else None
         count = DRAWS + RANDAUGMENT_DRAWS * config.randaugment
@@ -49,15 +60,33 @@ class Images:
             pulse.beat()
             yield batch
 
-    def in_order(self, indices: Indices) -> Iterator[Tensor]:
-        """Unaugmented batches, sized for inference."""
-        height, width = self.pipeline.size
-        budget = _INFERENCE_PIXELS.get(self.device.type, 1 << 18)
-        size = int(np.clip(budget // (height * width), 16, 2048))
-        return self.batches(indices[i : i + size] for i in range(0, len(indices), size))
+    def example(self) -> Tensor:
+        return torch.zeros(1, *self.shape, device=self.device)
+
+    def describe(self) -> dict[str, Any]:
+        return self.pipeline.describe()
+
+    @property
+    def waited_seconds(self) -> float:
+        return self.pipeline.waited_seconds
+
+    def ways_to_load_faster(self) -> list[str]:
+        config, ways = self.pipeline.config, []
+        dataset = registry.find("dataset", config.name).component
+        photographs = self.pipeline.frame is not None and dataset.side is None
+        if config.loading == "stream":
+            ways.append("set data.loading: auto")
+        elif photographs and config.loading != "prescaled":
+            ways.append("set data.loading: prescaled")
+        if config.loading == "prescaled":
+            ways.append("put STABGAP_CACHE on a local disk")
+        elif photographs:
+            ways.append("copy the images to a local disk")
+        if config.randaugment:
+            ways.append("do without data.randaugment")
+        return ways
 
     def content_of(self, indices: Indices) -> bytes:
-        """A hash of all that these images' unaugmented input depends on, wherever they lie."""
         pipeline, config = self.pipeline, self.pipeline.config
         shapes = (pipeline.stored, pipeline.stored_channels, pipeline.size, config.resize)
         looks = repr((*shapes, config.interpolation, config.mean, config.std))
@@ -94,7 +123,7 @@ class _FromHost(Images):
             return randaugment(pixels, draws[DRAWS:]) if pipeline.config.randaugment else pixels
 
         shape = pipeline.size if one_by_one else pipeline.stored
-        for pixels, draws in prefetched(requests, read, shape, pipeline):
+        for pixels, draws in _prefetched(requests, read, shape, pipeline):
             if one_by_one:
                 yield pipeline.normalised(pixels)
             elif draws is None:
@@ -104,7 +133,7 @@ class _FromHost(Images):
 
 
 class HeldImages(_FromHost):
-    """All in memory: the device's, if they leave it enough."""
+    """All pixels are in memory: in the device's, if they leave it enough."""
 
     def __init__(self, pixels: Pixels, labels: Indices, pipeline: Pipeline) -> None:
         super().__init__(labels, pipeline)
@@ -136,14 +165,14 @@ class HeldImages(_FromHost):
         most = budget // (max(pipeline.size) * max(pipeline.stored))
         for group in _grouped(requests, most):
             indices, draws = map(np.concatenate, zip(*group, strict=True))
-            sizes = [len(own) for own, _ in group]
+            sizes = [len(batch) for batch, _ in group]
             parts = (sent(indices, self.device), *pipeline.filters(draws))
-            for chosen, rows, columns in zip(*(own.split(sizes) for own in parts), strict=True):
+            for chosen, rows, columns in zip(*(part.split(sizes) for part in parts), strict=True):
                 yield pipeline.augmented(resident.index_select(0, chosen), (rows, columns))
 
 
 class StreamedImages(_FromHost):
-    """Decoded when asked for, from the split's files or else from a pre-scaled `copy` of them."""
+    """Images are decoded when asked for, from their files or from a pre-scaled `copy`."""
 
     def __init__(
         self,
@@ -153,13 +182,13 @@ class StreamedImages(_FromHost):
         *,
         digests: np.ndarray,
         framing: Framing,
-        damage: Damage | None,
+        corruptions: Corruptions | None,
         copy: Prescaled | None,
         crops_originals: bool,
     ) -> None:
         super().__init__(labels, pipeline)
         self._split, self._copy = split, copy
-        self._digests, self._framing, self._damage = digests, framing, damage
+        self._digests, self._framing, self._corruptions = digests, framing, corruptions
         self._decoding = repr((framing, split.reading, bool(copy))).encode()
         self._crops_originals = crops_originals
         self._kept: KeptFrames | None = None
@@ -167,14 +196,14 @@ class StreamedImages(_FromHost):
             self._kept = KeptFrames(len(labels), (*framing.shape, 3))
 
     def _content(self, indices: Indices) -> bytes:
-        damage = self._damage.content_of(indices) if self._damage else b""
-        return self._decoding + damage + self._digests[indices].tobytes()
+        corruptions = self._corruptions.content_of(indices) if self._corruptions else b""
+        return self._decoding + corruptions + self._digests[indices].tobytes()
 
     def _frame(self, index: int) -> Pixels:
         return self._kept.get(index, self._decoded) if self._kept else self._decoded(index)
 
     def _decoded(self, index: int) -> Pixels:
-        return self._damaged(self._framing(as_image(self._open(index))), index)
+        return self._corrupted(self._framing(as_image(self._open(index))), index)
 
     def _cropped(self, index: int, draws: np.ndarray) -> Pixels:
         if not self._crops_originals:
@@ -184,13 +213,54 @@ class StreamedImages(_FromHost):
         image = self._open(index, None if config.pad else _SMALLEST_CROP * size[0])
         height, width = image.size[::-1] if isinstance(image, Image.Image) else image.shape[:2]
         box = resized_crop_box(draws, height, width, config.pad)
-        return self._damaged(cut(image, box, size, config.interpolation), index)
+        return self._corrupted(cut(image, box, size, config.interpolation), index)
 
     def _open(self, index: int, least: int | None = None) -> Image.Image | Pixels:
         return self._copy.open(index) if self._copy else self._split.open(index, least=least)
 
-    def _damaged(self, pixels: Pixels, index: int) -> Pixels:
-        return self._damage(pixels, index) if self._damage else pixels
+    def _corrupted(self, pixels: Pixels, index: int) -> Pixels:
+        return self._corruptions(pixels, index) if self._corruptions else pixels
+
+
+def _prefetched(
+    requests: Iterable[Request],
+    read: Callable[[int, Draws], Pixels],
+    shape: tuple[int, int],
+    pipeline: Pipeline,
+) -> Iterator[tuple[Tensor, Draws]]:
+    """Yield each request's images on the device, which threads read ahead into pinned memory."""
+    device, threads = pipeline.device, torch.get_num_threads()
+    ahead: deque[tuple[Tensor, Draws, list[Future[None]]]] = deque()
+
+    def fill(batch: Pixels, indices: Indices, draws: Draws, rows: range) -> None:
+        for row in rows:
+            batch[row] = read(int(indices[row]), None if draws is None else draws[row])
+
+    def collect() -> tuple[Tensor, Draws]:
+        batch, draws, chunks = ahead.popleft()
+        started = time.perf_counter()
+        for chunk in chunks:
+            chunk.result()
+        pipeline.waited_seconds += time.perf_counter() - started
+        return sent(batch, device), draws
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for indices, draws in requests:
+            whole = (len(indices), *shape, pipeline.stored_channels)
+            batch = torch.empty(whole, dtype=torch.uint8, pin_memory=device.type == "cuda")
+            rows, step = range(len(indices)), min(_CHUNK, len(indices) // threads + 1)
+            chunks = [
+                pool.submit(fill, batch.numpy(), indices, draws, rows[first : first + step])
+                for first in rows[::step]
+            ]
+            ahead.append((batch, draws, chunks))
+            if len(ahead) > _AHEAD:
+                yield collect()
+        while ahead:
+            yield collect()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _grouped(requests: Iterable[Request], images: int) -> Iterator[list[Request]]:
@@ -206,7 +276,7 @@ def _grouped(requests: Iterable[Request], images: int) -> Iterator[list[Request]
 
 
 def _memory(device: torch.device) -> float:
-    """How much of a GPU's memory this process may use."""
+    """Return how much of a GPU's memory this process may use."""
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     if device.type != "cuda":
