@@ -13,7 +13,7 @@ import pytest
 from sqlalchemy import text
 
 from run_folders.commands import command, edit_header, events_of, write_events, write_spec
-from stabgap import Monitor, StabgapError
+from stabgap import Monitor
 from support.runs import tiny
 
 FORMAT_1 = Path(__file__).with_name("format-1")
@@ -83,26 +83,26 @@ def test_a_variant_and_seeds_added_to_one_out_stay_one_experiment(open_site, tmp
     assert "training.lr is 0.01 there and 0.02 here" in said
 
 
-def test_a_new_seed_takes_the_settings_that_an_earlier_release_gave_its_variant(
-    open_site, tmp_path
-):
-    old = shutil.copytree(FORMAT_1 / "default-seed0", tmp_path / "runs/default-seed0")
-    header = header_of(old)
-    # As if the default had been another then.
-    del header["posted"]["memory"]
-    edit_header(old, posted=header["posted"])
-    spec = write_spec(tmp_path, header["posted"] | {"seeds": [0, 5]})
-    said = command("train", spec, "--out", old.parent)
-    assert "1 run had finished" in said and "memory.per_class is 2 there and 20 here" in said
-    new = header_of(old.with_name("default-seed5"))
-    assert new["spec"] == header["spec"] | {"seeds": [5]}
+def test_a_variant_keeps_the_settings_that_an_earlier_release_gave_it(open_site, tmp_path):
+    """In that release lwf had a memory, and a variant's `training` replaced the whole section."""
+    runs = shutil.copytree(Path(__file__).with_name("older-defaults"), tmp_path / "runs")
+    old = header_of(runs / "short-seed0")
+    spec = write_spec(tmp_path, old["posted"])
+    said = command("train", spec, "--out", runs, "--set", "seeds=[0, 5]")
+    assert "Resumed from epoch 1 of task 2" in said
+    assert "memory.per_class is 20 there" in said and "batch_size is 128 there and 64" in said
+    assert header_of(runs / "short-seed5")["spec"] == old["spec"] | {"seeds": [5]}
 
-    command("train", spec, "--out", tmp_path / "elsewhere", "--index", 1)
-    site = open_site("home")
-    site.cli("import", old.parent, tmp_path / "elsewhere")
-    assert [run["seed"] for run in site.client.experiment(1)["runs"]] == [0, 5]
+    command("train", spec, "--out", tmp_path / "elsewhere", "--set", "seeds=[6]")
+    site, other = open_site("home"), open_site("other")
+    site.cli("import", runs, tmp_path / "elsewhere")
+    memories = site.rows(
+        "SELECT experiment_id, seed, memory_images FROM runs JOIN stages ON run_id = id "
+        "WHERE task = 2 ORDER BY seed"
+    )
+    assert [tuple(row.values()) for row in memories] == [(1, 0, 200), (1, 5, 200), (2, 6, 0)]
     site.cli("bundle", 1, "--out", tmp_path / "bundle")
-    (other := open_site("other")).cli("import", tmp_path / "bundle")
+    other.cli("import", tmp_path / "bundle")
     query = "SELECT spec_format FROM experiments ORDER BY id"
     assert site.rows(query) == [{"spec_format": 1}, {"spec_format": 2}]
     assert other.rows(query) == [{"spec_format": 1}]
@@ -172,17 +172,6 @@ def test_a_bundle_divides_a_tasks_many_rows_among_lines(open_site, folder, tmp_p
     assert max(len(event["data"].get("scalars", ())) for event in bundled) == 10_000
     other.cli("import", tmp_path / "bundle")
     assert other.tables(1) == site.tables(1)
-
-
-def test_what_an_import_would_refuse_is_refused_when_it_is_written(tmp_path, open_site):
-    scores, labels = np.eye(2), np.arange(2)
-    with (
-        pytest.raises(StabgapError, match="step"),
-        Monitor(tmp_path / "run", classifiers=["head"]) as watching,
-    ):
-        watching.begin_task([0, 1])
-        watching.observe(step=2**31, task_end=True, test=(scores, labels), logits=scores)
-    assert open_site("home").imported(tmp_path / "run")["status"] == "failed"
 
 
 def test_stalled_uploads_block_no_import_or_bundle(open_site, trained, tmp_path):

@@ -5,6 +5,7 @@ import resource
 import pytest
 
 from run_folders.commands import events_of
+from serving.events import started
 from stabgap.runs.events import Event, log
 from stabgap.runs.folder import RunFolder, read
 from stabgap.runs.schema import FolderError
@@ -84,3 +85,11 @@ def test_a_header_that_could_not_be_imported_is_refused_at_once(tmp_path, wrong)
     with pytest.raises(FolderError, match=next(iter(wrong))):
         RunFolder.create(tmp_path / "run", **RUN | wrong)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_row_that_could_not_be_imported_is_refused_at_once(tmp_path):
+    with RunFolder.create(tmp_path, **RUN) as folder:
+        folder.append(Event(*started()))
+        with pytest.raises(FolderError, match="a name has at most 1,000 bytes"):
+            folder.add_classes(1, ["x" * 1001])
+    assert read(tmp_path).lines == 1
