@@ -42,7 +42,7 @@ def random_attempts(chance):
     An attempt resumes from one of the last two checkpoints or from none, and stops anywhere.
     """
     counted = []
-    for attempt in range(1, 6):
+    for attempt in range(1, chance.randint(2, 6)):
         saved = [n for n, (_, data) in enumerate(counted, 1) if data.get("kind") == "checkpoint"]
         usable = [n for n in saved[-2:] if counted[n - 1][1]["path"]]
         start = chance.choice([0, *usable, *usable])

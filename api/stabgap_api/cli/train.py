@@ -122,7 +122,7 @@ def _train_all(runs: list["PlannedRun"], total: int, device: str | None) -> None
             if run.kept_settings:
                 say(
                     "  It keeps the settings that this variant began with, which are not today's "
-                    f"defaults: {some(run.kept_settings, 5)}. For today's, use another --out."
+                    f"defaults: {', '.join(run.kept_settings)}. For today's, use another --out."
                 )
             narrator = _Narrator()
             try:
