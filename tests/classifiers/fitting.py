@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from stabgap.measurement.entries import classifier_entries
-from stabgap.measurement.fitter import Fitter
+from stabgap.evaluation.entries import classifier_entries
+from stabgap.evaluation.classifiers.base import Fitter
 
 
 def reference(name):

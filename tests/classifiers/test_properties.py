@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import stabgap
 from classifiers.fitting import blobs, doubles, fitter, scores
-from stabgap.measurement.classifiers.means import Parts
-from stabgap.measurement.classifiers.sdc import semantic_drift
+from stabgap.evaluation.classifiers.base import Parts
+from stabgap.evaluation.classifiers.sdc import semantic_drift
 
 FEATURES, LABELS = blobs([30, 8, 30, 20])
 TEST = blobs([10] * 4, seed=1)[0]

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from classifiers.fitting import blobs, doubles, fitter, reference, scores
 from stabgap.measurement import tensors
-from stabgap.measurement.classifiers.sdc import semantic_drift
+from stabgap.evaluation.classifiers.sdc import semantic_drift
 
 GOLDEN = reference("classifiers")
 X, Y, TEST = doubles(GOLDEN["x"]), torch.tensor(GOLDEN["y"]), doubles(GOLDEN["x_test"])

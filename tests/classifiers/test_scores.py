@@ -8,8 +8,8 @@ import torch
 
 import stabgap
 from classifiers.fitting import doubles
-from stabgap.measurement.entries import build_metrics
-from stabgap.measurement.metric import measure_all
+from stabgap.evaluation.entries import build_metrics
+from stabgap.evaluation.score_metrics import measure_all
 
 SCORES = doubles([[0.9, 0.1], [0.15, 0.85], [0.6, 0.4], [0.3, 0.7]]).log()
 LABELS = torch.tensor([0, 0, 0, 1])

@@ -15,7 +15,7 @@ from torch.utils.data import Subset
 
 from run_folders.commands import Site, events_of
 from stabgap import StabgapError, run_folder
-from stabgap.measurement.monitor import Monitor
+from stabgap.evaluation.monitor import Monitor
 
 pytestmark = pytest.mark.slow
 SETS = ("test", "available", "seen")

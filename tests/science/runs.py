@@ -8,12 +8,12 @@ import torch
 import stabgap
 from science import minute
 from stabgap import registry
-from stabgap.analysis.cka import gram
-from stabgap.data.prepare import prepare
+from stabgap.evaluation.analysis.cka import gram
+from stabgap.data.task_stream import prepare
 from stabgap.resolve.runs import resolve_one
 from stabgap.spec.keys import nest
 from stabgap.training.job import Job
-from stabgap.training.loop import Loop, Pause
+from stabgap.training.trainer import Pause, Trainer
 from stabgap.training.run import execute
 
 ROOT = Path(__file__).parents[2]
@@ -102,7 +102,7 @@ def changed(before, after):
     return {name for name in before.keys() & after.keys() if not before[name].equal(after[name])}
 
 
-class Run(Loop):
+class Run(Trainer):
     """The real loop, driven a task at a time. `watch` is called after each step."""
 
     def __init__(self, method="finetune", settings=None, watch=None, device=CPU):

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stabgap.measurement.observation import Layout, Moment, Observation, Sample
-from stabgap.measurement.recording import rows_of
-from stabgap.measurement.stretch import Stretch
-from stabgap.metrics import Counts
+from stabgap.evaluation.scoring import Layout, Moment, Observation, Sample
+from stabgap.evaluation.scoring import rows_of
+from stabgap.evaluation.stretch import Stretch
+from stabgap.evaluation.metrics import Counts
 
 
 @dataclass

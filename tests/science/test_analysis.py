@@ -12,8 +12,8 @@ from sklearn.preprocessing import StandardScaler
 
 from science.runs import CPU, Run, artifacts, attempt, events, full_batch_cka, rows, tables, tiny
 from stabgap import DataError, registry
-from stabgap.analysis.cka import MiniBatchCka, compare, gram, unbiased_hsic
-from stabgap.analysis.probe import probe
+from stabgap.evaluation.analysis.cka import MiniBatchCka, compare, gram, unbiased_hsic
+from stabgap.evaluation.analysis.probe import probe
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_one
 from stabgap.training.analyses import _as_seen_by

@@ -93,7 +93,7 @@ def test_a_patient_run_waits_out_a_full_disk_and_says_why(tmp_path, monkeypatch)
         return write(*arguments)
 
     monkeypatch.setattr(Files, "write", flaky)
-    monkeypatch.setattr("stabgap.training.outages._RETRY_SECONDS", 0)
+    monkeypatch.setattr("stabgap.training.checkpoint._RETRY_SECONDS", 0)
     found = attempt(tiny(), artifacts=str(tmp_path), patient=True)
     assert [event.data["reason"] for event in found if event.kind == "waiting"] == [
         "waiting for the artifact store: No space left on device",

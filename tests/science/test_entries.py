@@ -8,8 +8,8 @@ import torch
 
 import stabgap
 from science.runs import Run, artifacts, attempt, changed, messages, rows, tiny, weights
-from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.monitor import Monitor
+from stabgap.evaluation.classifiers.base import Classifier
+from stabgap.evaluation.monitor import Monitor
 from stabgap.training.files import Files, pack, within
 
 EMA = [{"name": name, "weights": "ema", "label": f"{name}_ema"} for name in ("head", "nmc")]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from science.runs import Run, changed, events, rows, tables, weights
-from stabgap.measurement.observation import Moment
+from stabgap.evaluation.scoring import Moment
 
 AUGMENTED = {"data.augment": "resized_crop", "data.pad": 1, "training.epochs": 3}
 

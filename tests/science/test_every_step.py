@@ -6,7 +6,7 @@ import torch
 import stabgap
 from science.runs import MLP, Run, artifacts, attempt, changed, events, rows, tiny, weights
 from stabgap.errors import DivergedError
-from stabgap.measurement.observation import Moment
+from stabgap.evaluation.scoring import Moment
 from stabgap.testing.methods import _OneDevice
 from stabgap.training import held_inputs, step_series
 

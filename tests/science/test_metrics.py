@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from science.runs import REFERENCE
 from science.series import Outcome, counted, counts_of, observe
-from stabgap.measurement.recording import rows_of
-from stabgap.metrics import COLUMNS, Series
+from stabgap.evaluation.scoring import rows_of
+from stabgap.evaluation.metrics import COLUMNS, Series
 
 WINDOWED = ["wf10", "wf100", "wp10", "wp100"]
 GOLDEN = json.loads((REFERENCE / "continual-evaluation.json").read_text())["cases"]

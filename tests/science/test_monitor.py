@@ -10,10 +10,10 @@ import torch
 
 import stabgap
 from stabgap import run_folder
-from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.classifiers.nmc import NMC
-from stabgap.measurement.metric import Metric
-from stabgap.measurement.monitor import Monitor
+from stabgap.evaluation.classifiers.base import Classifier
+from stabgap.evaluation.classifiers.nmc import NMC
+from stabgap.evaluation.score_metrics import Metric
+from stabgap.evaluation.monitor import Monitor
 
 TASKS = [[7, 2], [9, 0, 4]]
 EVERY = ["head", "nmc", "nmc_oracle", "knn", "sdc", {"name": "ridge", "fit_on": "stored"}]
@@ -287,7 +287,7 @@ def test_confusion_keeps_its_zeros_up_to_task_10_only(tmp_path):
 def test_it_imports_no_ray_sql_or_web_server_and_writes_nothing_without_a_folder(tmp_path):
     program = """
 import sys
-from stabgap.measurement.monitor import Monitor
+from stabgap.evaluation.monitor import Monitor
 with Monitor(None, classifiers=["head"]) as monitor:
     monitor.begin_task([0])
     monitor.observe(step=1, task_end=True, test=(None, [0]), logits=[[1.0]])

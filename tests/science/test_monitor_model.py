@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import stabgap
 from science.runs import ROOT, changed, weights
 from stabgap import run_folder
-from stabgap.measurement.monitor import Monitor
+from stabgap.evaluation.monitor import Monitor
 
 TASKS = [[3, 1], [0, 2]]
 CLASSIFIERS = ["head", "nmc", "nmc_oracle", "ldc", {"name": "nmc", "layer": 1, "label": "early"}]

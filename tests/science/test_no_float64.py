@@ -6,7 +6,7 @@ import torch
 from science.borrowed import borrowed_gpu
 from science.runs import Run, rows
 from stabgap import float64, registry
-from stabgap.analysis import cka, probe
+from stabgap.evaluation.analysis import cka, probe
 
 
 def test_the_stand_in_refuses_float64_and_mixing_but_computes():

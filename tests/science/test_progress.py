@@ -55,4 +55,4 @@ def test_the_fraction_rises_to_one_and_no_time_is_left(method):
 @pytest.mark.parametrize(("method", "batches"), [("er", 2), ("derpp", 3)])
 def test_replayed_images_count_as_work(method, batches):
     run = Run(method)
-    assert run.method._images_drawn(run.spec.training, fresh=96, held=500) == batches * 96
+    assert run.method.images_drawn(run.spec.training, fresh=96, held=500) == batches * 96

@@ -12,7 +12,7 @@ import stabgap
 from classifiers.fitting import fitter
 from science.runs import REFERENCE, full_batch_cka, rows
 from science.series import Outcome, counted, observe
-from stabgap.metrics import Series
+from stabgap.evaluation.metrics import Series
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 

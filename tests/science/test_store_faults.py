@@ -14,7 +14,7 @@ from botocore.exceptions import NoCredentialsError
 from science.runs import attempt, tiny
 from stabgap.errors import StoreError
 from stabgap.training.files import DamagedError, Files
-from stabgap.training.outages import passes, patiently
+from stabgap.training.checkpoint import passes, patiently
 
 
 def system(code):

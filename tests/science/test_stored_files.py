@@ -14,7 +14,7 @@ from science.runs import CPU, Run, artifacts, attempt, changed, rows, tiny, weig
 from stabgap.events import DATA
 from stabgap.training.files import Files, pack, unpack
 from stabgap.training.loop import Pause
-from stabgap.training.weights import rebuild
+from stabgap.training.checkpoint import rebuild
 
 SHORT = {"scenario.stop_after_task": 2, "training.checkpoint_seconds": 0}
 TIED = SHORT | {"model.backbone": "tied", "model.width": None}

@@ -22,11 +22,10 @@ import torch
 from torch import Tensor, nn
 
 from stabgap import __version__
+from stabgap.data.cache import Arrays, FeatureCache
 from stabgap.data.inputs import Indices, Inputs
 from stabgap.evaluation.scoring import ByLayer, Layer
-from stabgap.learning.feature_cache import Arrays, FeatureCache
-from stabgap.nets.extractors import Extractor
-from stabgap.nets.net import Net, evaluating
+from stabgap.nets.net import Extractor, Net, evaluating
 from stabgap.registry import file_digest
 from stabgap.runtime import sent
 

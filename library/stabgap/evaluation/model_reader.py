@@ -46,7 +46,11 @@ class ModelReader:
 
     @classmethod
     def of(
-        cls, model: nn.Module, head: ModuleOrName | None, layers: Sequence[ModuleOrName], wanted: Iterable[Layer]
+        cls,
+        model: nn.Module,
+        head: ModuleOrName | None,
+        layers: Sequence[ModuleOrName],
+        wanted: Iterable[Layer],
     ) -> Self:
         if not isinstance(model, nn.Module):
             raise DataError(f"model is a {type(model).__name__}; give a torch.nn.Module.")
@@ -103,7 +107,9 @@ class ModelReader:
             raise DataError(f"{name} gave no batches; give a loader that can be read many times.")
         joined = torch.cat(outputs) if logits else None
         all_tasks = np.concatenate(tasks) if has_tasks else None
-        return ModelOutputs(_joined(now), np.concatenate(labels), joined, _joined(before), all_tasks)
+        return ModelOutputs(
+            _joined(now), np.concatenate(labels), joined, _joined(before), all_tasks
+        )
 
     def _forward(self, x: Tensor) -> tuple[ByLayer, Any]:
         caught: dict[Layer, list[Tensor]] = defaultdict(list)

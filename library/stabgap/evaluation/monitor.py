@@ -2,7 +2,7 @@
 
 import platform
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -13,14 +13,22 @@ from torch import nn
 
 from stabgap import __version__, registry, seeds
 from stabgap.errors import SpecError, suggest
-from stabgap.events import typed
 from stabgap.evaluation.entries import StatedEntries, as_stored, build_metrics, classifier_entries
 from stabgap.evaluation.model_reader import ModelOutputs, ModelReader, ModuleOrName, generators_of
-from stabgap.evaluation.monitor_checks import (Classes, ScenarioName, Timeline, Widths, observation_of, require, widths_of)
+from stabgap.evaluation.monitor_checks import (
+    Classes,
+    ScenarioName,
+    Timeline,
+    Widths,
+    observation_of,
+    require,
+    widths_of,
+)
 from stabgap.evaluation.scoring import Scorer
-from stabgap.runtime import separate_randomness
+from stabgap.events import typed
 from stabgap.rows import MetricsRow, StageRow, StartedData
 from stabgap.run_folder import RunFolder
+from stabgap.runtime import separate_randomness
 from stabgap.spec.sections import FIRST_CLASSIFIERS
 
 Given = tuple[Any, Any] | tuple[Any, Any, Any]

@@ -15,7 +15,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stabgap.errors import DataError, StabgapError, some
-from stabgap.evaluation.scoring import (ByLayer, ClassLayout, Labels, Layer, Moment, Observation, Sample, Scorer)
+from stabgap.evaluation.scoring import (
+    ByLayer,
+    ClassLayout,
+    Labels,
+    Layer,
+    Moment,
+    Observation,
+    Sample,
+    Scorer,
+)
 
 ScenarioName = Literal["class", "task", "domain", "homogeneous"]
 Widths = Mapping[Layer, int]

@@ -7,32 +7,34 @@ from typing import Any
 
 import numpy as np
 
-from stabgap.analysis.cka import compare
-from stabgap.analysis.probe import probe
-from stabgap.analysis.tsne import tsne
-from stabgap.data.prepare import RunData, prepare
+from stabgap.data.task_stream import TaskStream, prepare
 from stabgap.errors import DataError
+from stabgap.evaluation.analysis.cka import compare
+from stabgap.evaluation.analysis.probe import probe
+from stabgap.evaluation.analysis.tsne import tsne
 from stabgap.events import Event, typed
 from stabgap.nets.net import Net
 from stabgap.rows import AnalysisData
-from stabgap.spec.sections import RunSpec
-from stabgap.training.files import Saved
-from stabgap.training.fingerprints import check_same_data
-from stabgap.training.weights import rebuild
+from stabgap.spec.schema import RunSpec
+from stabgap.state_dicts import Saved
+from stabgap.training.checkpoint import check_same_data, rebuild
 
 Read = Callable[[str], Generator[Event, None, Saved]]
 
 
 def analyse(
     spec: RunSpec,
-    data: RunData,
+    data: TaskStream,
     root: Path,
     read: Read,
     weights: dict[int, str],
     kinds: Sequence[str],
     reference: dict[str, Any] | None = None,
 ) -> Iterator[Event]:
-    """CKA is against the first stored task, or the `reference` run's `task`, stored at `path`."""
+    """Run these `kinds` of analysis on the files in `weights`, and yield their rows.
+
+    CKA compares with the first stored task, or with the `reference` run's `task`, at its `path`.
+    """
     device, tasks = data.train.device, sorted(weights)
 
     def stored(task: int) -> Generator[Event, None, Net]:
@@ -76,8 +78,8 @@ def analyse(
         yield typed("analysis", tables)
 
 
-def _as_seen_by(other: RunSpec, spec: RunSpec, data: RunData, root: Path) -> RunData:
-    """This run's images, with the other run's preprocessing."""
+def _as_seen_by(other: RunSpec, spec: RunSpec, data: TaskStream, root: Path) -> TaskStream:
+    """Return this run's images, with the other run's preprocessing."""
     keys = ("size", "resize", "interpolation", "mean", "std")
     looks = {key: getattr(other.data, key) for key in keys}
     if all(getattr(spec.data, key) == value for key, value in looks.items()):

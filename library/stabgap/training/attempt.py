@@ -1,56 +1,66 @@
-"""One attempt from start to end: load or resume, train every task, save, analyse."""
+"""One attempt at a job from start to end: load or resume, train each task, save, analyse."""
 
 import platform
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
+import torchvision
 
-from stabgap import registry
+from stabgap import __version__
 from stabgap.data.fetch import fetch
-from stabgap.data.prepare import RunData, prepare
-from stabgap.errors import SpecError, StabgapError
+from stabgap.data.task_stream import TaskStream, prepare
+from stabgap.errors import SpecError, StabgapError, some
 from stabgap.events import Event, log, typed
-from stabgap.resolve.catalog import load_plugins
+from stabgap.methods.memory import quota
+from stabgap.methods.softmax import refuse_one_class_tasks
+from stabgap.resolve.catalog import load_plugins, plugin_digests
 from stabgap.resolve.runs import check_method, resolve_stored
 from stabgap.resolve.weights import with_weights_located
-from stabgap.rows import ArtifactData, ArtifactKind
-from stabgap.spec.sections import RunSpec
-from stabgap.training import notice, sharing
+from stabgap.rows import ArtifactData, ArtifactKind, ClassRow, StartedData
+from stabgap.runtime import device_name, precision_on
+from stabgap.spec.schema import RunSpec
+from stabgap.state_dicts import Saved
 from stabgap.training.analyses import analyse
-from stabgap.training.files import DamagedError, Files, Saved, pack
-from stabgap.training.fingerprints import check_same_data, fingerprints
-from stabgap.training.frozen import FrozenFile
-from stabgap.training.job import Job
-from stabgap.training.loop import Loop, Pause
-from stabgap.training.opening import short_classes, started, summary
-from stabgap.training.outages import patiently
-from stabgap.training.waiting import bottleneck_notes
-from stabgap.training.weights import task_weights
+from stabgap.training.checkpoint import (
+    DamagedError,
+    FrozenFile,
+    TensorFiles,
+    check_same_data,
+    fingerprints,
+    pack,
+    patiently,
+    task_weights,
+)
+from stabgap.training.first_task_cache import first_task
+from stabgap.training.job import Job, notice_given
+from stabgap.training.trainer import Pause, Trainer
 
 T = TypeVar("T")
 
 
 class Attempt:
-    """Owns the job's files. The loop knows nothing of them."""
+    """Runs a job, and reads and writes its files."""
 
     def __init__(self, job: Job) -> None:
         self._job, self.spec = job, _resolved_here(job)
-        self._files = Files(job.artifacts) if job.artifacts else None
+        self._files = TensorFiles(job.artifacts) if job.artifacts else None
         self._weights = dict(job.weights)
         self._frozen = FrozenFile(job.folder)
         self._saved_at = time.monotonic()
 
     def events(self) -> Iterator[Event]:
+        """Do the job, yielding what happens."""
         job, spec, root = self._job, self.spec, Path(self._job.data_root)
         yield from map(log, fetch(spec.data, root))
         data = prepare(spec, root, torch.device(job.device))
-        check_method(spec, data.sizes)
+        check_method(spec, data.layout.sizes)
         kinds, reference = spec.analysis, None
         if job.analysis is not None:
-            yield started(spec, data, None)
+            yield _started(spec, data, None)
             kinds, reference = job.analysis["kinds"], job.analysis.get("reference")
         else:
             if not (yield from self._train(data)):
@@ -61,45 +71,43 @@ class Attempt:
             yield from analyse(spec, data, root, self._read, self._weights, kinds, reference)
         yield typed("finished", {})
 
-    def _train(self, data: RunData) -> Generator[Event, None, bool]:
-        """Whether it reached the last task's end."""
+    def _train(self, data: TaskStream) -> Generator[Event, None, bool]:
+        """Train the tasks that are left, and return whether the last one has ended."""
         job, spec, files = self._job, self.spec, self._files
-        loop = Loop(spec, data, torch.device(job.device), stored=files is not None)
-        checkpoint, notes = yield from self._resume(loop, data)
-        yield started(spec, data, checkpoint)
+        trainer = Trainer(spec, data, torch.device(job.device), stored=files is not None)
+        checkpoint, notes = yield from self._resume(trainer)
+        if checkpoint is None:
+            refuse_one_class_tasks(spec, data.layout.sizes)
+        yield _started(spec, data, checkpoint)
         yield from notes
-        yield log(summary(spec, data))
+        yield from _describe(spec, data, trainer.learner.net.backbone.notes)
         if files and job.resumable:
-            loop.wants_pause = self._checkpoint_due if spec.training.online else notice.given
-        yield from map(log, loop.learner.net.backbone.notes)
-        yield from (log(note, "warning") for note in data.notes + short_classes(spec, data))
-        side = registry.find("dataset", spec.data.name).component.side
-        photographs = data.from_files and side is None
-        for number in range(loop.place.task + loop.place.ended, loop.tasks + 1):
+            trainer.wants_pause = self._checkpoint_due if spec.training.online else notice_given
+        first = trainer.place.task + 1 if trainer.place.ended else trainer.place.task
+        for number in range(first, trainer.tasks + 1):
             if job.until_task and number > job.until_task:
                 return False
             if number == 1 and checkpoint is None and files and job.shared:
-                training = sharing.first_task(loop, data, files, job.shared, job.code)
+                training = first_task(trainer, files, job.shared, job.code)
             else:
-                training = loop.train(number)
+                training = trainer.train(number)
             for item in training:
                 if not isinstance(item, Pause):
                     yield item
                 elif self._checkpoint_due():
-                    yield from self._checkpoint(loop, data)
-            yield (stage := loop.close())
-            yield from bottleneck_notes(stage.data["stages"][0], spec.data, photographs=photographs)
-            keep, last = spec.keep_weights, number == loop.tasks
+                    yield from self._checkpoint(trainer)
+            yield trainer.close()
+            yield from trainer.progress.advice_on_waiting()
+            keep, last = spec.keep_weights, number == trainer.tasks
             if files and (keep == "all" or (keep == "last" and last) or spec.analysis):
-                net, means = loop.learner.net, loop.evaluator.means
+                net, means = trainer.learner.net, trainer.evaluator.means
                 saved = task_weights(spec, data, number, net, means, posted=job.spec)
-                self._weights[number] = yield from self._save("weights", saved, loop)
-            yield from self._checkpoint(loop, data)
+                self._weights[number] = yield from self._save("weights", saved, trainer)
+            yield from self._checkpoint(trainer)
         return True
 
-    def _resume(
-        self, loop: Loop, data: RunData
-    ) -> Generator[Event, None, tuple[str | None, list[Event]]]:
+    def _resume(self, trainer: Trainer) -> Generator[Event, None, tuple[str | None, list[Event]]]:
+        """Load the newest usable checkpoint. Return its path, and what to log about it."""
         notes = []
         for path in self._job.checkpoints:
             try:
@@ -107,34 +115,42 @@ class Attempt:
             except DamagedError as error:
                 notes.append(log(f"Cannot use a checkpoint: {error}", "warning"))
                 continue
-            check_same_data(header, self.spec, data, since="this run's checkpoint")
-            loop.load_state_dict(tensors, header)
+            check_same_data(header, self.spec, trainer.data, since="this run's checkpoint")
+            trainer.load_state_dict(tensors, header)
             self._frozen.resume(path, header)
-            where = "the end" if loop.place.ended else f"epoch {loop.place.epoch}"
-            where = f"step {loop.place.step}, inside {where}" if loop.underway else where
-            return path, [*notes, log(f"Resumed from {where} of task {loop.place.task}.")]
-        return None, notes and [*notes, log("No checkpoint is usable; starting again.", "warning")]
+            where = "the end" if trainer.place.ended else f"epoch {trainer.place.epoch}"
+            where = f"step {trainer.place.step}, inside {where}" if trainer.epoch_state else where
+            return path, [*notes, log(f"Resumed from {where} of task {trainer.place.task}.")]
+        if notes:
+            notes.append(log("No checkpoint is usable; starting again.", "warning"))
+        return None, notes
 
     def _checkpoint_due(self) -> bool:
         unsaved = time.monotonic() - self._saved_at
-        return notice.given() or unsaved >= self.spec.training.checkpoint_seconds
+        return notice_given() or unsaved >= self.spec.training.checkpoint_seconds
 
-    def _checkpoint(self, loop: Loop, data: RunData) -> Iterator[Event]:
+    def _checkpoint(self, trainer: Trainer) -> Iterator[Event]:
         if self._files and self._job.resumable:
-            tensors, header = loop.state_dict()
-            yield from self._save("checkpoint", (tensors, header | fingerprints(data)), loop)
+            tensors, header = trainer.state_dict()
+            yield from self._save(
+                "checkpoint", (tensors, header | fingerprints(trainer.data)), trainer
+            )
             self._saved_at = time.monotonic()
 
-    def _save(self, kind: ArtifactKind, saved: Saved, loop: Loop) -> Generator[Event, None, str]:
-        """The frozen weights go first, so that no rollback to a file can drop what it needs."""
-        if content := self._frozen.due(loop.learner.net):
-            self._frozen.path = yield from self._store("frozen", content, loop)
-        return (yield from self._store(kind, pack(*self._frozen.without(*saved)), loop))
+    def _save(
+        self, kind: ArtifactKind, saved: Saved, trainer: Trainer
+    ) -> Generator[Event, None, str]:
+        """Store a file, after the frozen weights, so that no rollback can drop what it needs."""
+        if content := self._frozen.due(trainer.learner.net):
+            self._frozen.stored_at((yield from self._store("frozen", content, trainer)))
+        return (yield from self._store(kind, pack(*self._frozen.without(*saved)), trainer))
 
-    def _store(self, kind: ArtifactKind, content: bytes, loop: Loop) -> Generator[Event, None, str]:
-        at = loop.place
+    def _store(
+        self, kind: ArtifactKind, content: bytes, trainer: Trainer
+    ) -> Generator[Event, None, str]:
+        at = trainer.place
         name = f"{kind}-task{at.task}" + ("" if at.ended else f"-epoch{at.epoch}")
-        name += f"-step{at.step}" if loop.underway else ""
+        name += f"-step{at.step}" if trainer.epoch_state else ""
         stem = f"{self._job.folder}/{name}".removeprefix("./")
         path = yield from self._with_files(lambda files: files.write(stem, content))
         stored = ArtifactData(
@@ -145,7 +161,7 @@ class Attempt:
             epoch=at.epoch,
             task_end=at.ended,
         )
-        if loop.underway:
+        if trainer.epoch_state:
             stored["step"] = at.step
         yield typed("artifact", stored)
         return path
@@ -153,7 +169,7 @@ class Attempt:
     def _read(self, path: str) -> Generator[Event, None, Saved]:
         return self._with_files(lambda files: files.read(path))
 
-    def _with_files(self, action: Callable[[Files], T]) -> Generator[Event, None, T]:
+    def _with_files(self, action: Callable[[TensorFiles], T]) -> Generator[Event, None, T]:
         files = self._files
         assert files is not None
         if self._job.patient:
@@ -173,3 +189,57 @@ def _resolved_here(job: Job) -> RunSpec:
             f"{'; '.join(failures)} Install the same plug-ins and version of stabgap there."
         ) from None
     return with_weights_located(spec, Path(job.data_root))
+
+
+def _started(spec: RunSpec, data: TaskStream, checkpoint: str | None) -> Event:
+    device = data.train.device
+    versions = {"stabgap": __version__, "python": platform.python_version()}
+    versions |= {"torch": str(torch.__version__), "torchvision": torchvision.__version__}
+    facts = StartedData(
+        checkpoint=checkpoint,
+        classes=_classes(data),
+        node=platform.node(),
+        device=device_name(device),
+        threads=torch.get_num_threads(),
+        versions=versions,
+        plugins=plugin_digests(spec),
+        precision=precision_on(device, spec.training.precision),
+        data=data.content,
+        source=data.source_content,
+        data_notes=data.notes,
+    )
+    return typed("started", facts)
+
+
+def _classes(data: TaskStream) -> list[ClassRow]:
+    """List the classes. One that several tasks test is under the first that trains on it."""
+    layout = data.layout
+    met = np.repeat(np.arange(layout.tasks) + 1, layout.sizes)
+    tasks = met if layout.homes is None else layout.homes
+    train, test = layout.train_counts.sum(0), np.bincount(data.test.labels[data.test_tasks > 0])
+    return [
+        ClassRow(
+            task=int(tasks[c]), name=name, train_images=int(train[c]), test_images=int(test[c])
+        )
+        for c, name in enumerate(data.class_names)
+    ]
+
+
+def _describe(spec: RunSpec, data: TaskStream, backbone_notes: Sequence[str]) -> Iterator[Event]:
+    """Log what the run trains on, and what its user should know about that."""
+    layout, names = data.layout, data.class_names
+    counts, tested = layout.train_counts.sum(0), np.count_nonzero(data.test_tasks)
+    tasks = "1 task" if layout.tasks == 1 else f"{layout.tasks} tasks"
+    yield log(
+        f"{len(names)} classes ({some(names)}) in {tasks}, with {counts.sum():,} training and "
+        f"{tested:,} {spec.evaluation.split} images."
+    )
+    yield from map(log, backbone_notes)
+    yield from (log(note, "warning") for note in data.notes)
+    short = []
+    for task in range(1, layout.tasks + 1):
+        least = quota(spec.memory, layout.classes_through(task)) or 0
+        short += [names[c] for c in layout.classes_of(task) if counts[c] < least]
+    if short and not spec.memory.streams:
+        kept = "have fewer images than their quota and are kept whole"
+        yield log(f"The classes {some(short)} {kept}.", "warning")

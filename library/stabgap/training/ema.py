@@ -12,7 +12,7 @@ _FIRST_TASK_DECAY = 0.9
 
 
 class Ema:
-    """Of parameters and BatchNorm statistics (Soutif-Cormerais et al., 2023)."""
+    """Averages parameters and BatchNorm statistics (Soutif-Cormerais et al., 2023)."""
 
     def __init__(self, live: Net, decay: float) -> None:
         self._live, self._decay = live, decay

@@ -1,4 +1,4 @@
-"""One attempt at a run or an analysis, as an actor is told of it."""
+"""What an attempt is told: its job, and notice that its process is about to be ended."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Job:
+    """One attempt at a run or an analysis."""
+
     spec: dict[str, Any]
     """The resolved spec."""
     data_root: str = "."
@@ -32,3 +34,21 @@ class Job:
     """Wait out a passing fault of the artifact store, instead of failing with it."""
     shared: str | None = None
     """Where runs share their first task, under `artifacts`."""
+
+
+_notice = False
+
+
+def give_notice() -> None:
+    """Make a checkpoint due at once, since the process will be ended. Safe in a signal handler."""
+    global _notice
+    _notice = True
+
+
+def withdraw_notice() -> None:
+    global _notice
+    _notice = False
+
+
+def notice_given() -> bool:
+    return _notice

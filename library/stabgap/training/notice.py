@@ -1,18 +1,4 @@
-"""Notice that this process is about to be ended, so that a checkpoint is due at once."""
-
-_given = False
-
-
-def give() -> None:
-    """Safe in a signal handler."""
-    global _given
-    _given = True
-
-
-def withdraw() -> None:
-    global _given
-    _given = False
-
-
-def given() -> bool:
-    return _given
+# MOVED
+from stabgap.training.job import give_notice as give
+from stabgap.training.job import notice_given as given
+from stabgap.training.job import withdraw_notice as withdraw

@@ -1,28 +1,30 @@
-"""How far a run has come, and how long the rest should take."""
+"""How far a run has come, where its time goes, and how long the rest should take."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
-from stabgap.data.prepare import RunData
-from stabgap.events import Event, typed
-from stabgap.learning.memory import quota
-from stabgap.learning.method import Method
-from stabgap.measurement.entries import classifier_entries
+from stabgap.data.task_stream import TaskStream
+from stabgap.evaluation.entries import classifier_entries
+from stabgap.events import Event, log, typed
+from stabgap.methods.base import Method
+from stabgap.methods.memory import quota, reservoir_size
 from stabgap.rows import ProgressData
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 _REPORT_SECONDS = 1.0
 _TRAINING_COST = 3
 """An update costs about three forward passes."""
+_NOTABLE_WAIT_SHARE, _NOTABLE_WAIT_SECONDS = 0.3, 10
 
 
-def task_costs(spec: RunSpec, data: RunData, method: Method, tasks: int) -> list[int]:
-    """Each task's work, in forward passes of one image."""
+def task_costs(spec: RunSpec, data: TaskStream, method: Method, tasks: int) -> list[int]:
+    """Estimate each task's work, in forward passes of one example."""
     training, evaluation, memory = spec.training, spec.evaluation, spec.memory
     entries, costs = classifier_entries(evaluation.classifiers), []
     for task in range(1, tasks + 1):
@@ -30,9 +32,9 @@ def task_costs(spec: RunSpec, data: RunData, method: Method, tasks: int) -> list
         fresh, seen = len(data.train_of(task)), len(data.train_through(task))
         held = int(earlier.clip(0, quota(memory, max(len(earlier), 1))).sum())
         if memory.streams and method.fills_memory:
-            held = min(memory.total or 0, seen)
+            held = min(reservoir_size(memory, sum(data.layout.sizes)), seen)
         trained, tested = min(fresh + held, seen), len(data.test_through(task))
-        drawn = method._images_drawn(training, fresh, held) * training.updates_per_batch
+        drawn = method.images_drawn(training, fresh, held) * training.updates_per_batch
         fitted_on = {None: 0, "stored": trained, "available": trained, "seen": seen}
         embedded = sum(
             tested + max(fitted_on[entry.fit_on] for entry in entries if entry.weights == weights)
@@ -46,7 +48,7 @@ def task_costs(spec: RunSpec, data: RunData, method: Method, tasks: int) -> list
 
 @dataclass(frozen=True)
 class Place:
-    """Where the loop stands."""
+    """Where the trainer stands."""
 
     task: int = 1
     ended: bool = False
@@ -58,12 +60,14 @@ class Place:
 
 
 class Progress:
-    def __init__(self, costs: list[int], waited: Callable[[], float]) -> None:
-        """`waited` tells how long this process has waited for images so far."""
+    """Counts tasks, epochs and steps, times the work, and reports on both."""
+
+    def __init__(self, costs: list[int], data: TaskStream) -> None:
         self.place = Place()
         self.seconds = {"train": 0.0, "eval": 0.0, "data": 0.0}
         """Spent on the task at hand. The wait for data is part of the other two."""
-        self._waited, self._booked = waited, (time.perf_counter(), waited())
+        self._data = data
+        self._booked = time.perf_counter(), self._waited()
         self._work: list[str] = []
         self._costs = costs
         self._reported = 0.0
@@ -87,12 +91,15 @@ class Progress:
 
     @contextmanager
     def timing(self, work: Literal["train", "eval"]) -> Iterator[None]:
-        """Time that is counted within the block is not counted twice."""
+        """Count the block's time as this work, apart from what a block inside it counts."""
         self._book()
         self._work.append(work)
         yield
         self._book()
         self._work.pop()
+
+    def _waited(self) -> float:
+        return self._data.train.waited_seconds + self._data.test.waited_seconds
 
     def _book(self) -> None:
         (then, before), self._booked = self._booked, (time.perf_counter(), self._waited())
@@ -105,11 +112,11 @@ class Progress:
         return time.monotonic() - self._reported > _REPORT_SECONDS
 
     def report(self, phase: str, done: float, epochs: int) -> Event:
-        """`done` is how many of the task's `epochs` are behind it."""
+        """Return a progress event. `done` is how many of the task's `epochs` are behind it."""
         place, costs = self.place, self._costs
         now = self._reported = time.monotonic()
-        own = costs[place.task - 1] * done / max(epochs, 1)
-        fraction = (sum(costs[: place.task - 1]) + own) / sum(costs)
+        of_task = costs[place.task - 1] * done / max(epochs, 1)
+        fraction = (sum(costs[: place.task - 1]) + of_task) / sum(costs)
         since, then = self._first = self._first or (now, fraction)
         left = (now - since) * (1 - fraction) / (fraction - then) if fraction > then else None
         data = ProgressData(
@@ -124,10 +131,23 @@ class Progress:
         )
         return typed("progress", data)
 
+    def advice_on_waiting(self) -> Iterator[Event]:
+        """Say how to go faster, if the task spent much of its time waiting for its data."""
+        waited, whole = self.seconds["data"], self.seconds["train"] + self.seconds["eval"]
+        if waited < max(_NOTABLE_WAIT_SECONDS, _NOTABLE_WAIT_SHARE * whole):
+            return
+        ways = [f"raise resources.cpus from {torch.get_num_threads()}"]
+        ways += self._data.train.ways_to_load_faster()
+        yield log(
+            f"Task {self.place.task} spent {waited / whole:.0%} of its time ({waited:,.0f} s) "
+            f"waiting for images. To go faster, {', or '.join(ways)}.",
+            "warning",
+        )
+
     def state_dict(self) -> dict[str, Any]:
         self._book()
         return asdict(self.place) | {"seconds": dict(self.seconds)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.place = Place(**{field.name: state[field.name] for field in fields(Place)})
-        self.seconds |= state.get("seconds", {})
+        self.seconds |= state["seconds"]

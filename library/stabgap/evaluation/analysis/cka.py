@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stabgap import float64, seeds
-from stabgap.data.images import Images
-from stabgap.data.source import Indices
+from stabgap import seeds
+from stabgap.data.inputs import Indices, Inputs
 from stabgap.errors import DataError
 from stabgap.nets.backbones.resnet import Residual
 from stabgap.nets.extractors import Expanding, Fused
 from stabgap.nets.live_taps import LiveConv
 from stabgap.nets.net import Net, published_name
 from stabgap.rows import CkaValues
-from stabgap.spec.sections import RunSpec
+from stabgap.runtime import as_float64
+from stabgap.spec.schema import RunSpec
 
 _LAYERS = (nn.Conv2d, LiveConv, nn.Linear, nn.BatchNorm2d, nn.LayerNorm, Residual)
-Key = tuple[str, str]
+LayerKey = tuple[str, str]
 """A branch, and a layer's name in the unbranched network."""
 
 
@@ -29,18 +29,18 @@ def gram(activations: Tensor) -> Tensor:
     # HSIC ignores a shift, and removing it first keeps float32 accurate.
     flat = flat - flat.mean(0)
     with torch.autocast(flat.device.type, enabled=False):
-        return float64.of(flat @ flat.T)
+        return as_float64(flat @ flat.T)
 
 
 def unbiased_hsic(k: Tensor, m: Tensor) -> Tensor:
-    """HSIC₁ of two Gram matrices whose diagonals are zero."""
+    """Return HSIC₁ of two Gram matrices whose diagonals are zero."""
     n = len(k)
     totals = k.sum() * m.sum() / ((n - 1) * (n - 2))
     return ((k * m).sum() + totals - 2 * k.sum(0) @ m.sum(0) / (n - 2)) / (n * (n - 3))
 
 
 class MiniBatchCka:
-    """Three running sums, so memory does not grow with the data."""
+    """Keeps CKA as three running sums, so that memory does not grow with the data."""
 
     def __init__(self) -> None:
         self.sums: Tensor | int = 0
@@ -50,15 +50,15 @@ class MiniBatchCka:
         self.sums = self.sums + torch.stack([unbiased_hsic(*p) for p in ((k, m), (k, k), (m, m))])
 
     def value(self) -> float | None:
-        """None for a layer whose output does not vary."""
+        """Return the CKA, or None for a layer whose output does not vary."""
         shared, first, second = torch.as_tensor(self.sums).tolist()
         return shared / math.sqrt(first * second) if first > 0 and second > 0 else None
 
 
 def compare(
-    spec: RunSpec, net: Net, reference: Net, inputs: tuple[Images, Images], indices: Indices
+    spec: RunSpec, net: Net, reference: Net, inputs: tuple[Inputs, Inputs], indices: Indices
 ) -> list[CkaValues]:
-    """Mini-batch CKA of each layer with the reference's layer of that name."""
+    """Return the mini-batch CKA of each layer with the reference's layer of that name."""
     if len(indices) < 4:
         raise DataError("CKA needs four or more test images in the first task; add some.")
     options = spec.analysis_options
@@ -71,8 +71,8 @@ def compare(
         for order in [seeds.generator(spec.seed, "cka", number).permutation(indices)]
         for batch in np.split(order[: len(order) // size * size], len(order) // size)
     ]
-    sums: dict[Key, MiniBatchCka] = {}
-    for x, x_reference in zip(*(images.batches(plan) for images in inputs), strict=True):
+    sums: dict[LayerKey, MiniBatchCka] = {}
+    for x, x_reference in zip(*(split.batches(plan) for split in inputs), strict=True):
         theirs = _grams(reference, x_reference)
         # Where the reference has branches too, its last one stands for it.
         by_name = {layer: matrix for (_, layer), matrix in theirs.items()}
@@ -88,10 +88,10 @@ def compare(
     ]
 
 
-def _grams(net: Net, x: Tensor) -> dict[Key, Tensor]:
-    grams: dict[Key, Tensor] = {}
+def _grams(net: Net, x: Tensor) -> dict[LayerKey, Tensor]:
+    grams: dict[LayerKey, Tensor] = {}
 
-    def recorder(keys: list[Key]) -> Callable[[nn.Module, object, Tensor], None]:
+    def recorder(keys: list[LayerKey]) -> Callable[[nn.Module, object, Tensor], None]:
         def record(_: nn.Module, __: object, output: Tensor) -> None:
             if len(output) == len(x):  # windowed attention folds windows into the batch
                 grams.update(dict.fromkeys(keys, gram(output)))
@@ -107,15 +107,15 @@ def _grams(net: Net, x: Tensor) -> dict[Key, Tensor]:
     return grams
 
 
-def _layers(net: Net) -> Iterable[tuple[nn.Module, list[Key]]]:
+def _layers(net: Net) -> Iterable[tuple[nn.Module, list[LayerKey]]]:
     extractor = net.extractor
     branches = len(extractor.branches) if isinstance(extractor, Expanding) else 1
     for path, module in extractor.named_modules():
         if not isinstance(module, _LAYERS):
             continue
         name = published_name(path)
-        if own := re.fullmatch(r"(?:branches\.(\d+)|(stable|plastic))\.(.*)", name):
-            yield module, [(own[2] or str(int(own[1]) + 1), own[3])]
+        if match := re.fullmatch(r"(?:branches\.(\d+)|(stable|plastic))\.(.*)", name):
+            yield module, [(match[2] or str(int(match[1]) + 1), match[3])]
         else:  # a shared trunk belongs to every branch
             yield module, [(str(branch + 1), name) for branch in range(branches)]
     if isinstance(extractor, Fused):

@@ -7,15 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stabgap import float64, pulse, seeds
-from stabgap.any_device import sent
-from stabgap.data.prepare import RunData
-from stabgap.learning.phase import shuffled
-from stabgap.learning.schedules import lr_factor
+from stabgap import heartbeat, seeds
+from stabgap.data.task_stream import TaskStream
+from stabgap.methods.task import lr_factor, shuffled
 from stabgap.nets.heads import HEADS, Head
 from stabgap.nets.net import Net
 from stabgap.rows import ProbeRow
-from stabgap.spec.sections import ModelConfig, RunSpec, Training
+from stabgap.runtime import as_float64, sent
+from stabgap.spec.schema import ModelConfig, RunSpec, Training
 
 _COSINE_SCALE = 24.0
 _ITERATIONS = 500
@@ -23,8 +22,9 @@ _PIECE = 1 << 26
 """The most features, or logits, that a GPU holds at once: 256 MiB."""
 
 
-def probe(spec: RunSpec, data: RunData, net: Net, task: int) -> list[ProbeRow]:
-    classes, tasks = range(sum(data.sizes)), len(data.sizes)
+def probe(spec: RunSpec, data: TaskStream, net: Net, task: int) -> list[ProbeRow]:
+    """Return the probe's accuracy on all test examples, as task 0, and on each task's."""
+    classes, tasks = range(sum(data.layout.sizes)), data.layout.tasks
     train, test = data.train_through(tasks), data.test_through(tasks)
     features = net.features(data.test.in_order(test))
     if spec.analysis_options.probe_recipe == "paper":
@@ -37,18 +37,20 @@ def probe(spec: RunSpec, data: RunData, net: Net, task: int) -> list[ProbeRow]:
         labels = sent(data.train.labels[train], net.device)
         scores = logistic_scores(fitted, labels, len(classes), features)
     truth = data.test.labels[test]
-    if data.gives_task:
-        homes = np.repeat(np.arange(tasks), data.sizes)
+    if data.layout.gives_task:
+        homes = np.repeat(np.arange(tasks), data.layout.sizes)
         scores = scores.masked_fill(sent(homes != homes[truth, None], net.device), -torch.inf)
     right = scores.argmax(1).cpu().numpy() == truth
-    parts = [right, *(right[np.isin(test, own)] for own in data.test_parts)]
-    return [{"task": task, "eval_task": i, "acc": float(own.mean())} for i, own in enumerate(parts)]
+    parts = [right, *(right[np.isin(test, part)] for part in data.test_parts)]
+    return [
+        {"task": task, "eval_task": i, "acc": float(part.mean())} for i, part in enumerate(parts)
+    ]
 
 
 def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Tensor) -> Tensor:
-    """Logistic regression on standardised features with an L2 penalty of ½‖W‖², by L-BFGS.
+    """Score `queries` by logistic regression on standardised features, penalised by ½‖W‖².
 
-    It runs on the device of `queries`. Many `features` stay where they are, and visit in pieces.
+    It runs on the device of `queries`. If there are many `features`, they go there in pieces.
     """
     device, (count, width) = queries.device, features.shape
     rows = count if device.type == "cpu" else max(1, _PIECE // max(width, classes))
@@ -62,7 +64,7 @@ def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Ten
     # Deep features are strongly correlated. Solving in whitened coordinates has the same optimum
     # and takes a fraction of the iterations.
     products = sum((piece.T @ piece for piece in standardised()), queries.new_zeros(width, width))
-    variances, axes = torch.linalg.eigh(float64.of(products / count))
+    variances, axes = torch.linalg.eigh(as_float64(products / count))
     basis = (axes / (variances.clamp(min=0) + 50 / count).sqrt()).float().to(device)
     whitened = [(piece @ basis).to(features.device) for piece in standardised()]
     penalty = basis.square().sum(0) / (2 * count)
@@ -78,13 +80,13 @@ def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Ten
     )
 
     def objective() -> Tensor:
-        pulse.beat()
+        heartbeat.beat()
         solver.zero_grad()
         loss: Tensor = (weight.square() * penalty).sum()
         loss.backward()
-        for piece, own in zip(whitened, labels.split(rows), strict=True):
+        for piece, targets in zip(whitened, labels.split(rows), strict=True):
             logits = F.linear(piece.to(device), weight, bias)
-            fit = F.cross_entropy(logits, own) * (len(own) / count)
+            fit = F.cross_entropy(logits, targets) * (len(targets) / count)
             fit.backward()
             loss = loss.detach() + fit.detach()
         return loss
@@ -94,8 +96,8 @@ def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Ten
 
 
 @torch.enable_grad()
-def _trained_head(spec: RunSpec, data: RunData, net: Net, classes: int) -> Head:
-    """The paper's recipe. Its randomness is the same at every task's end, so those are paired."""
+def _trained_head(spec: RunSpec, data: TaskStream, net: Net, classes: int) -> Head:
+    """Train a head by the paper's recipe, with the same randomness at every task's end."""
     kind = "linear" if spec.model.head == "linear" else "cosine"
     torch.manual_seed(seeds.key(spec.seed, "probe"))
     head = HEADS[kind](
@@ -110,7 +112,7 @@ def _trained_head(spec: RunSpec, data: RunData, net: Net, classes: int) -> Head:
     for epoch in range(recipe.epochs):
         optimiser.param_groups[0]["lr"] = 0.1 * lr_factor(recipe, epoch)
         rng = seeds.generator(spec.seed, "probe", epoch)
-        plan = [draw.indices for draw in shuffled(data.train_through(len(data.sizes)), 512, rng)]
+        plan = [draw.indices for draw in shuffled(data.train_through(data.layout.tasks), 512, rng)]
         for indices, x in zip(plan, data.train.batches(plan, rng), strict=True):
             labels = sent(np.asarray(data.train.labels[indices]), net.device)
             optimiser.zero_grad()

@@ -5,21 +5,23 @@ import torch
 import torch.nn.functional as F
 
 from stabgap import seeds
-from stabgap.data.prepare import RunData
+from stabgap.data.task_stream import TaskStream
 from stabgap.nets.net import Net
 from stabgap.rows import TsneRow
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 
-def tsne(spec: RunSpec, data: RunData, nets: dict[int, Net]) -> list[TsneRow]:
+def tsne(spec: RunSpec, data: TaskStream, nets: dict[int, Net]) -> list[TsneRow]:
     from sklearn.manifold import TSNE  # slow to import
     from threadpoolctl import threadpool_limits
 
     options, rng = spec.analysis_options, seeds.generator(spec.seed, "tsne")
     tested = data.test_of(max(nets))
     classes = rng.permutation(np.unique(data.test.labels[tested]))[: options.tsne_classes]
-    own = (tested[data.test.labels[tested] == label] for label in sorted(classes))
-    images = np.concatenate([rng.permutation(indices)[: options.tsne_images] for indices in own])
+    by_class = (tested[data.test.labels[tested] == label] for label in sorted(classes))
+    images = np.concatenate(
+        [rng.permutation(indices)[: options.tsne_images] for indices in by_class]
+    )
     features = [net.features(data.test.in_order(images)) for net in nets.values()]
     # A grown extractor is shown by its newest branch, which has the first one's width.
     dim = features[0].shape[1]

@@ -12,8 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from stabgap import heartbeat
-from stabgap.evaluation.classifiers.base import Classifier, FitOn
-from stabgap.evaluation.classifiers.base import by_class
+from stabgap.evaluation.classifiers.base import Classifier, FitOn, by_class
 from stabgap.registry import register
 from stabgap.spec.sections import Passes, Positive
 

@@ -131,7 +131,9 @@ class ClassMeans(Classifier):
         """Estimate where the kept means lie now."""
         return kept
 
-    def fit(self, features: Tensor, labels: Tensor, classes: int, parts: Parts | None = None) -> None:
+    def fit(
+        self, features: Tensor, labels: Tensor, classes: int, parts: Parts | None = None
+    ) -> None:
         if parts is None:
             present, fresh = self._means_by(labels, features)
             self.means = self._over_kept("means", present, self.finished(fresh), classes)
@@ -142,10 +144,14 @@ class ClassMeans(Classifier):
         )
         weighted = part_means * sent(parts.shares, part_means.device).to(part_means)[:, None]
         sums = part_means.new_zeros(classes, part_means.shape[1])
-        self.means = self.finished(sums.index_add(0, sent(parts.classes, part_means.device), weighted))
+        self.means = self.finished(
+            sums.index_add(0, sent(parts.classes, part_means.device), weighted)
+        )
         self._fitted = {"means": self.means, "parts": part_means}
 
-    def end_task(self, features: Tensor, labels: Tensor, classes: int, parts: Parts | None = None) -> None:
+    def end_task(
+        self, features: Tensor, labels: Tensor, classes: int, parts: Parts | None = None
+    ) -> None:
         self.fit(features, labels, classes, parts)
         self.state = self._fitted
 

@@ -13,8 +13,7 @@ from pydantic import Field
 from torch import Tensor
 
 from stabgap.errors import StabgapError
-from stabgap.evaluation.classifiers.base import Classifier
-from stabgap.evaluation.classifiers.base import by_class, in_blocks, unit
+from stabgap.evaluation.classifiers.base import Classifier, by_class, in_blocks, unit
 from stabgap.registry import register
 
 

@@ -4,8 +4,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.evaluation.classifiers.base import Classifier
-from stabgap.evaluation.classifiers.base import class_sizes, in_blocks, unit
+from stabgap.evaluation.classifiers.base import Classifier, class_sizes, in_blocks, unit
 from stabgap.registry import register
 
 

@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.evaluation.classifiers.base import Classifier
-from stabgap.evaluation.classifiers.base import unit
+from stabgap.evaluation.classifiers.base import Classifier, unit
 from stabgap.registry import register
 from stabgap.spec.sections import Passes, Positive
 

@@ -9,9 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.evaluation.classifiers.base import ClassMeans
+from stabgap.evaluation.classifiers.base import ClassMeans, unit
 from stabgap.evaluation.classifiers.nmc import nmc_scores
-from stabgap.evaluation.classifiers.base import unit
 from stabgap.registry import register
 
 

@@ -6,8 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.evaluation.classifiers.base import Classifier
-from stabgap.evaluation.classifiers.base import by_class
+from stabgap.evaluation.classifiers.base import Classifier, by_class
 from stabgap.registry import register
 
 

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from stabgap.errors import StabgapError
+from stabgap.evaluation.entries import StatedEntries, as_stored, classifier_entries
+from stabgap.evaluation.model_reader import ModuleOrName
+from stabgap.evaluation.monitor import Monitor
 from stabgap.integrations.avalanche import refusals
 from stabgap.integrations.avalanche.memory import memory_of
 from stabgap.integrations.avalanche.models import model_and_head
-from stabgap.measurement.entries import as_stored, classifier_entries
-from stabgap.measurement.model_reader import Part
-from stabgap.measurement.monitor import Entries, Monitor
 from stabgap.rows import MetricsRow
-from stabgap.spec.sections import FIRST_CLASSIFIERS
+from stabgap.spec.schema import FIRST_CLASSIFIERS
 
 
 class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
@@ -43,10 +43,10 @@ class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
         name: str = "avalanche",
         variant: str | None = None,
         seed: int = 0,
-        classifiers: Entries = FIRST_CLASSIFIERS,
-        metrics: Entries = (),
-        head: Part | None = None,
-        layers: Sequence[Part] = (),
+        classifiers: StatedEntries = FIRST_CLASSIFIERS,
+        metrics: StatedEntries = (),
+        head: ModuleOrName | None = None,
+        layers: Sequence[ModuleOrName] = (),
         memory: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
     def before_training(self, strategy: Any, **_: Any) -> None:
         # Last, so that other plug-ins have finished with the weights and the clock has ticked.
         # A new list, since Avalanche is walking the old one.
-        strategy.plugins = [*(own for own in strategy.plugins if own is not self), self]
+        strategy.plugins = [*(other for other in strategy.plugins if other is not self), self]
 
     def before_training_exp(self, strategy: Any, **_: Any) -> None:
         if self._copied:

@@ -1,0 +1,2 @@
+# MOVED
+from stabgap.evaluation.monitor import Monitor as Monitor

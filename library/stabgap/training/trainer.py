@@ -1,0 +1,403 @@
+"""The one training loop: batch, step, evaluate, checkpoint.
+
+`Trainer.train` runs a task's epochs and yields events. It knows nothing of files: where a
+checkpoint could be made it yields a `Pause`, and its caller decides.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stabgap import seeds
+from stabgap.data.task_stream import TaskStream
+from stabgap.errors import DivergedError, StabgapError
+from stabgap.evaluation.evaluator import Evaluator, Snapshot
+from stabgap.evaluation.scoring import Moment
+from stabgap.events import Event, log, typed
+from stabgap.methods.base import Method
+from stabgap.methods.losses import cross_entropy_within
+from stabgap.methods.memory import Memory
+from stabgap.methods.task import HEAD_WARMUP, UNNAMED, Batch, Draw, Phase, Task
+from stabgap.rows import LossesData, LossRow, ScalarRow, StageRow
+from stabgap.runtime import random_state, set_random_state
+from stabgap.spec.schema import RunSpec
+from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
+from stabgap.training.ema import Ema
+from stabgap.training.optimizers import Optimizers, PhaseOptimizer, train_only
+from stabgap.training.progress import Place, Progress, task_costs
+from stabgap.training.step import Learner, usual_size
+
+
+class Pause:
+    """The trainer stands where its `state_dict()` is enough to resume from."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One entry of a task's schedule."""
+
+    phase: Phase
+    optimiser: str
+    """The name of its optimiser, which a phase yielded again goes on with."""
+    number: int
+    """From 0, among that optimiser's epochs."""
+    purpose: tuple[str, int]
+    """What keys its randomness: the phase's name, and how many epochs had that name before."""
+
+
+class Trainer:
+    """Drives the learner and the evaluator through a run's tasks.
+
+    Args:
+        spec: The run's spec.
+        data: Its examples.
+        device: Where it trains.
+        stored: Whether its weights go to files, which also carry the class means.
+    """
+
+    def __init__(
+        self, spec: RunSpec, data: TaskStream, device: torch.device, *, stored: bool = True
+    ) -> None:
+        self.spec, self.data = spec, data
+        self.tasks = spec.scenario.stop_after_task or data.layout.tasks
+        self.learner = Learner(spec, data, device)
+        keeps_means = stored and (spec.keep_weights != "none" or bool(spec.analysis))
+        self.evaluator = Evaluator(spec, data, keeps_means=keeps_means)
+        self.ema: Ema | None = None
+        if "ema" in self.evaluator.weights:
+            self.ema = Ema(self.learner.net, spec.evaluation.ema_decay)
+        self.progress = Progress(task_costs(spec, data, self.learner.method, self.tasks), data)
+        self.wants_pause: Callable[[], bool] = lambda: False
+        """Asked after each update. Between epochs the trainer pauses without asking."""
+        self.epoch_state: EpochState | None = None
+        """None between epochs."""
+        self._optimizers = Optimizers()
+        self._compiled_size: int | None = None
+
+    @property
+    def place(self) -> Place:
+        return self.progress.place
+
+    def train(self, number: int) -> Iterator[Event | Pause]:
+        """Train a task, or the rest of it, up to and including its last evaluation."""
+        method, evaluation = self.learner.method, self.spec.evaluation
+        resumed = self.place.task == number and self.place.epochs_run > 0
+        task = method.task if resumed else self.begin_task(number)
+        if len(task.new) == 1 and self.spec.training.head_warmup_epochs:
+            yield log(
+                f"Task {number} has one class, so its head warm-up has no loss and is skipped."
+            )
+        with self._replaying(resumed):
+            epochs = schedule(method, task)
+        counted = [epoch.phase.name for epoch in epochs if epoch.phase.counted]
+        finished = self.place.epochs_run - 1 if self.epoch_state else self.place.epochs_run
+
+        for epoch in epochs[finished:]:
+            with self.progress.timing("train"):
+                yield from self._train_epoch(task, epoch, len(counted))
+            # The last epoch is evaluated below, after the method's last changes.
+            if self.place.epoch < len(counted):
+                due = epoch.phase.counted and self.place.epoch % evaluation.every_epochs == 0
+                if due and number >= evaluation.from_task:
+                    yield self._evaluate(epoch.phase.name)
+                yield Pause()
+
+        self._optimizers.end_task(method, carry=self.spec.training.online)
+        with self.progress.timing("train"):
+            self.learner.end_task(task)
+        if scalars := self._logged_scalars():
+            yield typed("losses", {"losses": [], "scalars": scalars})
+        yield self._evaluate(counted[-1] if counted else "none", task_end=True)
+
+    def _train_epoch(self, task: Task, epoch: Epoch, epochs: int) -> Iterator[Event | Pause]:
+        """Train an epoch, or the rest of it. `epochs` is how many counted ones the task has."""
+        phase, progress, evaluator = epoch.phase, self.progress, self.evaluator
+        optimizer, draws, state = self._begin_epoch(task, epoch)
+        last_epoch = self.place.epoch == epochs
+
+        for batch in task.batches(draws, *epoch.purpose, start=state.done):
+            state.restore_randomness(batch)
+            state.add(self.step(phase, optimizer, batch))
+            left = len(draws) - state.done
+            last_step = last_epoch and not left
+            if phase.counted:
+                progress.count_step()
+                if not last_step and evaluator.is_step_due(task.number, self.place.steps_in_task):
+                    with progress.timing("eval"):
+                        yield from evaluator.evaluate_step(self.snapshot(phase.name))
+            if last_step or progress.due:
+                ahead = left / len(draws) if phase.counted else 0
+                yield progress.report(phase.name, self.place.epoch - ahead, epochs)
+            if left and phase.counted and self.wants_pause():
+                yield from self._wait_for_device(state, phase)
+                state.save_randomness(batch)
+                yield Pause()
+
+        yield from self._wait_for_device(state, phase)
+        self.epoch_state = None
+        if phase.counted:
+            yield self._losses(state, last_epoch=last_epoch)
+
+    def step(self, phase: Phase, optimizer: PhaseOptimizer, batch: Batch) -> dict[str, Tensor]:
+        """Make one update, and return the loss's terms. Nothing here waits for the device."""
+        terms = self.learner.step(phase, optimizer, batch, self._compiled_size)
+        if self.ema:
+            self.ema.update()
+        return terms
+
+    def snapshot(self, phase: str = "none", *, task_end: bool = False) -> Snapshot:
+        """Return the run as it stands, for the evaluator to read."""
+        place, method = self.place, self.learner.method
+        at = Moment(place.task, phase, place.epoch, place.step, task_end)
+        nets = {"live": method.net} | ({"ema": self.ema.net} if self.ema else {})
+        return Snapshot(at, nets, method.task.replay, method.all_but(method.net.parameters()))
+
+    def begin_task(self, number: int) -> Task:
+        """Grow the network for a task, and let the method prepare it."""
+        ended = self.snapshot(task_end=True) if number > 1 else None
+        self.progress.begin_task(number)
+        if ended:  # before the method grows or resets the network
+            with self.progress.timing("eval"):
+                self.evaluator.before_next_task(ended)
+        task = self.learner.enter(number)
+        self.learner.method.begin_task(task)
+        with self.progress.timing("eval"):
+            if self.ema:
+                self.ema.begin_task(number)
+            if task.first:
+                self.evaluator.look_ahead(self.snapshot(), self.data.layout.tasks)
+        return task
+
+    def close(self) -> Event:
+        """Update the memory, which ends the task, and say what the task cost."""
+        learner, progress = self.learner, self.progress
+        with progress.timing("train"):
+            learner.update_memory(learner.method.task)
+            parameters, gmacs = learner.net.cost()
+        progress.end_task()
+        row = StageRow(
+            task=self.place.task,
+            parameters=parameters,
+            gmacs=gmacs,
+            memory_images=len(learner.memory.indices),
+            train_seconds=progress.seconds["train"],
+            eval_seconds=progress.seconds["eval"],
+            data_seconds=progress.seconds["data"],
+        )
+        return typed("stage", {"stages": [row]})
+
+    def state_dict(self) -> Saved:
+        tensors, header = self.learner.state_dict(task_ended=self.place.ended)
+        evaluator, header["series"] = self.evaluator.state_dict(self.snapshot())
+        header["place"] = self.progress.state_dict()
+        tensors |= under("evaluator", evaluator) | under("optimiser", self._optimizers.state_dict())
+        if self.ema:
+            tensors |= under("ema", self.ema.net.state_dict())
+        if self.epoch_state:
+            epoch, header["underway"] = self.epoch_state.state_dict()
+            tensors |= under("underway", epoch)
+        return tensors, header
+
+    def load_state_dict(self, tensors: Tensors, header: FileHeader) -> None:
+        """Restore a trainer that has not trained yet."""
+        self.progress.load_state_dict(header["place"])
+        place, learner = self.place, self.learner
+        learner.load_state_dict(tensors, header, task=place.task, task_ended=place.ended)
+        if self.ema:
+            self.ema.begin_task(place.task)
+            self.ema.net.load_state_dict(within("ema", tensors))
+        evaluator = within("evaluator", tensors)
+        self.evaluator.load_state_dict(evaluator, header["series"], self.snapshot())
+        self._optimizers.load_state_dict(within("optimiser", tensors))
+        if "underway" in header:
+            epoch = within("underway", tensors)
+            self.epoch_state = EpochState.load(epoch, header["underway"], learner.memory)
+
+    def _begin_epoch(
+        self, task: Task, epoch: Epoch
+    ) -> tuple[PhaseOptimizer, Sequence[Draw], "EpochState"]:
+        phase, method, resumed = epoch.phase, self.learner.method, self.epoch_state is not None
+        torch.manual_seed(seeds.key(self.spec.seed, task.number, *epoch.purpose))
+        if phase.begin and epoch.number == 0 and not resumed:
+            phase.begin()
+        optimizer = self._optimizers.get(epoch.optimiser, method, phase)
+        optimizer.begin_epoch(epoch.number)
+        if self.epoch_state is None:
+            self.epoch_state = EpochState(replace(task.memory, indices=task.memory.indices.copy()))
+        with self._replaying(resumed):
+            draws = phase.plan(task.rng(*epoch.purpose, "order"))
+        if not draws:
+            raise StabgapError(
+                f"the phase {phase.name!r} of {self.spec.method.name} has no images in task "
+                f"{task.number}; give it some, or leave the phase out."
+            )
+        self._compiled_size = usual_size(draws) if self.spec.training.compile else None
+        train_only(method, optimizer.parameters)
+        self.evaluator.before_epoch(self.snapshot())
+        if not resumed:
+            self.progress.begin_epoch(counted=phase.counted)
+        return optimizer, draws, self.epoch_state
+
+    @contextmanager
+    def _replaying(self, resumed: bool) -> Iterator[None]:
+        """Make hooks that a resume calls again log nothing, and see the memory that they saw."""
+        with ExitStack() as stack:
+            if resumed:
+                stack.enter_context(self.learner.method.logbook.ignoring())
+            if resumed and self.epoch_state:
+                stack.enter_context(self.learner.memory.as_it_was(self.epoch_state.memory))
+            yield
+
+    def _evaluate(self, phase: str, *, task_end: bool = False) -> Event:
+        with self.progress.timing("eval"):
+            return self.evaluator.evaluate(self.snapshot(phase, task_end=task_end))
+
+    def _wait_for_device(self, state: "EpochState", phase: Phase) -> Iterator[Event]:
+        """Fetch the step series' rows and the losses, and fail if training has diverged."""
+        with self.progress.timing("eval"):
+            yield from self.evaluator.flush()
+        state.fetch_losses(self.place.task, self.place.step, counted=phase.counted)
+
+    def _losses(self, state: "EpochState", *, last_epoch: bool) -> Event:
+        at = self.place
+        rows = [
+            LossRow(task=at.task, epoch=at.epoch, term=term, value=float(np.mean(values)))
+            for term, values in state.losses.items()
+        ]
+        data = LossesData(losses=rows)
+        # The last epoch's scalars wait for what `end_task` logs, since a name has one row an epoch.
+        if not last_epoch and (scalars := self._logged_scalars()):
+            data["scalars"] = scalars
+        return typed("losses", data)
+
+    def _logged_scalars(self) -> list[ScalarRow]:
+        at = self.place
+        return [
+            ScalarRow(
+                classifier=None,
+                cadence="epoch",
+                task=at.task,
+                epoch=at.epoch,
+                step=at.step,
+                name=name,
+                value=mean,
+            )
+            for name, mean in self.learner.method.logbook.take_means().items()
+        ]
+
+
+@dataclass
+class EpochState:
+    """An epoch that has begun, with all that a resume inside it needs."""
+
+    memory: Memory
+    """As it was when the epoch was planned, so that planning again gives the same draws."""
+    done: int = 0
+    """How many updates have been made."""
+    losses: dict[str, list[float]] = field(default_factory=dict)
+    """Each term's values, as far as they have been fetched from the device."""
+    _unfetched: list[dict[str, Tensor]] = field(default_factory=list)
+    _method_rng: dict[str, Any] = field(default_factory=dict)
+    _torch_rngs: Tensors = field(default_factory=dict)
+    _just_loaded: bool = False
+
+    def add(self, terms: dict[str, Tensor]) -> None:
+        self.done += 1
+        self._unfetched.append(terms)
+
+    def fetch_losses(self, task: int, step: int, *, counted: bool) -> None:
+        """Wait for the device. `step` is the latest, from which a divergence is dated."""
+        updates, self._unfetched = self._unfetched, []
+        flat = [term for terms in updates for term in terms.values()]
+        values = iter(torch.stack(flat).tolist() if flat else ())
+        for ago, terms in zip(reversed(range(len(updates))), updates, strict=True):
+            for name in terms:
+                self.losses.setdefault(name, []).append(value := next(values))
+                if not np.isfinite(value):
+                    at_step = step - ago if counted else step
+                    raise DivergedError(f"the loss term {name!r}", task, at_step)
+
+    def save_randomness(self, batch: Batch) -> None:
+        """Note the streams that run on through an epoch: dropout's and the method's."""
+        self._method_rng = dict(batch.rng.bit_generator.state)
+        self._torch_rngs = random_state(batch.x.device)
+
+    def restore_randomness(self, batch: Batch) -> None:
+        """Put those streams back, if this is the first batch after a resume."""
+        if self._just_loaded:
+            batch.rng.bit_generator.state = self._method_rng
+            set_random_state(self._torch_rngs, batch.x.device)
+            self._just_loaded = False
+
+    def state_dict(self) -> Saved:
+        assert not self._unfetched
+        tensors = {
+            f"losses/{n}": torch.tensor(values, dtype=torch.float64)
+            for n, values in enumerate(self.losses.values())
+        }
+        tensors |= under("random", self._torch_rngs)
+        tensors["memory"] = torch.from_numpy(self.memory.indices)
+        return tensors, {
+            "done": self.done,
+            "offered": self.memory.offered,
+            "terms": list(self.losses),
+            "method_rng": self._method_rng,
+        }
+
+    @classmethod
+    def load(cls, tensors: Tensors, header: FileHeader, memory: Memory) -> Self:
+        return cls(
+            replace(memory, indices=tensors["memory"].numpy(), offered=header["offered"]),
+            header["done"],
+            {name: tensors[f"losses/{n}"].tolist() for n, name in enumerate(header["terms"])},
+            _method_rng=header["method_rng"],
+            _torch_rngs=within("random", tensors),
+            _just_loaded=True,
+        )
+
+
+def schedule(method: Method, task: Task) -> list[Epoch]:
+    """List a task's epochs in order: the head's warm-up, then the method's phases."""
+    optimisers: dict[Hashable, str] = {}
+    by_optimiser: Counter[str] = Counter()
+    by_name: Counter[str] = Counter()
+    epochs: list[Epoch] = []
+    for phase in (*_head_warmup(method, task), *method.phases(task)):
+        for _ in range(phase.span or phase.training.epochs):
+            if (identity := _identity(phase)) not in optimisers:
+                taken = phase.name in by_optimiser
+                optimisers[identity] = f"{phase.name}#{len(epochs)}" if taken else phase.name
+            optimiser = optimisers[identity]
+            epochs.append(
+                Epoch(phase, optimiser, by_optimiser[optimiser], (phase.name, by_name[phase.name]))
+            )
+            by_optimiser[optimiser] += 1
+            by_name[phase.name] += 1
+    return epochs
+
+
+def _identity(phase: Phase) -> Hashable:
+    """Return what two phases agree on if they are one phase, yielded again."""
+    # Only a name says that other settings are meant to go on with the earlier ones.
+    settings = phase.training.model_dump_json(exclude={"epochs", "batch_size"}, warnings=False)
+    return phase.name, frozenset(phase.parameters), settings if phase.name == UNNAMED else None
+
+
+def _head_warmup(method: Method, task: Task) -> Iterator[Phase]:
+    training = task.spec.training
+    if task.first or len(task.new) == 1:
+        return
+    recipe: dict[str, Any] = {"optimizer": "sgd", "momentum": 0, "weight_decay": 0}
+    recipe |= {"epochs": training.head_warmup_epochs, "lr": training.head_warmup_lr}
+    recipe |= {"schedule": "cosine", "warmup_epochs": 0}
+    yield replace(
+        task.phase(method.net.head.newest(), task.data, HEAD_WARMUP, **recipe),
+        loss=lambda batch, out: {"ce": cross_entropy_within(out.logits, batch.y, task.new)},
+        counted=False,
+    )
