@@ -7,8 +7,3 @@ from stabgap.data.images.decoding import Pixels as Pixels
 from stabgap.data.images.decoding import Reading as Reading
 from stabgap.data.images.decoding import open_image as open_image
 from stabgap.data.images.decoding import white_of as white_of
-from stabgap.data.images.decoding import as_rgb as _as_rgb
-
-
-def as_rgb(image, pixel_max=None):  # until export.py uses ImagePreprocessor
-    return _as_rgb(image, Reading(pixel_max=pixel_max))

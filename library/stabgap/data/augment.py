@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.data.images.augment import Pipeline as Pipeline
