@@ -13,7 +13,7 @@ from stabgap.spec.rewrite import narrowed
 from stabgap_service.settings import Settings
 
 # A new run reads files by today's rules, and takes its name from the old experiment.
-MAY_DIFFER = {"name", "data.keep_overlap", "data.legacy_reading", "data.minus_one"}
+MAY_DIFFER = {"name", "data.keep_overlap", "data.legacy_reading"}
 
 
 @pytest.fixture
@@ -42,6 +42,11 @@ def test_the_stored_runs_keep_the_defaults_and_the_replaced_sections_of_their_re
     found = settings_by_variant(client, client.rerun(1))
     assert [found[name]["training.epochs"] for name in "abc"] == [10, 3, 3]
     assert (found["c"]["memory.per_class"], found["c"]["training.softmax"]) == (20, "seen")
+
+
+def test_a_stored_subset_keeps_its_order_under_todays_name(client):
+    found = settings_by_variant(client, client.rerun(7))
+    assert [settings["data.subset"] for settings in found.values()] == ["icarl", "lucir", "cmc"]
 
 
 def test_a_sweep_stays_a_sweep_where_its_points_had_one_memory(client):

@@ -13,6 +13,11 @@ SPEC_FORMAT = 2
 """Of a posted spec. In format 1, sections did not merge and some defaults were others."""
 _HAD_ANOTHER_MEMORY = {"lwf", "ewc", "si", "mas", "er", "er_ace", "mir", "derpp", "agem"}
 _FILE_READERS = ("image_folder", "image_list", "parquet")
+_NAMED_SETS = {
+    *("aircraft", "cars", "cifar10", "cifar100", "cub200", "digits", "domainnet", "fashion_mnist"),
+    *("imagenet", "imagenet100", "imagenet_a", "imagenet_r", "mnist", "tiny_imagenet"),
+}
+_RENAMED_SUBSETS = {"lucir": "icarl", "lucir_paper": "lucir"}
 
 
 def resolved_spec(spec: Document) -> Document:
@@ -24,7 +29,14 @@ def resolved_spec(spec: Document) -> Document:
     settings.setdefault("training.softmax", "seen")
     settings.setdefault("data.interpolation", "bilinear")
     settings["data.keep_overlap"] = True
-    settings["data.legacy_reading"] = settings.get("data.name") in _FILE_READERS
+    dataset = settings.get("data.name")
+    settings["data.legacy_reading"] = dataset not in _NAMED_SETS
+    if dataset == "image_folder":
+        settings.setdefault("data.class_sort", "text")
+    if dataset == "imagenet100" and settings.get("data.subset") in _RENAMED_SUBSETS:
+        settings["data.subset"] = _RENAMED_SUBSETS[settings["data.subset"]]
+    if str(settings.get("model.backbone")).startswith("timm/"):
+        settings["model.strict"] = False
     return nest(settings)
 
 
@@ -86,7 +98,7 @@ def _changed_defaults(variant: Variant, stored: Settings) -> set[str]:
     if stored.get("method.name") in _HAD_ANOTHER_MEMORY:
         keys.update(MEMORY_SIZES)
     if stored.get("model.pretrained"):
-        keys.add("data.interpolation")
+        keys |= {"data.interpolation", "model.strict"} & stored.keys()
     if stored.get("data.name") in _FILE_READERS:
         keys.add("data.name")
     return keys - variant.settings.keys() | ({"data.subset"} & variant.settings.keys())

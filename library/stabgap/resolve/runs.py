@@ -141,7 +141,7 @@ def _resolve(stated: Settings, root: Path | None) -> RunSpec:
     backbone = _find("backbone", settings)
     _fill(settings, backbone.defaults_for(settings))
     _fill(settings, dataset.defaults_for(settings))
-    _fill(settings, {"data.keep_overlap": getattr(dataset, "published", False)})
+    _fill(settings, {"data.keep_overlap": dataset.published})
     _fill(settings, {"memory.per_class": 0 if online else 20})
 
     models: dict[str, type[Section]] = SECTIONS | {
