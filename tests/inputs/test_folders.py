@@ -212,7 +212,7 @@ def check(tmp_path, monkeypatch, capsys):
 
 
 def test_data_check_lists_classes_and_counts_by_task(tmp_path, check):
-    split_folders(tmp_path, ["ant", "bee", "cat"])
+    split_folders(tmp_path, ["ant", "bee", "cat"], noise=9)
     status, printed = check()
     assert status == 0
     assert "3 classes at 8×8" in printed
@@ -224,7 +224,7 @@ def test_data_check_lists_classes_and_counts_by_task(tmp_path, check):
 
 
 def test_data_check_names_every_problem_file_and_fails_unless_they_are_skipped(tmp_path, check):
-    split_folders(tmp_path)
+    split_folders(tmp_path, noise=9)
     bad = [f"bad{n:02d}.png" for n in range(25)]
     for name in bad:
         (tmp_path / "train/a" / name).touch()
@@ -235,20 +235,20 @@ def test_data_check_names_every_problem_file_and_fails_unless_they_are_skipped(t
 
 
 def test_data_check_has_one_entry_for_variants_that_share_their_data(tmp_path, check):
-    split_folders(tmp_path, "abcd")
+    split_folders(tmp_path, "abcd", noise=9)
     sweep = "sweep={scenario.tasks: [1, 2], method: [finetune, lwf]}"
     assert [len(one["tasks"]) for one in json.loads(check("--json", "--set", sweep)[1])] == [1, 2]
 
 
 def test_data_check_finds_what_only_the_files_can_show_in_any_variant(tmp_path, check):
-    split_folders(tmp_path, "abcd")
+    split_folders(tmp_path, "abcd", noise=9)
     status, printed = check("--set", "sweep={memory.total: [8, 3]}")
     assert status == 1
     assert "3 cannot cover 4 classes" in printed
 
 
 def test_a_data_root_may_start_with_a_tilde(tmp_path, monkeypatch):
-    split_folders(tmp_path / "sets")
+    split_folders(tmp_path / "sets", noise=9)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("STABGAP_DATA_ROOT", "~/sets")
     for root in (None, "~/sets"):

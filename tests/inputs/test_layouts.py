@@ -60,7 +60,7 @@ def test_folders_of_domains_become_tasks(tmp_path):
     fill(tmp_path, "art")
     fill(tmp_path, "photo")
     data = loaded(tmp_path, SET, scenario={"name": "domain", "domains": ["photo", "art"]})
-    assert (data.class_names, data.sizes) == (list("abc"), [3, 0])
+    assert (data.class_names, data.layout.sizes) == (list("abc"), [3, 0])
     assert [len(data.train_of(task)) for task in (1, 2)] == [12, 12]
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from inputs.tools import resolved, runs
 from stabgap import registry
-from stabgap.data import cache, decode
+from stabgap.data import cache
+from stabgap.data.images import cached, decoding, loading
 from stabgap.spec import parse
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -56,5 +57,7 @@ def test_every_example_resolves(example):
 
 
 def test_the_quoted_limits_are_the_real_ones():
-    assert f"{decode.MAX_PIXELS:,} pixels" in USERS_DATA
+    assert f"{decoding.MAX_PIXELS:,} pixels" in USERS_DATA
+    assert f"to {loading.HOLD_BYTES >> 30} GiB" in USERS_DATA
+    assert f"quality {cached.QUALITY}" in USERS_DATA
     assert f"is {cache.DEFAULT_GB} by default" in USERS_DATA

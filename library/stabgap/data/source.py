@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from stabgap.data.decode import Pixels as Pixels
-from stabgap.data.decode import Reading, open_image
+from stabgap.data.images.decoding import Pixels as Pixels
+from stabgap.data.images.decoding import Reading, open_image
 from stabgap.data.inputs import Indices as Indices
 from stabgap.errors import DataError
 from stabgap.registry import Component

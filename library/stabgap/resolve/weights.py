@@ -23,10 +23,6 @@ def with_weights_located(spec: RunSpec, root: Path) -> RunSpec:
     return spec.model_copy(update={"model": model})
 
 
-def check_weights(spec: RunSpec, root: Path, channels: int, size: tuple[int, int]) -> list[str]:
-    return try_weights(spec, root, (channels, *size))
-
-
 def try_weights(spec: RunSpec, root: Path, shape: Sequence[int]) -> list[str]:
     """Load a named file or hub model as a run would, and return what its log would say."""
     if not isinstance(spec.model.pretrained, str):

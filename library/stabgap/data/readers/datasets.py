@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from stabgap.data.decode import Reading
-from stabgap.data.input_defaults import photograph_defaults, stated_size
+from stabgap.data.images.decoding import Reading
+from stabgap.data.images.defaults import photograph_defaults, stated_size
 from stabgap.data.readers import folders
 from stabgap.data.readers.files import files_in, image_files, suffix_of
 from stabgap.data.readers.lists import SUFFIXES, WORKBOOKS, lists_in, read_lists

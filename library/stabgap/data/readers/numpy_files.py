@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stabgap.data.arrays import as_pixels
 from stabgap.data.cache import kept_warm
-from stabgap.data.decode import BLACK, DIM, SET_SCALE, white_of
+from stabgap.data.images.decoding import BLACK, DIM, SET_SCALE, as_pixels, white_of
 from stabgap.data.readers.files import files_in
 from stabgap.data.readers.split_names import PLAIN_NAMES, unlabelled, with_test
 from stabgap.data.readers.tables import MINUS_ONE, plain

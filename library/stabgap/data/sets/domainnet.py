@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stabgap.data.input_defaults import photograph_defaults, stated_size
+from stabgap.data.images.defaults import photograph_defaults, stated_size
 from stabgap.data.readers.tables import Record, source_of
 from stabgap.data.sets.published import Published, holding, table
 from stabgap.data.source import Source

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 from torchvision import datasets
 
-from stabgap.data.input_defaults import photograph_defaults, stated_size
+from stabgap.data.images.defaults import photograph_defaults, stated_size
 from stabgap.data.readers.folders import split_folders
 from stabgap.data.sets.download import Remote
 from stabgap.data.sets.published import Published, holding, table

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from stabgap.data.input_defaults import photograph_defaults, stated_size
+from stabgap.data.images.defaults import photograph_defaults, stated_size
 from stabgap.data.readers.files import image_files, subfolders
 from stabgap.data.readers.folders import read_folders, read_splits, split_folders
 from stabgap.data.sets.published import Published, holding, table

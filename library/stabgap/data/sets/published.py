@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from stabgap import registry
 from stabgap.data.cache import one_at_a_time
-from stabgap.data.decode import Reading
+from stabgap.data.images.decoding import Reading
 from stabgap.data.readers.folders import read_folders, split_folders
 from stabgap.data.readers.tables import in_plain_order
 from stabgap.data.sets.download import Remote, download, unpack

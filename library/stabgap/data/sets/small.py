@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 from torchvision import datasets
 
-from stabgap.data.arrays import as_pixels
 from stabgap.data.cache import kept_warm
+from stabgap.data.images.decoding import as_pixels
 from stabgap.data.readers.tables import plain
 from stabgap.data.sets.download import Remote
 from stabgap.data.sets.published import Published, holding
