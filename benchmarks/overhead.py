@@ -20,7 +20,7 @@ def long_run(service, pairs=3):
     with tempfile.TemporaryDirectory() as folder:
         WORKLOADS["paper"].write(folder)
         spec = WORKLOADS["paper"].spec(folder) | {"resources": {"cpus": 2}}
-        ways = (lambda own: list(stabgap.train(own)), lambda own: finish(service, own))
+        ways = (lambda spec: list(stabgap.train(spec)), lambda spec: finish(service, spec))
         for way in ways:
             way(spec | {"scenario": {"tasks": 5, "stop_after_task": 1}})
         times = [[seconds(lambda way=way: way(spec)) for way in ways] for _ in range(pairs)]

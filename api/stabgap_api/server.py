@@ -2,9 +2,11 @@
 
 import fcntl
 import json
+import os
 import secrets
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -17,9 +19,10 @@ import uvicorn
 from fastapi import FastAPI
 from sse_starlette.sse import AppStatus
 
+from stabgap.atomic import replacing
 from stabgap.errors import StabgapError
 from stabgap_api.rest.app import create_app
-from stabgap_api.rest.common import Service
+from stabgap_api.rest.dependencies import Service
 from stabgap_service import ownership
 from stabgap_service.background import Background
 from stabgap_service.db.schema import open_database
@@ -27,12 +30,12 @@ from stabgap_service.dispatch.supervisor import supervise
 from stabgap_service.errors import SetupError
 from stabgap_service.janitor import PAUSE_SECONDS, Janitor
 from stabgap_service.logs import configure_logs, rotate
-from stabgap_service.settings import Settings
+from stabgap_service.settings import Settings, load_settings
 from stabgap_service.submission import Submissions
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningService:
     url: str
     token: str
 
@@ -45,8 +48,16 @@ def serving(
     *,
     dispatch: bool = True,
     quiet: bool = False,
-) -> Iterator[Running]:
-    """Without `dispatch` it answers only this process, with no Ray. `quiet` logs to a file."""
+) -> Iterator[RunningService]:
+    """Run the service in threads of this process, until the block ends.
+
+    Args:
+        settings: The service's settings.
+        host: The address to listen on.
+        port: The port to listen on, or 0 for any free one.
+        dispatch: Whether to start Ray and train. Without it, other processes are not told of it.
+        quiet: Whether to log to a file in the home folder, in place of standard error.
+    """
     log_file = settings.make_home() / "service.log" if quiet else None
     configure_logs(settings.log_level, log_file)
     with ExitStack() as stack:
@@ -63,7 +74,7 @@ def serving(
         )
         app, threads = create_app(service), Background()
         app.state.threads = threads
-        running = Running(f"http://{_reachable(bound, listener)}:{port}", service.token)
+        running = RunningService(f"http://{_reachable(bound, listener)}:{port}", service.token)
         record = stack.enter_context(ExitStack())
         if dispatch:
             # For as long as it answers, or a command would start a second service.
@@ -136,7 +147,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _reachable(bound: IPv4Address | IPv6Address, listener: socket.socket) -> str:
-    """The host at which a client on this machine finds the listener."""
+    """Return the host at which a client on this machine finds the listener."""
     if bound.version == 4:
         return "127.0.0.1" if bound.is_unspecified else str(bound)
     if not bound.is_unspecified:
@@ -152,13 +163,30 @@ def _recorded(home: Path, url: str) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             old.unlink()
     record = home / f"service-{secrets.token_hex(4)}.json"
-    draft = record.with_suffix(".draft")
-    with draft.open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        json.dump({"url": url}, file)
-        file.flush()
-        draft.replace(record)
-        try:
-            yield
-        finally:
-            record.unlink(missing_ok=True)
+    with ExitStack() as stack:
+        with replacing(record, sync=False) as draft:  # locked before any client can see it
+            file = stack.enter_context(draft.open("w"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+            print(json.dumps({"url": url}), file=file, flush=True)
+        stack.callback(record.unlink, missing_ok=True)
+        yield
+
+
+def _serve_parent() -> None:
+    """Serve a `Client` while its process lives. The first line of output is the URL, or why not."""
+    parent = os.getppid()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # a plug-in may print
+    try:
+        with serving(load_settings(), quiet=True) as running:
+            with answer:
+                print(running.url, file=answer)
+            while os.getppid() == parent:
+                time.sleep(0.5)
+    except StabgapError as error:
+        print(" ".join(str(error).split()), file=answer, flush=True)
+
+
+if __name__ == "__main__":
+    _serve_parent()

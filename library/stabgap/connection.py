@@ -19,14 +19,14 @@ from tenacity import (
 )
 
 from stabgap.errors import ServiceError, SpecError
-from stabgap.own_service import OwnService
+from stabgap.local_server import LocalServer
 
 Answer = dict[str, Any]
 """A JSON object from the service, whose shape /openapi.json gives."""
 SQLITE_FILE = "stabgap.db"
 """The default database, in the home folder."""
 _PATIENCE_SECONDS = 120
-"""How long a request outlasts a busy service, and waiting and following one that restarts."""
+"""How long a client keeps trying a service that is busy or restarting."""
 
 
 class _BusyError(ServiceError):
@@ -46,7 +46,7 @@ def home_folder() -> Path:
 
 
 def recorded_url() -> str | None:
-    """STABGAP_URL, or the address of a service that runs on the home folder."""
+    """Return STABGAP_URL, or else the address of a service that runs on the home folder."""
     if stated := os.environ.get("STABGAP_URL"):
         return stated
     import fcntl
@@ -64,13 +64,19 @@ def recorded_url() -> str | None:
 
 
 class Connection:
-    """What `Client` needs for any route."""
+    """The HTTP side of `Client`.
+
+    Args:
+        url: The service's address. The default is STABGAP_URL, then the service that runs on the
+            home folder. If there is none, one is started until `close`.
+        token: The default is STABGAP_TOKEN, then STABGAP_READ_TOKEN, then the home folder's.
+    """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._own: OwnService | None = None
+        self._server: LocalServer | None = None
         if not (url := url or recorded_url()):
-            self._own = OwnService()
-            url = self._own.url
+            self._server = LocalServer()
+            url = self._server.url
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         token = token or os.environ.get("STABGAP_TOKEN") or os.environ.get("STABGAP_READ_TOKEN")
         if not token and (file := home_folder() / "token").is_file():
@@ -81,7 +87,8 @@ class Connection:
             raise ServiceError(f"{url} is not a service's address: {error}") from None
         self._http = httpx.Client(
             base_url=self.url,
-            headers=_token_headers(token.strip().encode()) if token else {},
+            # A proxy may need `Authorization` for its own login.
+            headers={b"Stabgap-Token": token.strip().encode()} if token else {},
             timeout=httpx.Timeout(300, connect=5),
             trust_env=not local,  # no proxy for this machine
             verify=self.url.startswith("https"),  # loading certificates takes a noticeable time
@@ -95,11 +102,11 @@ class Connection:
 
     def close(self) -> None:
         self._http.close()
-        if self._own:
-            self._own.stop()
+        if self._server:
+            self._server.stop()
 
     def pages(self, path: str, **parameters: Any) -> Iterator[Answer]:
-        """Every item of a list route."""
+        """Yield every item of the list at `path`, whose query has these `parameters`."""
         while True:
             page = self._json("GET", path, params=parameters)
             yield from page["items"]
@@ -108,7 +115,7 @@ class Connection:
             parameters["cursor"] = page["next"]
 
     def request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        """Any route, with the token and this class's errors. `options` are httpx's."""
+        """Send a request to any route, with the token. `options` are those of `httpx.request`."""
         if parameters := options.get("params"):
             options["params"] = given(parameters)
         spent = isinstance(options.get("content"), Iterator)  # it would be sent empty
@@ -118,7 +125,7 @@ class Connection:
             )
 
     def download(self, path: str, **parameters: Any) -> Iterator[bytes]:
-        """The body of a GET in pieces, for one that is too large to hold."""
+        """Yield the body at `path` in pieces, for one that is too large to hold."""
         response = _while_busy()(self._open, path, params=given(parameters))
         with self._reaching(), closing(response):
             yield from response.iter_bytes()
@@ -127,7 +134,7 @@ class Connection:
         return dict(self.request(method, path, **options).json())
 
     def _open(self, path: str, **options: Any) -> httpx.Response:
-        """A GET whose body is still to be read."""
+        """Send a GET, and leave its body to be read."""
         with self._reaching():
             request = self._http.build_request("GET", path, **options)
             return _checked(self._http.send(request, stream=True))
@@ -141,11 +148,6 @@ class Connection:
             raise ServiceError(
                 f"the service at {where} does not answer ({error}); is it running?"
             ) from None
-
-
-def _token_headers(token: bytes) -> dict[bytes, bytes]:
-    """Both, since a proxy may take the first, and an older service knows no other."""
-    return {b"Authorization": b"Bearer " + token, b"Stabgap-Token": token}
 
 
 def _checked(response: httpx.Response) -> httpx.Response:
@@ -175,7 +177,7 @@ def _while_busy(*, spent: bool = False) -> Retrying:
 
 
 def outlasting(**options: Any) -> Retrying:
-    """Tries again while the service restarts, or a proxy has lost it."""
+    """Return a retrier that tries again while the service restarts, or a proxy has lost it."""
     return Retrying(
         retry=retry_if_exception(passes),
         wait=wait_fixed(0.5),
@@ -186,12 +188,13 @@ def outlasting(**options: Any) -> Retrying:
 
 
 def passes(error: BaseException) -> bool:
+    """Tell whether an error may go away by itself."""
     hopeful = isinstance(error, ServiceError) and error.status in (None, 429, 502, 503, 504)
     return hopeful and not isinstance(error, _LastingError)
 
 
 def shown(url: httpx.URL) -> httpx.URL:
-    """Without a proxy's password."""
+    """Return the URL without a proxy's password."""
     return url.copy_with(userinfo=b"")
 
 

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from stabgap.atomic import replacing
 from stabgap.errors import SpecError
 
 MAX_ARCHIVE = 1 << 20
@@ -149,24 +148,17 @@ def _checked(name: str) -> str:
 
 
 def write(files: Files, folder: Path) -> None:
-    """Write each file atomically, since another process may be writing and importing the same."""
     for name, source in files.items():
-        file = folder / name
-        if file.is_file() and file.read_bytes() == source:
-            continue
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(file, sync=False) as draft:
-            draft.write_bytes(source)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(source)
 
 
-def install(packed: bytes, folder: Path) -> list[str]:
-    """Make the files importable in this process. Returns the modules that register something."""
-    files = unpack(packed)
+def make_importable(files: Files, folder: Path) -> list[str]:
+    """Put the folder that holds `files` on the path, and name the modules that are plug-ins."""
     for name in files:
         top = name.partition("/")[0].removesuffix(".py")
         if top in sys.stdlib_module_names or top == "stabgap":
             raise SpecError("code", f"{name} would hide the module {top}; rename or ignore it.")
-    write(files, folder)
     sys.path.insert(0, str(folder))
     plugins = (name.removesuffix(".py") for name in files if _registers(name, files[name]))
     return [name.removesuffix("/__init__").replace("/", ".") for name in plugins]

@@ -15,15 +15,15 @@ from stabgap_service.settings import Settings
 
 T = TypeVar("T")
 _TORCH_SECONDS = 60
-"""Its import is no fault of the code."""
-_LAST_WORDS = 2000
+"""This is added to the deadline, since importing torch is no fault of the code."""
+_OUTPUT_SHOWN = 2000
 
 
 def with_code(settings: Settings, archive: bytes, work: Callable[[], T]) -> T:
-    """The result of `work`, which must pickle, with the code and the plug-ins loaded."""
+    """Call `work` in a child that has the code and the plug-ins. It and its result must pickle."""
     seconds = settings.plugin_seconds + _TORCH_SECONDS
     with tempfile.TemporaryDirectory(prefix="stabgap-code-") as name:
-        asked, answer, said = (Path(name, own) for own in ("asked", "answer", "said"))
+        asked, answer, said = (Path(name, file) for file in ("asked", "answer", "said"))
         asked.write_bytes(pickle.dumps((archive, settings.plugin_names, work)))
         command = [sys.executable, "-P", "-m", __name__, name]
         try:
@@ -38,7 +38,7 @@ def with_code(settings: Settings, archive: bytes, work: Callable[[], T]) -> T:
                 'is imported, so put its own work under `if __name__ == "__main__"`.',
             ) from None
         if not answer.exists():
-            words = said.read_bytes()[-_LAST_WORDS:].decode(errors="replace")
+            words = said.read_bytes()[-_OUTPUT_SHOWN:].decode(errors="replace")
             raise SpecError("code", f"it ended its process with status {ended.returncode}. {words}")
         # The child has this process's rights already, so its pickle adds no risk.
         result: T = pickle.loads(answer.read_bytes())
@@ -52,14 +52,16 @@ def _answer(folder: Path) -> Any:
 
     archive, plugins, work = pickle.loads((folder / "asked").read_bytes())
     try:
-        require_plugins([*plugins, *stored_code.install(archive, folder / "code")])
+        files = stored_code.unpack(archive)
+        stored_code.write(files, folder / "code")
+        require_plugins([*plugins, *stored_code.make_importable(files, folder / "code")])
         return work()
     except SpecError as error:
         return SpecError(*error.problems[0], *error.problems[1:])  # never a class of the code's
     except Exception as error:  # the code can raise anything
         frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
-        own = [frame for frame in frames if frame.filename.startswith(f"{folder}/code/")]
-        where = f" (at {own[-1].filename}, line {own[-1].lineno})" if own else ""
+        in_code = [frame for frame in frames if frame.filename.startswith(f"{folder}/code/")]
+        where = f" (at {in_code[-1].filename}, line {in_code[-1].lineno})" if in_code else ""
         what = str(error) if isinstance(error, StabgapError) else repr(error)
         return SpecError("code", (what + where).replace(f"{folder}/code/", ""))
 

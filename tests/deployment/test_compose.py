@@ -40,8 +40,10 @@ def test_no_secret_has_a_default_and_only_the_api_is_published(compose):
         refused = compose(given | {name: ""})
         assert refused.returncode and name in refused.stderr
     services = json.loads(compose(given).stdout)["services"]
-    assert [name for name, own in services.items() if "ports" in own] == ["api"]
-    assert [name for name, own in services.items() if "healthcheck" not in own] == ["migrate"]
+    assert [name for name, described in services.items() if "ports" in described] == ["api"]
+    assert [name for name, described in services.items() if "healthcheck" not in described] == [
+        "migrate"
+    ]
     assert "container_name" not in services["worker"]  # which would forbid --scale
     for name in ("worker", "gpu-worker", "ray-head"):
         assert not any("postgres" in value for value in services[name]["environment"].values())
@@ -66,9 +68,9 @@ def test_the_services_run_an_experiment(compose, postgres, tmp_path):
         services = json.loads(text)["services"]
 
         def start(name, *wrapper, words=None):
-            own = services[name]
-            env = ray.env | own["environment"] | {"STABGAP_TEST_MARK": mark}
-            program, *words = words or own["command"]
+            described = services[name]
+            env = ray.env | described["environment"] | {"STABGAP_TEST_MARK": mark}
+            program, *words = words or described["command"]
             command = [*wrapper, *(RAY if program == "ray" else [program]), *words]
             log = stack.enter_context((tmp_path / f"{name}.log").open("a"))
             return subprocess.Popen(command, env=env, cwd=tmp_path, stdout=log, stderr=log)

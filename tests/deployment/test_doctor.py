@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from run_folders.commands import command
-from stabgap_service.doctor import examine
+from stabgap_service.doctor import CHECKS
 from support.cluster import Cluster
 from support.disk import Disk
 from support.processes import free_port
@@ -20,20 +20,19 @@ from support.processes import free_port
 @pytest.fixture
 def doctor(tmp_path, monkeypatch):
     """What it says of one topic, other than `ok`. The machine that tests may have its own ills."""
-    checks = dict(examine.CHECKS)
 
     def ask(topic, status=0, **variables):
-        monkeypatch.setattr(examine, "CHECKS", {topic: checks[topic]})
+        monkeypatch.setattr("stabgap_service.doctor.CHECKS", {topic: CHECKS[topic]})
         env = {"STABGAP_HOME": tmp_path / "home"} | variables
         said = command("doctor", "--json", status=status, env={k: str(v) for k, v in env.items()})
-        return " ".join(own["text"] for own in json.loads(said) if own["level"] != "ok")
+        return " ".join(found["text"] for found in json.loads(said) if found["level"] != "ok")
 
     return ask
 
 
 def test_a_sound_machine_passes_and_nothing_is_left(tmp_path):
     said = command("doctor", env={"STABGAP_HOME": str(tmp_path / "home")})
-    assert all(topic in said for topic in examine.CHECKS) and "Nothing would stop a run" in said
+    assert all(topic in said for topic in CHECKS) and "Nothing would stop a run" in said
     assert not list(tmp_path.iterdir())
 
 

@@ -23,8 +23,10 @@ def test_the_images_pg_dump_can_dump_the_compose_files_server():
 def test_the_kuberay_example_names_the_tested_ray_and_this_release():
     assert (CLUSTER["kind"], CLUSTER["spec"]["rayVersion"]) == ("RayCluster", version("ray"))
     pods = [owner["template"]["spec"] for owner in (HEAD, WORKER, API["spec"])]
-    containers = [own for pod in pods for own in pod["containers"] + pod.get("initContainers", [])]
-    assert {own["image"] for own in containers} == {f"stabgap:{stabgap.__version__}"}
+    containers = [
+        container for pod in pods for container in pod["containers"] + pod.get("initContainers", [])
+    ]
+    assert {container["image"] for container in containers} == {f"stabgap:{stabgap.__version__}"}
 
 
 def test_a_workers_init_container_gets_the_token_and_its_user_the_volume():

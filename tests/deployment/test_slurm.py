@@ -52,11 +52,11 @@ def test_an_array_with_a_requeued_job_gives_the_rows_of_the_service(slurm, start
     assert slurm.show(array, "State").split() == ["COMPLETED"] * 2
 
     imported = json.loads(service.cli("import", tmp_path / "my runs", "--json").stdout)
-    assert [len(service.client.run(own["run_id"])["attempts"]) for own in imported] == [2, 1]
+    assert [len(service.client.run(folder["run_id"])["attempts"]) for folder in imported] == [2, 1]
     assert "Resumed from" in service.logs(imported[0]["run_id"])
-    for own, served in zip(imported, service.finish(spec)["runs"], strict=True):
+    for folder, served in zip(imported, service.finish(spec)["runs"], strict=True):
         assert all((rows := stored(service, served["id"]))[key] for key in ("metrics", "weights"))
-        assert stored(service, own["run_id"]) == rows
+        assert stored(service, folder["run_id"]) == rows
 
 
 def test_a_worker_cancelled_in_mid_run_loses_nothing(slurm, tmp_path):

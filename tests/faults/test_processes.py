@@ -1,7 +1,9 @@
 """The service on its private Ray, with its own processes killed, paused or stuck."""
 
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from faults.checks import finishes_whole
@@ -31,17 +33,20 @@ def test_every_process_killed_at_once(start_service, gate):
 
 
 @pytest.mark.parametrize(
-    ("word", "how"), [("dashboard/agent.py", signal.SIGTERM), ("raylet/raylet", signal.SIGKILL)]
+    ("title", "how"), [("ray::DashboardAgent", signal.SIGTERM), ("/raylet", signal.SIGKILL)]
 )
-def test_a_private_ray_whose_node_dies_is_started_again(start_service, word, how):
+def test_a_private_ray_whose_node_dies_is_started_again(start_service, title, how):
     service = start_service().ready()
     dispatcher = service.dispatcher()
-    (victim,) = [
-        process
-        for process in dispatcher.children(recursive=True)
-        if any(part.endswith(word) for part in process.cmdline()[:3])
-    ]
-    victim.send_signal(how)
+
+    def titled():
+        for process in dispatcher.children(recursive=True):
+            with suppress(psutil.Error):
+                if "".join(process.cmdline()[:1]).endswith(title):
+                    return process
+        return None
+
+    until(titled, title).send_signal(how)
     until(lambda: service.http.get("/readyz").status_code == 503, "/readyz to say so", 60)
 
     run_id = service.submit(tiny("scenario.stop_after_task=1"))

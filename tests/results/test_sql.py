@@ -153,9 +153,9 @@ def test_an_endless_query_is_stopped_and_leaves_nothing_running(readable):
     if not readable.is_sqlite:
 
         def sessions():
-            own = "datname = current_database() AND usename LIKE '%reader'"
+            ours = "datname = current_database() AND usename LIKE '%reader'"
             with readable.read() as conn:
-                return conn.scalar(text(f"SELECT count(*) FROM pg_stat_activity WHERE {own}"))
+                return conn.scalar(text(f"SELECT count(*) FROM pg_stat_activity WHERE {ours}"))
 
         until(lambda: not sessions(), "the query's backend to end")
 

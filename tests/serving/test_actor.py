@@ -3,12 +3,11 @@ import threading
 import pytest
 import torch
 
-from stabgap import pulse
+from stabgap import heartbeat
 from stabgap.resolve.runs import resolve_one
 from stabgap.training.job import Job
-from stabgap_workers import failures, work
-from stabgap_workers.actor import Slot
-from stabgap_workers.outbox import Outbox
+from stabgap_workers import work
+from stabgap_workers.actor import Outbox, Slot
 from stabgap_workers.text import storable
 from support.processes import until
 from support.runs import tiny
@@ -17,9 +16,9 @@ from support.runs import tiny
 def test_a_full_outbox_pauses_without_looking_stalled():
     outbox = Outbox(capacity=2)
     writer = threading.Thread(target=lambda: [outbox.put("log", {}) for _ in range(3)])
-    before = pulse.count()
+    before = heartbeat.count()
     writer.start()
-    until(lambda: pulse.count() > before + 3)
+    until(lambda: heartbeat.count() > before + 3)
     assert writer.is_alive()
     assert [event[0] for event in outbox.after(0, wait=0)] == [1, 2]
     outbox.after(1, wait=0)
@@ -90,7 +89,7 @@ def test_running_out_of_gpu_memory_is_retried_where_a_neighbour_may_be_why(
 ):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1, 100))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: ours)
-    failure = failures.describe(torch.OutOfMemoryError("CUDA out of memory"), 512, share)
+    failure = work.describe_failure(torch.OutOfMemoryError("CUDA out of memory"), 512, share)
     assert failure["retry"] is retry
     assert f"training.batch_size=512 and resources.gpus={share}" in failure["reason"]
 

@@ -15,8 +15,7 @@ from stabgap import SpecError, stored_code
 from stabgap_service import tables
 from stabgap_service.errors import ForbiddenError
 from stabgap_service.submission import Submissions
-from stabgap_workers.outbox import Outbox
-from stabgap_workers.printing import FIRST_LINES, LAST_LINES, printing_to
+from stabgap_workers.actor import FIRST_LINES, LAST_LINES, Outbox, printing_to
 from support.runs import tiny
 
 METHOD = """
@@ -95,8 +94,8 @@ def test_a_week_of_editing_and_rerunning_on_one_service(sqlite_service, lab, tmp
     assert service.cli("code", first["id"], "--out", tmp_path / "back").returncode == 0
     assert stored_code.digest(stored_code.collect(tmp_path / "back")) == first["code"]
     one, other = (
-        service.http.get(f"/v1/experiments/{own['id']}/settings").json()["code"]
-        for own in (first, second)
+        service.http.get(f"/v1/experiments/{experiment['id']}/settings").json()["code"]
+        for experiment in (first, second)
     )
     assert {key for key in one if one[key] != other[key]} == {"method mine", "parts/weights.py"}
     with pytest.raises(SpecError, match="mine"):  # the API never imported it
@@ -202,7 +201,7 @@ def test_code_is_stored_once_and_dropped_when_nothing_names_it(database, lab):
     with api(database.settings) as http:
         files = stored_code.collect(lab)
         sent = (stored_code.pack(files), zipped(files, zipfile.ZIP_STORED), zipped({"b.py": ""}))
-        one, same, unused = (http.post("/v1/code", content=own).json()["digest"] for own in sent)
+        one, same, unused = (http.post("/v1/code", content=body).json()["digest"] for body in sent)
         assert one == same != unused
         options = {"json": SPEC, "headers": {"Idempotency-Key": "key"}}
         assert http.post("/v1/experiments", params={"code": one}, **options).status_code == 201
@@ -211,7 +210,10 @@ def test_code_is_stored_once_and_dropped_when_nothing_names_it(database, lab):
         assert "parts.weights" not in sys.modules
         age()
         http.post("/v1/code", content=zipped({"c.py": ""}))
-        assert [http.get(f"/v1/code/{own}").status_code for own in (one, unused)] == [200, 404]
+        assert [http.get(f"/v1/code/{digest}").status_code for digest in (one, unused)] == [
+            200,
+            404,
+        ]
         age()
         http.delete("/v1/experiments/1")
     assert rows(database, tables.code) == []

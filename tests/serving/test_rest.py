@@ -107,7 +107,10 @@ def test_pages_cover_a_list_once_and_search_takes_text_literally(service):
 
 def test_search_finds_an_id_a_method_or_a_data_set(service):
     def found(search):
-        return [own["id"] for own in service.client.pages("/v1/experiments", search=search)]
+        return [
+            experiment["id"]
+            for experiment in service.client.pages("/v1/experiments", search=search)
+        ]
 
     experiment = service.client.submit(tiny("resources.cpus=99", method="podnet", name="searched"))
     service.client.cancel(experiment)

@@ -192,7 +192,9 @@ def test_a_reason_is_passed_down_only_its_owners_line(database):
 def test_with_one_slot_a_second_owner_is_next_behind_a_thousand(start_service, tmp_path):
     service, gate = start_service(cpus=1), Gate(tmp_path)
     tokens = [service.cli("token", "create", name).stdout.strip() for name in ("one", "other")]
-    assert [own["name"] for own in json.loads(service.cli("token", "list", "--json").stdout)] == [
+    assert [
+        token["name"] for token in json.loads(service.cli("token", "list", "--json").stdout)
+    ] == [
         "one",
         "other",
     ]

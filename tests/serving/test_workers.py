@@ -53,8 +53,8 @@ def test_only_a_worker_that_leaves_spares_the_retry(tmp_path, monkeypatch, leave
 def test_the_same_key_continues_its_experiment(tmp_path):
     spec = write_spec(tmp_path, SPEC)
     with Site(tmp_path / "home") as site:
-        for flag in ("--key", "--key", "--idempotency-key"):
-            assert json.loads(site.cli("submit", spec, flag, "job 7", "--json"))["id"] == 1
+        for _ in range(2):
+            assert json.loads(site.cli("submit", spec, "--key", "job 7", "--json"))["id"] == 1
         site.cli("cancel", 1)  # so that `run` has nothing to wait for
         assert "Experiment 1" in site.cli("run", spec, "--key", "job 7", status=1)
         said = site.cli("run", spec, "--key", "job 7", "--set", "seeds=5", status=1)

@@ -8,10 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stabgap_workers.connect import quiet_environment
+from stabgap_workers.node import quiet_environment
 from support.processes import BIN, clean_environment, free_port, in_session, kill_all, until
 
-RAY = [sys.executable, "-m", "stabgap_workers.ray_cli"]
+RAY = [sys.executable, "-m", "stabgap_workers.ray_internals"]
 _NODE = [
     "--block",
     f"--object-store-memory={80 << 20}",
@@ -58,9 +58,9 @@ class Cluster:
         self.nodes = []
 
     def start_head(self, *more):
-        own = [f"--port={self.port}", f"--temp-dir={self.folder}", "--include-dashboard=false"]
-        own += [f"--ray-client-server-port={free_port()}", "--num-cpus=0", "--num-gpus=0"]
-        self.head = self._start("--head", *own, *more)
+        options = [f"--port={self.port}", f"--temp-dir={self.folder}", "--include-dashboard=false"]
+        options += [f"--ray-client-server-port={free_port()}", "--num-cpus=0", "--num-gpus=0"]
+        self.head = self._start("--head", *options, *more)
         return self.head
 
     def add_worker(self, cpus=1, gpus=0, environment=None):

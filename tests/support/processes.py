@@ -38,8 +38,10 @@ def listens(port):
 
 def clean_environment():
     """Without the developer's own service, cluster or cloud credentials."""
-    own = ("STABGAP_", "RAY_", "AWS_", "FSSPEC_")
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(own) or k == "STABGAP_CACHE"}
+    prefixes = ("STABGAP_", "RAY_", "AWS_", "FSSPEC_")
+    kept = {
+        k: v for k, v in os.environ.items() if not k.startswith(prefixes) or k == "STABGAP_CACHE"
+    }
     return kept | {"AWS_EC2_METADATA_DISABLED": "true"}
 
 

@@ -14,6 +14,7 @@ from stabgap import Client
 from stabgap_service.db.database import Database
 from stabgap_service.db.reader import create_reader
 from stabgap_service.db.schema import open_database
+from stabgap_service.dispatch import supervisor
 from stabgap_service.settings import Settings
 from support.processes import BIN, clean_environment, free_port, kill_all, marked, until
 
@@ -78,7 +79,7 @@ class Service:
 
     def dispatcher(self):
         children = psutil.Process(self.process.pid).children()
-        return next(child for child in children if "stabgap_service.dispatch" in child.cmdline())
+        return next(child for child in children if supervisor.__name__ in child.cmdline())
 
     def submit(self, spec):
         """The id of the spec's first run."""

@@ -1,42 +1,95 @@
-"""A slot: a process that runs one job at a time and holds its events. It knows no SQL."""
+"""The Ray actor: a process that runs one job at a time, and holds its events. It knows no SQL."""
 
+import io
 import os
+import sys
 import threading
 import time
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import islice
 from queue import SimpleQueue
+from typing import Any
 
-from stabgap import pulse
+from stabgap import heartbeat
+from stabgap.events import log
 from stabgap.training.job import Job
-from stabgap_workers.outbox import Numbered, Outbox
-from stabgap_workers.printing import printing_to
+from stabgap_workers.text import storable
 
+NumberedEvent = tuple[int, str, dict[str, Any]]
+"""An event's number within its attempt, from 1, its kind and its data."""
+FIRST_LINES, LAST_LINES = 200, 20
+_LONGEST_LINE = 1000
+_LINE_STORED_SECONDS = 0.5
 _ABANDONED_SECONDS = 3600
+
+
+class Outbox:
+    """Numbered events, which are held until the dispatcher says that they are in SQL."""
+
+    def __init__(self, capacity: int = 10_000) -> None:
+        self._capacity = capacity
+        self._events: deque[NumberedEvent] = deque()
+        self._count = 0
+        self._changed = threading.Condition()
+
+    def put(self, kind: str, data: dict[str, Any]) -> None:
+        """Add an event. A full outbox pauses training here, which does not count as a stall."""
+        with self._changed:
+            while len(self._events) >= self._capacity:
+                heartbeat.beat()
+                self._changed.wait(0.5)
+            self._count += 1
+            self._events.append((self._count, kind, data))
+            heartbeat.beat()
+            self._changed.notify_all()
+
+    def drain(self, wait: float) -> None:
+        """Wait up to `wait` seconds for every event to be stored."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._events, wait)
+
+    def after(self, stored: int, wait: float, most: int = 500) -> list[NumberedEvent]:
+        """Forget events up to `stored`, and return the next ones once there are any."""
+        with self._changed:
+            while self._events and self._events[0][0] <= stored:
+                self._events.popleft()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._events, wait)
+            return list(islice(self._events, most))
 
 
 @dataclass(frozen=True)
 class Reply:
-    events: list[Numbered]
+    events: list[NumberedEvent]
     beats: int
     clock: float
-    """The actor's own, so that a slow dispatcher cannot mistake its delay for a stall."""
+    """The time is the actor's, so that a slow dispatcher cannot mistake its delay for a stall."""
 
 
 class Slot:
-    """Every call carries the attempt's fence, since Ray may repeat or reorder calls."""
+    """The actor. Ray may repeat or reorder calls, so each names its attempt by a random fence.
 
-    def __init__(self, gpus: float, fake_gpus: bool = False, *, own_process: bool = False) -> None:
-        """Only with `own_process` does it take over the standard streams."""
+    Args:
+        gpus: The share of a GPU that Ray granted it.
+        fake_gpus: Whether to train on the CPU in spite of that.
+        capture_output: Whether to take over the standard streams of its process.
+    """
+
+    def __init__(
+        self, gpus: float, fake_gpus: bool = False, *, capture_output: bool = False
+    ) -> None:
         # Ray's own processes run with a stand-in home; model caches are in the real one.
         if home := os.environ.get("STABGAP_REAL_HOME"):
             os.environ["HOME"] = home
-        # Here: the dispatcher needs no torch, and a ready actor should be a warm one.
+        # The dispatcher must not load torch, and an actor should have it once it is ready.
         from stabgap_workers.work import work
 
-        self._work = partial(work, gpus=gpus, fake_gpus=fake_gpus)
-        self._printing = printing_to if own_process else nullcontext
+        self._work = partial(work, gpus=0 if fake_gpus else gpus)
+        self._printing = printing_to if capture_output else nullcontext
         self._lock = threading.Lock()
         self._fence: str | None = None
         self._past_fences: set[str] = set()
@@ -48,13 +101,16 @@ class Slot:
         threading.Thread(target=self._exit_if_abandoned, daemon=True).start()
 
     def ready(self) -> str:
-        """The id of its node."""
+        """Return the id of the actor's node."""
         import ray
 
         return str(ray.get_runtime_context().get_node_id())
 
     def pull(self, fence: str, stored: int, job: Job | None = None) -> Reply | None:
-        """Start `job` unless it has started, and acknowledge `stored`. None for another's fence."""
+        """Start `job` unless it has started, and return the events after the number `stored`.
+
+        Returns None if `fence` is not that of the present attempt.
+        """
         with self._lock:
             self._polled = time.monotonic()
             if job and not stored and not self._busy and fence not in self._past_fences:
@@ -64,14 +120,14 @@ class Slot:
             if fence != self._fence:
                 return None
             outbox = self._outbox
-        return Reply(outbox.after(stored, wait=0.5), pulse.count(), time.monotonic())
+        return Reply(outbox.after(stored, wait=0.5), heartbeat.count(), time.monotonic())
 
     def _run_jobs(self) -> None:
-        """All in one thread, since torch ties its CUDA graphs to the first that records one."""
+        """Run every job in this one thread, since torch ties its CUDA graphs to a thread."""
         while True:
             job, outbox = self._jobs.get()
             with self._printing(outbox):
-                last = self._work(job, outbox)
+                last = self._work(job, outbox.put)
             with self._lock:
                 self._busy = False
             outbox.put(last.kind, last.data)
@@ -80,3 +136,76 @@ class Slot:
         while time.monotonic() - self._polled < _ABANDONED_SECONDS:
             time.sleep(60)
         os._exit(0)
+
+
+@contextmanager
+def printing_to(outbox: Outbox) -> Iterator[None]:
+    """Turn what a job prints into lines of its run's log."""
+    stream = _log_stream()
+    stream.begin(outbox)
+    try:
+        with redirect_stdout(stream), redirect_stderr(stream):
+            yield
+    finally:
+        stream.finish()
+
+
+class _LogStream(io.TextIOBase):
+    """A stream that sends its first lines as they come, and its last ones at the job's end."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self.begin(Outbox())
+        self._process = os.getpid()
+        # Bytes, and programs that are handed this stream, go where they always did.
+        self.buffer = sys.stdout.buffer
+
+    def begin(self, outbox: Outbox) -> None:
+        self._outbox, self._count, self._unfinished = outbox, 0, ""
+        self._last: deque[str] = deque(maxlen=LAST_LINES)
+
+    def fileno(self) -> int:
+        return self.buffer.fileno()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, text: str) -> int:
+        *lines, unfinished = (self._unfinished + text).replace("\r\n", "\n").split("\n")
+        self._unfinished = _as_shown(unfinished)
+        if os.getpid() == self._process:  # nobody empties a forked child's copy of the outbox
+            for line in lines:
+                self._take(_as_shown(line))
+        return len(text)
+
+    def finish(self) -> None:
+        self.write("\n")
+        if (skipped := self._count - FIRST_LINES - len(self._last)) > 0:
+            self._send(f"({skipped:,} printed lines are left out.)")
+        for line in self._last:
+            self._send(line)
+        self._count = FIRST_LINES  # nothing more is sent until the next job
+
+    def _take(self, line: str) -> None:
+        if not line.strip():
+            return
+        self._count += 1
+        if self._count > FIRST_LINES:
+            self._last.append(line)
+            return
+        self._send(line)
+        self._outbox.drain(_LINE_STORED_SECONDS)  # the next statement may crash the process
+
+    def _send(self, line: str) -> None:
+        self._outbox.put("log", log(storable(line)).data)
+
+
+@cache  # a logging handler that one job makes holds this stream in the next
+def _log_stream() -> _LogStream:
+    return _LogStream()
+
+
+def _as_shown(line: str) -> str:
+    """Return what a terminal would show of a line that a progress bar has written over."""
+    return line.rpartition("\r")[2][:_LONGEST_LINE]

@@ -1,101 +1,76 @@
-"""Starting a private Ray, or joining a cluster, without Ray calling on the outside world."""
+"""Connecting to Ray: starting a private head, inviting workers to it, or joining a cluster."""
 
+import json
 import logging
 import os
-import random
 import secrets
-import site
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import NamedTuple
 
 import psutil
 
-from stabgap import grant
-from stabgap_workers.node import OBJECT_STORE_BYTES, START_SECONDS, RayUnavailableError, joined_node
-from stabgap_workers.ray_logs import ROTATION
+from stabgap import resource_limits
+from stabgap.atomic import replacing
+from stabgap_workers import ray_internals
+from stabgap_workers.node import (
+    OBJECT_STORE_BYTES,
+    RayUnavailableError,
+    joined_node,
+    quiet_environment,
+)
 
 _LOOPBACK = ("127.0.0.1", "localhost")
-_AGENT_PORTS = (
-    *("metrics_agent_port", "metrics_export_port"),
-    *("dashboard_agent_listen_port", "runtime_env_agent_port"),
-)
-_UNASSIGNED_PORTS = range(20_000, 32_000)
-"""Below those that the kernel hands out, which a connection might take before Ray does."""
+_INVITATION = "ray-{}.json"
 
 
-class Head(NamedTuple):
+class RayHead(NamedTuple):
     address: str
     token: str | None = None
-    """With none, Ray's own variables and token file count."""
+    """If it is None, the token comes from Ray's own variables or token file."""
 
 
-def quiet_environment(folder: Path, *, loopback: bool) -> dict[str, str]:
-    """Variables that keep Ray at home. They must be set before `import ray`.
-
-    A head asks the cloud metadata address who it is, even with usage statistics off, unless its
-    home holds a bootstrap file; so it gets a home of its own.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    real_home = Path(os.environ.get("STABGAP_REAL_HOME") or Path.home())
-    for name in (".pgpass", ".pg_service.conf", ".postgresql"):  # libpq reads them to reconnect
-        with suppress(FileExistsError):
-            (folder / name).symlink_to(real_home / name)
-    variables = {
-        "HOME": str(folder),
-        "STABGAP_REAL_HOME": str(real_home),
-        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or site.getuserbase(),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        # Ray's default of 15 would leave training a sliver of a CPU on a busy lab machine.
-        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
-        "RAY_gcs_server_port_wait_time_s": str(START_SECONDS),
-        "RAY_worker_register_timeout_seconds": str(START_SECONDS),
-        "RAY_agent_register_timeout_ms": str(START_SECONDS * 1000),
-        **ROTATION,
-    }
-    # Despite its name, this is what binds Ray to loopback on Linux.
-    return variables | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if loopback else {})
-
-
-@contextmanager
-def private_ray(
+def start_private_ray(
     scratch: Path, namespace: str, cpus: int | None, gpus: int | None, host: str | None = None
-) -> Iterator[Head]:
-    """With a `host`, workers can join it there, and by default it leaves the training to them."""
-    own_ip, token = own_address(host) if host else _LOOPBACK[0], secrets.token_hex(32)
-    usual_cpus, usual_gpus = (0, 0) if host and not cpus else (grant.cpus(), grant.gpus())
-    os.environ.update(quiet_environment(scratch, loopback=own_ip in _LOOPBACK))
+) -> RayHead:
+    """Start a head that ends with the calling thread, and connect to it.
+
+    It listens on loopback, unless there is a `host`. Workers can join it there, and it then leaves
+    the training to them, unless it is given `cpus`.
+    """
+    ip, token = host_address(host) if host else _LOOPBACK[0], secrets.token_hex(32)
+    if host and not cpus:
+        cpus, gpus = 0, gpus or 0
+    else:
+        cpus = cpus or resource_limits.cpus()
+        gpus = resource_limits.gpus() if gpus is None else gpus
+    os.environ.update(quiet_environment(scratch, loopback=ip in _LOOPBACK))
     os.environ.pop("RAY_AUTH_TOKEN_PATH", None)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
     import ray
 
     try:
-        with chosen_agent_ports():
-            ray.init(
-                address="local",
-                namespace=namespace,
-                num_cpus=cpus or usual_cpus,
-                num_gpus=usual_gpus if gpus is None else gpus,
-                include_dashboard=False,
-                object_store_memory=OBJECT_STORE_BYTES,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                _temp_dir=str(scratch),
-                _node_ip_address=own_ip,
-            )
+        ray_internals.start_head(
+            scratch,
+            ip,
+            namespace=namespace,
+            num_cpus=cpus,
+            num_gpus=gpus,
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
     except Exception as error:
         raise RayUnavailableError(f"the private Ray did not start: {error}") from error
-    yield Head(ray.get_runtime_context().gcs_address, token)
+    return RayHead(ray.get_runtime_context().gcs_address, token)
 
 
-def own_address(host: str) -> str:
-    """The IPv4 address that STABGAP_RAY_HOST stands for."""
+def host_address(host: str) -> str:
+    """Return the IPv4 address that STABGAP_RAY_HOST stands for, if workers could reach it."""
     advice = "give a name or IPv4 address at which workers reach this machine (`hostname -I`)."
     try:
         address = socket.gethostbyname(host)
@@ -113,41 +88,36 @@ def own_address(host: str) -> str:
     return address
 
 
-@contextmanager
-def chosen_agent_ports() -> Iterator[None]:
-    """A raylet aborts after 15 s of waiting to hear its agents' ports, unless it has them already.
+def publish_invitation(home: Path, dispatcher: str, head: RayHead) -> None:
+    """Tell workers how to join the private Ray, in a file that only the service's user can read.
 
-    `ray.init` has no argument for these, and one of them reaches the raylet only as a file.
+    Ray's token runs any code as that user, so no route hands it out.
     """
-    from ray._private.node import Node
-    from ray._raylet import persist_port  # type: ignore[attr-defined]
-
-    usual, ports = Node.start_raylet, dict(zip(_AGENT_PORTS, _free_ports(), strict=False))
-
-    def start_raylet(node: Any, *arguments: Any, **options: Any) -> None:
-        node._ray_params.update(**ports)
-        name = "dashboard_agent_listen_port"
-        persist_port(node.get_session_dir_path(), node.node_id, name, ports[name])
-        usual(node, *arguments, **options)
-
-    with patch.object(Node, "start_raylet", start_raylet):
-        yield
+    for earlier in home.glob(_INVITATION.format("*")):
+        earlier.unlink(missing_ok=True)
+    with replacing(home / _INVITATION.format(dispatcher)) as draft:
+        draft.touch(mode=0o600)
+        draft.write_text(json.dumps(head._asdict()))
 
 
-def _free_ports() -> Iterator[int]:
-    for port in random.sample(_UNASSIGNED_PORTS, len(_UNASSIGNED_PORTS)):
-        try:
-            socket.create_server(("127.0.0.1", port)).close()
-        except OSError:
-            continue
-        yield port
+def withdraw_invitation(home: Path, dispatcher: str) -> None:
+    with suppress(OSError):
+        (home / _INVITATION.format(dispatcher)).unlink()
+
+
+def find_invitation(home: Path) -> RayHead | None:
+    for file in home.glob(_INVITATION.format("*")):
+        with suppress(FileNotFoundError):  # the service has just stopped
+            return RayHead(**json.loads(file.read_text()))
+    return None
 
 
 @contextmanager
 def joined_ray(scratch: Path, namespace: str, address: str) -> Iterator[None]:
+    """Connect to the cluster whose head is at `address`."""
     if problem := unreachable(address):
         raise RayUnavailableError(problem)
-    os.environ.update(joining_environment(scratch, Head(address)))
+    os.environ.update(joining_environment(scratch, RayHead(address)))
     import ray
 
     with ExitStack() as stack:
@@ -162,7 +132,8 @@ def joined_ray(scratch: Path, namespace: str, address: str) -> Iterator[None]:
         yield
 
 
-def joining_environment(scratch: Path, head: Head) -> dict[str, str]:
+def joining_environment(scratch: Path, head: RayHead) -> dict[str, str]:
+    """Return the variables for a process that joins `head`, with its token."""
     token_file, secret = Path.home() / ".ray" / "auth_token", {}
     if head.token:
         secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": head.token}
@@ -176,7 +147,7 @@ def joining_environment(scratch: Path, head: Head) -> dict[str, str]:
 
 
 def unreachable(address: str) -> str | None:
-    """Why the head does not answer. Ray itself would retry for minutes and then not say."""
+    """Say why the head does not answer, or None if it does. Ray would retry for minutes."""
     try:
         socket.create_connection(_host_and_port(address), timeout=3).close()
     except OSError as error:

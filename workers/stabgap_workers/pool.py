@@ -1,4 +1,4 @@
-"""The slots on a connected Ray: making, finding, calling and ending them."""
+"""The actors on a connected Ray: making, finding, calling and ending them."""
 
 import uuid
 from collections.abc import Iterable
@@ -7,8 +7,8 @@ from typing import Any
 
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from stabgap_workers import ray_internals
 from stabgap_workers.actor import Slot
 from stabgap_workers.node import NODE_DIED, WORKER_LABEL, RayUnavailableError
 
@@ -17,7 +17,7 @@ Call = Any
 
 
 class SlotLostError(Exception):
-    pass
+    """The actor has died, or could not start."""
 
 
 class SlotSilentError(Exception):
@@ -30,14 +30,18 @@ class Pool:
         self._class: Any = ray.remote(Slot)
 
     def create(self, cpus: int, gpus: float, node: str | None) -> tuple[str, Handle]:
-        """Detached, so that it outlives a dispatcher; never restarted, since SQL decides that."""
+        """Ask for an actor, on `node` if that has room, and return its name and handle."""
         name = f"slot-{uuid.uuid4().hex[:12]}"
-        placement = "DEFAULT"
-        if node:
-            placement = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)  # type: ignore[assignment]
-        options = {"name": name, "lifetime": "detached", "max_restarts": 0, "max_concurrency": 4}
-        options |= {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": placement}
-        return name, self._class.options(**options).remote(gpus, self._fake_gpus, own_process=True)
+        placed = self._class.options(
+            name=name,
+            lifetime="detached",  # so that it outlives a dispatcher
+            max_restarts=0,  # SQL decides what is tried again
+            max_concurrency=4,
+            num_cpus=cpus,
+            num_gpus=gpus,
+            scheduling_strategy=ray_internals.preferring(node) if node else "DEFAULT",
+        )
+        return name, placed.remote(gpus, self._fake_gpus, capture_output=True)
 
     def find(self, name: str) -> Handle | None:
         try:
@@ -53,7 +57,7 @@ class Pool:
             ray.kill(handle)
 
     def answered(self, calls: Iterable[Call], wait: float) -> set[Call]:
-        """The calls that have an answer, as soon as any has."""
+        """Wait up to `wait` seconds for any call's answer, and return all calls that have one."""
         pending = list(calls)
         if ray.wait(pending, timeout=wait)[0]:
             return set(ray.wait(pending, num_returns=len(pending), timeout=0)[0])
@@ -69,7 +73,7 @@ class Pool:
             raise SlotLostError(lines[-1][:300]) from error
 
     def workers(self) -> dict[str, bool]:
-        """Whether each node that `stabgap worker` has added is still there."""
+        """Tell whether each node that `stabgap worker` has added is still there."""
         return {n["NodeID"]: n["Alive"] for n in ray.nodes() if WORKER_LABEL in n["Labels"]}
 
     def nodes(self) -> list[dict[str, Any]]:

@@ -1,53 +1,89 @@
-"""One job on the device that a slot was granted, with its events put in the outbox."""
+"""Running one job on the device that an actor was granted, and saying why it failed."""
 
 import os
+import traceback
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from typing import Any
+
+import torch
 
 from stabgap import stored_code
-from stabgap.data.cache import cache_folder
+from stabgap.data import cache as disk_cache
 from stabgap.data.source import data_root_of
+from stabgap.errors import StabgapError
 from stabgap.events import Event, log, typed
-from stabgap.training.devices import default_device, limit_memory, require_gpu
+from stabgap.rows import FailedData
+from stabgap.runtime import limit_memory, require_gpu
 from stabgap.training.job import Job
 from stabgap.training.run import execute
-from stabgap_workers import failures
-from stabgap_workers.outbox import Outbox
 from stabgap_workers.text import storable
 
+_OTHERS_SHARE = 0.1
+"""Up to this share of a GPU's memory may be our own CUDA context, and not another program."""
 
-def work(job: Job, outbox: Outbox, gpus: float, *, fake_gpus: bool) -> Event:
-    """Returns the last event, `finished` or `failed`, for the slot to send once it is free."""
+
+def work(job: Job, send: Callable[[str, dict[str, Any]], None], gpus: float) -> Event:
+    """Run a job, and `send` the kind and data of each event but the last.
+
+    Returns the last one, `finished` or `failed`, which the actor sends once it is free again.
+    """
     paused = job.until_task is not None
     try:
-        if gpus and not fake_gpus:
-            require_gpu(gpus)
         # An actor granted no GPU still sees them all, so the grant decides.
-        device = default_device() if gpus else "cpu"
+        device = require_gpu() if gpus else "cpu"
         limit_memory(device, gpus)
         root = str(data_root_of(os.environ.get("STABGAP_DATA_ROOT") or job.data_root))
         plugins = [*job.plugins, *(_installed(job.code) if job.code else ())]
         for event in execute(replace(job, device=device, data_root=root, plugins=plugins)):
             if event.kind == "log":
-                outbox.put("log", event.data | {"message": storable(event.data["message"])})
+                send("log", event.data | {"message": storable(event.data["message"])})
             elif event.kind == "finished":
                 paused = False
             else:
-                outbox.put(event.kind, event.data)
+                send(event.kind, event.data)
             if event.kind == "started":
-                outbox.put("log", _whereabouts(event).data)
+                where = f"{event.data['node']} (process {os.getpid()}), {event.data['device']}"
+                send("log", log(f"Running on {where}, {event.data['threads']} threads.").data)
     except BaseException as error:  # a plug-in may even call sys.exit
-        return typed("failed", failures.describe(error, job.spec["training"]["batch_size"], gpus))
+        return typed("failed", describe_failure(error, job.spec["training"]["batch_size"], gpus))
     return Event("finished", {"paused": paused})
 
 
-@cache  # the dispatcher gives a slot no other code
-def _installed(code: bytes) -> list[str]:
-    """In a folder named by its content, since a killed slot cannot remove one of its own."""
-    folder = cache_folder() / "code" / stored_code.digest(stored_code.unpack(code))
-    return stored_code.install(code, folder)
+@cache  # the dispatcher gives an actor no other code
+def _installed(archive: bytes) -> list[str]:
+    files = stored_code.unpack(archive)
+    folder = disk_cache.entry("code", stored_code.digest(files), partial(stored_code.write, files))
+    return stored_code.make_importable(files, folder)
 
 
-def _whereabouts(started: Event) -> Event:
-    node, device, threads = (started.data[key] for key in ("node", "device", "threads"))
-    return log(f"Running on {node} (process {os.getpid()}), {device}, {threads} threads.")
+def describe_failure(error: BaseException, batch_size: int, gpus: float) -> FailedData:
+    """Give a job's exception a reason, and say whether another attempt could end otherwise."""
+    reason = str(error) if isinstance(error, StabgapError) else f"{type(error).__name__}: {error}"
+    # A failing GPU is the machine's fault, so the run deserves another.
+    retry = isinstance(error, torch.AcceleratorError)
+    if gpus and isinstance(error, torch.OutOfMemoryError):
+        reason, retry = _out_of_memory(batch_size, gpus)
+    trace = "".join(traceback.format_exception(error))
+    return {"reason": storable(reason), "traceback": storable(trace), "retry": retry}
+
+
+def _out_of_memory(batch_size: int, gpus: float) -> tuple[str, bool]:
+    what = (
+        f"the GPU ran out of memory, with training.batch_size={batch_size} and "
+        f"resources.gpus={gpus:g}"
+    )
+    if gpus < 1:
+        return f"{what}; lower the batch size, or give the run a larger share of the GPU", True
+    if (taken := _taken_by_others()) > _OTHERS_SHARE:
+        return f"{what}, while other programs hold {taken:.0%} of it", True
+    return f"{what}; lower the batch size or data.size, or use a larger GPU.", False
+
+
+def _taken_by_others() -> float:
+    try:
+        free, total = torch.cuda.mem_get_info()
+    except (RuntimeError, AssertionError):  # there is not even room for our context
+        return 1.0
+    return (total - free - torch.cuda.memory_reserved()) / total

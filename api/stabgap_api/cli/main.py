@@ -1,4 +1,4 @@
-"""`stabgap`"""
+"""The `stabgap` command: its subcommands, and how it ends."""
 
 import gc
 import os
@@ -11,18 +11,14 @@ import typer
 from stabgap import __version__
 from stabgap.errors import StabgapError
 from stabgap_api.cli import (
-    admin,
     control,
-    doctor,
     folders,
+    manage,
     read,
     results,
     start,
     sync,
-    tidy,
-    tokens,
     train,
-    worker,
 )
 from stabgap_api.cli.output import complain
 
@@ -33,19 +29,19 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _command in (
-    *(start.demo, start.run, start.rerun, start.serve, start.submit, worker.worker),
+    *(start.demo, start.run, start.rerun, start.serve, start.submit, manage.worker),
     *(train.train, folders.import_, folders.bundle),
     *(read.list_, read.show, read.watch, read.logs),
     *(control.cancel, control.retry, control.seeds, control.variants),
     *(control.delete, control.analyze),
-    *(tidy.edit, tidy.du, tidy.prune, sync.sync),
+    *(manage.edit, manage.du, manage.prune, sync.sync),
     *(results.report, results.plot, results.sql, results.export, results.code),
-    *(read.catalog, read.recipes, doctor.doctor),
+    *(read.catalog, read.recipes, manage.doctor),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)
-app.add_typer(tokens.token, name="token")
-app.add_typer(admin.db, name="db")
-app.add_typer(admin.data, name="data")
+app.add_typer(manage.token, name="token")
+app.add_typer(manage.db, name="db")
+app.add_typer(manage.data, name="data")
 
 
 def _version(asked: bool) -> None:

@@ -11,10 +11,10 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stabgap import __version__
-from stabgap_api.rest import code, disk, experiments, health, imports, insight, runs, system, tokens
-from stabgap_api.rest.common import Json, Service
-from stabgap_api.rest.lanes import make_lanes
-from stabgap_api.rest.problems import DOCUMENTED, handle_errors
+from stabgap_api.rest import disk, experiments, imports, insight, runs, system
+from stabgap_api.rest.concurrency import make_limits
+from stabgap_api.rest.dependencies import Service
+from stabgap_api.rest.responses import DOCUMENTED, JsonResponse, handle_errors
 
 log = logging.getLogger("stabgap.api")
 DASHBOARD = Path(__file__).parents[1] / "dashboard"
@@ -35,15 +35,17 @@ def create_app(service: Service) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         responses=DOCUMENTED,
-        default_response_class=Json,
+        default_response_class=JsonResponse,
     )
     app.state.service = service
-    app.state.lanes = make_lanes(service.database.settings)
+    app.state.limits = app.state.lanes = make_limits(service.database.settings)
     handle_errors(app)
-    app.add_middleware(_Observed)
-    app.add_middleware(_Prefixed, prefix=service.database.settings.path_prefix)
-    for module in (experiments, runs, imports, insight, code, disk, tokens, system, health):
+    app.add_middleware(_HeadersAndMetrics)
+    app.add_middleware(_PathPrefix, prefix=service.database.settings.path_prefix)
+    for module in (experiments, runs, imports, insight, disk, system):
         app.include_router(module.router)
+    app.include_router(system.code_router)
+    app.include_router(system.tokens_router)
 
     @app.get("/", include_in_schema=False)
     def dashboard() -> FileResponse:
@@ -53,8 +55,8 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-class _Prefixed:
-    """Answers under a proxy's path too. Some proxies remove it and some do not."""
+class _PathPrefix:
+    """Middleware that answers under a proxy's path too, since some proxies do not remove it."""
 
     def __init__(self, app: ASGIApp, prefix: str) -> None:
         self.app, self.prefix = app, prefix
@@ -65,8 +67,8 @@ class _Prefixed:
         await self.app(scope, receive, send)
 
 
-class _Observed:
-    """Adds the safety headers, and counts and logs each request without its query."""
+class _HeadersAndMetrics:
+    """Middleware that adds the safety headers, and counts and logs each request."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app

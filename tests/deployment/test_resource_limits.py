@@ -5,8 +5,8 @@ import os
 import pytest
 
 from run_folders.commands import command
-from stabgap import grant
-from stabgap_workers.connect import own_address
+from stabgap import resource_limits
+from stabgap_workers.connect import host_address
 from stabgap_workers.node import RayUnavailableError
 
 
@@ -16,8 +16,8 @@ def granted(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith(("SLURM_", "CUDA_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(grant, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(grant, "_GROUPS", tmp_path)
+    monkeypatch.setattr(resource_limits, "_MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(resource_limits, "_GROUPS", tmp_path)
 
     def look(files=(), **variables):
         for name, text in dict(files).items():
@@ -25,7 +25,7 @@ def granted(monkeypatch, tmp_path):
             (tmp_path / name).write_text(f"{text}\n")
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        return grant.cpus(), grant.gpus(), grant.memory() >> 20
+        return resource_limits.cpus(), resource_limits.gpus(), resource_limits.memory() >> 20
 
     return look
 
@@ -38,12 +38,20 @@ def test_slurms_variables_count_only_in_a_job(granted):
     assert granted(SLURM_JOB_GPUS="2,3")[1] == 2
 
 
+def test_gpus_that_slurm_only_names_are_counted(granted):
+    assert granted(SLURM_JOB_ID=1, SLURM_JOB_GPUS="0,1,2")[1] == 3
+    assert granted(SLURM_STEP_GPUS="2")[1] == 1
+
+
 @pytest.mark.parametrize(
     "files",
     [
-        {"own": "0::/job/step", "job/step/cpu.max": "max 100000", "job/step/memory.max": "max"}
+        {"cgroup": "0::/job/step", "job/step/cpu.max": "max 100000", "job/step/memory.max": "max"}
         | {"job/cpu.max": "250000 100000", "memory.max": 300 << 20},
-        {"own": "5:cpu,cpuacct:/job\n4:memory:/job", "memory/job/memory.limit_in_bytes": 300 << 20}
+        {
+            "cgroup": "5:cpu,cpuacct:/job\n4:memory:/job",
+            "memory/job/memory.limit_in_bytes": 300 << 20,
+        }
         | {"cpu/job/cpu.cfs_quota_us": -1, "cpu/job/cpu.cfs_period_us": 100000}
         | {"cpu/cpu.cfs_quota_us": 250000, "cpu/cpu.cfs_period_us": 100000},
     ],
@@ -65,4 +73,4 @@ def test_a_worker_takes_no_more_than_was_granted_and_needs_a_service(granted, tm
 @pytest.mark.parametrize("host", ["127.0.1.1", "0.0.0.0"])
 def test_a_ray_host_that_no_worker_could_reach_is_refused(host):
     with pytest.raises(RayUnavailableError, match="no other machine reaches"):
-        own_address(host)
+        host_address(host)

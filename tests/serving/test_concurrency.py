@@ -1,4 +1,4 @@
-"""Dear requests take turns, and leave the other routes free."""
+"""Expensive requests take turns, and leave the other routes free."""
 
 import asyncio
 import threading
@@ -8,7 +8,7 @@ import pytest
 from fastapi import HTTPException
 
 from serving.local import api
-from stabgap_api.rest.lanes import MOST_WAITING, Lane
+from stabgap_api.rest.concurrency import MOST_WAITING, ConcurrencyLimit
 from stabgap_service.errors import ConflictError
 from stabgap_service.settings import Settings
 from support.processes import until
@@ -56,12 +56,12 @@ def test_a_crowd_is_refused_past_the_limit_while_other_routes_answer(
 
 def test_a_request_that_gets_no_turn_in_time_is_refused_and_leaves_no_trace():
     async def scene():
-        lane = Lane("queries", 1, wait_seconds=0)
-        async with lane.turn():
+        limit = ConcurrencyLimit("queries", 1, wait_seconds=0)
+        async with limit.turn():
             for _ in range(MOST_WAITING + 1):
                 with pytest.raises(HTTPException, match=r"429.*no turn in 0 s"):
-                    await lane.turn().__aenter__()
-        async with lane.turn():
+                    await limit.turn().__aenter__()
+        async with limit.turn():
             return "free again"
 
     assert asyncio.run(scene()) == "free again"

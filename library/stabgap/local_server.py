@@ -7,11 +7,13 @@ import weakref
 from stabgap.errors import ServiceError
 
 
-class OwnService:
+class LocalServer:
+    """It serves at `url` until `stop` is called or this process ends."""
+
     def __init__(self) -> None:
         # A session of its own, or interrupting a notebook's cell would end it.
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "stabgap_api.attached"],
+            [sys.executable, "-P", "-m", "stabgap_api.server"],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,

@@ -1,1 +1,0 @@
-"""What on this machine would stop or slow a run. It leaves nothing behind."""
