@@ -1,4 +1,4 @@
-# PostgreSQL, the API and a Ray cluster. See docs/containers.md.
+# PostgreSQL, the API and a Ray cluster. See docs/deployment.md.
 name: stabgap
 
 x-image: &image

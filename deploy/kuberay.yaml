@@ -1,4 +1,4 @@
-# A Ray cluster that grows from no GPUs, and the API beside it. See docs/containers.md.
+# A Ray cluster that grows from no GPUs, and the API beside it. See docs/deployment.md.
 # It expects the image `stabgap:0.1.0`, the volume claim `stabgap-data`, and the secrets
 #   stabgap-ray: RAY_AUTH_TOKEN, and the artifact store's keys
 #   stabgap-api: STABGAP_TOKEN, STABGAP_DATABASE_URL, STABGAP_SQL_URL, STABGAP_ARTIFACTS

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A job for each run of a spec, with no service. See docs/slurm.md.
+# A job for each run of a spec, with no service. See docs/deployment.md.
 #   sbatch --array=0-$(($(stabgap train SPEC --count) - 1)) deploy/slurm-array.sh SPEC --out DIR
 #SBATCH --job-name=stabgap
 #SBATCH --ntasks=1

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Lends one allocation to the service on STABGAP_HOME. See docs/slurm.md.
+# Lends one allocation to the service on STABGAP_HOME. See docs/deployment.md.
 #   sbatch --gpus=1 deploy/slurm-worker.sh
 #SBATCH --job-name=stabgap-worker
 #SBATCH --ntasks=1

@@ -39,12 +39,16 @@ _FIGURE_OPTIONS = (
 
 
 class Client(Connection):
-    """By default it finds the service and its token as the command line does.
-
-    With none running it starts one on the home folder, until `close` or this process's end.
+    """A client of the service, for scripts and notebooks.
 
     A bad spec or query raises `SpecError`; any other refusal raises `ServiceError`. A request
-    that finds the service busy is sent again, for up to two minutes.
+    that finds the service busy is sent again, for up to two minutes. Wherever an experiment or a
+    run is asked for, give its id, or the dictionary that an earlier call returned.
+
+    Args:
+        url: The service's address. The default is STABGAP_URL, then the service that runs on the
+            home folder. If there is none, one is started until `close` or this process's end.
+        token: The default is STABGAP_TOKEN, then STABGAP_READ_TOKEN, then the home folder's.
     """
 
     def submit(
@@ -54,9 +58,12 @@ class Client(Connection):
         idempotency_key: str | None = None,
         code: str | Path | None = None,
     ) -> Answer:
-        """Queue a mapping, JSON or YAML text, or a file. Returns the experiment, with its runs.
+        """Queue a spec, and return the experiment with its runs.
 
-        `code` is a folder whose Python files are stored with the experiment; it runs that copy.
+        Args:
+            spec: A mapping, JSON or YAML text, or a file.
+            idempotency_key: Submitting the same spec with the same key gives the same experiment.
+            code: A folder whose Python files are stored with the experiment, which runs that copy.
         """
         return self._post(spec, self._stored(code), idempotency_key)
 
@@ -67,10 +74,14 @@ class Client(Connection):
         code: str | Path | None = None,
         best: bool | str = False,
     ) -> Answer:
-        """A new experiment with an old one's spec, seeds and stored code, unless given new code.
+        """Queue a new experiment with an old one's spec, seeds and stored code.
 
-        Each override reads as on the command line: `"training.lr=0.01"`. With `best`, only each
-        sweep's best variant is trained, for the test split. It may name the deciding classifier.
+        Args:
+            experiment: The old experiment.
+            overrides: Changes to its spec, as on the command line: `"training.lr=0.01"`.
+            code: A folder of code to use in place of the stored one.
+            best: Train only each sweep's best variant, for the test split. It may name the
+                classifier that decides.
         """
         from stabgap.spec.rewrite import narrowed, with_overrides
 
@@ -115,20 +126,26 @@ class Client(Connection):
         return self._json("POST", "/v1/experiments", json=read(spec), **sent)
 
     def check(self, spec: "SpecLike", *, code: str | Path | None = None) -> Answer:
-        """The `runs` that `submit` would queue, and their `estimate`. Nothing is queued."""
+        """Return the `runs` that `submit` would queue with these arguments, and an `estimate`."""
         return self._post(spec, self._stored(code) | {"dry_run": True})
 
     def experiment(self, experiment: int | Answer) -> Answer:
+        """Return an experiment as it is now, with its runs."""
         return self._json("GET", f"/v1/experiments/{_id(experiment)}")
 
     def run(self, run: int | Answer) -> Answer:
+        """Return a run as it is now, with its resolved spec and its attempts."""
         return self._json("GET", f"/v1/runs/{_id(run)}")
 
     def cancel(self, experiment: int | Answer) -> Answer:
+        """Stop an experiment's waiting and running runs. Their rows and checkpoints stay."""
         return self._json("POST", f"/v1/experiments/{_id(experiment)}/cancel")
 
     def wait(self, experiment: int | Answer, timeout: float | None = None) -> Answer:
-        """The experiment once all its runs have ended; see its `status`. May raise TimeoutError."""
+        """Return the experiment once all its runs have ended; its `status` says how.
+
+        Raises `TimeoutError` if that takes more than `timeout` seconds.
+        """
         path, brief = f"/v1/experiments/{_id(experiment)}", {"with_runs": False}
         limit = time.monotonic() + (math.inf if timeout is None else timeout)
 
@@ -148,7 +165,7 @@ class Client(Connection):
         return found
 
     def follow(self, run: int | Answer) -> Iterator[Event]:
-        """A run's events from its start until it ends, reconnecting where it left off."""
+        """Yield a run's events from its start until it ends, reconnecting where it left off."""
         path, cursor = f"/v1/runs/{_id(run)}/events", "0"
         while True:
             response = outlasting()(self._open, path, headers={"Last-Event-ID": cursor})
@@ -164,19 +181,19 @@ class Client(Connection):
             time.sleep(0.5)
 
     def results(self, experiment: int | Answer) -> "pandas.DataFrame":
-        """The final figures: a row for each succeeded run and classifier."""
+        """Return the final figures: a row for each succeeded run and classifier."""
         return _frame(self._json("GET", f"/v1/experiments/{_id(experiment)}/results")["items"])
 
     def metrics(self, run: int | Answer) -> "pandas.DataFrame":
-        """A row for each of a run's evaluations and classifiers."""
+        """Return a row for each of a run's evaluations and classifiers."""
         return self._measured(run, "metrics", rows.MetricsRow)
 
     def scalars(self, run: int | Answer) -> "pandas.DataFrame":
-        """What a run's `evaluation.metrics` measured, and what its method logged."""
+        """Return what a run's `evaluation.metrics` measured, and what its method logged."""
         return self._measured(run, "scalars", rows.ScalarRow)
 
     def class_metrics(self, run: int | Answer) -> "pandas.DataFrame":
-        """A row for each class, classifier and task's end."""
+        """Return a row for each class, classifier and task's end."""
         return self._measured(run, "class_metrics", rows.ClassMetricsRow)
 
     def sql(self, query: str) -> "pandas.DataFrame":
@@ -196,9 +213,12 @@ class Client(Connection):
     def report(
         self, *experiments: int | Answer, format: str | None = None, **options: Any
     ) -> "pandas.DataFrame | str":
-        """Means over seeds, as fractions; or the text in a `format` such as latex.
+        """Return the means over seeds, as fractions.
 
-        `options` are those of `stabgap report`, such as `rows="method"`.
+        Args:
+            experiments: One or more experiments.
+            format: Return text in this format, such as "latex", in place of a data frame.
+            options: Those of `stabgap report`, such as `rows="method"`.
         """
         if not experiments:
             raise SpecError("experiments", "say which experiments to report on.")
@@ -218,7 +238,14 @@ class Client(Connection):
         format: str = "svg",
         **options: Any,
     ) -> bytes:
-        """The content of an SVG, PNG or PDF file. `options` are those of `stabgap plot`."""
+        """Draw a figure, and return the content of its file.
+
+        Args:
+            experiments: The experiments to draw, unless `options` name a `run`.
+            kind: Which figure, as in `stabgap plot --kind`.
+            format: "svg", "png" or "pdf".
+            options: The others of `stabgap plot`, such as `classifier="nmc"`.
+        """
         asked = _known(options, _FIGURE_OPTIONS)
         asked |= {key: _id(asked[key]) for key in ("run", "reference_run") if key in asked}
         asked["experiment"] = list(map(_id, experiments))
@@ -230,7 +257,7 @@ class Client(Connection):
 
 
 def _known(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """The service would pass over a misspelled one."""
+    """Refuse a misspelled option, which the service would pass over."""
     for name in options:
         if name not in names:
             raise SpecError(name, f"unknown option; {suggest(name, names)}")

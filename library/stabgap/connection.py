@@ -64,13 +64,7 @@ def recorded_url() -> str | None:
 
 
 class Connection:
-    """The HTTP side of `Client`.
-
-    Args:
-        url: The service's address. The default is STABGAP_URL, then the service that runs on the
-            home folder. If there is none, one is started until `close`.
-        token: The default is STABGAP_TOKEN, then STABGAP_READ_TOKEN, then the home folder's.
-    """
+    """The HTTP side of `Client`, which describes the arguments."""
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._server: LocalServer | None = None

@@ -27,7 +27,7 @@ class Background:
         self._threads.append(thread)
 
     def down(self) -> dict[str, str]:
-        """The cause for each piece of work that fails as soon as it is tried."""
+        """Return the cause for each piece of work that fails as soon as it is tried."""
         recent = time.monotonic() - _SETTLED_SECONDS
         return {name: cause for name, (cause, at) in self._faults.copy().items() if at > recent}
 

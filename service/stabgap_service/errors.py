@@ -4,7 +4,7 @@ from stabgap.errors import StabgapError
 
 
 class NotFoundError(StabgapError):
-    pass
+    """The experiment, run or file that was asked for does not exist."""
 
 
 class ConflictError(StabgapError):

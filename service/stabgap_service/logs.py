@@ -29,7 +29,7 @@ class _Json(logging.Formatter):
 
 
 def rotate(file: Path) -> None:
-    """Keep one older file. By copying and truncating, since several processes append to it."""
+    """Move a large log into one older file. It is copied, since several processes have it open."""
     with suppress(OSError):  # it is absent, or the disk is full, which truncating then helps
         if file.stat().st_size > LOG_BYTES:
             try:

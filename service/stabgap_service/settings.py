@@ -1,4 +1,4 @@
-"""Settings, from STABGAP_* variables. The descriptions are the reference in docs/settings.md."""
+"""Settings, from STABGAP_* variables. docs/generate.py copies the descriptions into the manual."""
 
 import os
 import re
@@ -14,42 +14,77 @@ from stabgap_service.errors import SetupError
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="STABGAP_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="STABGAP_", env_ignore_empty=True, frozen=True, use_attribute_docstrings=True
+    )
 
-    home: Path = Field(Path(".stabgap"), description="Holds the database, token and artifacts.")
-    database_url: SecretStr | None = Field(None, description="Default: SQLite in the home folder.")
-    sql_url: SecretStr | None = Field(None, description="PostgreSQL's select-only login, for SQL.")
-    ray_address: str | None = Field(None, description="A head's host:port. Default: a private Ray.")
-    ray_host: str | None = Field(None, description="Where workers reach the private Ray.")
-    cpus: int | None = Field(None, ge=1, description="Of the private Ray. Default: all granted.")
-    gpus: int | None = Field(None, ge=0, description="Likewise.")
-    data_root: Path = Field(Path(), description="Where a relative `data.path` starts.")
-    artifacts: str | None = Field(None, description="A folder or fsspec URL that workers reach.")
-    token: SecretStr | None = Field(None, description="Default: generated in the home folder.")
-    read_token: SecretStr | None = Field(None, description="A second token that only reads.")
-    path_prefix: str = Field("", description="The path under which a proxy shows the service.")
-    plugins: str = Field("", description="Modules or .py files to import, split by commas.")
-    allow_code: bool = Field(False, description="Take stored code although bound beyond loopback.")
-    share_first_task: bool = Field(True, description="Train a first task once for all variants.")
-    shared_bytes: int = Field(4 << 30, ge=0, description="Most that shared first tasks may take.")
-    max_pending: int = Field(
-        16, ge=1, le=4096, description="Actors asked of an autoscaler at once."
-    )
-    fake_gpus: bool = Field(False, description="Train on the CPU where a declared GPU is absent.")
-    max_retries: int = Field(5, ge=0, description="Lost attempts in a row without a checkpoint.")
-    retry_seconds: float = Field(2, ge=0, description="The first backoff; it doubles up to 5 min.")
-    heartbeat_seconds: float = Field(60, gt=0, description="Silence after which an actor is lost.")
-    stall_seconds: float = Field(1800, gt=0, description="Without progress, likewise.")
-    idle_seconds: float = Field(30, ge=0, le=1800, description="How long an idle actor is kept.")
-    lease_seconds: float = Field(15, ge=1, description="Until a silent dispatcher is replaced.")
-    lock_seconds: float = Field(10, gt=0, description="Longest wait for a database lock.")
-    plugin_seconds: float = Field(60, gt=0, description="Longest wait for plug-ins to import.")
-    sql_seconds: float = Field(10, gt=0, description="Deadline of a user's query.")
-    sql_rows: int = Field(100_000, ge=1, description="Most rows that a query returns.")
-    sql_bytes: int = Field(32 << 20, ge=1024, description="Most bytes that a query returns.")
-    log_level: str = Field(
-        "info", pattern="(?i)^(debug|info|warning|error)$", description="Of logs."
-    )
+    home: Path = Path(".stabgap")
+    """The folder for the database, the token, and the checkpoints and weights."""
+    database_url: SecretStr | None = None
+    """`sqlite:///FILE` or `postgresql://USER:PASSWORD@HOST/DATABASE`. If unset, it is the SQLite
+    file `stabgap.db` in the home folder."""
+    sql_url: SecretStr | None = None
+    """On PostgreSQL, the URL of the read-only login that runs users' SQL."""
+    ray_address: str | None = None
+    """The `host:port` of a Ray cluster's head, whose token comes from `RAY_AUTH_TOKEN` or
+    `~/.ray/auth_token`. If unset, the service starts a private Ray."""
+    ray_host: str | None = None
+    """This machine's name or IPv4 address, at which the private Ray then listens for workers."""
+    cpus: int | None = Field(None, ge=1)
+    """The CPUs of the private Ray. If unset, it has all that were granted, or none with
+    `STABGAP_RAY_HOST`."""
+    gpus: int | None = Field(None, ge=0)
+    """The GPUs of the private Ray. If unset, it has all that were granted, or none if it has no
+    CPUs."""
+    data_root: Path = Path()
+    """The folder from which a relative `data.path` starts."""
+    artifacts: str | None = None
+    """The artifact store: a folder, or an fsspec URL such as `s3://BUCKET/PATH`, that all workers
+    reach. If unset, it is in the home folder."""
+    token: SecretStr | None = None
+    """For the service, the token that may do everything; if unset, one is made in the home folder.
+    For a client, the token that it sends."""
+    read_token: SecretStr | None = None
+    """A second token, which may only read and run SQL."""
+    path_prefix: str = ""
+    """The path under which a proxy shows the service, if the proxy does not remove it."""
+    plugins: str = ""
+    """Your plug-ins: modules or `.py` files, separated by commas."""
+    allow_code: bool = False
+    """Whether to accept stored code although the service is open to other machines."""
+    share_first_task: bool = True
+    """Whether runs that would train the same first task train it once, and copy it."""
+    shared_bytes: int = Field(4 << 30, ge=0)
+    """The most bytes that those copies may take. The oldest go first."""
+    max_pending: int = Field(16, ge=1, le=4096)
+    """How many actors of each size Ray's autoscaler is asked for at once. Raise it to grow a
+    cluster faster."""
+    fake_gpus: bool = False
+    """For tests of scheduling: runs that are granted a GPU train on the CPU."""
+    max_retries: int = Field(5, ge=0)
+    """A run fails after this many retries in a row without a new checkpoint."""
+    retry_seconds: float = Field(2, ge=0)
+    """The wait before the first retry. It doubles each time, up to 5 minutes."""
+    heartbeat_seconds: float = Field(60, gt=0)
+    """An actor that does not answer for this long is replaced."""
+    stall_seconds: float = Field(1800, gt=0)
+    """An actor that makes no progress for this long is replaced, unless it waits for storage."""
+    idle_seconds: float = Field(30, ge=0, le=1800)
+    """How long an idle actor is kept for the next run; at most 1800."""
+    lease_seconds: float = Field(15, ge=1)
+    """How long a dispatcher may be silent before another takes over."""
+    lock_seconds: float = Field(10, gt=0)
+    """The longest wait for a database lock."""
+    plugin_seconds: float = Field(60, gt=0)
+    """The longest wait for the plug-ins to be imported."""
+    sql_seconds: float = Field(10, gt=0)
+    """A user's query is stopped after this long."""
+    sql_rows: int = Field(100_000, ge=1)
+    """A query whose answer has more rows than this is refused."""
+    sql_bytes: int = Field(32 << 20, ge=1024)
+    """A query whose answer has more bytes than this is refused."""
+    log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
+    """`debug`, `info`, `warning` or `error`. `debug` also logs each GET request."""
 
     @field_validator("home", "data_root")
     @classmethod
@@ -91,7 +126,7 @@ class Settings(BaseSettings):
         return [str(Path(n).expanduser().absolute()) if n.endswith(".py") else n for n in names]
 
     def artifact_root(self, database_id: str) -> str:
-        """Scoped by the database, so that several can share one store."""
+        """Return a database's own folder in the store, which several databases can share."""
         return f"{(self.artifacts or str(self.home / 'artifacts')).rstrip('/')}/{database_id}"
 
     def make_home(self) -> Path:
@@ -107,7 +142,7 @@ class Settings(BaseSettings):
         return self.home
 
     def access_token(self) -> str:
-        """The stated token, or the one in the home folder, which is made on first use."""
+        """Return the stated token, or the one in the home folder, which is made on first use."""
         if self.token:
             return self.token.get_secret_value()
         file = self.home / "token"
@@ -128,7 +163,7 @@ class Settings(BaseSettings):
         return token
 
     def revealed(self) -> dict[str, Any]:
-        """As JSON, secrets included, for the dispatcher's process."""
+        """Return the settings as JSON, secrets included, for the dispatcher's process."""
         hidden = {k: v.get_secret_value() for k, v in self if isinstance(v, SecretStr)}
         return self.model_dump(mode="json") | hidden
 

@@ -26,7 +26,10 @@ SpecArgument = Annotated[
     str, typer.Argument(help="A JSON or YAML file, a recipe's name, or - for standard input.")
 ]
 SetOption = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a field.")
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Override a field of the spec, as in training.lr=0.01."
+    ),
 ]
 CodeOption = Annotated[
     Path | None,
@@ -49,7 +52,7 @@ KeyOption = Annotated[
     typer.Option(
         "--key",
         callback=_sendable,
-        help="The same command with the same key continues that experiment.",
+        help="Name the submission, so that repeating it continues that experiment.",
     ),
 ]
 

@@ -272,7 +272,8 @@ def worker(
     cpus: Annotated[int | None, typer.Option(min=1, help="Offer only so many CPUs.")] = None,
     gpus: Annotated[int | None, typer.Option(min=0, help="Offer only so many GPUs.")] = None,
     leave_after: Annotated[
-        int | None, typer.Option(min=1, metavar="SECONDS", help="Exit after so long without a run.")
+        int | None,
+        typer.Option(min=1, metavar="SECONDS", help="Exit after this many seconds without a run."),
     ] = None,
 ) -> None:
     """Train the service's runs on this machine, or in this Slurm allocation, until stopped.

@@ -9,7 +9,7 @@ from stabgap_api.rest.responses import VegaLiteSpec as Figure
 from stabgap_api.rest.responses import NodeCapacity as Node
 from stabgap_api.rest.responses import Page as Page
 from stabgap_api.rest.responses import Submitted as Submitted
-from stabgap_api.rest.responses import PlannedRun as PlannedRun
+from stabgap_api.rest.responses import CheckedRun as PlannedRun
 from stabgap_api.rest.responses import DryRun as DryRun
 from stabgap_api.rest.responses import Artifacts as Artifacts
 from stabgap_api.rest.responses import Catalog as Catalog

@@ -126,7 +126,7 @@ class Submitted(shapes.Experiment):
     runs: list[shapes.ListedRun]
 
 
-class PlannedRun(TypedDict):
+class CheckedRun(TypedDict):
     variant: str
     seed: int
     spec: dict[str, Any]
@@ -135,7 +135,7 @@ class PlannedRun(TypedDict):
 class DryRun(TypedDict):
     id: None
     status: Literal["valid"]
-    runs: list[PlannedRun]
+    runs: list[CheckedRun]
     estimate: Estimate
 
 

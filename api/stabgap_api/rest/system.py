@@ -30,7 +30,7 @@ from stabgap_api.rest.dependencies import (
 )
 from stabgap_api.rest.responses import JsonResponse, files_of, problem
 from stabgap_service.store import code, leader, runs, tokens
-from stabgap_service.store.tokens import Role
+from stabgap_service.store.tokens import TokenRole
 from stabgap_service.tables import RUNNING
 
 router = APIRouter(tags=["service"])
@@ -137,7 +137,7 @@ _TOKEN_NAME = re.compile(r"\w[\w.@-]{0,63}")
 
 class Me(TypedDict):
     name: str | None
-    role: Role
+    role: TokenRole
     may_send_code: bool
 
 
@@ -147,7 +147,7 @@ class CreatedToken(Me):
 
 class NewToken(Section):
     name: str
-    role: Role = "user"
+    role: TokenRole = "user"
     may_send_code: bool = False
 
     @field_validator("name")

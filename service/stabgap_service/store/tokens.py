@@ -14,13 +14,13 @@ from stabgap_service.db.rows import rows_of
 from stabgap_service.errors import ConflictError, ForbiddenError, NotFoundError
 from stabgap_service.tables import experiments, tokens
 
-Role = Literal["admin", "user", "reader"]
+TokenRole = Literal["admin", "user", "reader"]
 PREFIX = "sg_"
 
 
 @dataclass(frozen=True)
 class Holder:
-    role: Role
+    role: TokenRole
     name: str | None = None
     """None for the service's own two tokens."""
     may_send_code: bool = False
@@ -31,7 +31,7 @@ ADMIN, READER = Holder("admin", may_send_code=True), Holder("reader")
 
 class Listed(TypedDict):
     name: str
-    role: Role
+    role: TokenRole
     may_send_code: bool
     created_at: datetime
 
@@ -41,7 +41,7 @@ def _digest(token: bytes) -> str:
     return hashlib.sha256(token).hexdigest()
 
 
-def create(conn: Connection, name: str, role: Role, *, may_send_code: bool = False) -> str:
+def create(conn: Connection, name: str, role: TokenRole, *, may_send_code: bool = False) -> str:
     """Make a named token and return it. Only its hash is stored, so it cannot be shown again."""
     token = PREFIX + secrets.token_hex(24)
     row = {

@@ -1,0 +1,96 @@
+"""Rewrite the manual's tables of options, settings and spec fields from the code.
+
+A page marks the place for one with `<!-- generated: NAME -->` and `<!-- end -->`.
+Run `python docs/generate.py` after changing any of them.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from stabgap.spec.schema import SECTIONS, RunSpec
+from stabgap_api.cli.main import app
+from stabgap_service.settings import Settings
+
+_REGION = re.compile(r"(<!-- generated: ([^\n]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def regenerated(page: str) -> str:
+    """Return a page's text with every marked region as the code gives it."""
+    return _REGION.sub(lambda found: f"{found[1]}\n{_region(found[2])}\n{found[3]}", page)
+
+
+def _region(name: str) -> str:
+    if name == "options":
+        rows = _options(typer.main.get_command(app))
+        return _table(["Command", "Option", "Default", "Meaning"], rows)
+    if name == "settings":
+        fields = {f"STABGAP_{key.upper()}": field for key, field in Settings.model_fields.items()}
+        return _table(["Variable", "Default", "Meaning"], _fields(fields, unset="unset"))
+    section = name.removeprefix("fields: ")
+    if section == "top":
+        fields = {key: field for key, field in RunSpec.model_fields.items() if key not in SECTIONS}
+    else:
+        fields = SECTIONS[section].model_fields
+    return _table(["Field", "Default", "Meaning"], _fields(fields, unset="`null`"))
+
+
+def _table(headings: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [" | ".join(cell.replace("|", r"\|") for cell in row) for row in [headings, *rows]]
+    rule = "|" + "---|" * len(headings)
+    return "\n".join([f"| {lines[0]} |", rule, *(f"| {line} |" for line in lines[1:]), ""])
+
+
+def _fields(fields: Mapping[str, FieldInfo], unset: str) -> Iterator[list[str]]:
+    for name, field in fields.items():
+        if field.is_required():
+            default = "required"
+        else:
+            default = (
+                unset if field.default is None or field.default == "" else _code(field.default)
+            )
+        meaning = _meaning(field.description, _literals(field.annotation))
+        yield [f"`{name}`", default, meaning]
+
+
+def _literals(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [word for inner in get_args(annotation) for word in _literals(inner)]
+
+
+def _options(group: Any, prefix: str = "") -> Iterator[list[str]]:
+    for name, command in group.commands.items():
+        title = f"`{prefix}{name}`"
+        for option in command.params:
+            if option.param_type_name != "option" or option.hidden or "--json" in option.opts:
+                continue
+            flags = ", ".join(f"`{flag}`" for flag in [*option.opts, *option.secondary_opts])
+            is_unset = option.default is None or option.default is False
+            meaning = _meaning(option.help, _literals(option.type_descriptor.annotation))
+            yield [title, flags, "" if is_unset else _code(option.default), meaning]
+            title = ""
+        if hasattr(command, "commands"):
+            yield from _options(command, f"{prefix}{name} ")
+
+
+def _meaning(description: str | None, choices: Iterable[Any]) -> str:
+    listed = ", ".join(map(_code, choices))
+    words = (description or "").split()
+    return " ".join([*words, f"Takes {listed}."] if listed else words)
+
+
+def _code(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return f"`{value if isinstance(value, str | Path) else json.dumps(value)}`"
+
+
+if __name__ == "__main__":
+    for file in Path(__file__).parent.glob("*.md"):
+        file.write_text(regenerated(file.read_text()))
