@@ -22,19 +22,6 @@ NAME_FIELDS = {
 LIST_FIELDS = {"classifier": "evaluation.classifiers", "metric": "evaluation.metrics"}
 _FIELDS = NAME_FIELDS | LIST_FIELDS
 
-# The first release's names. Any later built-in gives way, since a plug-in may have had it first.
-_RESERVED = {
-    "method": "aanet afc bic der derpp er ewc exploit finetune gdumb icarl joint lucir lwf pder "
-    "podnet retrain ssil wa",
-    "dataset": "aircraft cifar10 cifar100 cub200 digits fashion_mnist image_folder imagenet "
-    "imagenet100 mnist npz tiny_imagenet",
-    "backbone": "efficientnet_b4 lenet mobilenet_v2 resnet18 resnet32 resnet34 resnet50 small "
-    "timm/ vgg11",
-    "classifier": "head nmc nmc_oracle",
-    "metric": "",
-    "scenario": "class",
-}
-
 log = logging.getLogger(__name__)
 
 
@@ -47,12 +34,14 @@ class Component:
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Override when a default depends on the dotted keys settled so far."""
+        """Return the defaults. Override this if they depend on `stated`, the keys set so far."""
         return cls.defaults
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A registered component, and where its code came from."""
+
     name: str
     component: Any
     file: Path | None
@@ -78,8 +67,11 @@ C = TypeVar("C", bound=type[Component])
 
 
 def register(name: str) -> Callable[[C], C]:
-    """Class decorator that lets specs name a component, such as a method or a scenario."""
+    """Return a class decorator that lets specs name a component, such as a method.
 
+    Args:
+        name: What a spec calls it. A plug-in that takes a built-in's name replaces that built-in.
+    """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*/?", name):
         raise StabgapError(
             f"{name!r} cannot be registered; give a name of letters, digits, _ and -, "
@@ -89,7 +81,9 @@ def register(name: str) -> Callable[[C], C]:
     def add(component: C) -> C:
         _check_shape(component)
         known, file = _entries[component.kind], _plugin_file(component)
-        entry = Entry(name, component, file, file_digest(file) if file else None)
+        # A file in a zip archive cannot be read, yet must not pass for a built-in's code.
+        digest = (file_digest(file) or _hash(bytes(file))) if file else None
+        entry = Entry(name, component, file, digest)
         if is_built_in(component):
             _built_ins[component.kind, _loose(name)] = entry
         taken = known.get(_loose(name))
@@ -112,19 +106,23 @@ def find(kind: str, name: str) -> Entry:
 
 
 def entries(kind: str) -> list[Entry]:
+    """Return all that is registered of a kind, by name."""
     return sorted(_entries[kind].values(), key=lambda entry: entry.name)
 
 
 def name_of(kind: str, component: type[Component]) -> str:
+    """Return the name under which a class is registered."""
     for entry in entries(kind):
         if entry.component is component:
             return entry.name
-    raise StabgapError(f"{component!r} is no registered {kind}; decorate it with stabgap.register.")
+    raise StabgapError(
+        f"{component!r} is not a registered {kind}; decorate it with stabgap.register."
+    )
 
 
 @contextmanager
 def reloading(modules: Container[str]) -> Iterator[None]:
-    """What these modules registered may be replaced meanwhile, and goes if it was not."""
+    """Let what these modules registered be replaced within the block, and drop what was not."""
     # Not removed at once, since another thread may be resolving a spec.
     for known, key, entry in _all():
         if entry.component.__module__ in modules:
@@ -151,6 +149,7 @@ def is_built_in(component: type) -> bool:
 
 
 def file_digest(file: Path) -> str | None:
+    """Return a short hash of a file's content, or None if it cannot be read."""
     try:
         return _hash(file.read_bytes())
     except OSError:
@@ -162,19 +161,18 @@ def _all() -> list[tuple[dict[str, Entry], str, Entry]]:
 
 
 def _wins(name: str, second: type[Component], first: type[Component]) -> bool:
-    """Whether the second class takes the name. Either may be the built-in, as imports fall."""
-    reserved = _loose(name) in map(_loose, _RESERVED[first.kind].split())
-    if reserved or is_built_in(first) == is_built_in(second):
+    """Tell whether the second class takes the name. A built-in may be imported first or second."""
+    if is_built_in(first) == is_built_in(second):
         raise StabgapError(
             f"the {first.kind} name {name!r} is taken by {first.__module__}.{first.__name__}; "
             "register it under another name."
         )
-    own = second if is_built_in(first) else first
+    plugin = second if is_built_in(first) else first
     log.warning(
         "the %s %s is the plug-in %s, which hides the built-in of that name",
-        *(own.kind, name, own.__name__),
+        *(plugin.kind, name, plugin.__name__),
     )
-    return own is second
+    return plugin is second
 
 
 def _check_shape(component: Any) -> None:

@@ -13,13 +13,15 @@ from stabgap_service.settings import Settings
 
 
 class PluginLoader:
+    """Keeps the service's registry in step with STABGAP_PLUGINS, one import at a time."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings, self._lock = settings, threading.Lock()
         self._latest: _Import | None = None
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
-        """The registry holds the plug-ins as they are on disk, and stays so for this block."""
+        """Load the plug-ins as they are on disk, and keep the registry so for the block."""
         with self._lock:
             # Python cannot end a thread, so one that is stuck is asked again and never doubled.
             if self._latest is None or self._latest.failures.done():
@@ -29,6 +31,8 @@ class PluginLoader:
 
 
 class _Import:
+    """One load of the plug-ins, in a thread of its own."""
+
     def __init__(self, settings: Settings) -> None:
         # Only now, since torch takes seconds and reading needs none of it; and before the clock
         # starts, since those seconds are no plug-in's fault.

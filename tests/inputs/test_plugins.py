@@ -8,9 +8,9 @@ import pytest
 import stabgap
 from inputs.tools import QUICK, failure, last, refusal, resolved, runs, tables
 from stabgap import registry
-from stabgap.resolve import loading
+from stabgap.resolve import plugins
 from stabgap.resolve.catalog import describe, load_plugins, plugin_digests
-from stabgap.resolve.sources import Sources
+from stabgap.resolve.plugins import Sources
 
 SOURCE = '''
 import numpy as np
@@ -68,9 +68,9 @@ SPEC = {"data": "stripes", "method": {"name": "cooled", "T": 3}, "training.epoch
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_entries", {k: dict(v) for k, v in registry._entries.items()})
-    monkeypatch.setattr(loading, "_sources", Sources())
+    monkeypatch.setattr(plugins, "_sources", Sources())
     yield
-    loading._entry_points.cache_clear()
+    plugins._entry_points.cache_clear()
     sys.modules.pop("lab_methods", None)
 
 
@@ -86,7 +86,7 @@ def test_all_three_kinds_train_and_their_hash_is_recorded(file, monkeypatch, way
         (installed := file.with_name("lab-1.0.dist-info")).mkdir()
         (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: lab\nVersion: 1.0\n")
         (installed / "entry_points.txt").write_text("[stabgap.plugins]\nlab = lab_methods\n")
-        loading._entry_points.cache_clear()
+        plugins._entry_points.cache_clear()
     else:
         monkeypatch.setenv("STABGAP_PLUGINS", f"{file}, {file}" if way == "file" else file.stem)
     if way != "file":
@@ -132,7 +132,7 @@ def test_the_hash_is_always_that_of_the_loaded_code(file):
     assert loaded() == (3, hashlib.sha256(file.read_bytes()).hexdigest()[:16])
 
 
-def test_a_plug_in_wins_over_a_later_built_in_with_a_note(file, caplog):
+def test_a_plug_in_wins_over_a_built_in_with_a_note(file, caplog):
     built_in = registry.find("classifier", "knn")
     file.write_text("import stabgap\n@stabgap.register('kNN')\nclass Mine(stabgap.Classifier): ...")
     assert not load_plugins([str(file)])
@@ -142,6 +142,12 @@ def test_a_plug_in_wins_over_a_later_built_in_with_a_note(file, caplog):
     file.write_text(file.read_text().replace("kNN", "mine"))
     assert not load_plugins([str(file)])
     assert registry.find("classifier", "knn") == built_in
+
+
+def test_no_built_in_name_is_reserved(file):
+    file.write_text("import stabgap\n@stabgap.register('LwF')\nclass Mine(stabgap.Method): ...")
+    assert not load_plugins([str(file)])
+    assert list(plugin_digests(resolved("{data: digits, method: lwf}"))) == ["method LwF"]
 
 
 def test_a_methods_default_may_ask_for_pretrained_weights():
@@ -158,7 +164,6 @@ BROKEN = {
     "SyntaxError": "def (",
     "No module named 'absent_library'": "import absent_library",
     "SystemExit": "raise SystemExit(2)",
-    "'LwF' is taken by stabgap.methods.lwf": "@register('LwF')\nclass A(Method): ...",
     "'a' is taken": "@register('a')\nclass A(Method): ...\n@register('a')\nclass B(Method): ...",
     'as in @register("my_method")': "@register\nclass A(Method): ...",
     "must subclass stabgap.Method": "@register('a')\nclass A: ...",
@@ -174,7 +179,7 @@ def test_a_broken_plug_in_is_named_with_the_cause(file, monkeypatch, words):
         stabgap.train(QUICK | {"data": "digits"})
     assert words in str(caught.value)
     with pytest.raises(stabgap.StabgapError) as caught:
-        loading.require_plugins()
+        plugins.require_plugins()
     assert words in f"{type(caught.value.__cause__).__name__}: {caught.value.__cause__}"
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import pytest
 
@@ -9,9 +10,9 @@ import stabgap
 from inputs.tools import QUICK, refusal, tables
 from science.runs import Run
 from stabgap import registry
-from stabgap.resolve import loading
+from stabgap.resolve import plugins
 from stabgap.resolve.catalog import load_plugins
-from stabgap.resolve.sources import Sources
+from stabgap.resolve.plugins import Sources
 from stabgap.training.sharing import first_task_key
 
 PLUGIN = """
@@ -42,7 +43,7 @@ WAYS = {
 @pytest.fixture(autouse=True)
 def lab(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_entries", {k: dict(v) for k, v in registry._entries.items()})
-    monkeypatch.setattr(loading, "_sources", Sources())
+    monkeypatch.setattr(plugins, "_sources", Sources())
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "lab").mkdir()
@@ -72,8 +73,8 @@ def plugin(lab, way="import", name="scaled"):
     return save(lab / f"lab_{name}.py", PLUGIN.format(**locals()))
 
 
-def loaded(*plugins, name="scaled"):
-    assert load_plugins(plugins) == []
+def loaded(*files, name="scaled"):
+    assert load_plugins(files) == []
     entry = registry.find("method", name)
     return entry.component.factor(), entry.digest
 
@@ -90,6 +91,20 @@ def test_an_edited_helper_gives_new_code_and_a_new_hash(lab, way, as_module):
     assert first[1] != second[1]
     set_factor(lab, 1)
     assert loaded(name) == first
+
+
+@pytest.mark.parametrize("where", ["top", "inside"])
+def test_a_module_that_importlib_loaded_follows_its_edits(lab, where):
+    lines = {"top": "", "inside": ""}
+    lines[where] = "import importlib; values = importlib.import_module('lab_values')"
+    file = save(lab / "lab_scaled.py", PLUGIN.format(name="scaled", value="values.FACTOR", **lines))
+    assert loaded(file)[0] == 1
+    (lab / "lab_values.py").write_text("FACTOR = 2")
+    os.utime(lab / "lab_values.py", (time.time(), time.time()))  # finer than the kernel's stamp
+    assert loaded(file)[0] == 2
+    current = registry.find("method", "scaled").component
+    loaded(file)
+    assert registry.find("method", "scaled").component is current
 
 
 def test_the_next_run_trains_with_the_new_code(lab, monkeypatch):

@@ -1,7 +1,10 @@
 """The worked example, and that `check_method` finds the faults that it says it finds."""
 
+import re
 import runpy
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -39,6 +42,41 @@ def test_simplecils_rows_are_class_means_whatever_the_order_of_tasks(simplecil):
 
     forwards, backwards = list(range(10)), list(range(9, -1, -1))
     torch.testing.assert_close(rows_by_class(forwards), rows_by_class(backwards))
+
+
+@pytest.fixture
+def documented(tmp_path):
+    page = (ROOT / "docs" / "plugins.md").read_text()
+    (file := tmp_path / "page.py").write_text(
+        "\n".join(re.findall(r"```python\n(.*?)```", page, re.S))
+    )
+    runpy.run_path(str(file))
+
+
+def test_the_pages_frozen_backbone_moves_only_its_head(documented):
+    run = Run("frozen_backbone").through(1)
+    before = weights(run.net)
+    assert changed(before, weights(run.through(2).net)) == {"head.weights.0", "head.biases.0"}
+
+
+def test_the_pages_draws_have_named_parts(documented):
+    parts = []
+    run = Run("fixed_replay", watch=lambda run, phase, optimizer, batch: parts.append(batch.parts))
+    assert {row["term"] for row in rows(run.through(2).events, "losses", task=2)} == {
+        "stream",
+        "replay",
+    }
+    assert parts[0] == {} and parts[-1] == {"stream": 8, "replay": 16}
+
+
+def test_the_pages_phases_alternate_and_keep_their_optimisers(documented):
+    steps = []
+    watch = lambda run, phase, optimizer, batch: steps.append(
+        (run.place.epoch, phase.name, optimizer)
+    )
+    Run("alternating", {"training.epochs": 4}, watch).through(1)
+    assert list({epoch: name for epoch, name, _ in steps}.values()) == ["train", "head"] * 4
+    assert len({optimizer for *_, optimizer in steps}) == 2
 
 
 class NeverLearns(stabgap.Method):
@@ -87,6 +125,17 @@ class KeepsStateInAnAttribute(stabgap.Method):
         return {"ce": super().loss(batch, out)["ce"] * (1 + 1 / self.steps)}
 
 
+class PlansByItsWeights(stabgap.Method):
+    def phases(self, task):
+        (phase,) = super().phases(task)
+
+        def plan(rng):
+            seed = int(self.net.head.weights[0].detach().abs().sum() * 1e6)
+            return phase.plan(np.random.default_rng(seed))
+
+        yield replace(phase, plan=plan)
+
+
 class GrowsWithData(stabgap.Method):
     def begin_task(self, task):
         self.seen = nn.Buffer(task.class_directions())
@@ -107,6 +156,7 @@ FAULTS = {
     PeeksAtOldImages: "task 2 reads 80 training images",
     CountsEvaluations: "calls differs between two runs",
     KeepsStateInAnAttribute: "a resume from phase 'train' of task 1 changes",
+    PlansByItsWeights: "a resume from phase 'train' of task 1 changes",
     GrowsWithData: "a resume from phase 'train' of task 1 fails",
     RebuildsOtherwise: "head.extra differs in the rebuilt network",
 }

@@ -14,8 +14,8 @@ from stabgap import registry
 from stabgap.measurement.classifier import Classifier
 from stabgap.measurement.entries import classifier_entries, metric_entries
 from stabgap.measurement.metric import Metric
-from stabgap.resolve.loading import load_plugins as load_plugins
-from stabgap.resolve.loading import require_plugins as require_plugins
+from stabgap.resolve.plugins import load_plugins as load_plugins
+from stabgap.resolve.plugins import require_plugins as require_plugins
 from stabgap.spec.sections import SECTIONS, RunSpec
 
 # Each built-in method registers itself as its file is imported.
@@ -26,13 +26,14 @@ SECTION_OF = {"dataset": "data", "backbone": "model", "method": "method", "scena
 
 
 def components(spec: RunSpec) -> list[tuple[str, registry.Entry]]:
+    """Return the kind and entry of a run's data set, backbone, method and scenario."""
     names = {"dataset": spec.data.name, "backbone": spec.model.backbone, "method": spec.method.name}
     names["scenario"] = spec.scenario.name
     return [(kind, registry.find(kind, name)) for kind, name in names.items()]
 
 
 def plugin_digests(spec: RunSpec) -> dict[str, str]:
-    """The hash of each plug-in that a run uses, as it was loaded."""
+    """Return the hash of each plug-in that a run uses, as it was loaded."""
     listed = [("classifier", c.name) for c in classifier_entries(spec.evaluation.classifiers)]
     listed += [("metric", c.name) for c in metric_entries(spec.evaluation.metrics)]
     used = [*components(spec), *((kind, registry.find(kind, name)) for kind, name in listed)]
@@ -40,6 +41,7 @@ def plugin_digests(spec: RunSpec) -> dict[str, str]:
 
 
 def describe() -> dict[str, list[dict[str, Any]]]:
+    """Return the catalog: each component's name, summary, options and defaults, by kind."""
     shared = {kind: SECTIONS[section] for kind, section in SECTION_OF.items()}
     shared |= {"classifier": Classifier.Config, "metric": Metric.Config}
     return {

@@ -9,12 +9,14 @@ from stabgap.spec.sections import Evaluation, RunSpec
 
 
 def with_full_entries(evaluation: Evaluation) -> Evaluation:
+    """Return the section with the defaults of every classifier and metric filled in."""
     classifiers = [as_stored(config) for config in classifier_entries(evaluation.classifiers)]
     metrics = [as_stored(config) for config in metric_entries(evaluation.metrics)]
     return evaluation.model_copy(update={"classifiers": classifiers, "metrics": metrics})
 
 
 def check_classifiers(spec: RunSpec, sizes: Sequence[int] | None) -> None:
+    """Refuse a classifier that the backbone or the memory cannot serve."""
     backbone, scenario = spec.model.backbone, spec.scenario
     stages = registry.find("backbone", backbone).component.stages
     one_task = 1 in (scenario.stop_after_task, len(sizes) if sizes else scenario.tasks)
