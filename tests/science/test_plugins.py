@@ -71,9 +71,10 @@ def test_the_pages_draws_have_named_parts(documented):
 
 def test_the_pages_phases_alternate_and_keep_their_optimisers(documented):
     steps = []
-    watch = lambda run, phase, optimizer, batch: steps.append(
-        (run.place.epoch, phase.name, optimizer)
-    )
+
+    def watch(run, phase, optimizer, batch):
+        steps.append((run.place.epoch, phase.name, optimizer))
+
     Run("alternating", {"training.epochs": 4}, watch).through(1)
     assert list({epoch: name for epoch, name, _ in steps}.values()) == ["train", "head"] * 4
     assert len({optimizer for *_, optimizer in steps}) == 2

@@ -27,7 +27,11 @@ def check_classifier(
 
     It must give a score for every image and class, tell well-separated classes apart, score each
     image whatever else is in its batch, be unchanged by earlier evaluations, and resume from its
-    `state`. `settings` are the other keys of its entry, such as its options or `fit_on`.
+    `state`.
+
+    Args:
+        classifier: Its registered name, or its class.
+        settings: The other keys of its entry, such as its options or `fit_on`.
     """
     require_plugins()
     name = classifier if isinstance(classifier, str) else registry.name_of("classifier", classifier)

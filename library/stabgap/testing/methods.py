@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -43,10 +43,9 @@ _TINY = {
     "evaluation.first_steps": 1,
 }
 _ONLINE = {"data.train_per_class": 120, "training.epochs": 1, "training.batch_size": 10}
-_SPLITS = {"scenario.sizes": [4, 3, 3], "scenario.tasks": 3}
-_PAUSE_EVERY = 10
-"""Updates, in an online run."""
-_Stretch = tuple[int, str]
+_PAUSE_EVERY = 7
+"""Updates between pauses. It divides no usual epoch, so most of them fall inside one."""
+_PhaseKey = tuple[int, str]
 """A task's number and the name of a phase's optimiser."""
 
 
@@ -55,8 +54,12 @@ def check_method(method: str | type[Method], settings: Mapping[str, Any] | None 
 
     It must learn, make no host synchronisation and mix no devices within a step, be undisturbed by
     evaluation, read no old image outside its memory, resume exactly from the middle of every phase,
-    and be rebuilt from its stored weights. `settings` are dotted spec keys, such as its options,
-    or a scenario or `training.online`, to check what it lists in `supports`.
+    and be rebuilt from its stored weights.
+
+    Args:
+        method: Its registered name, or its class.
+        settings: Dotted spec keys, such as its options, or a scenario or `training.online`, to
+            check what it lists in `supports`.
     """
     require_plugins()
     name = method if isinstance(method, str) else registry.name_of("method", method)
@@ -72,28 +75,37 @@ def check_method(method: str | type[Method], settings: Mapping[str, Any] | None 
 
 
 def _spec(settings: Mapping[str, Any]) -> RunSpec:
-    usual = _TINY | (_ONLINE if settings.get("training.online") else {})
+    usual: dict[str, Any] = _TINY | (_ONLINE if settings.get("training.online") else {})
     reads = registry.find("scenario", settings.get("scenario.name", "class")).component.reads
     if "scenario.shares" not in settings:
-        usual |= dict([split for split in _SPLITS.items() if split[0] in reads][:1])
+        if "scenario.sizes" in reads:
+            usual["scenario.sizes"] = [4, 3, 3]
+        elif "scenario.tasks" in reads:
+            usual["scenario.tasks"] = 3
     return resolve_one(nest({**usual, **settings}))
 
 
+@dataclass(frozen=True)
+class _Saved:
+    checkpoint: bytes
+    events_before: int
+    inside_epoch: bool
+
+
 class _Run(Loop):
-    """The loop, keeping every epoch's checkpoint and every phase's last batch."""
+    """The loop, keeping a checkpoint of every pause and every phase's last batch."""
 
     def __init__(self, spec: RunSpec, data: RunData, checkpoint: bytes | None = None) -> None:
         super().__init__(spec, data, _CPU)
         self.data, self.method = data, self.learner.method
         self.events: list[Event] = []
-        self.checkpoints: dict[_Stretch, list[tuple[bytes, int]]] = {}
-        """Each with the number of events before it."""
-        self.batches: dict[_Stretch, tuple[Batch, Memory]] = {}
+        self.checkpoints: dict[_PhaseKey, list[_Saved]] = {}
+        self.batches: dict[_PhaseKey, tuple[Batch, Memory]] = {}
         self.memories = [self.learner.memory.indices]
-        self._stretch: _Stretch
+        self._phase_key: _PhaseKey
         self._resumed = checkpoint is not None
-        if spec.training.online:
-            self.wants_pause = lambda: self.place.steps_in_task % _PAUSE_EVERY == 0
+        self._inside_epoch = False
+        self.wants_pause = self._is_time_to_pause
         if checkpoint is not None:
             self.load_state_dict(*unpack(checkpoint, "the checkpoint"))
 
@@ -112,14 +124,19 @@ class _Run(Loop):
         self.memories.append(self.learner.memory.indices)
 
     def step(self, phase: Phase, optimiser: PhaseOptimizer, batch: Batch) -> dict[str, Tensor]:
-        self._stretch = (self.place.task, optimiser.name)
-        self.batches[self._stretch] = (replace(batch), replace(self.learner.memory))
+        self._phase_key = (self.place.task, optimiser.name)
+        self.batches[self._phase_key] = (replace(batch), replace(self.learner.memory))
         return super().step(phase, optimiser, batch)
+
+    def _is_time_to_pause(self) -> bool:
+        self._inside_epoch = self.place.steps_in_task % _PAUSE_EVERY == 0
+        return self._inside_epoch
 
     def _keep(self) -> None:
         if not self._resumed:
-            kept = (pack(*self.state_dict()), len(self.events))
-            self.checkpoints.setdefault(self._stretch, []).append(kept)
+            saved = _Saved(pack(*self.state_dict()), len(self.events), self._inside_epoch)
+            self.checkpoints.setdefault(self._phase_key, []).append(saved)
+        self._inside_epoch = False
 
 
 def _check_learning(run: _Run) -> None:
@@ -223,16 +240,21 @@ def _check_evaluation_and_reading(whole: _Run) -> None:
 
 
 def _check_resuming(whole: _Run) -> None:
-    for (number, phase), kept in whole.checkpoints.items():
-        checkpoint, before = kept[(len(kept) - 1) // 2]
+    for (number, phase), pauses in whole.checkpoints.items():
+        # Inside an epoch a resume also plans that epoch again, so it tests more.
+        candidates = [saved for saved in pauses if saved.inside_epoch] or pauses
+        saved = candidates[(len(candidates) - 1) // 2]
         where = f"a resume from phase {phase!r} of task {number}"
-        advice = "keep whatever outlives a step in a buffer or submodule, made in __init__ or grow"
+        advice = (
+            "keep whatever outlives a step in a buffer or submodule, made in __init__ or grow, "
+            "and let no plan read the weights that its phase trains"
+        )
         try:
-            run = _Run(whole.spec, whole.data, checkpoint).finish()
+            run = _Run(whole.spec, whole.data, saved.checkpoint).finish()
         except Exception as error:  # a method can raise anything
             raise AssertionError(f"{where} fails ({error!r}); {advice}.") from error
         name = _difference(whole.method, run.method)
-        if name or run.events != whole.events[before:]:
+        if name or run.events != whole.events[saved.events_before :]:
             raise AssertionError(f"{where} changes {name or 'the rows'}; {advice}.")
 
 
@@ -251,7 +273,7 @@ def _check_rebuilding(run: _Run) -> None:
 
 
 def _difference(first: torch.nn.Module, second: torch.nn.Module) -> str | None:
-    """The name of a weight or buffer that is not bit for bit the same in both."""
+    """Return the name of a weight or buffer that is not bit for bit the same in both."""
     one, other = first.state_dict(), second.state_dict()
     for name in one | other:
         if name not in one or name not in other or not torch.equal(one[name], other[name]):
