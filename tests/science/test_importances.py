@@ -15,7 +15,7 @@ PLAIN_SGD = {"training.momentum": 0, "training.weight_decay": 0, "training.sched
 
 def followed(settings):
     """An SI run, with each step's starting weights and the gradient there of CE alone."""
-    run, steps = Run("si", settings), []
+    run, steps = Run("si", settings | {"memory.per_class": 20}), []
     usual = run.method.loss
 
     def loss(batch, out):
@@ -105,7 +105,8 @@ def test_consolidating_changes_no_weight_or_batchnorm_statistic(method, kept):
 @pytest.mark.parametrize("method", ["si", "mas"])
 def test_strength_zero_is_finetuning(method):
     plain = history("finetune")[1][2, "end"]
-    assert not changed(plain, weights(Run(method, {"method.strength": 0}).through(2).method))
+    unheld = Run(method, {"method.strength": 0, "memory.per_class": 20})
+    assert not changed(plain, weights(unheld.through(2).method))
     assert changed(plain, history(method)[1][2, "end"])
 
 

@@ -99,7 +99,7 @@ def test_plain_cross_entropy(method):
 
 
 def test_lwf():
-    case = Case("lwf", {"method.strength": 3})
+    case = Case("lwf", {"method.strength": 3, "training.softmax": "seen"})
     expected = {"ce": ce(case.z), "kd": 3 * tkd(case)}
     assert case.terms() == close(expected)
     case.out.logits = case.out.logits + torch.tensor([0] * 4 + [5] * 3 + [0] * 3)
@@ -121,6 +121,7 @@ def test_blended_distillation(method):
 
 def test_ssil_keeps_its_softmaxes_apart():
     case = Case("ssil", {"method.replay_batch_size": 2})
+    case.batch.parts = {"stream": 4, "replay": 2}
     separate = (4 * ce(case.z[:4, NEW], [0, 1, 2, 0]) + 2 * ce(case.z[4:, OLD], [0, 5])) / 6
     expected = close({"ce": separate, "kd": tkd(case)})
     assert case.terms() == expected
@@ -132,7 +133,7 @@ def test_ssil_keeps_its_softmaxes_apart():
 
 
 def test_ewc_penalty_and_its_gradient():
-    case = Case("ewc", {"method.strength": 6})
+    case = Case("ewc", {"method.strength": 6, "training.softmax": "seen"})
     method, parameters = case.method, list(case.method.net.extractor.parameters())
     method.fisher.copy_(random(0, len(method.fisher)).abs())
     assert case.terms()["ewc"] == 0
