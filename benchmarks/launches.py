@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import stabgap
 from stabgap.data import images
-from stabgap.nets import speedups
+from stabgap.nets.cpu_kernels import convolutions
 from stabgap.training.loop import Loop
 from workload import Workload
 
@@ -69,7 +69,7 @@ def count(spec):
 
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
-    speedups.for_small_map = lambda *_: None
+    convolutions.for_small_map = lambda *_: None
     images._FILTER_NUMBERS["cpu"] = images._FILTER_NUMBERS["cuda"]
     work = Workload(tasks=2, train_per_class=128, test_per_class=1, exemplars=0)
     with tempfile.TemporaryDirectory() as folder:

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from stabgap.data.source import Indices
+from stabgap.data.inputs import Indices
 from stabgap.methods.base import FirstTask
 from stabgap.methods.softmax import over_all_seen
 from stabgap.methods.task import Phase, Task

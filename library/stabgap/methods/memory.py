@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stabgap.data.source import Indices
+from stabgap.data.inputs import Indices
 from stabgap.spec.sections import MemoryConfig
 
 NO_MEMORY = {"memory.total": 0}

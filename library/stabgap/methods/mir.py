@@ -54,7 +54,8 @@ class MIR(ER):
             x, y = batch.split(batch.x), batch.split(batch.y)
             batch.x = torch.cat([x["stream"], x["replay"].index_select(0, picked)])
             batch.y = torch.cat([y["stream"], y["replay"].index_select(0, picked)])
-            batch.x = batch.x.contiguous(memory_format=torch.channels_last)
+            if batch.x.ndim == 4:
+                batch.x = batch.x.contiguous(memory_format=torch.channels_last)
             batch.parts = {"stream": picks, "replay": picks}
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:

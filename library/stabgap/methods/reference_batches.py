@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from stabgap.data.source import Indices
+from stabgap.data.inputs import Indices
 from stabgap.errors import SpecError
 from stabgap.methods.task import Batch, Draw, Phase
 from stabgap.spec.sections import RunSpec

@@ -13,8 +13,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from stabgap import registry, seeds
-from stabgap.data.images import Images
-from stabgap.data.source import Indices
+from stabgap.data.inputs import Indices, Inputs
 from stabgap.errors import SpecError, StabgapError
 from stabgap.learning.features import embed
 from stabgap.methods.losses import cross_entropy_new
@@ -123,7 +122,7 @@ class Task:
     """
 
     # Absent while a stored network is rebuilt: `Method.grow` may use structure alone.
-    images: Images
+    images: Inputs
     memory: Memory
     data: Indices
     """This task's training images."""

@@ -14,9 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stabgap import registry
-from stabgap.data.images import Images
-from stabgap.data.prepare import RunData, prepare
-from stabgap.data.source import Indices
+from stabgap.data.inputs import Indices, Inputs, InputsView
+from stabgap.data.task_stream import TaskStream, prepare
 from stabgap.events import Event
 from stabgap.methods.base import Method
 from stabgap.methods.memory import Memory
@@ -95,7 +94,7 @@ class _Saved:
 class _Run(Loop):
     """The loop, keeping a checkpoint of every pause and every phase's last batch."""
 
-    def __init__(self, spec: RunSpec, data: RunData, checkpoint: bytes | None = None) -> None:
+    def __init__(self, spec: RunSpec, data: TaskStream, checkpoint: bytes | None = None) -> None:
         super().__init__(spec, data, _CPU)
         self.data, self.method = data, self.learner.method
         self.events: list[Event] = []
@@ -200,10 +199,11 @@ def _check_steps(run: _Run) -> None:
                 ) from error
 
 
-class _Watched(Images):
-    def __init__(self, images: Images) -> None:
-        super().__init__(images.labels, images.pipeline)
-        self._images = images
+class _Watched(InputsView):
+    """Training inputs that record which of them are read."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
         self.read: set[int] = set()
 
     def batches(
@@ -211,10 +211,7 @@ class _Watched(Images):
     ) -> Iterator[Tensor]:
         groups = list(plan)
         self.read.update(index for group in groups for index in group.tolist())
-        return self._images.batches(groups, rng, start)
-
-    def content_of(self, indices: Indices) -> bytes:
-        return self._images.content_of(indices)
+        return self.inputs.batches(groups, rng, start)
 
 
 def _check_evaluation_and_reading(whole: _Run) -> None:

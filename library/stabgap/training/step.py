@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from stabgap import registry, seeds
-from stabgap.data.prepare import RunData
+from stabgap.data.task_stream import TaskStream
 from stabgap.methods.base import Method
 from stabgap.methods.memory import Memory
 from stabgap.methods.task import HEAD_WARMUP, Batch, Draw, Phase, Task
@@ -60,18 +60,13 @@ def update(
 class Learner:
     """What learns: the network, its method, the teacher and the memory."""
 
-    def __init__(self, spec: RunSpec, data: RunData, device: torch.device) -> None:
+    def __init__(self, spec: RunSpec, data: TaskStream, device: torch.device) -> None:
         self._spec, self._data = spec, data
         self.precision = precision_on(device, spec.training.precision)
-        pipeline, bf16 = data.train.pipeline, self.precision == "bf16"
+        bf16 = self.precision == "bf16"
         torch.manual_seed(seeds.key(spec.seed, "weights"))
-        self.net = Net(
-            spec.model,
-            pipeline.channels,
-            pipeline.size,
-            device,
-            bf16=bf16,
-            speedups=spec.training.speedups,
+        self.net = Net.for_inputs(
+            spec.model, data.train.shape, device, bf16=bf16, speedups=spec.training.speedups
         )
         kind = registry.find("method", spec.method.name).component
         self.method: Method = kind(spec.method, self.net)
@@ -79,7 +74,11 @@ class Learner:
         labels = data.train.labels
         ranks = seeds.generator(spec.seed, "memory", "ranks").permutation(len(labels))
         self.memory = Memory(
-            spec.memory, np.zeros(0, np.int64), classes=sum(data.sizes), labels=labels, ranks=ranks
+            spec.memory,
+            np.zeros(0, np.int64),
+            classes=sum(data.layout.sizes),
+            labels=labels,
+            ranks=ranks,
         )
 
     def enter(self, number: int) -> Task:
@@ -87,7 +86,7 @@ class Learner:
         if self.method.uses_teacher and number > 1:
             self.teacher = deepcopy(self.net).requires_grad_(False).eval()
         torch.manual_seed(seeds.key(self._spec.seed, number, "grow"))
-        task = self.method.enter(self._spec, self._data.sizes, number)
+        task = self.method.enter(self._spec, self._data.layout.sizes, number)
         task.images, task.memory = self._data.train, self.memory
         task.data, task.origins = self._data.train_of(number), self._data.train_tasks
         return task
