@@ -14,9 +14,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stabgap
-from stabgap.data import images
+from stabgap.data.images import batches
 from stabgap.nets.cpu_kernels import convolutions
-from stabgap.training.loop import Loop
+from stabgap.training.trainer import Trainer
 from workload import Workload
 
 IDLE = ("empty", "new_empty", "_unsafe_view", "_record_function", "_local_scalar")
@@ -50,7 +50,7 @@ class Launches(TorchDispatchMode):
 
 def count(spec):
     """The mean over the steps of the last epoch, from the end of the epoch before."""
-    launches, step, seen = Launches(), Loop.step, []
+    launches, step, seen = Launches(), Trainer.step, []
 
     def noted(loop, *arguments):
         terms = step(loop, *arguments)
@@ -59,18 +59,18 @@ def count(spec):
 
     # As with Inductor, BatchNorm's statistics change inside the graph.
     backend = aot_autograd(fw_compiler=launches.compiler, keep_inference_input_mutations=True)
-    Loop.step = noted
+    Trainer.step = noted
     with torch.compiler.set_stance(force_backend=backend), launches:
         for _ in stabgap.train(spec, device="cpu"):
             pass
-    Loop.step, steps = step, sum(at == seen[-1][0] for at, _ in seen)
+    Trainer.step, steps = step, sum(at == seen[-1][0] for at, _ in seen)
     return {name: n / steps for name, n in (seen[-1][1] - seen[-1 - steps][1]).most_common()}
 
 
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     convolutions.for_small_map = lambda *_: None
-    images._FILTER_NUMBERS["cpu"] = images._FILTER_NUMBERS["cuda"]
+    batches._FILTER_NUMBERS["cpu"] = batches._FILTER_NUMBERS["cuda"]
     work = Workload(tasks=2, train_per_class=128, test_per_class=1, exemplars=0)
     with tempfile.TemporaryDirectory() as folder:
         work.write(folder)

@@ -84,7 +84,7 @@ def register(name: str) -> Callable[[C], C]:
         # A file in a zip archive cannot be read, yet must not pass for a built-in's code.
         digest = (file_digest(file) or _hash(bytes(file))) if file else None
         entry = Entry(name, component, file, digest)
-        if is_built_in(component):
+        if _is_built_in(component):
             _built_ins[component.kind, _loose(name)] = entry
         taken = known.get(_loose(name))
         # The same class may come again: from a notebook's cell, or a file loaded under two names.
@@ -144,7 +144,7 @@ def note_helpers(digests_of: Callable[[str], tuple[str, ...]]) -> None:
             known[key] = replace(entry, helper_digests=digests_of(entry.component.__module__))
 
 
-def is_built_in(component: type) -> bool:
+def _is_built_in(component: type) -> bool:
     return component.__module__.startswith("stabgap.")
 
 
@@ -162,12 +162,12 @@ def _all() -> list[tuple[dict[str, Entry], str, Entry]]:
 
 def _wins(name: str, second: type[Component], first: type[Component]) -> bool:
     """Tell whether the second class takes the name. A built-in may be imported first or second."""
-    if is_built_in(first) == is_built_in(second):
+    if _is_built_in(first) == _is_built_in(second):
         raise StabgapError(
             f"the {first.kind} name {name!r} is taken by {first.__module__}.{first.__name__}; "
             "register it under another name."
         )
-    plugin = second if is_built_in(first) else first
+    plugin = second if _is_built_in(first) else first
     log.warning(
         "the %s %s is the plug-in %s, which hides the built-in of that name",
         *(plugin.kind, name, plugin.__name__),
@@ -200,7 +200,7 @@ def _loose(name: str) -> str:
 
 
 def _plugin_file(component: type) -> Path | None:
-    if is_built_in(component):
+    if _is_built_in(component):
         return None
     try:
         return Path(inspect.getfile(component))

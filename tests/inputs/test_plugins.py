@@ -58,6 +58,7 @@ class Stripes(stabgap.Dataset):
 
     def load(self, path):
         images = np.tile(255 * np.eye(4, dtype=np.uint8)[:, :, None, None], (10, 1, 4, 1))
+        images[:, :, 0] ^= np.arange(40, dtype=np.uint8)[:, None, None] // 4  # no two are equal
         labels = [self.config.first_label + n % 4 for n in range(self.config.labels)]
         return stabgap.Source(list("wxyz"), stabgap.Split(images, labels))
 '''

@@ -13,7 +13,7 @@ from stabgap import registry
 from stabgap.resolve import plugins
 from stabgap.resolve.catalog import load_plugins
 from stabgap.resolve.plugins import Sources
-from stabgap.training.sharing import first_task_key
+from stabgap.training.first_task_cache import first_task_key
 
 PLUGIN = """
 import numpy
@@ -127,7 +127,7 @@ def test_a_first_task_is_not_shared_across_an_edit(lab):
     def key():
         loaded(file)
         run = Run("scaled")
-        return first_task_key(run, run.data)
+        return first_task_key(run)
 
     first = key()
     assert first is not None and key() == first

@@ -9,7 +9,6 @@ import torch
 from science.runs import ONLINE, SCENARIOS, Run, artifacts, attempt, messages, tables, tiny
 from stabgap.methods.memory import Memory
 from stabgap.spec.sections import MemoryConfig
-from stabgap.training import notice
 
 BALANCED = {"memory.total": 30, "memory.selection": "balanced"}
 FEW = {"data.train_per_class": 9, "data.test_per_class": 4}
@@ -109,7 +108,7 @@ def test_notice_pauses_an_offline_epoch_too(tmp_path, monkeypatch, method):
     spec = tiny(method, FEW | settings | {"scenario.stop_after_task": 2})
     whole = attempt(spec, artifacts=str(tmp_path))
     with monkeypatch.context() as patch:
-        patch.setattr(notice, "_given", True)
+        patch.setattr("stabgap.training.job._notice", True)
         warned = attempt(spec, artifacts=str(tmp_path))
     checkpoint = [item for item in artifacts(warned, "checkpoint") if "step" in item][-2]
     before = warned[: [event.data for event in warned].index(checkpoint)]

@@ -5,7 +5,7 @@ import torch
 
 from science.minute import COMPUTED_HEAD
 from science.runs import METHODS, Run, changed, history, rows, weights
-from stabgap.methods.task import lr_factor
+from stabgap.schedules import lr_factor
 from stabgap.spec.sections import Training
 from stabgap.testing import check_method
 

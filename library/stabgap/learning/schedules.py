@@ -1,2 +1,2 @@
 # MOVED
-from stabgap.methods.task import lr_factor as lr_factor
+from stabgap.schedules import lr_factor as lr_factor

@@ -162,9 +162,6 @@ class Method(nn.Module, Component):
         """Estimate the images in an epoch, for a task of `fresh` images and `held` exemplars."""
         return fresh + held
 
-    def _images_drawn(self, training: Training, fresh: int, held: int) -> int:
-        return self.images_drawn(training, fresh, held)
-
 
 def supports(method: type[Method], settings: Iterable[Setting]) -> bool:
     """Tell whether the class itself, and not a base, declares all these settings."""
@@ -203,8 +200,8 @@ class Logbook:
         return {"names": sorted(self._names), "sums": sums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._names = set(state.get("names", ()))
-        self._sums = {name: (total, n) for name, (total, n) in state.get("sums", {}).items()}
+        self._names = set(state["names"])
+        self._sums = {name: (total, n) for name, (total, n) in state["sums"].items()}
 
     def _admit(self, name: object) -> None:
         if not (

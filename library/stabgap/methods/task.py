@@ -1,6 +1,5 @@
 """What a method works with: the current task, its phases of training, and their batches."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +19,8 @@ from stabgap.methods.losses import cross_entropy_new
 from stabgap.methods.memory import Memory, Offer
 from stabgap.nets.net import Net, Output
 from stabgap.runtime import sent
+from stabgap.schedules import lr_factor as lr_factor
+from stabgap.schedules import shuffled_batches
 from stabgap.spec.base import build
 from stabgap.spec.sections import Count, RunSpec, Training, Whole
 
@@ -273,41 +274,5 @@ def _phase_training(base: Training, options: Mapping[str, Any]) -> Training:
 
 
 def shuffled(indices: Indices, batch_size: int, rng: np.random.Generator) -> list[Draw]:
-    """Plan one pass. BatchNorm cannot train on one image, so a last one joins the batch before."""
-    if not len(indices):
-        return []
-    order = rng.permutation(indices if len(indices) > 1 else np.repeat(indices, 2))
-    return [Draw(part) for part in np.split(order, range(batch_size, len(order) - 1, batch_size))]
-
-
-def lr_factor(training: Training, epoch: int) -> float:
-    """Return the share of the peak rate in a phase's `epoch`, which counts from 0."""
-    warmup = min(training.warmup_epochs, training.epochs - 1)
-    if epoch < warmup:
-        return (epoch + 1) / (warmup + 1)
-    epoch, epochs = epoch - warmup, training.epochs - warmup
-    match training.schedule:
-        case "constant":
-            return 1.0
-        case "linear":
-            return 1 - 0.99 * epoch / epochs
-        case "cosine":
-            return _half_cosine(epoch / epochs)
-        case "quarter_cosine":
-            # CODA-Prompt's, which stops just short of zero in the last epoch.
-            return math.cos(0.99 * math.pi / 2 * epoch / max(1, epochs - 1))
-        case "polynomial":
-            return math.pow(1 - epoch / epochs, training.power)
-        case "step":
-            milestones = training.milestones or (epochs / 2, epochs * 3 / 4)
-            return training.gamma ** sum(epoch >= milestone for milestone in milestones)
-        case "restarts":
-            # GDumb's: one gentle epoch, then cosines of 1, 2, 4, … epochs down to a hundredth.
-            if epoch == 0:
-                return 0.1
-            period = 1 << (epoch.bit_length() - 1)
-            return 0.01 + 0.99 * _half_cosine((epoch - period) / period)
-
-
-def _half_cosine(progress: float) -> float:
-    return (1 + math.cos(math.pi * progress)) / 2
+    """Plan one shuffled pass over these images."""
+    return [Draw(batch) for batch in shuffled_batches(indices, batch_size, rng)]

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from stabgap import registry
-from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.entries import classifier_entries
-from stabgap.measurement.fitter import Drift, Fitter
+from stabgap.evaluation.classifiers.base import Classifier, Drift, FitData, Fitter
+from stabgap.evaluation.entries import classifier_entries
 from stabgap.resolve.catalog import require_plugins
 
 _TASKS = (range(4), range(4, 7), range(7, 10))
@@ -58,11 +57,11 @@ def check_classifier(
         if not _close(scores, again):
             raise AssertionError(f"a resume in task {number} changes its scores; {_KEEP}.")
         for fitter in (steady, busy):
-            fitter.end_task(task.features, task.labels, task.classes, task.drift)
+            fitter.end_task(task.fit_data)
 
 
 @dataclass(frozen=True)
-class _Task:
+class _MadeUpTask:
     classes: int
     features: Tensor
     labels: Tensor
@@ -70,8 +69,12 @@ class _Task:
     test: Tensor
     test_labels: Tensor
 
+    @property
+    def fit_data(self) -> FitData:
+        return FitData(self.features, self.labels, self.classes, self.drift)
 
-def _made_up(fitter: Fitter) -> list[_Task]:
+
+def _made_up(fitter: Fitter) -> list[_MadeUpTask]:
     """Each class has a feature of its own, over noise. None is negative, and all drift a little."""
     generator = torch.Generator().manual_seed(0)
 
@@ -91,16 +94,16 @@ def _made_up(fitter: Fitter) -> list[_Task]:
         drift = (0.95 * now, now) if new.start else None
         test, test_labels = draw([10] * new.stop)
         test = test if fitter.source else test[:, : new.stop]  # these serve as logits
-        tasks.append(_Task(new.stop, features, labels, drift, test, test_labels))
+        tasks.append(_MadeUpTask(new.stop, features, labels, drift, test, test_labels))
     return tasks
 
 
-def _scores(fitter: Fitter, task: _Task) -> Tensor:
-    fitter.fit(task.features, task.labels, task.classes, task.drift)
+def _scores(fitter: Fitter, task: _MadeUpTask) -> Tensor:
+    fitter.fit(task.fit_data)
     return _checked(fitter, task.test, task)
 
 
-def _checked(fitter: Fitter, features: Tensor, task: _Task) -> Tensor:
+def _checked(fitter: Fitter, features: Tensor, task: _MadeUpTask) -> Tensor:
     given: Any = fitter.scores(features)
     wanted = (len(features), task.classes)
     if not isinstance(given, Tensor | np.ndarray) or given.shape != wanted:
@@ -112,7 +115,7 @@ def _checked(fitter: Fitter, features: Tensor, task: _Task) -> Tensor:
     return scores
 
 
-def _check_learning(scores: Tensor, task: _Task, number: int) -> None:
+def _check_learning(scores: Tensor, task: _MadeUpTask, number: int) -> None:
     right = (scores.argmax(1) == task.test_labels).float()
     for label in range(task.classes):
         if (share := float(right[task.test_labels == label].mean())) < 1 / 2:

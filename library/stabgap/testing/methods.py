@@ -25,11 +25,11 @@ from stabgap.resolve.runs import resolve_one
 from stabgap.spec.keys import nest
 from stabgap.spec.sections import Evaluation, RunSpec
 from stabgap.training.files import pack, unpack
-from stabgap.training.loop import Loop, Pause
 from stabgap.training.optimizers import PhaseOptimizer, train_only
 from stabgap.training.process import run_settings
 from stabgap.training.schedule import schedule
 from stabgap.training.step import Learner
+from stabgap.training.trainer import Pause, Trainer
 from stabgap.training.weights import rebuild, task_weights
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
@@ -91,7 +91,7 @@ class _Saved:
     inside_epoch: bool
 
 
-class _Run(Loop):
+class _Run(Trainer):
     """The loop, keeping a checkpoint of every pause and every phase's last batch."""
 
     def __init__(self, spec: RunSpec, data: TaskStream, checkpoint: bytes | None = None) -> None:

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from stabgap.methods.base import Method
-from stabgap.methods.task import Phase, lr_factor
-from stabgap.training.files import Tensors, under
+from stabgap.methods.task import Phase
+from stabgap.schedules import lr_factor
+from stabgap.state_dicts import Tensors, under
 
 _CARRIED = "#carried"
 

@@ -23,7 +23,7 @@ from stabgap.nets.extractors import Features
 from stabgap.nets.net import Net, Output
 from stabgap.runtime import precision_on
 from stabgap.spec.sections import RunSpec
-from stabgap.training.files import Header, Saved, Tensors, under, within
+from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
 from stabgap.training.optimizers import PhaseOptimizer, train_only
 
 SELECTED = "exemplars"
@@ -140,7 +140,7 @@ class Learner:
         return tensors, {"offered": self.memory.offered, "logbook": method.logbook.state_dict()}
 
     def load_state_dict(
-        self, tensors: Tensors, header: Header, *, task: int, task_ended: bool
+        self, tensors: Tensors, header: FileHeader, *, task: int, task_ended: bool
     ) -> None:
         """Restore a new learner. Growing again also ties what the method keeps under two names."""
         method = self.method
@@ -152,7 +152,7 @@ class Learner:
         if SELECTED in tensors:
             method.task.selected = tensors[SELECTED].numpy()
         self.memory.indices, self.memory.offered = tensors["memory"].numpy(), header["offered"]
-        method.logbook.load_state_dict(header.get("logbook", {}))
+        method.logbook.load_state_dict(header["logbook"])
 
 
 def usual_size(draws: Sequence[Draw]) -> int:
