@@ -67,6 +67,22 @@ def test_a_mended_plugin_goes_on_only_if_nothing_of_the_old_code_would_stay(trai
     assert "has changed" in train_with_plugin(fails_in=9, out="late", status=1)
 
 
+def test_regenerated_data_is_refused(tmp_path):
+    def generate(seed):
+        images = np.random.default_rng(seed).integers(0, 256, (80, 8, 8), np.uint8)
+        np.savez(tmp_path / "mine.npz", x=images, y=np.arange(80) % 4)
+
+    spec = tiny(*QUICK) | {"data": {"path": str(tmp_path / "mine.npz")}}
+    words = ("train", write_spec(tmp_path, spec), "--out", tmp_path / "runs")
+    generate(0)
+    command(*words)
+    assert "1 run had finished" in command(*words)
+    generate(1)
+    assert "mine.npz has changed" in command(*words, status=1)
+    (tmp_path / "mine.npz").unlink()
+    assert "1 run had finished" in command(*words)
+
+
 def test_a_variant_and_seeds_added_to_one_out_stay_one_experiment(open_site, tmp_path):
     def train(variants, seeds, status=0):
         spec = write_spec(tmp_path, tiny(*QUICK, variants=variants, seeds=seeds))

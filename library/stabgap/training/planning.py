@@ -1,7 +1,7 @@
 """Matching a spec's runs with the run folders that an output folder already holds.
 
-One rule decides everything here: the seeds of a variant in one experiment have the same settings
-and the same plug-in code. So a run resumes, and a new seed joins, only where both are the same.
+One rule decides everything here: the seeds of a variant in one experiment have the same settings,
+plug-in code and data. So a run resumes, and a new seed joins, only where these are the same.
 """
 
 import hashlib
@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from stabgap import registry
-from stabgap.errors import SpecError, some
+from stabgap.data.images.loading import content_of_source
+from stabgap.data.source import locate
+from stabgap.errors import DataError, SpecError, some
 from stabgap.resolve.catalog import plugin_digests
 from stabgap.resolve.runs import resolve, resolve_stored
 from stabgap.runs.folder import History, read
@@ -77,10 +79,11 @@ def plan(posted: Document, out: Path, data_root: Path) -> list[PlannedRun]:
         shared |= {"experiment": oldest.experiment, "name": oldest.name}
 
     templates = []
+    sources: dict[str, str] = {}
     for variant in variants:
         header, kept_settings = headers[variant.label].model_copy(update=shared), []
         if first := firsts.get(variant.label):
-            _check_variants_code(first, [path for path, _ in earlier[variant.label]])
+            _check_same_inputs(earlier[variant.label], data_root, sources)
             kept_settings = _differences(first.spec, header.spec)
             header = header.model_copy(update={"spec": first.spec})
             if without_seeds(first.posted or {}) == without_seeds(posted):
@@ -216,16 +219,37 @@ def _another_spec(conflicts: list[str]) -> FolderError:
     )
 
 
-def _check_variants_code(header: RunHeader, paths: list[Path]) -> None:
-    """Refuse to add seeds to a variant whose plug-in has changed since its other seeds trained."""
-    if not plugin_digests(resolve_stored(header.spec)):
+def _check_same_inputs(
+    folders: list[tuple[Path, RunHeader]], data_root: Path, sources: dict[str, str]
+) -> None:
+    """Refuse a variant whose plug-in or data has changed since its folders were trained.
+
+    `sources` remembers the hash of each data set, since variants mostly share one.
+    """
+    spec = resolve_stored(folders[0][1].spec)
+    if not (spec.data.path or plugin_digests(spec)):
         return
-    for path in paths:
-        history = _read_named(path)
-        with _naming(path):
-            _check_same_code(history)
-        if _has_results(history):
+    history = next(filter(_has_results, (_read_named(path) for path, _ in folders)), None)
+    if history is None:
+        return
+    with _naming(history.path):
+        _check_same_code(history)
+        then = history.attempts[-1].started.get("source")
+        if not (then and spec.data.path):
             return
+        key = spec.data.model_dump_json()
+        if key not in sources:
+            dataset = registry.find("dataset", spec.data.name).component(spec.data)
+            try:
+                source = dataset.load(locate(spec.data.path, data_root))
+            except DataError:  # a finished run needs no data, and any other will report this
+                return
+            sources[key] = content_of_source(source, published=dataset.published)
+        if sources[key] != then:
+            raise FolderError(
+                f"the data in {spec.data.path} has changed since this run was trained. To train "
+                "on the new data, use another --out and another `name`."
+            )
 
 
 def _check_same_code(history: History) -> None:
