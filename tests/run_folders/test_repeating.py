@@ -106,7 +106,7 @@ def test_a_variant_keeps_the_settings_that_an_earlier_release_gave_it(open_site,
     spec = write_spec(tmp_path, old["posted"])
     said = command("train", spec, "--out", runs, "--set", "seeds=[0, 5]")
     assert "Resumed from epoch 1 of task 2" in said
-    assert "memory.per_class is 20 there" in said and "batch_size is 128 there and 64" in said
+    assert "memory.per_class is 20 there" in said and "batch_size is 32 there and 64" in said
     assert header_of(runs / "short-seed5")["spec"] == old["spec"] | {"seeds": [5]}
 
     command("train", spec, "--out", tmp_path / "elsewhere", "--set", "seeds=[6]")

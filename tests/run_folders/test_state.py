@@ -47,7 +47,9 @@ def random_attempts(chance):
         usable = [n for n in saved[-2:] if counted[n - 1][1]["path"]]
         start = chance.choice([0, *usable, *usable])
         whole = unbroken_events(attempt)
-        new = whole[start : chance.randint(start + 1, len(whole) + 4)]
+        anywhere = chance.randint(start + 1, len(whole))
+        in_analyses = len(whole) - 1
+        new = whole[start : chance.choice([*[anywhere] * 4, in_analyses, len(whole)])]
         checkpoint = counted[start - 1][1]["path"] if start else None
         counted = counted[:start] + new
         # A checkpoint that was the third newest has been deleted, even if later ones roll back.

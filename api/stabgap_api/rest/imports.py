@@ -19,6 +19,7 @@ from stabgap.runs.archive import MEDIA_TYPE, Archive, ArchiveMember, check_total
 from stabgap.runs.schema import EVENTS, HEADER, FolderError, TooLargeError
 from stabgap_api.rest.access import READER, WRITER, Caller
 from stabgap_api.rest.common import Id, Json, Ours
+from stabgap_api.rest.concurrency import take_turn
 from stabgap_service import artifact_store, tables
 from stabgap_service.db.database import Database
 from stabgap_service.errors import NotFoundError, SetupError
@@ -72,7 +73,7 @@ async def import_run(
         try:
             folder = Path(scratch.name)
             await in_thread(partial(unpack, _chunks(request), folder, limited=True))
-            async with request.app.state.lanes["folders"].turn():
+            async with take_turn(request, "folders"):
                 answer = await in_thread(_import, service.database, folder, weights, caller)
         finally:
             await in_thread(scratch.cleanup)
@@ -103,14 +104,14 @@ def stored_files(service: Ours, uuid: UUID) -> Json:
     return Json(StoredFiles(files=sorted(names)))
 
 
-async def _take_turn(request: Request) -> AsyncIterator[None]:
-    async with request.app.state.lanes["folders"].turn():
+async def _wait_for_turn(request: Request) -> AsyncIterator[None]:
+    async with take_turn(request, "folders"):
         yield
 
 
 @router.get(
     "/v1/runs/{id}/folder",
-    dependencies=[Depends(_take_turn, scope="function")],
+    dependencies=[Depends(_wait_for_turn, scope="function")],
     response_class=StreamingResponse,
     responses={200: _TAR},
 )
