@@ -96,8 +96,8 @@ def run(work, folder, classifier, device):
                 scores = F.normalize(features) @ F.normalize(means).T
             accuracy = (scores.argmax(1).cpu().numpy() == test_labels[scored]).mean()
         quota = math.ceil(work.exemplars / seen)
-        own = (rng.permutation(current[labels[current] == c])[:quota] for c in range(seen))
-        memory = np.concatenate(list(own))
+        chosen = (rng.permutation(current[labels[current] == c])[:quota] for c in range(seen))
+        memory = np.concatenate(list(chosen))
     return accuracy
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
+from stabgap.evaluation.classifiers.base import FitData, Fitter
 from stabgap.evaluation.entries import classifier_entries
-from stabgap.evaluation.classifiers.base import Fitter
 
 
 def reference(name):
@@ -23,7 +23,7 @@ def fitter(name, **options):
 
 def scores(name, features, labels, test, **options):
     fitted = fitter(name, **options)
-    fitted.fit(features, labels, int(labels.max()) + 1)
+    fitted.fit(FitData(features, labels, int(labels.max()) + 1))
     return fitted.scores(test)
 
 

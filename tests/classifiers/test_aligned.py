@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 from classifiers.fitting import blobs, fitter
 from stabgap import pulse
+from stabgap.evaluation.classifiers.base import FitData
 
 TASKS = ([0, 1], [2, 3])
 
@@ -25,7 +26,7 @@ def by_definition(features, labels, epochs, lr, temperature):
         targets = torch.arange(4).repeat_interleave(256)
         for batch in torch.randperm(1024, generator=generator).split(256):
             logits = head(drawn[batch])
-            length = sum(logits[:, own].norm(dim=1, keepdim=True) for own in TASKS) / len(TASKS)
+            length = sum(logits[:, task].norm(dim=1, keepdim=True) for task in TASKS) / len(TASKS)
             sgd.zero_grad()
             F.cross_entropy(logits / length / temperature, targets[batch]).backward()
             sgd.step()
@@ -37,9 +38,9 @@ def test_it_is_a_head_trained_on_draws_from_each_classes_shrunk_gaussian():
     (features, labels), test = blobs([5, 9, 7, 20]), blobs([3] * 4, seed=1)[0]
     options, first = {"epochs": 3, "lr": 0.05, "temperature": 0.2}, labels < 2
     aligned = fitter("aligned", **options)
-    aligned.end_task(features[first], labels[first], 2)
+    aligned.end_task(FitData(features[first], labels[first], 2))
     beats = pulse.count()
-    aligned.fit(features[~first], labels[~first], 4)
+    aligned.fit(FitData(features[~first], labels[~first], 4))
 
     assert pulse.count() > beats  # or a long fit would be taken for a hang
     expected = by_definition(features, labels, **options)(test.float())

@@ -6,6 +6,7 @@ import torch
 import stabgap
 from classifiers.fitting import blobs, fitter
 from stabgap import registry
+from stabgap.evaluation.classifiers.base import FitData
 from stabgap.testing import check_classifier
 
 pytestmark = pytest.mark.usefixtures("own_registry")
@@ -135,7 +136,7 @@ def test_a_plug_in_can_change_neither_the_features_nor_the_random_state():
     with torch.random.fork_rng([]):
         for seed in (1, 2):
             state, careless = torch.manual_seed(seed).get_state(), fitter("careless")
-            careless.fit(features, labels, 2)
+            careless.fit(FitData(features, labels, 2))
             found.append(careless.scores(features))
             assert torch.get_rng_state().equal(state)
     assert features.equal(blobs([5, 5])[0])

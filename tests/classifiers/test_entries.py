@@ -112,8 +112,8 @@ def test_plug_ins_are_in_the_catalog_and_among_a_runs_hashes():
     found = resolved(spec("[knn, {name: own, seed: 4}]", **{"evaluation.metrics": "own"}))
     assert found.evaluation.classifiers[1]["seed"] == 4
     assert plugin_digests(found) == {"classifier own": digest, "metric own": digest}
-    own = next(entry for entry in describe()["classifiers"] if entry["name"] == "own")
-    assert (own["summary"], list(own["options"]), own["plugin"]) == ("Mine.", ["seed"], digest)
+    mine = next(entry for entry in describe()["classifiers"] if entry["name"] == "own")
+    assert (mine["summary"], list(mine["options"]), mine["plugin"]) == ("Mine.", ["seed"], digest)
     assert {"ece", "loss", "own"} <= {entry["name"] for entry in describe()["metrics"]}
 
 
@@ -129,8 +129,8 @@ def test_the_page_lists_every_built_in_with_its_options_and_their_defaults():
 def test_the_pages_examples_work():
     for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
         exec(code, {"__name__": "page"})
-    own = [e.name for e in registry.entries("classifier") if e.component.__module__ == "page"]
-    assert [check_classifier(name) for name in own] == [None, None]
+    of_page = [e.name for e in registry.entries("classifier") if e.component.__module__ == "page"]
+    assert [check_classifier(name) for name in of_page] == [None, None]
     examples = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
     assert examples
     assert all(map(runs, examples))

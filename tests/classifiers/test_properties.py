@@ -7,19 +7,19 @@ from torch.testing import assert_close
 
 import stabgap
 from classifiers.fitting import blobs, doubles, fitter, scores
-from stabgap.evaluation.classifiers.base import Parts
+from stabgap.evaluation.classifiers.base import FitData, Parts
 from stabgap.evaluation.classifiers.sdc import semantic_drift
 
 FEATURES, LABELS = blobs([30, 8, 30, 20])
 TEST = blobs([10] * 4, seed=1)[0]
-FIRST, SECOND = ((FEATURES[own], LABELS[own]) for own in (LABELS < 2, LABELS >= 2))
+FIRST, SECOND = ((FEATURES[task], LABELS[task]) for task in (LABELS < 2, LABELS >= 2))
 REFITTED = ["nmc", "nmc_euclidean", "knn", "fecam", "slda", "ridge", "logistic"]
 
 
 def after_two_tasks(name, second=SECOND, drift=None, **options):
     fitted = fitter(name, **options)
-    fitted.end_task(*FIRST, 2)
-    fitted.fit(*second, 4, drift)
+    fitted.end_task(FitData(*FIRST, 2))
+    fitted.fit(FitData(*second, 4, drift))
     return fitted
 
 
@@ -67,8 +67,8 @@ def test_duplicating_a_class_changes_no_balanced_fit(name):
 
 def test_the_order_of_tasks_is_irrelevant_to_ridge():
     swapped = fitter("ridge", fit_on="stored")
-    swapped.end_task(SECOND[0], SECOND[1] - 2, 2)
-    swapped.fit(FIRST[0], FIRST[1] + 2, 4)
+    swapped.end_task(FitData(SECOND[0], SECOND[1] - 2, 2))
+    swapped.fit(FitData(FIRST[0], FIRST[1] + 2, 4))
     wanted = after_two_tasks("ridge", fit_on="stored").scores(TEST)
     assert_close(swapped.scores(TEST).roll(2, 1), wanted)
 
@@ -108,7 +108,7 @@ def test_a_class_without_features_keeps_its_mean_or_is_an_error(name):
         with pytest.raises(stabgap.StabgapError, match=r"no features of 2 of the 4 .*0, 1"):
             after_two_tasks(name)
     with pytest.raises(stabgap.StabgapError, match=f"the classifier {name} has no features of"):
-        fitter(name).fit(*SECOND, 4)
+        fitter(name).fit(FitData(*SECOND, 4))
 
 
 def test_sdc_recovers_a_constant_drift_however_far_the_images_are():
@@ -151,7 +151,7 @@ def test_ldc_recovers_a_linear_drift_and_saves_it_only_at_the_tasks_end():
     assert_close(ldc.scores(TEST @ change), wanted)
     means = torch.stack([FEATURES[label == LABELS].mean(0) for label in range(4)])
     assert_close(ldc.state_dict()["means"], means[:2])
-    ldc.end_task(*second, 4, drift)
+    ldc.end_task(FitData(*second, 4, drift))
     assert_close(ldc.state_dict()["means"], means @ change)
 
 
@@ -167,5 +167,5 @@ def test_ldcs_ridge_is_a_share_of_the_mean_square_and_pulls_towards_the_identity
 def test_a_mean_over_tasks_weighs_each_by_its_share():
     features, labels = torch.tensor([[4.0], [8.0], [20.0]]), torch.zeros(3, dtype=torch.int64)
     parts = Parts(torch.tensor([0, 1, 1]), labels[:2], torch.tensor([0.75, 0.25]))
-    (euclidean := fitter("nmc_euclidean")).fit(features, labels, 1, parts=parts)
+    (euclidean := fitter("nmc_euclidean")).fit(FitData(features, labels, 1, parts=parts))
     assert euclidean.classifier.means.tolist() == [[0.75 * 4 + 0.25 * 14]]

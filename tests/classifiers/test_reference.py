@@ -8,7 +8,8 @@ from sklearn.neighbors import NearestCentroid, NearestNeighbors
 from torch.testing import assert_close
 
 from classifiers.fitting import blobs, doubles, fitter, reference, scores
-from stabgap.measurement import tensors
+from stabgap.evaluation.classifiers import base
+from stabgap.evaluation.classifiers.base import FitData
 from stabgap.evaluation.classifiers.sdc import semantic_drift
 
 GOLDEN = reference("classifiers")
@@ -34,14 +35,14 @@ def test_streaming_lda():
 def test_ridge_on_stored_features_after_each_task(name):
     golden, x, test = GOLDEN[name], X, TEST
     if name == "ranpac":
-        x, test = ((own @ doubles(golden["projection"])).relu() for own in (X, TEST))
+        x, test = ((raw @ doubles(golden["projection"])).relu() for raw in (X, TEST))
     (strength,) = set(golden["ridge_after_task"])
     ridge = fitter("ridge", fit_on="stored", balanced=False, strength=strength)
     for task, wanted in enumerate(golden["scores_after_task"]):
         given = (x[task == Y // 2], Y[task == Y // 2], 2 * task + 2)
-        ridge.fit(*given)
+        ridge.fit(FitData(*given))
         assert_golden(ridge.scores(test), wanted)
-        ridge.end_task(*given)
+        ridge.end_task(FitData(*given))
 
 
 def test_semantic_drift():
@@ -70,7 +71,7 @@ def dense_fecam(features, test, rooted):
 
 @pytest.mark.parametrize("kind", ["positive", "sparse", "one live feature", "signed"])
 def test_fecam_in_low_rank_equals_the_dense_inverse(kind, monkeypatch):
-    monkeypatch.setattr(tensors, "_BLOCK", 500)  # several blocks
+    monkeypatch.setattr(base, "_BLOCK", 500)  # several blocks
     sizes = [1, 2, 3, 11, 12, 13, 60]
     (features, labels), test = blobs(sizes), blobs([4] * 7, seed=1)[0]
     if kind == "sparse":

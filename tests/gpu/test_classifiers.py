@@ -14,7 +14,7 @@ OTHERS = {
 }
 SHORT = {"scenario.stop_after_task": 2, "training.deterministic": True}
 EVERYTHING = SHORT | {
-    "evaluation.classifiers": NAMES + [own | {"label": label} for label, own in OTHERS.items()],
+    "evaluation.classifiers": NAMES + [entry | {"label": label} for label, entry in OTHERS.items()],
     "evaluation.metrics": [e.name for e in registry.entries("metric") if e.file is None],
     "evaluation.ema_decay": 0.5,
     "evaluation.first_steps": 1,
@@ -39,6 +39,8 @@ def test_in_float32_each_follows_the_cpu(device):
 
 def test_in_bf16_each_is_mostly_right_and_none_changes_the_training(device):
     bf16 = {"training.precision": "bf16"}
-    watched, plain = (events(settings=own | bf16, device=device) for own in (EVERYTHING, SHORT))
+    watched, plain = (
+        events(settings=settings | bf16, device=device) for settings in (EVERYTHING, SHORT)
+    )
     assert [name for name, acc in final(watched).items() if acc < 0.5] == []
     assert rows(watched, "losses") == rows(plain, "losses")

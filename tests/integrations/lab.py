@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from stabgap.integrations.avalanche import MonitorPlugin
-from stabgap.integrations.avalanche.memory import memory_of
+from stabgap.integrations.avalanche import _memory_of as memory_of
 
 __all__ = ["MonitorPlugin", "avalanche", "memory_of", "plugins"]
 TASKS = [[3, 0], [5, 1], [2, 4]]

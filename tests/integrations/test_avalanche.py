@@ -136,11 +136,11 @@ def test_classifiers_get_each_image_once_and_unaugmented(lab, kind, given):
     memory = MEMORIES[kind](strategy)
     strategy.train(bench.train_stream[1])
     if kind in ("ER_ACE", "GDumb"):  # these make room before they train
-        memory = [own for own in MEMORIES[kind](strategy) if own[1] in lab.TASKS[0]]
+        memory = [pair for pair in MEMORIES[kind](strategy) if pair[1] in lab.TASKS[0]]
     assert bool(memory) == (kind not in ("Naive", "FeatureReplay"))
 
     def of(split, classes):
-        return [own for own in pairs(lab.digits(split)) if own[1] in classes]
+        return [pair for pair in pairs(lab.digits(split)) if pair[1] in classes]
 
     assert len(given) == 4
     for call in given[2:]:
@@ -154,17 +154,20 @@ def test_buffers_of_tensors_are_found(lab, kind, size):
     strategy = lab.strategy(kind, train_epochs=1, train_mb_size=12)
     strategy.train(lab.benchmark(train_transform=None).train_stream[0])
     found = image_set(pairs(lab.memory_of(strategy)))
-    first = image_set(own for own in pairs(lab.digits("train")) if own[1] in lab.TASKS[0])
-    assert len(found) == size and all(own in first for own in found)
+    first = image_set(pair for pair in pairs(lab.digits("train")) if pair[1] in lab.TASKS[0])
+    assert len(found) == size and all(image in first for image in found)
 
 
 def test_a_memory_of_ones_own_is_asked_for_and_used(lab):
     bench, everything = lab.benchmark(), Subset(lab.digits("train"), range(240))
     idle = type("Mine", (lab.plugins.SupervisedPlugin,), {})()
-    with pytest.warns(UserWarning, match="no replay buffer in Mine.*memory="):
+    with pytest.raises(StabgapError, match="no replay buffer in Mine.*memory="):
         lab.strategy("Naive", idle, lab.MonitorPlugin(None, bench.test_stream)).train(
             bench.train_stream[:2]
         )
+    without_nmc = lab.MonitorPlugin(None, bench.test_stream, classifiers=["head", "nmc_oracle"])
+    lab.strategy("Naive", idle, without_nmc).train(bench.train_stream[:2])
+    assert {row["task"] for row in without_nmc.rows} == {1, 2}
     second = lab.plugins.ReplayPlugin(12)
     with pytest.raises(StabgapError, match=r"2 replay buffers.*memory="):
         lab.strategy("DER", second, lab.MonitorPlugin(None, bench.test_stream)).train(
@@ -192,7 +195,7 @@ def test_an_early_stop_ends_the_task_with_the_weights_that_it_left(lab):
 def test_a_resnet_by_layer_on_the_newer_kind_of_benchmark(lab):
     avalanche, splits = lab.avalanche, {}
     for split in ("train", "test"):
-        x, y = (own[:30] for own in lab.digits(split).tensors)
+        x, y = (tensor[:30] for tensor in lab.digits(split).tensors)
         images = torch.utils.data.TensorDataset(x.repeat(1, 48), y)
         targets = avalanche.benchmarks.utils.DataAttribute(y.tolist(), "targets")
         splits[split] = avalanche.benchmarks.AvalancheDataset(images, data_attributes=[targets])
@@ -281,7 +284,7 @@ def test_a_strategy_can_be_pickled_but_its_copy_does_not_measure(lab, tmp_path):
 
 
 def test_the_manuals_example_runs(lab, tmp_path, monkeypatch):
-    page = Path(__file__).parents[2] / "docs" / "avalanche.md"
+    page = Path(__file__).parents[2] / "docs" / "monitor.md"
     monkeypatch.chdir(tmp_path)
     exec(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)[0], {})
     assert run_folder.read(tmp_path / "runs" / "replay-0").finished

@@ -97,7 +97,7 @@ def test_resnet_weights_load_strictly_into_torchvision(digits, exported):
 
 def test_an_earlier_stage_knows_only_its_classes(sqlite_service, exported, tmp_path):
     run = exported["plain"][0]["id"]
-    sqlite_service.cli("export", "--run", run, "--task", 1, "-o", tmp_path / "first.safetensors")
+    sqlite_service.cli("export", run, "--task", 1, "-o", tmp_path / "first.safetensors")
     model = stabgap.load(tmp_path / "first.safetensors")
 
     query = "SELECT name FROM run_classes WHERE run_id = :id AND task = 1 ORDER BY label"
@@ -166,21 +166,21 @@ def test_the_manuals_examples_run(sqlite_service, exported, tmp_path, monkeypatc
 )
 def test_files_are_read_and_scaled_as_the_run_did(tmp_path, data, brightest):
     rng, files = np.random.default_rng(0), {"a": [], "b": []}
-    for name, own in files.items():
+    for name, of_class in files.items():
         for split in ("train", "test"):
             (tmp_path / "set" / split / name).mkdir(parents=True)
         for n in range(6):
             file = tmp_path / "set" / ("train" if n else "test") / name / f"{n}.png"
             pixels = rng.integers(brightest + 1, size=(40, 50), dtype=np.min_scalar_type(brightest))
             Image.fromarray(pixels).save(file)
-            own += [file] if n else []
+            of_class += [file] if n else []
     spec = {"data": {"path": str(tmp_path / "set"), "size": 16} | data, "model": "small"}
     list(stabgap.train(spec | {"training.epochs": 1}, artifacts=tmp_path))
     (weights,) = tmp_path.glob("weights-*")
     model = stabgap.load(weights)
 
-    for own, stored in zip(files.values(), load_file(weights)["nmc.prototypes"], strict=True):
-        unit = torch.nn.functional.normalize(torch.from_numpy(model.features(own)))
+    for of_class, stored in zip(files.values(), load_file(weights)["nmc.prototypes"], strict=True):
+        unit = torch.nn.functional.normalize(torch.from_numpy(model.features(of_class)))
         torch.testing.assert_close(unit.mean(0) / unit.mean(0).norm(), stored)
     if brightest > 255:
         with pytest.raises(stabgap.DataError, match="pixel_max=4095"):

@@ -8,13 +8,13 @@ import torch
 import stabgap
 from science import minute
 from stabgap import registry
-from stabgap.evaluation.analysis.cka import gram
 from stabgap.data.task_stream import prepare
+from stabgap.evaluation.analysis.cka import gram
 from stabgap.resolve.runs import resolve_one
 from stabgap.spec.keys import nest
 from stabgap.training.job import Job
-from stabgap.training.trainer import Pause, Trainer
 from stabgap.training.run import execute
+from stabgap.training.trainer import Pause, Trainer
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "tests" / "reference"

@@ -4,10 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stabgap.evaluation.scoring import Layout, Moment, Observation, Sample
-from stabgap.evaluation.scoring import rows_of
-from stabgap.evaluation.stretch import Stretch
 from stabgap.evaluation.metrics import Counts
+from stabgap.evaluation.scoring import (
+    ClassLayout,
+    Moment,
+    Observation,
+    Predictions,
+    Sample,
+    rows_of,
+)
 
 
 @dataclass
@@ -19,18 +24,21 @@ class Outcome:
 
 def counts_of(outcomes):
     correct, aware, confusion = (
-        np.array([getattr(own, name) for own in outcomes]) for name in vars(outcomes[0])
+        np.array([getattr(outcome, name) for outcome in outcomes]) for name in vars(outcomes[0])
     )
     return Counts(correct, aware, confusion[..., -1], confusion[0].sum(1))
 
 
 def counted(scores, labels, sizes):
-    layout = Layout(len(sizes), sum(sizes), np.repeat(np.arange(len(sizes)), sizes))
-    stretch = Stretch(["head"], layout, Observation(Sample({}, labels), {"live": scores}), 1)
-    stretch.note(0, scores)
-    stretch.moments.append(Moment(len(sizes), "train", 1, 1))
-    taken = stretch.take()
-    (counts,), confusion = taken.counts, taken.marking.confusion(taken.last[0])
+    layout = ClassLayout(len(sizes), sum(sizes), np.repeat(np.arange(len(sizes)), sizes))
+    at = Moment(len(sizes), "train", 1, 1)
+    predictions = Predictions(
+        Observation(at, layout, Sample({}, labels), {"live": scores}), ["head"], 1
+    )
+    predictions.add_scores(0, scores)
+    predictions.end_evaluation(at)
+    predictions.fetch(1)
+    (counts,), confusion = predictions.counts(), predictions.confusion(0)
     assert counts.given_latest.tolist() == [[row[-1] for row in confusion]]
     assert counts.images.tolist() == [sum(row) for row in confusion]
     return Outcome(counts.correct[0].tolist(), counts.correct_task_aware[0].tolist(), confusion)

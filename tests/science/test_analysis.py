@@ -17,7 +17,7 @@ from stabgap.evaluation.analysis.probe import probe
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_one
 from stabgap.training.analyses import _as_seen_by
-from stabgap.training.files import Files
+from stabgap.training.checkpoint import TensorFiles
 
 LAYERS = [f"{kind}{n}" for n in (1, 2, 3, 4) for kind in ("conv", "bn")]
 RESNET = {"model.backbone": "resnet18", "model.width": None}
@@ -59,7 +59,7 @@ def test_cka_ignores_permuting_rotating_scaling_and_shifting(pair):
 
 
 def test_hsic_is_the_published_formula(pair):
-    x, y = (own[:9].double() for own in pair)
+    x, y = (h[:9].double() for h in pair)
     k, m, one = (x @ x.T).fill_diagonal_(0), (y @ y.T).fill_diagonal_(0), torch.ones(9).double()
     total = (k @ m).trace() + (one @ k @ one) * (one @ m @ one) / 56 - 2 * (one @ k @ m @ one) / 7
     ours = unbiased_hsic(gram(x).fill_diagonal_(0), gram(y).fill_diagonal_(0))
@@ -99,9 +99,9 @@ def test_finetuning_moves_away_from_the_first_stage():
 @pytest.mark.parametrize(("method", "shared"), [("der", 0), ("pder", 6)])
 def test_cka_is_by_branch_for_growing_networks(method, shared):
     for branch in "123":
-        own = rows(analysed(method), "cka", task=3, branch=branch)
-        assert [row["layer"] for row in own] == LAYERS
-        same = [row["layer"] for row in own if row["cka"] > 1 - 1e-9]
+        of_branch = rows(analysed(method), "cka", task=3, branch=branch)
+        assert [row["layer"] for row in of_branch] == LAYERS
+        same = [row["layer"] for row in of_branch if row["cka"] > 1 - 1e-9]
         assert same == (LAYERS if branch == "1" else LAYERS[:shared])
 
 
@@ -174,16 +174,16 @@ def test_tsne_embeds_the_same_images_of_the_last_task_through_two_stages():
 
 def test_instruments_leave_the_weights_and_epoch_rows_unchanged(tmp_path):
     instruments = FEW | {"analysis": ["probe", "cka", "tsne"], "evaluation.first_steps": 4}
-    plain, watched = (events("lucir", own, artifacts=tmp_path) for own in ({}, instruments))
-    for table, own in tables(watched).items():
-        assert [row for row in own if row.get("cadence") != "step"] == rows(plain, table)
-    files = Files(str(tmp_path))
+    plain, watched = (events("lucir", more, artifacts=tmp_path) for more in ({}, instruments))
+    for table, listed in tables(watched).items():
+        assert [row for row in listed if row.get("cadence") != "step"] == rows(plain, table)
+    files = TensorFiles(str(tmp_path))
     one, other = (files.read(artifacts(f, "weights")[-1]["path"])[0] for f in (plain, watched))
     torch.testing.assert_close(one, other, atol=0, rtol=0)
 
 
 def later(folder, method, found, **analysis):
-    stored = {own["task"]: own["path"] for own in artifacts(found, "weights")}
+    stored = {file["task"]: file["path"] for file in artifacts(found, "weights")}
     return attempt(tiny(method), artifacts=str(folder), weights=stored, analysis=analysis)
 
 
@@ -212,11 +212,11 @@ def test_cka_between_two_runs(tmp_path):
 )
 def test_cka_gives_the_other_run_the_images_as_it_was_trained_on_them(looks):
     ours, theirs = (
-        Run(settings={f"data.{key}": value for key, value in ({"size": 12} | own).items()})
-        for own in ({}, looks)
+        Run(settings={f"data.{key}": value for key, value in ({"size": 12} | more).items()})
+        for more in ({}, looks)
     )
     seen = _as_seen_by(theirs.spec, ours.spec, ours.data, Path())
-    own, expected, given = (
+    usual, expected, given = (
         next(data.test.in_order(np.arange(4))) for data in (ours.data, theirs.data, seen)
     )
-    assert torch.equal(given, expected) and not torch.equal(given, own)
+    assert torch.equal(given, expected) and not torch.equal(given, usual)

@@ -4,7 +4,7 @@ import pytest
 
 from science.runs import artifacts, attempt, messages, tables, tiny
 from stabgap import DataError
-from stabgap.training.files import FORMAT, FROZEN, Files, pack, unpack
+from stabgap.training.checkpoint import FORMAT, FROZEN, TensorFiles, pack, unpack
 
 SPEC = tiny(
     "lucir",
@@ -28,7 +28,7 @@ def resume(folder, *checkpoints, spec=SPEC):
 
 def test_every_checkpoint_resumes_to_the_same_rows_and_weights(unbroken, tmp_path):
     checkpoints = artifacts(unbroken, "checkpoint")
-    assert [(own["task"], own["task_end"]) for own in checkpoints] == [
+    assert [(file["task"], file["task_end"]) for file in checkpoints] == [
         (task, end) for task in (1, 2, 3) for end in (False, True)
     ]
     for checkpoint in checkpoints:
@@ -72,7 +72,7 @@ def test_a_checkpoint_of_other_data_is_refused(unbroken, tmp_path):
 
 def test_a_file_of_a_newer_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("stabgap.training.files.FORMAT", FORMAT + 1)
+        patch.setattr("stabgap.training.checkpoint.FORMAT", FORMAT + 1)
         content = pack({}, {FROZEN: {}})
     with pytest.raises(DataError, match="newer stabgap"):
         unpack(content, "the file")
@@ -81,18 +81,18 @@ def test_a_file_of_a_newer_format_is_refused(monkeypatch):
 @pytest.mark.parametrize(("keep", "tasks"), [("all", [1, 2, 3]), ("last", [3]), ("none", [])])
 def test_keep_weights(tmp_path, keep, tasks):
     found = attempt(tiny(settings={"keep_weights": keep}), artifacts=str(tmp_path))
-    assert [own["task"] for own in artifacts(found, "weights")] == tasks
+    assert [file["task"] for file in artifacts(found, "weights")] == tasks
 
 
 def test_a_patient_run_waits_out_a_full_disk_and_says_why(tmp_path, monkeypatch):
-    write, failures = Files.write, [OSError(28, "No space left on device")] * 2
+    write, failures = TensorFiles.write, [OSError(28, "No space left on device")] * 2
 
     def flaky(*arguments):
         if failures:
             raise failures.pop()
         return write(*arguments)
 
-    monkeypatch.setattr(Files, "write", flaky)
+    monkeypatch.setattr(TensorFiles, "write", flaky)
     monkeypatch.setattr("stabgap.training.checkpoint._RETRY_SECONDS", 0)
     found = attempt(tiny(), artifacts=str(tmp_path), patient=True)
     assert [event.data["reason"] for event in found if event.kind == "waiting"] == [

@@ -5,19 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch._dynamo.utils import counters
 
 import stabgap
-from science.runs import Run, artifacts, attempt, events, messages, rows, tiny
-from stabgap import Draw, grant
+from science.runs import CPU, Run, artifacts, attempt, events, messages, rows, tiny
+from stabgap import Draw, runtime
+from stabgap.data.task_stream import prepare
 from stabgap.nets.backbones.zoo import Vgg11
 from stabgap.nets.pooling import AdaptivePool, pool_by_products
 from stabgap.resolve.runs import resolve_one
-from stabgap.spec.sections import DataConfig
-from stabgap.training import devices, waiting
+from stabgap.training import progress
 from stabgap.training.compiled import may_record_graphs, usual_size
-from stabgap.training.waiting import bottleneck_notes
 
 BF16, COMPILED = {"training.precision": "bf16"}, {"training.compile": True}
 
@@ -87,9 +87,9 @@ def test_the_default_device_and_its_threads(monkeypatch, gpus, apple, expected, 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: apple)
-    monkeypatch.setattr(grant, "cpus", lambda: 24)
-    assert (devices.default_device(), devices.usable_devices()) == (expected, usable)
-    assert devices.default_threads(expected, 4) == threads
+    monkeypatch.setattr(runtime.grant, "cpus", lambda: 24)
+    assert (runtime.default_device(), runtime.usable_devices()) == (expected, usable)
+    assert runtime.default_threads(expected, 4) == threads
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 3), (7, 7), (10, 14)], ids=str)
@@ -123,9 +123,18 @@ def test_cuda_graphs_are_recorded_by_one_thread_only():
         (60, {"loading": "prescaled", "randaugment": True}, "disk, or do without data.randaugment"),
     ],
 )
-def test_the_log_says_what_to_do_when_images_are_the_bottleneck(waited, data, advice):
-    stage = {"task": 2, "train_seconds": 70, "eval_seconds": 30, "data_seconds": waited}
-    said = messages(bottleneck_notes(stage, DataConfig(name="x", **data), photographs=True))
+def test_the_log_says_what_to_do_when_images_are_the_bottleneck(waited, data, advice, tmp_path):
+    for number, file in enumerate(
+        tmp_path / f"{label}/{n}.png" for label in "ab" for n in range(5)
+    ):
+        file.parent.mkdir(exist_ok=True)
+        Image.new("RGB", (16, 16), (20 * number, 0, 0)).save(file)
+    source = {"name": "image_folder", "path": str(tmp_path), "size": 8} | data
+    spec = resolve_one({"data": source, "scenario": {"sizes": [2]}, "model": "small"})
+    timed = progress.Progress([1, 1], prepare(spec, tmp_path, CPU))
+    timed.begin_task(2)
+    timed.seconds = {"train": 70, "eval": 30, "data": waited}
+    said = messages(timed.advice_on_waiting())
     assert len(said) == bool(advice)
     for message in said:
         assert message.startswith("Task 2 spent 60% of its time (60 s) waiting for images.")
@@ -133,8 +142,8 @@ def test_the_log_says_what_to_do_when_images_are_the_bottleneck(waited, data, ad
 
 
 def test_a_run_that_waited_for_images_logs_that_advice(monkeypatch):
-    monkeypatch.setattr(waiting, "_NOTABLE_SECONDS", 1e-9)
-    monkeypatch.setattr(waiting, "_NOTABLE_SHARE", 0)
+    monkeypatch.setattr(progress, "_NOTABLE_WAIT_SECONDS", 1e-9)
+    monkeypatch.setattr(progress, "_NOTABLE_WAIT_SHARE", 0)
     said = messages(events(settings={"data.randaugment": True}))
     assert sum("do without data.randaugment" in message for message in said) == 3
 
@@ -166,5 +175,5 @@ def test_a_compiled_step_gives_a_plug_in_its_maps(own_registry):
 
     settings = {"scenario.stop_after_task": 1}
     with torch.compiler.set_stance(force_backend="eager"):
-        compiled, eager = (events("probing", settings | own) for own in (COMPILED, {}))
+        compiled, eager = (events("probing", settings | more) for more in (COMPILED, {}))
     assert losses(compiled) == pytest.approx(losses(eager), rel=1e-4)

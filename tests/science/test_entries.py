@@ -10,7 +10,7 @@ import stabgap
 from science.runs import Run, artifacts, attempt, changed, messages, rows, tiny, weights
 from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.evaluation.monitor import Monitor
-from stabgap.training.files import Files, pack, within
+from stabgap.training.checkpoint import TensorFiles, pack
 
 EMA = [{"name": name, "weights": "ema", "label": f"{name}_ema"} for name in ("head", "nmc")]
 STATEFUL = [
@@ -37,7 +37,7 @@ def curve(run, label):
 
 
 def averaged(run):
-    return {k: v.clone() for k, v in within("evaluator/ema", run.evaluator.state_dict()[0]).items()}
+    return weights(run.ema.net)
 
 
 def test_no_entry_changes_the_training_or_another_entrys_rows(own_registry):
@@ -56,8 +56,8 @@ def test_no_entry_changes_the_training_or_another_entrys_rows(own_registry):
     rich = Run("icarl", RICH | {"evaluation.classifiers": ["vandal", *STATEFUL]}).through(2)
     assert not changed(weights(usual.method), weights(rich.method))
     assert np.random.get_state()[2] == numpy
-    own = {"classifier": "nmc", "cadence": "epoch"}
-    assert rows(rich.events, "metrics", **own) == rows(usual.events, "metrics", **own)
+    of_nmc = {"classifier": "nmc", "cadence": "epoch"}
+    assert rows(rich.events, "metrics", **of_nmc) == rows(usual.events, "metrics", **of_nmc)
 
 
 @pytest.mark.parametrize("method", ["gdumb", "der"])
@@ -102,7 +102,8 @@ def test_the_last_layer_is_the_final_features_and_an_earlier_one_is_not():
 
 
 @pytest.mark.parametrize(
-    "method", ["finetune", *(pytest.param(own, marks=pytest.mark.slow) for own in ("der", "aanet"))]
+    "method",
+    ["finetune", *(pytest.param(name, marks=pytest.mark.slow) for name in ("der", "aanet"))],
 )
 def test_an_average_without_decay_gives_the_live_rows(method):
     settings = {"evaluation.classifiers": ["head", "nmc", *EMA], "evaluation.ema_decay": 0}
@@ -113,10 +114,10 @@ def test_an_average_without_decay_gives_the_live_rows(method):
 
 def test_the_average_follows_its_formula_as_the_head_grows():
     run = Run(settings={"evaluation.classifiers": EMA, "evaluation.ema_decay": 0.95})
-    expected, begin = {}, run.evaluator.begin_task
+    expected, begin = {}, run.ema.begin_task
 
-    def begin_task(task):
-        begin(task)
+    def begin_task(number):
+        begin(number)
         expected.update(weights(run.net) | expected)
 
     def watch(*_):
@@ -125,7 +126,7 @@ def test_the_average_follows_its_formula_as_the_head_grows():
             mixed = decay * expected[name] + (1 - decay) * live
             expected[name] = mixed if live.is_floating_point() else live
 
-    run.evaluator.begin_task, run.watch = begin_task, watch
+    run.ema.begin_task, run.watch = begin_task, watch
     torch.testing.assert_close(averaged(run.through(2)), expected)
     assert "extractor.stages.0.bn1.running_mean" in changed(expected, weights(run.net))
 
@@ -159,15 +160,19 @@ def test_a_copied_first_task_brings_what_the_classifiers_kept(tmp_path):
     assert measured(second) == measured(first)
 
 
-def test_a_checkpoint_of_the_first_release_keeps_its_means_and_says_null_for_the_rest(tmp_path):
+def test_a_checkpoint_of_the_first_release_keeps_its_means_and_says_null_for_the_rest(
+    tmp_path, monkeypatch
+):
     spec = tiny("finetune", {"memory.total": 0})
-    unbroken, files = attempt(spec, artifacts=str(tmp_path)), Files(str(tmp_path))
+    unbroken, files = attempt(spec, artifacts=str(tmp_path)), TensorFiles(str(tmp_path))
     tensors, header = files.read(artifacts(unbroken, "checkpoint")[0]["path"])
     released = ("from_task", "baseline", "best", "lowest", "lowest_in_task")
-    header["series"] = {k: {own: v[own] for own in released} for k, v in header["series"].items()}
-    del header["evaluator"]
-    tensors = {name: own for name, own in tensors.items() if not name.startswith("evaluator/")}
-    path = files.write("old", pack(tensors, header))
+    header["series"] = {k: {key: v[key] for key in released} for k, v in header["series"].items()}
+    tensors["means"] = tensors["evaluator/exported/means"]
+    tensors = {name: t for name, t in tensors.items() if not name.startswith("evaluator/")}
+    with monkeypatch.context() as patch:
+        patch.setattr("stabgap.training.checkpoint.FORMAT", 1)
+        path = files.write("old", pack(tensors, header))
     resumed = rows(attempt(spec, artifacts=str(tmp_path), checkpoints=[path]), "metrics")
     lost = dict.fromkeys(["aaa", "wf10", "wf100", "wp10", "wp100"])
     assert resumed == [row | lost for row in rows(unbroken, "metrics") if row["task"] > 1]

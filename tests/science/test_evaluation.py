@@ -1,11 +1,13 @@
 """What the three classifiers score, and that scoring changes nothing."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
 
+import stabgap
 from science.runs import Run, changed, events, rows, tables, weights
-from stabgap.evaluation.scoring import Moment
 
 AUGMENTED = {"data.augment": "resized_crop", "data.pad": 1, "training.epochs": 3}
 
@@ -33,7 +35,7 @@ def test_the_same_spec_gives_the_same_rows_and_another_seed_does_not():
     ids=str,
 )
 def test_weights_and_accuracies_do_not_depend_on_what_is_evaluated(evaluation):
-    usual, other = (Run("icarl", AUGMENTED | own).through(3) for own in ({}, evaluation))
+    usual, other = (Run("icarl", AUGMENTED | more).through(3) for more in ({}, evaluation))
     assert not changed(weights(usual.method), weights(other.method))
 
     def accuracies(run):
@@ -52,8 +54,8 @@ def test_each_classifier_is_what_its_definition_says():
     test, labels = run.net.features(data.test.in_order(scored)), data.test.labels[scored]
 
     def nearest(indices):
-        h, own = unit(run.task.features(indices).numpy()), data.train.labels[indices]
-        means = unit(np.stack([h[own == label].mean(0) for label in range(7)]))
+        h, classes = unit(run.task.features(indices).numpy()), data.train.labels[indices]
+        means = unit(np.stack([h[classes == label].mean(0) for label in range(7)]))
         return np.linalg.norm(unit(test.numpy())[:, None] - means, axis=2).argmin(1)
 
     predicted = {
@@ -62,10 +64,10 @@ def test_each_classifier_is_what_its_definition_says():
         "nmc_oracle": nearest(data.train.of_classes(range(7))),
     }
     assert (predicted["nmc"] != predicted["nmc_oracle"]).any()
-    for classifier, own in predicted.items():
+    for classifier, answers in predicted.items():
         row = rows(run.events, "metrics", classifier=classifier)[-1]
-        assert row["acc_pooled"] == pytest.approx((own == labels).mean())
-        assert row["ltb"] == pytest.approx((own[labels < 4] >= 4).mean())
+        assert row["acc_pooled"] == pytest.approx((answers == labels).mean())
+        assert row["ltb"] == pytest.approx((answers[labels < 4] >= 4).mean())
 
 
 def test_an_evaluation_embeds_each_image_once_and_changes_nothing():
@@ -76,10 +78,21 @@ def test_an_evaluation_embeds_each_image_once_and_changes_nothing():
     run.net.extractor.register_forward_hook(lambda _, inputs, __: embedded.append(len(inputs[0])))
     run.method.train()
     before = weights(run.method)
-    run.evaluator.evaluate(run.task, Moment(2, "train", 1, 1, task_end=True))
+    run.evaluator.evaluate(run.snapshot("train", task_end=True))
     assert sum(embedded) == 7 * (24 + 10)
     assert not changed(before, weights(run.method))
     assert all(module.training for module in run.method.modules())
+
+
+def test_a_copied_snapshot_is_evaluated_as_it_was_after_training_has_gone_on():
+    run, kept = Run(settings={"memory.per_class": 2}).through(1), []
+    for item in run.train(2):
+        if isinstance(item, stabgap.Event) and rows([item], "metrics", epoch=1):
+            kept = [item, deepcopy(run.snapshot("train"))]
+    then, snapshot = kept
+    assert changed(weights(snapshot.nets["live"]), weights(run.net))
+    other = Run(settings={"memory.per_class": 2}).through(1)
+    assert other.evaluator.evaluate(snapshot) == then
 
 
 def test_a_class_without_exemplars_keeps_its_last_mean():
@@ -114,8 +127,8 @@ def test_the_task_end_row_follows_what_ends_the_task():
 def test_the_step_series_scores_a_balanced_subset_after_each_first_update():
     found = events(settings={"evaluation.first_steps": 3, "evaluation.step_test_per_class": 2})
     for classifier in ("head", "nmc", "nmc_oracle"):
-        own = rows(found, "metrics", cadence="step", classifier=classifier, task=2)
-        assert [(row["step"], row["task_end"]) for row in own] == [
+        of_task = rows(found, "metrics", cadence="step", classifier=classifier, task=2)
+        assert [(row["step"], row["task_end"]) for row in of_task] == [
             (7, False),
             (8, False),
             (9, False),

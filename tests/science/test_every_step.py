@@ -1,4 +1,4 @@
-"""`evaluation.every_steps`: the step series through the whole run, a stretch at a time."""
+"""`evaluation.every_steps`: the step series through the whole run."""
 
 import pytest
 import torch
@@ -6,9 +6,8 @@ import torch
 import stabgap
 from science.runs import MLP, Run, artifacts, attempt, changed, events, rows, tiny, weights
 from stabgap.errors import DivergedError
-from stabgap.evaluation.scoring import Moment
+from stabgap.evaluation import evaluator, features
 from stabgap.testing.methods import _OneDevice
-from stabgap.training import held_inputs, step_series
 
 SMALL = {
     "scenario.stop_after_task": 2,
@@ -37,7 +36,7 @@ def steps_of(found):
 )
 def test_rows_equal_those_made_step_by_step_from_fresh_images(method, settings, monkeypatch):
     batched = events(method, EVERY | settings)
-    monkeypatch.setattr(held_inputs, "_MOST_NUMBERS", 0)
+    monkeypatch.setattr(features, "_MOST_HELD_NUMBERS", 0)
     singly = events(method, SMALL | settings | {"evaluation.first_steps": 1000})
     assert step_rows(batched) == step_rows(singly)
     steps = steps_of(batched)
@@ -49,9 +48,9 @@ def test_rows_equal_those_made_step_by_step_from_fresh_images(method, settings, 
     assert max(evaluations(singly)) == 1 < max(evaluations(batched))
 
 
-def test_a_full_stretch_gives_its_rows_at_once_and_changes_none(monkeypatch):
+def test_a_full_queue_gives_its_rows_at_once_and_changes_none(monkeypatch):
     whole = events(settings=EVERY)
-    monkeypatch.setattr(step_series, "_LONGEST_STRETCH", 2)
+    monkeypatch.setattr(evaluator, "_MOST_QUEUED", 2)
     cut = events(settings=EVERY)
     assert step_rows(cut) == step_rows(whole)
     assert max(len(steps_of([event])) for event in cut) == 2
@@ -59,7 +58,7 @@ def test_a_full_stretch_gives_its_rows_at_once_and_changes_none(monkeypatch):
 
 def test_training_and_the_epoch_series_are_the_same_with_and_without_it():
     augmented = MANY | {"data.augment": "resized_crop"}
-    plain, watched = (Run("icarl", own | augmented).through(2) for own in (SMALL, EVERY))
+    plain, watched = (Run("icarl", steps | augmented).through(2) for steps in (SMALL, EVERY))
     assert not changed(weights(plain.method), weights(watched.method))
     for table in ("metrics", "task_metrics", "scalars"):
         assert rows(plain.events, table) == rows(watched.events, table, cadence="epoch")
@@ -70,10 +69,10 @@ def test_updates_are_counted_from_each_tasks_start_and_a_stride_is_no_hole():
         settings=SMALL | MLP | {"evaluation.every_steps": 4, "evaluation.first_steps": 1}
     )
     assert steps_of(found) == [1, 4, 6, 7, 10, 14, 16]
-    own = {"cadence": "step", "classifier": "head", "task": 1}
-    curve = [row["acc"] for row in rows(found, "metrics", **own)]
+    first = {"cadence": "step", "classifier": "head", "task": 1}
+    curve = [row["acc"] for row in rows(found, "metrics", **first)]
     assert curve[0] == min(curve) < max(curve) == curve[-1]
-    assert rows(found, "metrics", **own)[-1]["wp10"] == pytest.approx(curve[-1] - curve[0])
+    assert rows(found, "metrics", **first)[-1]["wp10"] == pytest.approx(curve[-1] - curve[0])
 
 
 def test_tasks_before_from_task_are_scored_at_their_end_only():
@@ -83,13 +82,13 @@ def test_tasks_before_from_task_are_scored_at_their_end_only():
 
 def test_no_step_waits_for_the_device():
     # The meta device raises at any attempt to read a value.
-    waitless = [own for own in MANY["evaluation.classifiers"] if own != "ridge"]
+    waitless = [entry for entry in MANY["evaluation.classifiers"] if entry != "ridge"]
     settings = EVERY | MANY | {"evaluation.classifiers": [*waitless, "nmc_euclidean"]}
     run = Run(settings=settings, device=torch.device("meta")).begin(1)
-    list(run.evaluator.evaluate_step(run.task, Moment(1, "train", 1, 1)))
+    list(run.evaluator.evaluate_step(run.snapshot()))
     with _OneDevice():
-        for step in (2, 3):
-            assert not list(run.evaluator.evaluate_step(run.task, Moment(1, "train", 1, step)))
+        for _ in range(2):
+            assert not list(run.evaluator.evaluate_step(run.snapshot()))
     with pytest.raises(NotImplementedError, match="meta"):
         list(run.evaluator.flush())
 
@@ -109,7 +108,7 @@ def test_a_backbone_that_changes_its_input_does_not_spoil_the_next_evaluation(mo
         return step_rows(run.through(1).events)
 
     held = found()
-    monkeypatch.setattr(held_inputs, "_MOST_NUMBERS", 0)
+    monkeypatch.setattr(features, "_MOST_HELD_NUMBERS", 0)
     assert held == found()
 
 
@@ -131,7 +130,7 @@ def test_a_divergence_names_its_step_and_keeps_the_rows_before_it(classifier):
 def test_a_resumed_run_gives_the_rest_of_the_rows(method, settings, tmp_path):
     spec = tiny(method, EVERY | settings | {"training.checkpoint_seconds": 0})
     unbroken = attempt(spec, artifacts=str(tmp_path))
-    checkpoint = next(own for own in artifacts(unbroken, "checkpoint") if own["task"] == 2)
+    checkpoint = next(file for file in artifacts(unbroken, "checkpoint") if file["task"] == 2)
     assert not checkpoint["task_end"]
     rest = unbroken[[event.data for event in unbroken].index(checkpoint) :]
     resumed = attempt(spec, artifacts=str(tmp_path), checkpoints=[checkpoint["path"]])

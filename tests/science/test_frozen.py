@@ -7,7 +7,7 @@ from torch import nn
 
 import stabgap
 from science.runs import Run, rows
-from stabgap.training.embedding import Embedder
+from stabgap.evaluation.evaluator import Evaluator
 
 SETTINGS = {
     "evaluation.classifiers": ["head", "nmc", "nmc_oracle", "sdc", {"name": "ldc", "layer": 2}],
@@ -31,7 +31,7 @@ def embedded_and_rows(method, settings):
 def test_each_image_is_embedded_once_and_the_rows_are_the_same(monkeypatch):
     once, found = embedded_and_rows("exploit", {"method.later_epochs": 3})
     assert (len(once), set(once.values())) == (6 * (24 + 10), {1})
-    monkeypatch.setattr(Embedder, "is_current", lambda self: False)
+    monkeypatch.setattr(Evaluator, "_is_current", lambda *_: False)
     always, expected = embedded_and_rows("exploit", {"method.later_epochs": 3})
     assert always.total() > 5 * once.total()
     assert found == expected
@@ -55,5 +55,5 @@ def test_no_change_to_the_features_is_missed(own_registry, monkeypatch):
                 self.net.extractor.stages[0].bn1.running_mean.data += 0.1
 
     found = embedded_and_rows("sly", {})[1]
-    monkeypatch.setattr(Embedder, "is_current", lambda self: False)
+    monkeypatch.setattr(Evaluator, "_is_current", lambda *_: False)
     assert found == embedded_and_rows("sly", {})[1]

@@ -111,7 +111,7 @@ def test_rescaling_features_does_not_change_nmc():
     generator = torch.Generator().manual_seed(0)
     h, scale = torch.randn(12, 5, generator=generator), torch.arange(1.0, 13)[:, None]
     labels = torch.arange(12) // 4
-    torch.testing.assert_close(*(scores("nmc", own, labels, own) for own in (h, h * scale)))
+    torch.testing.assert_close(*(scores("nmc", x, labels, x) for x in (h, h * scale)))
 
 
 def test_lucir_imprints_new_rows_at_the_old_rows_length():
@@ -163,8 +163,8 @@ def test_aanet_mixes_on_as_many_images_of_each_new_class_as_of_each_old():
 
 def test_bics_correction_has_a_schedule_of_its_own():
     run = Run("bic", {"training.schedule": "constant", "training.warmup_epochs": 1}).begin(2)
-    own = run.method.phases(run.task)[1].training
-    assert (own.schedule, own.warmup_epochs, own.weight_decay) == ("cosine", 0, 0)
+    training = run.method.phases(run.task)[1].training
+    assert (training.schedule, training.warmup_epochs, training.weight_decay) == ("cosine", 0, 0)
 
 
 def test_aanet_can_fix_its_second_branch():
@@ -177,8 +177,8 @@ def test_aanet_can_fix_its_second_branch():
 def test_the_lsc_head_is_a_soft_maximum_over_proxies(proxies):
     run = Run("podnet", {"model.proxies": proxies}).begin(1)
     _, out = run.forward()
-    for label, own in enumerate(run.net.head.weights[0].split(proxies)):
-        u = torch.stack([2 * F.cosine_similarity(out.features, w[None]) - 2 for w in own], 1)
+    for label, of_class in enumerate(run.net.head.weights[0].split(proxies)):
+        u = torch.stack([2 * F.cosine_similarity(out.features, w[None]) - 2 for w in of_class], 1)
         expected = u[:, 0] if proxies == 1 else (u.exp() * u).sum(1) / u.exp().sum(1)
         torch.testing.assert_close(out.logits[:, label], expected)
 
@@ -315,7 +315,7 @@ def test_er_doubles_each_batch_from_a_reservoir_that_fills_step_by_step():
     steps = []
 
     def watch(run, phase, optimiser, batch):
-        steps.append((len(batch.note.offer.images), len(batch.y), len(run.memory.indices)))
+        steps.append((batch.parts["stream"], len(batch.y), len(run.memory.indices)))
 
     Run("er", {"memory.total": 100}, watch).through(2)
     offered = np.cumsum([fresh for fresh, _, _ in steps])
@@ -327,7 +327,7 @@ def test_derpp_stores_the_logits_of_the_moment_and_never_changes_them():
     stored, seen = {}, []
 
     def watch(run, phase, optimiser, batch):
-        offer, method = batch.note.offer, run.method
+        offer, method = batch.offer, run.method
         stored.update(zip(offer.slots, seen[-1][offer.positions], strict=True))
         for slot, logits in stored.items():
             assert method.logits[slot][method.covered[slot] > 0].equal(logits)

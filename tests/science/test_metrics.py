@@ -12,11 +12,18 @@ from hypothesis import strategies as st
 
 from science.runs import REFERENCE
 from science.series import Outcome, counted, counts_of, observe
-from stabgap.evaluation.scoring import rows_of
 from stabgap.evaluation.metrics import COLUMNS, Series
+from stabgap.evaluation.scoring import rows_of
+from stabgap.formats.tensor_files import tensor_file
 
 WINDOWED = ["wf10", "wf100", "wp10", "wp100"]
 GOLDEN = json.loads((REFERENCE / "continual-evaluation.json").read_text())["cases"]
+
+
+def from_older_checkpoint(series):
+    header = {"place": {}, "series": {"head/epoch": series}}
+    tensor_file({"means": []}, header)
+    return Series(**header["series"]["head/epoch"])
 
 
 @st.composite
@@ -29,7 +36,7 @@ def histories(draw):
             draw(st.lists(st.integers(0, tasks - 1), min_size=n, max_size=n))
             for n in images[:tasks]
         ]
-        confusion = [[own.count(task) for task in range(tasks)] for own in given_to]
+        confusion = [[given.count(task) for task in range(tasks)] for given in given_to]
         correct = [draw(st.integers(0, confusion[i][i])) for i in range(tasks)]
         aware = [draw(st.integers(correct[i], images[i])) for i in range(tasks)]
         return Outcome(correct, aware, confusion)
@@ -45,7 +52,7 @@ def observed(history, from_task=1, *, stored=False):
     for task, evaluations in enumerate(history, 1):
         for n, counts in enumerate(evaluations, 1):
             if stored:
-                series = Series.restored(json.loads(json.dumps(asdict(series))))
+                series = Series(**json.loads(json.dumps(asdict(series))))
             yield task, n, observe(series, counts, task_end=n == len(evaluations))[0]
 
 
@@ -61,7 +68,7 @@ def by_definition(history, task, n):
         "acc_pooled": sum(now.correct) / sum(images),
         "acc_task_aware": fmean(now.correct_task_aware[i] / images[i] for i in range(task)),
     }
-    every = [counts for own in so_far for counts in own]
+    every = [counts for of_task in so_far for counts in of_task]
     row["aaa"] = fmean(sum(c.correct) / sum(map(sum, c.confusion)) for c in every)
     curves = [[acc(c, i) for c in every if i < len(c.correct)] for i in range(task)]
     for width in (10, 100):
@@ -69,8 +76,8 @@ def by_definition(history, task, n):
             [a[n] - a[m] for n in range(len(a)) for m in range(n + 1) if n - m < width]
             for a in curves
         ]
-        row[f"wf{width}"] = fmean(-min(own) for own in changes)
-        row[f"wp{width}"] = fmean(max(own) for own in changes)
+        row[f"wf{width}"] = fmean(-min(of_task) for of_task in changes)
+        row[f"wp{width}"] = fmean(max(of_task) for of_task in changes)
     if task == 1:
         return row
     ever = [min(acc(c, i) for later in so_far[i + 1 :] for c in later) for i in old]
@@ -115,7 +122,9 @@ def test_worst_cases_bound_each_other(history):
 
 @given(histories(), st.integers(1, 5))
 def test_a_minimum_is_null_where_from_task_left_a_hole_and_true_elsewhere(history, from_task):
-    seen = [own if task >= from_task else own[-1:] for task, own in enumerate(history, 1)]
+    seen = [
+        outcomes if task >= from_task else outcomes[-1:] for task, outcomes in enumerate(history, 1)
+    ]
     for task, n, row in observed(seen, from_task):
         expected = by_definition(history, task, n if task >= from_task else len(history[task - 1]))
         if from_task > 2:
@@ -143,7 +152,7 @@ def test_a_series_from_the_first_release_gives_each_column_truly_or_not_at_all(h
     series, ended = Series(), None
     for done, (task, n, truth) in enumerate(observed(history)):
         if done == stop:
-            series = Series.restored({key: getattr(series, key) for key in released})
+            series = from_older_checkpoint({key: getattr(series, key) for key in released})
             ended = task - 1
         row, _ = observe(series, history[task - 1][n - 1], task_end=n == len(history[task - 1]))
         lost = [] if ended is None else ["aaa", *WINDOWED, *["bwt"] * (ended > 1)]
@@ -172,8 +181,8 @@ def test_the_continual_evaluation_papers_values_are_reproduced(case):
     for n, correct in enumerate(case["correct"]):
         counts = outcome(*correct, images=case["images_per_task"])
         row, _ = observe(series, counts, task_end=tasks[n + 1] != tasks[n])
-        theirs = {f"wf{width}": own[n] for width, own in case["wf"].items()}
-        theirs |= {f"wp{width}": own[n] for width, own in case["wp_definition"].items()}
+        theirs = {f"wf{width}": values[n] for width, values in case["wf"].items()}
+        theirs |= {f"wp{width}": values[n] for width, values in case["wp_definition"].items()}
         theirs |= {"min_acc": case["min_acc"][n]}
         theirs |= {"wc_acc" if tasks[n] > 1 else "acc": case["wc_acc"][n]}
         assert {column: row[column] for column in theirs} == pytest.approx(theirs, abs=2e-6)
@@ -211,7 +220,7 @@ def test_evaluations_before_any_update_weigh_alike_also_when_they_come_together(
 def test_a_stored_mean_is_carried_on_as_a_sum():
     stored = asdict(Series(step=4, evaluations=2))
     del stored["area"]
-    row, _ = observe(Series.restored(stored | {"anytime": 0.5}), outcome(200), task_end=False)
+    row, _ = observe(from_older_checkpoint(stored | {"anytime": 0.5}), outcome(200), task_end=False)
     assert row["aaa"] == pytest.approx(0.6)
 
 
@@ -227,10 +236,10 @@ def test_counting_agrees_with_a_plain_loop_for_unequal_tasks(sizes, seed):
     labels, scores = rng.integers(len(task_of), size=30), rng.normal(size=(30, len(task_of)))
     correct, aware = [0] * len(sizes), [0] * len(sizes)
     confusion = [[0] * len(sizes) for _ in sizes]
-    for label, own in zip(labels, scores, strict=True):
+    for label, row in zip(labels, scores, strict=True):
         task = task_of[label]
         rivals = [c for c in range(len(task_of)) if task_of[c] == task]
-        correct[task] += own.argmax() == label
-        aware[task] += max(rivals, key=own.__getitem__) == label
-        confusion[task][task_of[own.argmax()]] += 1
+        correct[task] += row.argmax() == label
+        aware[task] += max(rivals, key=row.__getitem__) == label
+        confusion[task][task_of[row.argmax()]] += 1
     assert counted(torch.tensor(scores), labels, sizes) == Outcome(correct, aware, confusion)

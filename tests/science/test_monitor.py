@@ -12,8 +12,8 @@ import stabgap
 from stabgap import run_folder
 from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.evaluation.classifiers.nmc import NMC
-from stabgap.evaluation.score_metrics import Metric
 from stabgap.evaluation.monitor import Monitor
+from stabgap.evaluation.score_metrics import Metric
 
 TASKS = [[7, 2], [9, 0, 4]]
 EVERY = ["head", "nmc", "nmc_oracle", "knn", "sdc", {"name": "ridge", "fit_on": "stored"}]
@@ -25,8 +25,8 @@ def given(task, step, tasks=TASKS):
     centres = np.random.default_rng(0).normal(size=(5, 6))
 
     def pair(sizes):
-        own = rng.permutation(np.repeat(np.arange(len(labels)), sizes))
-        return centres[own] + rng.normal(size=(len(own), 6)), labels[own]
+        classes = rng.permutation(np.repeat(np.arange(len(labels)), sizes))
+        return centres[classes] + rng.normal(size=(len(classes), 6)), labels[classes]
 
     test, available = pair(8), pair([6 if c in tasks[task - 1] else 2 for c in labels])
     logits = np.zeros((len(test[1]), 10))
@@ -85,18 +85,18 @@ def test_tensors_arrays_and_lists_give_the_same_rows_and_are_left_unchanged():
     def as_tensors(arguments):
         x, y = arguments["test"]
         passed.append((torch.tensor(x, dtype=torch.float32, requires_grad=True), x))
-        held, own = arguments["available"]
+        held, held_labels = arguments["available"]
         return arguments | {
             "step": torch.tensor(arguments["step"]),
             "test": (passed[-1][0], torch.tensor(y, dtype=torch.float16)),
-            "available": [held.tolist(), own.tolist()],
+            "available": [held.tolist(), held_labels.tolist()],
             "seen": tuple(part[::-1].copy()[::-1] for part in arguments["seen"]),
         }
 
     usual = followed(Monitor(None, classifiers=EVERY))
     with torch.autocast("cpu", torch.bfloat16):
         assert followed(Monitor(None, classifiers=EVERY), change=as_tensors) == usual
-    assert all(own.equal(torch.tensor(x, dtype=torch.float32)) for own, x in passed)
+    assert all(tensor.equal(torch.tensor(x, dtype=torch.float32)) for tensor, x in passed)
 
 
 def test_a_layers_features_come_in_a_mapping():

@@ -47,7 +47,7 @@ def trained(look):
     for task, classes in enumerate(TASKS, 1):
         if look:
             monitor.begin_task(classes)
-        so_far, ended = [c for own in TASKS[:task] for c in own], deepcopy(model)
+        so_far, ended = [c for classes in TASKS[:task] for c in classes], deepcopy(model)
         pairs = {"test": images(so_far, 0), "available": images(classes, 1)}
         pairs["seen"] = images(so_far, 2)
         loaders = {name: DataLoader(Noisy(*pair), 7) for name, pair in pairs.items()}
@@ -73,9 +73,9 @@ def long(monitor, model, ended, pairs, loaders, **when):
         return {None: model[:-1](x), 1: model[0](x).mean((2, 3))}
 
     model = deepcopy(model).eval()
-    own = {name: (features(model, x), y) for name, (x, y) in pairs.items()}
+    samples = {name: (features(model, x), y) for name, (x, y) in pairs.items()}
     before = features(ended.eval(), pairs["available"][0])
-    return monitor.observe(**own, logits=model(pairs["test"][0]), before=before, **when)
+    return monitor.observe(**samples, logits=model(pairs["test"][0]), before=before, **when)
 
 
 def test_the_short_form_gives_the_long_forms_rows():
@@ -115,10 +115,10 @@ def test_a_refusal_leaves_the_model_as_it_was(change, message):
 def test_a_named_head_need_not_be_last():
     model, batches = network(), [images(TASKS[0], 0)]
     found = []
-    for own, head in ((model, None), (nn.Sequential(model, nn.LogSoftmax(1)), "0.5")):
+    for net, head in ((model, None), (nn.Sequential(model, nn.LogSoftmax(1)), "0.5")):
         monitor = Monitor(None, classifiers=["head", "nmc"], metrics=["ece"])
         monitor.begin_task(TASKS[0])
-        found.append(monitor.observe_model(own, step=1, test=batches, available=batches, head=head))
+        found.append(monitor.observe_model(net, step=1, test=batches, available=batches, head=head))
     assert found[0] == found[1]
 
 

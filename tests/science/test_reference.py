@@ -12,6 +12,7 @@ import stabgap
 from classifiers.fitting import fitter
 from science.runs import REFERENCE, full_batch_cka, rows
 from science.series import Outcome, counted, observe
+from stabgap.evaluation.classifiers.base import FitData
 from stabgap.evaluation.metrics import Series
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -42,7 +43,7 @@ def test_metrics_reproduce_a_trace(name):
             logged = trace["task_ends"][ends]
             gaps = logged["stability_gap_normal"]
             defined = [gap for gap in gaps if gap is not None]
-            assert [own["sg"] for own in by_task[:-1]] == [near(gap) for gap in gaps]
+            assert [cells["sg"] for cells in by_task[:-1]] == [near(gap) for gap in gaps]
             assert row["sg_tasks"] == len(defined)
             assert row["sg"] == near(logged["sg_normal_avg"] or fmean(defined))
             ends += 1
@@ -52,7 +53,7 @@ def test_metrics_reproduce_a_trace(name):
 def test_nmc_reproduces_prototypes_distances_and_predictions():
     case = reference("nmc")
     features, labels = torch.tensor(case["train_features"]), torch.tensor(case["train_labels"])
-    (nmc := fitter("nmc")).fit(features, labels, 6)
+    (nmc := fitter("nmc")).fit(FitData(features, labels, 6))
     means, scores = nmc.classifier.means, nmc.scores(torch.tensor(case["query_features"]))
     np.testing.assert_allclose(means, case["prototypes"], atol=1e-6, rtol=0)
     np.testing.assert_allclose(-scores, case["squared_distances"], atol=1e-6, rtol=0)

@@ -6,7 +6,7 @@ import stabgap
 from science.minute import TRANSFORMER
 from science.runs import METHODS, SCENARIOS, Run, artifacts, attempt, messages, tables, tiny
 from stabgap.methods.lwf import LwF
-from stabgap.training.sharing import first_task_key
+from stabgap.training.first_task_cache import first_task_key
 
 COPIED = "Task 1 was copied from a run that trained it identically."
 ALONE = ("er", "er_ace", "mir", "derpp", "gdumb", *TRANSFORMER)
@@ -19,7 +19,7 @@ def run(folder, method="finetune", settings=None, shared="shared"):
 
 def key(method="finetune", settings=None):
     run = Run(method, settings)
-    return first_task_key(run, run.data)
+    return first_task_key(run)
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,9 @@ def test_a_copied_first_task_gives_the_unshared_rows_and_weights(folder, method)
 def test_it_does_so_in_every_scenario_and_never_across_them(folder, scenario):
     settings = SCENARIOS[scenario] | {"seeds": [5], "evaluation.every_steps": 2}
     assert COPIED not in messages(run(folder, "lwf", settings | {"memory.total": 30}))
-    copied, unshared = (run(folder, settings=settings, shared=own) for own in ("shared", None))
+    copied, unshared = (
+        run(folder, settings=settings, shared=shared) for shared in ("shared", None)
+    )
     assert COPIED in messages(copied) and tables(copied) == tables(unshared)
     assert artifacts(copied, "weights") == artifacts(unshared, "weights")
 
@@ -88,8 +90,10 @@ def test_an_option_that_acts_in_the_first_task_changes_its_key():
 def test_other_pixels_or_other_code_change_the_key(monkeypatch):
     usual, run = key(), Run()
     run.data.train._host = 255 - run.data.train._host
-    assert first_task_key(run, run.data) != usual
-    monkeypatch.setattr("stabgap.training.sharing._code", lambda: "another version")
+    assert first_task_key(run) != usual
+    monkeypatch.setattr(
+        "stabgap.training.first_task_cache._library_digest", lambda: "another version"
+    )
     assert key() != usual
 
 

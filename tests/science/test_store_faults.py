@@ -13,8 +13,7 @@ from botocore.exceptions import NoCredentialsError
 
 from science.runs import attempt, tiny
 from stabgap.errors import StoreError
-from stabgap.training.files import DamagedError, Files
-from stabgap.training.checkpoint import passes, patiently
+from stabgap.training.checkpoint import DamagedError, TensorFiles, passes, patiently
 
 
 def system(code):
@@ -96,7 +95,7 @@ def bucket(port, monkeypatch):
         options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "test", "secret": "test"}
         options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, "proxies": {}}
         monkeypatch.setitem(fsspec.config.conf, "s3", options)
-        return Files(f"s3://{name}/runs")
+        return TensorFiles(f"s3://{name}/runs")
 
     return opened
 

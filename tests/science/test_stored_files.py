@@ -12,9 +12,8 @@ from torch import nn
 import stabgap
 from science.runs import CPU, Run, artifacts, attempt, changed, rows, tiny, weights
 from stabgap.events import DATA
-from stabgap.training.files import Files, pack, unpack
-from stabgap.training.loop import Pause
-from stabgap.training.checkpoint import rebuild
+from stabgap.training.checkpoint import TensorFiles, pack, rebuild, unpack
+from stabgap.training.trainer import Pause
 
 SHORT = {"scenario.stop_after_task": 2, "training.checkpoint_seconds": 0}
 TIED = SHORT | {"model.backbone": "tied", "model.width": None}
@@ -56,7 +55,7 @@ def test_what_is_kept_under_two_names_resumes_still_shared(tied):
 
 def test_tied_weights_are_exported_and_loaded_still_tied(tied, tmp_path):
     path = artifacts(attempt(tiny("aliases", TIED), artifacts=str(tmp_path)), "weights")[-1]["path"]
-    _, net = rebuild(*Files(str(tmp_path)).read(path), CPU)
+    _, net = rebuild(*TensorFiles(str(tmp_path)).read(path), CPU)
     assert not changed(weights(net), weights(Run("aliases", TIED).through(2).net))
     assert len(list(net.extractor.parameters())) == 3
     assert stabgap.load(tmp_path / path).scores(np.zeros((2, 8, 8), np.uint8)).shape == (2, 7)
@@ -71,15 +70,15 @@ def write_images(file, seed):
 def stored(tmp_path):
     """A finished run on a file of arrays, and the ways to go on with it."""
     write_images(tmp_path / "own.npz", seed=0)
-    own = {"data.name": "npz", "data.path": "own.npz", "scenario.sizes": [2, 2]}
-    spec = tiny(settings=SHORT | own | {"model.backbone": "small"})
+    npz = {"data.name": "npz", "data.path": "own.npz", "scenario.sizes": [2, 2]}
+    spec = tiny(settings=SHORT | npz | {"model.backbone": "small"})
 
     def run(data_root=tmp_path, **job):
         return attempt(spec, artifacts=str(tmp_path / "files"), data_root=str(data_root), **job)
 
     found = run()
     resume = {"checkpoints": [artifacts(found, "checkpoint")[2]["path"]]}
-    paths = {own["task"]: own["path"] for own in artifacts(found, "weights")}
+    paths = {file["task"]: file["path"] for file in artifacts(found, "weights")}
     return run, found, resume, {"weights": paths, "analysis": {"kinds": ["probe"]}}
 
 
@@ -102,14 +101,23 @@ def test_touched_and_copied_data_is_the_same_data(stored, tmp_path):
     assert rows(run(elsewhere, **analyse), "probes")
 
 
-def test_a_checkpoint_without_the_contents_fingerprint_keeps_its_check_of_labels(stored, tmp_path):
+def test_a_checkpoint_without_the_contents_fingerprint_keeps_its_check_of_labels(
+    stored, tmp_path, monkeypatch
+):
     run, found, resume, _ = stored
-    files = Files(str(tmp_path / "files"))
+    files = TensorFiles(str(tmp_path / "files"))
     tensors, header = files.read(resume["checkpoints"][0])
     del header["content"], header["logbook"]
-    older = [files.write("older", pack(tensors, header))]
+    tensors["means"] = tensors.pop("evaluator/exported/means")
+    with monkeypatch.context() as patch:
+        patch.setattr("stabgap.training.checkpoint.FORMAT", 1)
+        older = [files.write("older", pack(tensors, header))]
     assert artifacts(run(checkpoints=older), "weights") == artifacts(found, "weights")[1:]
-    np.savez(tmp_path / "own.npz", x=np.zeros((44, 8, 8), np.uint8), y=np.arange(44) % 4)
+    np.savez(
+        tmp_path / "own.npz",
+        x=np.random.default_rng(2).integers(0, 256, (44, 8, 8), np.uint8),
+        y=np.arange(44) % 4,
+    )
     with pytest.raises(stabgap.DataError, match="classes or image counts of the data npz"):
         run(checkpoints=older)
 
