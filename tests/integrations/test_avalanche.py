@@ -161,7 +161,7 @@ def test_buffers_of_tensors_are_found(lab, kind, size):
 def test_a_memory_of_ones_own_is_asked_for_and_used(lab):
     bench, everything = lab.benchmark(), Subset(lab.digits("train"), range(240))
     idle = type("Mine", (lab.plugins.SupervisedPlugin,), {})()
-    with pytest.raises(StabgapError, match="no replay buffer in Mine.*memory="):
+    with pytest.raises(StabgapError, match=r"no replay buffer in Mine.*memory="):
         lab.strategy("Naive", idle, lab.MonitorPlugin(None, bench.test_stream)).train(
             bench.train_stream[:2]
         )
@@ -286,7 +286,7 @@ def test_a_strategy_can_be_pickled_but_its_copy_does_not_measure(lab, tmp_path):
 def test_the_manuals_example_runs(lab, tmp_path, monkeypatch):
     page = Path(__file__).parents[2] / "docs" / "monitor.md"
     monkeypatch.chdir(tmp_path)
-    exec(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)[0], {})
+    exec(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)[-1], {})
     assert run_folder.read(tmp_path / "runs" / "replay-0").finished
 
 

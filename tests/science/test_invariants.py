@@ -66,7 +66,7 @@ def test_retrains_first_stage_is_naives():
 @pytest.mark.parametrize("method", ["lwf", "ewc"])
 def test_strength_zero_is_finetuning(method):
     plain = history("finetune")[1][3, "end"]
-    assert not changed(plain, weights(Run(method, {"method.strength": 0}).through(3).method))
+    assert not changed(plain, weights(Run(method, {"method.strength": 0, "memory.per_class": 20}).through(3).method))
     assert changed(plain, history(method)[1][3, "end"])
 
 

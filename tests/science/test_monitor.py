@@ -261,7 +261,7 @@ def test_a_task_end_that_one_classifier_fails_is_undone_for_all(own_registry):
 
     @stabgap.register("flaky")
     class Flaky(NMC):
-        def end_task(self, features, labels, classes):
+        def end_task(self, *arguments):
             if faults:
                 raise faults.pop()
 
