@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stabgap import grant
+from stabgap import resource_limits
 from stabgap.errors import NoGpuError
 from stabgap.rows import Precision
-from stabgap.training.threads import beside_a_gpu
 
 _GPUS = ("cuda", "mps")
 NO_FLOAT64 = {"mps"}
@@ -32,7 +31,7 @@ def default_device() -> str:
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def require_gpu(share: float = 1) -> str:
+def require_gpu() -> str:
     """Return the type of the GPU that a run asked for or was granted, or raise torch's reason."""
     if (device := default_device()) != "cpu":
         return device
@@ -55,7 +54,7 @@ def local_device(gpus: float | str) -> str:
 
     A GPU that the spec asks for, or that Slurm granted, is never replaced by the CPU.
     """
-    granted = grant.gpus()
+    granted = resource_limits.gpus()
     if gpus == 0 or (gpus == "auto" and granted == 0):
         return "cpu"
     if granted == 0:
@@ -78,10 +77,10 @@ def device_name(device: torch.device) -> str:
 
 def default_threads(device: str, usual: int) -> int:
     """Resolve `resources.cpus: auto` here. `usual` is the most that the backbone can use."""
-    usual = min(usual, cpus := grant.cpus())
+    usual = min(usual, cpus := resource_limits.cpus())
     if torch.device(device).type == "cpu":
         return usual
-    return beside_a_gpu(usual, cpus / max(1, torch.cuda.device_count()))
+    return resource_limits.beside_a_gpu(usual, cpus / max(1, torch.cuda.device_count()))
 
 
 def limit_memory(device: str, share: float) -> None:

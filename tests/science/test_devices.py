@@ -87,7 +87,7 @@ def test_the_default_device_and_its_threads(monkeypatch, gpus, apple, expected, 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: apple)
-    monkeypatch.setattr(runtime.grant, "cpus", lambda: 24)
+    monkeypatch.setattr(runtime.resource_limits, "cpus", lambda: 24)
     assert (runtime.default_device(), runtime.usable_devices()) == (expected, usable)
     assert runtime.default_threads(expected, 4) == threads
 

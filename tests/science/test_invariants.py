@@ -66,8 +66,11 @@ def test_retrains_first_stage_is_naives():
 @pytest.mark.parametrize("method", ["lwf", "ewc"])
 def test_strength_zero_is_finetuning(method):
     plain = history("finetune")[1][3, "end"]
-    assert not changed(plain, weights(Run(method, {"method.strength": 0, "memory.per_class": 20}).through(3).method))
-    assert changed(plain, history(method)[1][3, "end"])
+    assert not changed(
+        plain,
+        weights(Run(method, {"method.strength": 0, "memory.per_class": 20}).through(3).method),
+    )
+    assert changed(plain, weights(Run(method, {"memory.per_class": 20}).through(3).method))
 
 
 def test_the_teacher_is_the_previous_tasks_network_throughout():
@@ -93,7 +96,7 @@ def test_ewcs_fisher_is_the_decayed_squared_gradient_of_whole_batches():
 
 def test_ewcs_cap_keeps_a_stiff_penalty_from_diverging():
     settings = {"data.augment": "crop_flip", "data.train_per_class": 40, "training.epochs": 4}
-    settings |= {"evaluation.every_epochs": 4}
+    settings |= {"evaluation.every_epochs": 4, "memory.per_class": 20}
     with pytest.raises(DivergedError, match="'ewc'"):
         Run("ewc", settings | {"method.fisher_cap": None}).through(3)
     assert Run("ewc", settings).through(3).method.fisher.max() == 1e-3

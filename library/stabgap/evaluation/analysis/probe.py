@@ -9,11 +9,11 @@ from torch import Tensor
 
 from stabgap import heartbeat, seeds
 from stabgap.data.task_stream import TaskStream
-from stabgap.methods.task import lr_factor, shuffled
 from stabgap.nets.heads import HEADS, Head
 from stabgap.nets.net import Net
 from stabgap.rows import ProbeRow
 from stabgap.runtime import as_float64, sent
+from stabgap.schedules import lr_factor, shuffled_batches
 from stabgap.spec.schema import ModelConfig, RunSpec, Training
 
 _COSINE_SCALE = 24.0
@@ -112,7 +112,7 @@ def _trained_head(spec: RunSpec, data: TaskStream, net: Net, classes: int) -> He
     for epoch in range(recipe.epochs):
         optimiser.param_groups[0]["lr"] = 0.1 * lr_factor(recipe, epoch)
         rng = seeds.generator(spec.seed, "probe", epoch)
-        plan = [draw.indices for draw in shuffled(data.train_through(data.layout.tasks), 512, rng)]
+        plan = shuffled_batches(data.train_through(data.layout.tasks), 512, rng)
         for indices, x in zip(plan, data.train.batches(plan, rng), strict=True):
             labels = sent(np.asarray(data.train.labels[indices]), net.device)
             optimiser.zero_grad()
