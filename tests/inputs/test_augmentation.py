@@ -285,7 +285,7 @@ def test_each_later_task_gets_its_corruption_in_both_splits_for_every_seed(tmp_p
     for split in ("train", "test"):
         before, after, again = (pixels(getattr(d, split)) for d in (clean, damaged, other_seed))
         assert np.array_equal(after, again)
-        tasks = [getattr(clean, split).of_classes(clean.classes_of(t)) for t in range(1, 5)]
+        tasks = [getattr(clean, split).of_classes(clean.layout.classes_of(t)) for t in range(1, 5)]
         spread = [
             after[task].std((1, 2)).mean() / before[task].std((1, 2)).mean() for task in tasks
         ]

@@ -11,7 +11,9 @@ import pytest
 from inputs.miniatures import split_folders
 from inputs.test_overlap import parquet, stream
 from inputs.tools import pixels
+from serving.local import api
 from stabgap.data import cache as caching
+from stabgap_service.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("cache")
 HERE = {"size": 16}
@@ -121,3 +123,12 @@ def test_kept_frames_count_while_their_run_lives(root):
     del train
     gc.collect()
     assert caching.usage()["frames"] == 0
+
+
+def test_the_disk_report_shows_the_cache_and_its_budget(tmp_path, monkeypatch):
+    monkeypatch.setenv("STABGAP_CACHE_GB", "2")
+    fill("parquet", 0, User())
+    with api(Settings(home=tmp_path / "home")) as http:
+        shown = http.get("/v1/disk").json()["cache"]
+    assert shown["budget_bytes"] == 2_000_000_000
+    assert {kind: size for kind, size in shown["bytes"].items() if size} == {"parquet": 3000}

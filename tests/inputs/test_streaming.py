@@ -260,7 +260,7 @@ def test_images_too_large_for_the_device_give_the_same_batches(root, monkeypatch
     def epoch():
         train = loaded(root, HERE).train
         batches = list(train.batches(np.arange(40).reshape(5, 8), np.random.default_rng(0)))
-        return torch.cat(batches), train.pipeline.waited_seconds
+        return torch.cat(batches), train.waited_seconds
 
     resident, waited = epoch()
     monkeypatch.setattr("stabgap.data.images.batches._memory", lambda _: 1000)

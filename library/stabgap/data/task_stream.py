@@ -128,13 +128,6 @@ class TaskStream:
     def test_through(self, task: int) -> Indices:
         return np.flatnonzero((self.test_tasks > 0) & (self.test_tasks <= task))
 
-    def __getattr__(self, name: str):  # TRANSITION
-        if name == "from_files":
-            return self.train.describe()["frame"] is not None
-        if name == "layout":
-            raise AttributeError(name)
-        return getattr(self.layout, name)
-
 
 @dataclass
 class _Side:
