@@ -16,7 +16,14 @@ from torch import Tensor
 from stabgap import pulse, registry
 from stabgap.any_device import sent
 from stabgap.data.cache import KeptFrames
-from stabgap.data.images.augment import DRAWS, RANDAUGMENT_DRAWS, Pipeline, cut, randaugment, resized_crop_box
+from stabgap.data.images.augment import (
+    DRAWS,
+    RANDAUGMENT_DRAWS,
+    Pipeline,
+    cut,
+    randaugment,
+    resized_crop_box,
+)
 from stabgap.data.images.cached import Prescaled
 from stabgap.data.images.corruptions import Corruptions
 from stabgap.data.images.decoding import Framing, Pixels, as_image
