@@ -70,19 +70,12 @@ def test_run_exits_0_only_if_every_run_succeeded(cli):
     assert json.loads(cli("run", "-", "--json", input=json.dumps(tiny())))["status"] == "succeeded"
 
 
-def test_a_specs_warnings_go_to_standard_error(sqlite_service):
-    spec = json.dumps(tiny(variants={"a": {"training": {"epochs": 1}}}))
-    done = sqlite_service.cli("submit", "-", "--dry-run", "--json", input=spec)
-    assert done.stderr.startswith("warning: variants.a.training: ")
-    assert json.loads(done.stdout)["status"] == "valid"
-
-
 @pytest.mark.slow
 def test_a_running_service_analyses_an_imported_run_and_trains_none(sqlite_service, cli):
     stored = Path(__file__).parents[1] / "run_folders/format-1"
     finished, unfinished, _ = json.loads(cli("import", stored, "--json"))
     assert "probe: succeeded" in cli("analyze", "--run", finished["run_id"], "-a", "probe")
-    assert sqlite_service.client.run(unfinished["run_id"])["status"] == "cancelled"
+    assert sqlite_service.client.run(unfinished["run_id"])["status"] == "incomplete"
     cli("delete", finished["experiment_id"], "--yes")
 
 

@@ -1,6 +1,7 @@
 """Named tokens, owners and the queue between them."""
 
 import json
+from functools import partial
 
 import pytest
 from sqlalchemy import select
@@ -110,6 +111,15 @@ def test_only_a_token_that_may_send_code_queues_more_runs_of_stored_code(tmp_pat
             refused = http.post(f"/v1/{path}", json={}, headers=plain)
             assert "--may-send-code" in refused.json().get("detail", ""), path
         assert http.post("/v1/experiments/1/cancel", headers=plain).is_success
+
+
+def test_a_named_token_names_no_data_outside_the_root_even_on_loopback(tmp_path):
+    spec = {"data": {"name": "image_folder", "path": str(tmp_path / "private")}}
+    with api(Settings(home=tmp_path / "home", data_root=tmp_path / "data")) as http:
+        check = partial(http.post, "/v1/experiments?dry_run=true", json=spec)
+        assert "outside the data root" in check(headers=named(http, "one")).text
+        assert check().is_success
+        assert check(headers=named(http, "other", may_send_code=True)).is_success
 
 
 def test_names_that_could_mislead_are_refused_and_sql_cannot_read_tokens(service):

@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Path, Query, Request
@@ -40,14 +41,6 @@ class Service:
     read_token: str | None
 
 
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-CurrentService = Annotated[Service, Depends(_service)]
-
-
 async def _received(request: Request) -> bytes:
     too_large = HTTPException(413, f"a body may be at most {MAX_BYTES:,} bytes; shorten it.")
     if int(request.headers.get("content-length", 0)) > MAX_BYTES:
@@ -82,7 +75,8 @@ _TokenHeader = Annotated[str | None, Depends(APIKeyHeader(name="Stabgap-Token", 
 """This serves behind a proxy that keeps `Authorization` for its own login."""
 
 
-async def _holder(service: CurrentService, bearer: _Bearer, header: _TokenHeader) -> Holder:
+async def _holder(request: Request, bearer: _Bearer, header: _TokenHeader) -> Holder:
+    service: Service = request.app.state.service
     given = (header or (bearer.credentials if bearer else "")).encode("latin-1")
     for token, holder in ((service.token, tokens.ADMIN), (service.read_token, tokens.READER)):
         if token and secrets.compare_digest(given, token.encode()):
@@ -99,6 +93,23 @@ async def _holder(service: CurrentService, bearer: _Bearer, header: _TokenHeader
 
 
 Caller = Annotated[Holder, Depends(_holder)]
+
+
+async def _service(request: Request, caller: Caller) -> Service:
+    """Return the service as the caller may use it.
+
+    Behind a proxy, loopback says nothing of who is calling. So a token that has not been trusted
+    with the service's rights cannot make it read files outside the data root.
+    """
+    service: Service = request.app.state.service
+    if caller.may_send_code:
+        return service
+    submissions = copy(service.submissions)
+    submissions.confined = True
+    return replace(service, submissions=submissions)
+
+
+CurrentService = Annotated[Service, Depends(_service)]
 
 
 async def _writer(caller: Caller) -> None:

@@ -19,7 +19,7 @@ from stabgap_service.db.faults import describe_fault, is_lasting, is_outage
 from stabgap_service.errors import ConflictError, ForbiddenError, NotFoundError, SetupError
 from stabgap_service.estimate import Estimate
 from stabgap_service.reasons import Code
-from stabgap_service.store import shapes
+from stabgap_service.store import schemas
 from stabgap_workers.text import storable
 
 log = logging.getLogger("stabgap.api")
@@ -118,12 +118,12 @@ class Page(TypedDict, Generic[T]):
     next: int | None
 
 
-class ExperimentWithRuns(shapes.Experiment):
-    runs: NotRequired[list[shapes.ListedRun]]
+class ExperimentWithRuns(schemas.ExperimentDetails):
+    runs: NotRequired[list[schemas.ListedRun]]
 
 
-class Submitted(shapes.Experiment):
-    runs: list[shapes.ListedRun]
+class Submitted(schemas.ExperimentDetails):
+    runs: list[schemas.ListedRun]
 
 
 class CheckedRun(TypedDict):
@@ -139,7 +139,7 @@ class DryRun(TypedDict):
     estimate: Estimate
 
 
-class Artifacts(Page[shapes.Artifact]):
+class Artifacts(Page[schemas.Artifact]):
     root: str
 
 
@@ -209,5 +209,5 @@ class Cluster(TypedDict):
     nodes: list[NodeCapacity]
     resources: Capacity
     counts: dict[str, dict[str, int]]
-    running: list[shapes.ListedRun]
-    queue: list[shapes.ListedRun]
+    running: list[schemas.ListedRun]
+    queue: list[schemas.ListedRun]

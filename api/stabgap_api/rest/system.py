@@ -123,9 +123,9 @@ async def health(request: Request) -> Response:
 
 
 @router.get("/readyz", response_model=Readiness)
-def ready(request: Request, service: CurrentService) -> Response:
+def ready(request: Request) -> Response:
     """Say whether runs can start: the database answers, and a dispatcher is connected to Ray."""
-    with service.database.read() as conn:
+    with request.app.state.service.database.read() as conn:
         _, why = leader.survey(conn)
     if why is None:
         return JsonResponse(Readiness(status="ready"))
