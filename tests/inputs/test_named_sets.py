@@ -245,7 +245,7 @@ def test_domainnet_takes_its_order_from_the_lists_and_its_domains_as_tasks(tmp_p
     miniatures.domainnet(tmp_path / "domainnet")
     scenario = {"name": "domain", "domains": "all"}
     found = loaded(tmp_path, {"name": "domainnet", "size": 16}, scenario=scenario)
-    assert (found.class_names, found.sizes) == (["zebra", "The_Mona_Lisa", "axe"], [3, 0])
+    assert (found.class_names, found.layout.sizes) == (["zebra", "The_Mona_Lisa", "axe"], [3, 0])
     assert miniatures.tints_of(pixels(found.test)) == found.test.labels.tolist()
     assert [len(found.test_of(task)) for task in (1, 2)] == [3, 3]
     assert "lacks the folders or lists of quickdraw, painting" in found.notes[0]
