@@ -28,7 +28,7 @@ def device(_):
 
     name = "no GPU, at a tiny size"
     if DEVICE == "cuda":
-        require_gpu(1)
+        require_gpu()
         name = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
     return {"detail": f"{name}; {hardware()}; {Path(stabgap.__file__).parent}"}
 

@@ -19,7 +19,6 @@ from stabgap.methods.losses import cross_entropy_new
 from stabgap.methods.memory import Memory, Offer
 from stabgap.nets.net import Net, Output
 from stabgap.runtime import sent
-from stabgap.schedules import lr_factor as lr_factor
 from stabgap.schedules import shuffled_batches
 from stabgap.spec.base import build
 from stabgap.spec.sections import Count, RunSpec, Training, Whole
