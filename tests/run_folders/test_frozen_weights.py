@@ -31,8 +31,8 @@ class HeadOnly(stabgap.Method):
         self.net.frozen = task.number > self.config.until
 
     def trainable(self, task):
-        own = [*self.net.extractor.parameters()]
-        return self.all_but(own[self.config.lies :] if self.net.frozen else [])
+        parameters = [*self.net.extractor.parameters()]
+        return self.all_but(parameters[self.config.lies :] if self.net.frozen else [])
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def final_state(settings=None):
 
 
 def same_weights(tensors, expected):
-    found = {name: own for name, own in tensors.items() if name != PROTOTYPES}
+    found = {name: tensor for name, tensor in tensors.items() if name != PROTOTYPES}
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
@@ -76,11 +76,11 @@ def test_files_read_whole_and_a_resume_from_each_checkpoint_is_exact(tmp_path, s
     same_weights(files.read(last["path"])[0], expected := final_state(settings))
     assert "method.lies" in settings or last["bytes"] < 0.2 * frozen["bytes"]
 
-    for number, own in enumerate(artifacts(whole, "checkpoint")[:-1], 2):
-        job = {"folder": f"run/attempt-{number}", "checkpoints": [own["path"]]}
+    for number, saved in enumerate(artifacts(whole, "checkpoint")[:-1], 2):
+        job = {"folder": f"run/attempt-{number}", "checkpoints": [saved["path"]]}
         again = attempt(spec, artifacts=str(tmp_path), **job)
         assert rows(again, "metrics") == rows(whole, "metrics")[-len(rows(again, "metrics")) :]
-        assert len(artifacts(again, "frozen")) == (own["task"] < frozen["task"])
+        assert len(artifacts(again, "frozen")) == (saved["task"] < frozen["task"])
         same_weights(files.read(artifacts(again, "weights")[-1]["path"])[0], expected)
 
 
@@ -132,11 +132,11 @@ def travels_whole(site, other, tmp_path):
     other.cli("import", tmp_path / "bundle")
     assert kinds(other.files()) == ["frozen", "weights", "weights", "weights"]
 
-    for number, own in enumerate((site, other)):
-        own.cli("export", 1, "--output", file := tmp_path / f"{number}.safetensors")
+    for number, place in enumerate((site, other)):
+        place.cli("export", 1, "--output", file := tmp_path / f"{number}.safetensors")
         same_weights(load_file(file), final_state())
         assert read_tensors(str(file)) and len(stabgap.load(file).predict(IMAGES)) == 4
-        own.cli("delete", 1, "--yes")
+        place.cli("delete", 1, "--yes")
     assert not other.files()
 
 

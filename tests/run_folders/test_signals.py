@@ -7,7 +7,7 @@ import pytest
 
 from run_folders.commands import command, events_of, write_spec
 from stabgap.resolve.catalog import require_plugins
-from stabgap.training import notice
+from stabgap.training.job import notice_given
 from stabgap_api.cli import signals
 from support.runs import Gate, stored, undisturbed
 from support.service import PLUGIN
@@ -31,7 +31,7 @@ def test_a_signal_makes_a_checkpoint_from_which_the_run_resumes_exactly(
     assert "the same command resumes" in command(*words, status=128 + number)
     last = events_of(tmp_path / "runs/default-seed0")[-1]["data"]
     assert (last["kind"], last["task"], last["epoch"]) == ("checkpoint", 2, 3)
-    assert signal.getsignal(number) == before and not notice.given()
+    assert signal.getsignal(number) == before and not notice_given()
 
     assert "Resumed from" in command(*words)
     assert stored(site, site.imported(tmp_path / "runs")["run_id"]) == undisturbed(gate.spec)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from stabgap.runs.events import Event
-from stabgap.training import notice
+from stabgap.training.job import give_notice, withdraw_notice
 from stabgap_api.cli.output import complain
 
 _TERM_SECONDS = 20
@@ -21,7 +21,7 @@ class StopSignals:
         self._signal, self._undo = 0, ExitStack()
         for number in (signal.SIGUSR1, signal.SIGTERM):
             self._undo.callback(signal.signal, number, signal.signal(number, self._handle))
-        self._undo.callback(notice.withdraw)
+        self._undo.callback(withdraw_notice)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -43,7 +43,7 @@ class StopSignals:
             self._undo.callback(signal.alarm, 0)
             signal.alarm(_TERM_SECONDS)
         self._signal = number
-        notice.give()
+        give_notice()
         # Not print, which may be what the signal interrupted.
         os.write(2, f"{signal.Signals(number).name}: stopping at the next checkpoint.\n".encode())
 

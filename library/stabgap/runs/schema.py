@@ -135,7 +135,7 @@ class RunHeader(BaseModel):
             raise FolderError(f"{first_problem(invalid, skip='experiment')}.") from None
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path) -> "RunHeader":
         try:
             with (folder / HEADER).open("rb") as file:
                 content = file.read(MAX_HEADER_BYTES + 1)

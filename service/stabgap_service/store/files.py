@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, Integer, bindparam, delete, func, insert, select, update
 
 from stabgap.runs.events import ArtifactData, Event
 from stabgap.runs.state import RunState
@@ -17,7 +17,7 @@ _GRACE_SECONDS = 5
 """The time that an actor which is being ended has to stop writing."""
 
 # These run for each checkpoint, and take longer to build than to run.
-_RUN = bindparam("run")
+_RUN = bindparam("run", type_=Integer)
 _FILES = select(artifacts).where(artifacts.c.run_id == _RUN).order_by(artifacts.c.position)
 _FLAGS = select(runs.c.spec["keep_weights"].as_string(), runs.c.trained).where(runs.c.id == _RUN)
 _LAST_POSITION = select(func.max(artifacts.c.position)).where(artifacts.c.run_id == _RUN)
