@@ -39,7 +39,7 @@ def how_to_follow(experiment: int) -> str:
 
 
 def follow(client: "Client", path: str, *, silent: bool = False) -> Any:
-    """Watch to the end. If the service goes away, wait for it or carry on with one of our run."""
+    """Watch to the end. If the service goes away, wait for it or start one to carry on."""
     from stabgap.connection import passes
 
     with suppress(ServiceError):

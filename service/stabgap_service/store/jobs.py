@@ -11,6 +11,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, func, insert, select, update
 
+from stabgap.runs.events import Event
 from stabgap.training.job import Job
 from stabgap_service.db.database import Database, clock, now
 from stabgap_service.reasons import Code, Reason, columns
@@ -26,7 +27,6 @@ from stabgap_service.tables import (
     RUNNING,
     SUCCEEDED,
     analyses,
-    artifacts,
     attempts,
     experiments,
     runs,
@@ -158,7 +158,7 @@ def describe(conn: Connection, database: Database, held: Claim) -> Job:
 def succeed(conn: Connection, holder: str, held: Claim) -> None:
     _close(conn, holder, held, SUCCEEDED, None, SUCCEEDED)
     if held.table is runs:
-        files.keep_only_wanted(conn, held.id)
+        files.apply(conn, held.id, Event("finished", {}))
 
 
 def fail(conn: Connection, holder: str, held: Claim, cause: str, trace: str | None = None) -> None:
@@ -235,18 +235,18 @@ def add_analysis(conn: Connection, run_id: int, asked: Mapping[str, Any]) -> int
 def record_failed_analysis(
     conn: Connection, run_id: int, reason: Reason, trace: str | None
 ) -> None:
-    """Record that the analyses in a run's spec failed. Its weights stay, for another try."""
+    """Record that the analyses in a run's spec failed."""
     spec = conn.execute(select(runs.c.spec).where(runs.c.id == run_id)).scalar_one()
     asked = {"kinds": spec["analysis"], "options": spec["analysis_options"]}
     made = analyses.c.id == add_analysis(conn, run_id, asked)
     _move(conn, analyses, made, FAILED, reason, None, traceback=trace, attempt=1)
-    files.retire(conn, run_id, artifacts.c.kind == "checkpoint")
 
 
 def _give_up(
     conn: Connection, holder: str, held: Claim, reason: Reason, outcome: str, trace: str | None
 ) -> None:
-    if held.table is runs and conn.scalar(select(runs.c.trained).where(held.held_by(holder))):
+    still_held = held.table is runs and conn.scalar(select(runs.c.id).where(held.held_by(holder)))
+    if still_held and files.apply(conn, held.id, Event("failed", {})).status == SUCCEEDED:
         # Before the status, at which a follower of the stream stops. If the claim is lost
         # meanwhile, closing raises and undoes this too.
         record_failed_analysis(conn, held.id, reason, trace)
