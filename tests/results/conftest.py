@@ -48,8 +48,8 @@ def conn(database):
 def sqlite_conn(tmp_path):
     """For what no database could do differently."""
     opened = open_database(Settings(home=tmp_path / "home"))
-    with opened.write() as own:
-        yield own
+    with opened.write() as conn:
+        yield conn
     opened.engine.dispose()
 
 

@@ -1,31 +1,28 @@
-"""Reports and figures made in the test's own process."""
+"""Reports and figures made in the test's named process."""
 
+from dataclasses import replace
 from xml.etree import ElementTree
 
-from stabgap_service.figures.draw import draw, render
-from stabgap_service.figures.subject import Subject, choose
-from stabgap_service.reports.layout import lay_out
-from stabgap_service.reports.pivot import Axes, pivot_of
-from stabgap_service.reports.report import build_report
+from stabgap_service.results.figures.draw import draw, render
+from stabgap_service.results.figures.subject import choose
+from stabgap_service.results.pivot import Axes
+from stabgap_service.results.report import build_report
 
 SVG = "{http://www.w3.org/2000/svg}"
 
 
 def report(conn, *ids, **options):
-    return lay_out(build_report(conn, ids, **options))
+    return build_report(conn, ids, **options)
 
 
 def pivoted(conn, *ids, rows="", columns="", metrics="", classifiers=()):
-    found, axes = (
-        build_report(conn, ids, classifiers=classifiers),
-        Axes.asked([rows], [columns], [metrics]),
-    )
-    return lay_out(found, pivot_of(conn, found, axes, all_classifiers=bool(classifiers)))
+    axes = Axes.asked([rows], [columns], [metrics])
+    return build_report(conn, ids, classifiers=classifiers, axes=axes)
 
 
 def table(found, name):
-    (own,) = [own for own in found["tables"] if own["name"] == name]
-    return own
+    (named,) = [named for named in found["tables"] if named["name"] == name]
+    return named
 
 
 def column(table, name):
@@ -33,7 +30,7 @@ def column(table, name):
 
 
 def drawn(conn, kind, *experiments, variants=(), width=780, height=None, **options):
-    subject = Subject(conn, *choose(conn, experiments, None, variants), **options)
+    subject = replace(choose(conn, experiments, None, variants), **options)
     return draw(kind, subject, width, "light", height=height)
 
 

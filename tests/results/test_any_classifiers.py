@@ -9,7 +9,7 @@ from results.shown import SVG, column, drawn, points, report
 from results.written import HOSTILE, add_curve, add_experiment, add_run, add_task_end, listing
 from stabgap.resolve.runs import resolve_one
 from stabgap_service import tables
-from stabgap_service.figures.draw import render
+from stabgap_service.results.figures.draw import render
 from support.runs import tiny
 
 
@@ -28,11 +28,14 @@ def test_rows_and_curves_follow_the_spec_without_head_or_nmc(conn):
 
     assert column(found["tables"][0], "classifier") == labels
     assert found["differences"] == []
-    assert "needs its SG and an oracle NMC's" in found["verdict"]
+    assert found["verdict"] is None
     assert len(set(figure["layer"][-1]["encoding"]["color"]["scale"]["range"])) == len(labels)
-    texts = [node.text for node in ElementTree.fromstring(render(figure, "svg")).iter(f"{SVG}text")]
+    texts = [
+        node.text.strip()
+        for node in ElementTree.fromstring(render(figure, "svg")).iter(f"{SVG}text")
+    ]
     assert {*labels} <= {*texts}
-    assert points(figure, "classifier") == [(label,) for label in labels]
+    assert [name.strip() for (name,) in points(figure, "classifier")] == labels
 
 
 def test_the_head_and_the_oracle_are_known_by_their_entries_not_their_labels(conn):
@@ -49,7 +52,7 @@ def test_the_head_and_the_oracle_are_known_by_their_entries_not_their_labels(con
 
     found = report(conn, experiment)
 
-    assert found["verdict"].startswith("The head accounts for 75% ")
+    assert [row["head_share"] for row in found["summary"]] == [None, None, 0.75, None]
     assert column(found["tables"][-1], "difference") == ["head − linear", "oracle NMC − linear"]
 
 
@@ -57,8 +60,8 @@ def test_variants_with_different_classifiers(conn):
     experiment = add_experiment(conn)
     for variant, labels in {"a": ["ridge", "knn", "head"], "b": ["head", "ridge"]}.items():
         for seed in (0, 1):
-            own = {"variant": variant, "seed": seed, "spec": listing(*labels)}
-            add_run(conn, experiment, {label: {} for label in labels}, **own)
+            run = {"variant": variant, "seed": seed, "spec": listing(*labels)}
+            add_run(conn, experiment, {label: {} for label in labels}, **run)
 
     unasked, asked = (report(conn, experiment, compare=pair)["tables"][-1] for pair in ([], "ab"))
 

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from stabgap_service.errors import SetupError
-from stabgap_service.figures.converter import Converter
+from stabgap_service.results.figures.converter import Converter
 from support.processes import until
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from sqlalchemy import insert, update
 from results.pages import button, fits, points, saved, status
 from results.written import HOSTILE, NOW, add_curve, add_experiment, add_run, listing, run_row
 from stabgap_service import tables
-from stabgap_service.figures.draw import KINDS
+from stabgap_service.results.figures.draw import KINDS
 from support.runs import Gate, tiny
 from support.service import Service
 
@@ -128,12 +128,12 @@ def test_the_sql_console(visit, service, study):
 def test_hostile_names_stay_text(visit, sqlite_service):
     spec = tiny("training.epochs=1", name=HOSTILE, tags=[HOSTILE], variants={HOSTILE: {}, "b": {}})
     experiment = sqlite_service.finish(spec)
-    own = f"#/experiments/{experiment['id']}"
+    address = f"#/experiments/{experiment['id']}"
     for place, where in [
         ("#/", "tbody tr:first-child .tag"),
         (f"#/runs/{experiment['runs'][0]['id']}", ".heading p"),
-        (own, "h1"),
-        (own, ".figure .role-legend"),
+        (address, "h1"),
+        (address, ".figure .role-legend"),
     ]:
         page = visit(sqlite_service, place)
         expect(page.locator(where).first).to_contain_text(HOSTILE)
@@ -150,8 +150,8 @@ def test_an_imported_run_with_many_classifiers(visit, sqlite_service):
     with sqlite_service.database.write() as conn:
         experiment = add_experiment(conn)
         spec = listing(*labels) | {"keep_weights": "none"}
-        own = {"spec": spec, "latest": latest, "imported": True}
-        run = add_run(conn, experiment, {label: {"sg": -0.5} for label in labels}, **own)
+        fields = {"spec": spec, "latest": latest, "imported": True}
+        run = add_run(conn, experiment, {label: {"sg": -0.5} for label in labels}, **fields)
         conn.execute(update(tables.stages).where(tables.stages.c.run_id == run).values(gmacs=None))
 
     page = visit(sqlite_service, f"#/runs/{run}")

@@ -104,7 +104,7 @@ def test_a_figures_choices_survive_a_reload_and_go_back(visit, sqlite_service, s
 def test_the_place_in_a_list_and_the_search_are_kept(visit, sqlite_service):
     with sqlite_service.database.write() as conn:
         ids = [add_experiment(conn, f"many {n}") for n in range(60)]
-        conn.execute(insert(tables.runs), [run_row(own, method="rare_method") for own in ids])
+        conn.execute(insert(tables.runs), [run_row(number, method="rare_method") for number in ids])
     page = visit(sqlite_service)
     names = page.locator("tbody a")
     page.get_by_label("Search").fill("rare_method")
@@ -208,15 +208,15 @@ def test_the_read_token_is_shown_as_such_and_can_sign_out(visit, sqlite_service)
 def test_an_owner_edits_their_own_experiment_and_no_other(visit, sqlite_service):
     token = sqlite_service.http.post("/v1/tokens", json={"name": "user-1"}).json()["token"]
     with sqlite_service.database.write() as conn:
-        own, other = (add_experiment(conn, name) for name in ("own", "other"))
-        conn.execute(insert(tables.runs), [run_row(own), run_row(other)])
-        conn.execute(update(tables.experiments).filter_by(id=own).values(owner="user-1"))
+        mine, other = (add_experiment(conn, name) for name in ("own", "other"))
+        conn.execute(insert(tables.runs), [run_row(mine), run_row(other)])
+        conn.execute(update(tables.experiments).filter_by(id=mine).values(owner="user-1"))
     page = visit(sqlite_service, f"#token={token}")
     expect(button(page, "Sign out user-1")).to_be_visible()
     visit(sqlite_service, f"#/experiments/{other}")
     expect(button(page, "Edit")).to_be_disabled()
 
-    visit(sqlite_service, f"#/experiments/{own}")
+    visit(sqlite_service, f"#/experiments/{mine}")
     expect(page.locator(".heading")).to_contain_text("by user-1")
     button(page, "Edit").click()
     page.get_by_label("Tags").fill("a, b\n\nc")
@@ -253,8 +253,8 @@ def test_a_resumed_runs_work_is_apart_from_its_pauses(visit, sqlite_service):
     times = {"started_at": NOW, "finished_at": NOW + timedelta(hours=9)}
     with sqlite_service.database.write() as conn:
         run = add_run(conn, add_experiment(conn), **times)
-        own = update(tables.stages).where(tables.stages.c.run_id == run)
-        conn.execute(own.values(train_seconds=500, eval_seconds=100))
+        costs = update(tables.stages).where(tables.stages.c.run_id == run)
+        conn.execute(costs.values(train_seconds=500, eval_seconds=100))
     page = visit(sqlite_service, f"#/runs/{run}")
     expect(page.locator(".heading")).to_contain_text("ran for 10 min · 9.0 h with waiting")
 
@@ -264,8 +264,8 @@ def test_the_main_pages_with_two_nodes_and_artifacts_in_s3(visit, start_service)
         cluster.start_head()
         cluster.add_worker(environment=environment)
         cluster.add_worker(environment=environment)
-        own = {"ray_address": cluster.address, "artifacts": "s3://pages/lab"}
-        service = start_service(environment=cluster.secret | environment, **own)
+        settings = {"ray_address": cluster.address, "artifacts": "s3://pages/lab"}
+        service = start_service(environment=cluster.secret | environment, **settings)
         page = visit(service, "#/new")
         page.get_by_label("Spec").fill(json.dumps(tiny("training.epochs=1", seeds=[0, 1])))
         button(page, "Submit").click()

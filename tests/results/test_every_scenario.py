@@ -5,7 +5,7 @@ import pytest
 from results.shown import drawn, report, texts
 from run_folders.commands import Site, command, write_spec
 from science.runs import SCENARIOS, tiny
-from stabgap_service.figures.draw import KINDS
+from stabgap_service.results.figures.draw import KINDS
 
 WATCHED = {
     "analysis": ["probe", "cka", "tsne"],

@@ -5,7 +5,7 @@ import pytest
 from results.shown import column, drawn, points, report, table
 from results.written import add_experiment, add_trained, resolved
 from stabgap.errors import SpecError
-from stabgap_service.figures.data import MOST_POINTS
+from stabgap_service.results.figures.subject import MOST_POINTS
 
 # Epochs are two updates long, so an evaluation per epoch sees every second item.
 HEAD = [
@@ -47,7 +47,8 @@ def test_the_report_has_de_langes_measures_and_what_epochs_miss(conn):
     assert gap["header"][1:-1] == ["SG", "fall", "by epoch", "missed", "head's share"]
     assert gap["rows"][0][1:-1] == ["50.0", "60.0", "20.0", "67", "80"]
     assert gap["rows"][1][1:-1] == ["10.0", "8.0", "0.0", "100", ""]
-    assert found["verdict"].startswith("Update by update, the head accounts for 80% ")
+    assert found["verdict"].startswith("Evaluated every update, on up to 50 images a class, the")
+    assert "by 46.7 points on average (60.0 at most)" in found["verdict"]
 
 
 def test_what_epochs_miss_never_reads_the_other_test_images(sqlite_conn):
@@ -61,7 +62,7 @@ def test_a_series_with_holes_is_not_reported_or_drawn_as_whole(sqlite_conn):
     conn = sqlite_conn
     experiment = trained(conn, {"head": HEAD}, spec=resolved(first_steps=2))
 
-    assert [own["name"] for own in report(conn, experiment)["tables"]] == ["final", "gap"]
+    assert [shown["name"] for shown in report(conn, experiment)["tables"]] == ["final", "gap"]
     assert points(drawn(conn, "accuracy", experiment), "epoch") == [(1,), (2,)] * 3
     assert points(drawn(conn, "boundary", experiment), "update") == [(0,), (1,), (2,)]
     with pytest.raises(SpecError, match=r"train it with evaluation\.every_steps"):
@@ -106,7 +107,7 @@ def test_a_long_series_is_thinned_and_keeps_each_tasks_lowest_point(sqlite_conn)
     }
 
     for kind in ("accuracy", "steps"):
-        dips = [own for own in points(found[kind], "task", "update", "mean") if own[2] < 90]
+        dips = [point for point in points(found[kind], "task", "update", "mean") if point[2] < 90]
         assert dips == [(2, 1234, 3), (3, 3, 5)]
     assert [
         update for update, mean in points(found["boundary"], "update", "mean") if mean < -9

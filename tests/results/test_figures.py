@@ -10,9 +10,9 @@ from PIL import Image
 from results.shown import SVG, drawn
 from results.written import HOSTILE, add_curve, add_experiment, add_run
 from stabgap_api.figure_kinds import FigureKind
-from stabgap_service.figures.converter import convert
-from stabgap_service.figures.data import MOST_POINTS, thin
-from stabgap_service.figures.draw import KINDS, render
+from stabgap_service.results.figures.converter import convert
+from stabgap_service.results.figures.draw import KINDS, render
+from stabgap_service.results.figures.subject import MOST_POINTS, thin
 from support.processes import until
 from support.runs import tiny
 
@@ -133,10 +133,13 @@ def test_cka_of_each_branch_and_against_another_run(sqlite_service, sqlite_study
     service.client.request("POST", f"/v1/runs/{run}/analyses", json=asked)
     until(lambda: service.client.run(run)["analyses"][0]["status"] == "succeeded", "the analysis")
 
-    own, against = rows(service, "cka", run=run), rows(service, "cka", run=run, reference_run=other)
+    itself, against = (
+        rows(service, "cka", run=run),
+        rows(service, "cka", run=run, reference_run=other),
+    )
 
-    assert list(own.series.unique()) == ["branch 1", "branch 2", "branch 3"]
-    assert list(own[own.branch == "1"]["mean"].unique()) == [1]  # it is frozen
+    assert list(itself.series.unique()) == ["branch 1", "branch 2", "branch 3"]
+    assert list(itself[itself.branch == "1"]["mean"].unique()) == [1]  # it is frozen
     assert against[against.branch == "1"]["mean"].min() < 1
 
 

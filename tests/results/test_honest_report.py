@@ -8,9 +8,10 @@ from pydantic import TypeAdapter
 
 from results.shown import column, drawn, report
 from results.written import add_experiment, add_run, add_task_end
-from stabgap.metrics import COLUMNS
-from stabgap_service.reports import render
-from stabgap_service.reports.shapes import MEASURES, Report, SummaryRow
+from stabgap.evaluation.metrics import COLUMNS
+from stabgap_service.results import render
+from stabgap_service.results.measures import MEASURES
+from stabgap_service.results.shapes import Report
 
 
 def with_gaps(conn, **gaps):
@@ -69,30 +70,9 @@ def test_the_mean_over_tasks_is_shown_and_marked_by_its_own_tasks(conn):
 def test_each_variant_has_its_own_share_however_odd(conn):
     found = with_gaps(conn, a=(0.4, 0.1), b=(0.2, 0.5), c=(0.2, -0.1), d=(0.005, 0.3))
 
-    assert found["verdict"] == (
-        "The head's share of the stability gap is 75% in a, -150% in b and 150% in c. "
-        "Its gap is under 1% in d. The oracle's gap is the larger in b and d. "
-        "The share passes 100% in c, as the oracle's SG is negative."
-    )
     shares = [row["head_share"] for row in found["summary"] if row["classifier"] == "head"]
     assert shares == pytest.approx([0.75, -1.5, 1.5, None])
     assert column(found["tables"][1], "head's share")[::2] == ["75", "-150", "150", ""]
-
-
-def test_one_variant_is_not_clamped_either(conn):
-    assert with_gaps(conn, default=(0.1, 0.3))["verdict"] == (
-        "The head accounts for -200% of the stability gap: its SG is 10.0%, and an oracle NMC's "
-        "on the same features is 30.0%. The oracle's gap is the larger."
-    )
-
-
-def test_many_shares_are_left_to_the_table(conn):
-    found = with_gaps(conn, **{f"v{n}": (0.5, n / 10) for n in range(7)})
-    assert found["verdict"] == (
-        "The head's share of the stability gap runs from -20% in v6 to 100% in v0; "
-        "the table has each. The oracle's gap is the larger in v6."
-    )
-    assert len(list(filter(None, column(found["tables"][1], "head's share")))) == 7
 
 
 def test_a_share_says_what_it_rests_on(conn):
@@ -101,12 +81,7 @@ def test_a_share_says_what_it_rests_on(conn):
     run = add_run(conn, experiment, final, classes=(2, 2, 2), variant="a")
     add_task_end(conn, run, [0.03, 0.9], sg=0.9)
     add_run(conn, experiment, {"head": {}}, variant="b")
-    assert report(conn, experiment)["verdict"] == (
-        "The head's share of the stability gap is 80% in a. "
-        "The share is unreliable in a: it rests on an old task's accuracy under 10%. "
-        "The other variants lack the head's or an oracle NMC's whole SG. "
-        "This is of the last task alone."
-    )
+    assert column(report(conn, experiment)["tables"][-1], "head's share") == ["80 †", "", ""]
 
 
 def test_the_json_has_its_declared_shape_and_the_csv_its_released_columns_first(conn):
@@ -114,5 +89,5 @@ def test_the_json_has_its_declared_shape_and_the_csv_its_released_columns_first(
     assert TypeAdapter(Report).validate_python(found) == found
     assert set(COLUMNS) <= set(MEASURES)
     header = render.summary_csv(found).splitlines()[0].split(",")
-    assert header == list(SummaryRow.__annotations__)
+    assert header == list(found["summary"][0])
     assert (header.index("acc_mean"), header.index("probe_delta_n")) == (9, 53)

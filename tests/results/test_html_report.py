@@ -41,9 +41,9 @@ def test_it_holds_the_table_the_figures_and_the_specs_and_users_text_stays_text(
     page = Page(database)
     assert HOSTILE in page.texts["h1"][0] and "script" not in page.tags
     assert {"plain", "<script>", "70.0"} <= {*page.texts["td"], *page.texts["strong"]}
-    assert any("plain" in own and "<script>" in own for own in page.figures)
+    assert any("plain" in words and "<script>" in words for words in page.figures)
     first, *resolved = map(yaml.safe_load, page.texts["pre"])
-    assert first == posted and [own["evaluation"]["every_steps"] for own in resolved] == [1, 1]
+    assert first == posted and [spec["evaluation"]["every_steps"] for spec in resolved] == [1, 1]
 
 
 def test_its_figures_show_the_variants_that_its_table_does(database):

@@ -9,8 +9,7 @@ import pytest
 
 from results.shown import pivoted, report
 from results.written import HOSTILE, add_experiment, add_run, add_settings, add_task_end, resolved
-from stabgap_service.reports.latex import latex
-from stabgap_service.reports.tex_text import escaped
+from stabgap_service.results.latex import escaped, latex
 
 AWKWARD = [
     "LwF λ=3 & 50%",
@@ -34,11 +33,24 @@ def awkward_experiment(conn):
         values |= {"sg": (number - 2) * seed / 2, "sg_points": 0.1}
         final = {"head": values, "nmc": values | {"acc": 1.0, "sg": seed}, "nmc_oracle": values}
         status = "failed" if (number, seed) == (0, 2) else "succeeded"
-        own = {"variant": f"{label} memory.total={total}", "seed": seed, "status": status}
-        run = add_run(conn, experiment, final, spec=spec, **own)
+        fields = {"variant": f"{label} memory.total={total}", "seed": seed, "status": status}
+        run = add_run(conn, experiment, final, spec=spec, **fields)
         add_settings(conn, run, spec)
         add_task_end(conn, run, [0.01])
     return experiment
+
+
+def narrow_pivot(conn, metrics):
+    """Its first heading, `memory.total`, is wider than the labels under it."""
+    experiment = add_experiment(conn)
+    for method, total, seed in product(("er", "lwf"), (20, 100, 500, 2000), (0, 1)):
+        if metrics == "acc,sg" and total > 100:
+            continue
+        spec = resolved() | {"method": {"name": method}, "memory": {"total": total}}
+        final = {"head": {"acc": 0.5 + seed / 50, "ltb": 0.3}}
+        run = add_run(conn, experiment, final, spec=spec, variant=f"{method} {total}", seed=seed)
+        add_settings(conn, run, spec)
+    return pivoted(conn, experiment, rows="method", columns="memory.total", metrics=metrics)
 
 
 def reports(conn):
@@ -49,6 +61,7 @@ def reports(conn):
         pivoted(conn, experiment, **by, metrics="acc,sg,ltb,min_acc_in_task,avg_inc_acc"),
         pivoted(conn, experiment, rows="memory.total,classifier", columns="method"),
         pivoted(conn, experiment, rows="classifier", columns="variant", metrics="acc,sg"),
+        *(narrow_pivot(conn, metrics) for metrics in ("acc", "acc,sg", "acc,sg,ltb")),
     ]
 
 
@@ -73,8 +86,8 @@ def test_default_and_pivoted_tables_fit_with_awkward_labels(sqlite_conn, need, t
 def test_a_narrow_table_takes_one_column_and_its_caption_says_how_it_was_measured(sqlite_conn):
     experiment = add_experiment(sqlite_conn, "My study")
     for seed, status in enumerate(("succeeded", "succeeded", "failed")):
-        own = {"seed": seed, "status": status, "spec": resolved(every_epochs=5)}
-        add_run(sqlite_conn, experiment, {"head": {}}, split="validation", **own)
+        fields = {"seed": seed, "status": status, "spec": resolved(every_epochs=5)}
+        add_run(sqlite_conn, experiment, {"head": {}}, split="validation", **fields)
 
     source = latex(report(sqlite_conn, experiment))
 

@@ -17,16 +17,16 @@ from results.written import (
 )
 from stabgap.errors import SpecError
 from stabgap_service import tables
-from stabgap_service.figures.draw import render
+from stabgap_service.results.figures.draw import render
 
 CURVE = [[[500], [900]], [[100, 600], [700, 800]]]
 
 
 def pens(figure):
     (line,) = [
-        own["encoding"]
-        for own in figure.get("spec", figure)["layer"]
-        if "strokeDash" in own["encoding"]
+        layer["encoding"]
+        for layer in figure.get("spec", figure)["layer"]
+        if "strokeDash" in layer["encoding"]
     ]
     colours, dashes = line["color"]["scale"], line["strokeDash"]["scale"]
     return dict(
@@ -69,7 +69,7 @@ def test_scalars_have_a_panel_each(conn):
         "step": 1,
     }
     stored = [("ece", "head", 0.25), ("ece", "nmc", 0.5), ("norm", None, 300.0)]
-    rows = [dict(zip(("name", "classifier", "value"), own, strict=True)) for own in stored]
+    rows = [dict(zip(("name", "classifier", "value"), values, strict=True)) for values in stored]
     conn.execute(insert(tables.scalars), [key | row for row in rows])
 
     assert points(drawn(conn, "scalars", experiment), "panel", "classifier", "mean") == [

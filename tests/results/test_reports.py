@@ -11,14 +11,14 @@ from scipy import stats
 from sqlalchemy import insert
 
 from results.shown import column, report
-from results.written import HOSTILE, add_experiment, add_run, add_task_end
+from results.written import HOSTILE, NOW, add_experiment, add_run, add_task_end
 from stabgap.errors import SpecError
 from stabgap_api.cli import output
 from stabgap_service import tables
 from stabgap_service.errors import NotFoundError
-from stabgap_service.reports import render
-from stabgap_service.reports.latex import latex
-from stabgap_service.reports.statistics import paired, spread
+from stabgap_service.results import render
+from stabgap_service.results.latex import latex
+from stabgap_service.results.measures import paired, spread
 
 
 def with_accuracies(conn, experiment, accuracies, **run):
@@ -109,17 +109,7 @@ def test_a_report_with_no_succeeded_run_says_so_in_every_format(conn):
     assert next(csv.DictReader(io.StringIO(render.summary_csv(found))))["unfinished"] == "1"
 
 
-def test_the_verdict_gives_the_heads_share(conn):
-    experiment = add_experiment(conn)
-    for seed, (head, oracle) in enumerate([(0.5, 0.1), (0.7, 0.2)]):
-        add_run(conn, experiment, {"head": {"sg": head}, "nmc_oracle": {"sg": oracle}}, seed=seed)
-    assert report(conn, experiment)["verdict"] == (
-        "The head accounts for 75% of the stability gap: its SG is 60.0%, "
-        "and an oracle NMC's on the same features is 15.0%."
-    )
-
-
-def test_a_gap_that_leaves_out_tasks_is_flagged_and_kept_from_the_verdict(conn):
+def test_a_gap_that_leaves_out_tasks_is_flagged_and_kept_from_the_heads_share(conn):
     experiment = add_experiment(conn)
     oracle = {"nmc_oracle": {"sg": 0.001}}
     add_run(conn, experiment, {"head": {"sg": 0.002}} | oracle, seed=0)
@@ -131,17 +121,16 @@ def test_a_gap_that_leaves_out_tasks_is_flagged_and_kept_from_the_verdict(conn):
     assert found["warnings"] == [
         "in 1 of 2 runs, the head's SG leaves out old tasks whose accuracy was already 0."
     ]
-    assert found["verdict"].startswith("In the runs whose SG covers every old task, the head's")
+    assert found["summary"][0]["head_share"] is None  # the one whole SG is under 1%
 
 
-def test_seeds_that_ran_different_plugin_code_are_flagged(conn):
+def test_a_run_that_resumed_with_other_plugin_code_is_flagged(conn):
     experiment = add_experiment(conn)
-    for variant, digests in {"edited": "ab", "steady": "cc"}.items():
-        for seed, digest in enumerate(digests):
-            own = {"variant": variant, "seed": seed, "plugins": {"method": digest}}
-            add_run(conn, experiment, {"head": {}}, **own)
+    run = add_run(conn, experiment, {"head": {}}, plugins={"method mine": "a"})
+    again = {"run_id": run, "number": 2, "started_at": NOW, "plugins": {"method mine": "b"}}
+    conn.execute(insert(tables.attempts), again)
     assert report(conn, experiment)["warnings"] == [
-        "the runs of edited used 2 versions of the plug-in behind the method."
+        "the method mine changed between attempts of the runs."
     ]
 
 

@@ -5,9 +5,9 @@ from sqlalchemy import insert, text
 
 from results.written import add_curve, add_experiment, add_run, run_row
 from stabgap_service import tables
-from stabgap_service.figures.draw import KINDS, draw
-from stabgap_service.figures.subject import Subject, choose
-from stabgap_service.reports.report import build_report
+from stabgap_service.results.figures.draw import KINDS, draw
+from stabgap_service.results.figures.subject import choose
+from stabgap_service.results.report import build_report
 
 OTHER_RUNS = 5000
 _READ = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
@@ -62,7 +62,7 @@ def test_other_experiments_add_no_work(database, analysed):
             conn.execute(insert(table), row | {"run_id": run})
 
     def figure(kind, *which):
-        return lambda conn: draw(kind, Subject(conn, *choose(conn, *which, [])), 780, "light")
+        return lambda conn: draw(kind, choose(conn, *which, []), 780, "light")
 
     jobs = {"report": lambda conn: build_report(conn, [experiment])}
     # Until autovacuum has analysed a table, PostgreSQL takes 13 ids for 6% of it, and may scan.

@@ -9,16 +9,16 @@ from results.test_client import answered_by
 from results.written import add_curve, add_experiment, add_run, resolved
 from stabgap_api.cli import output, progress
 from stabgap_service import tables
-from stabgap_service.reports.latex import latex
-from stabgap_service.reports.render import markdown
+from stabgap_service.results.latex import latex
+from stabgap_service.results.render import markdown
 
 DUPLICATES = "12 test images are also training images."
 
 
 def counted(conn, run, train, test):
-    own = tables.run_classes.c
-    counts = {"train_images": train + own.label, "test_images": test}
-    conn.execute(update(tables.run_classes).where(own.run_id == run).values(counts))
+    row = tables.run_classes.c
+    counts = {"train_images": train + row.label, "test_images": test}
+    conn.execute(update(tables.run_classes).where(row.run_id == run).values(counts))
 
 
 def test_every_format_states_the_classes_the_counts_and_the_notes(conn, capsys):
@@ -63,7 +63,7 @@ def test_a_measure_that_is_null_throughout_is_left_out(sqlite_conn):
     shared, alone = report(conn, domain), report(conn, single)
 
     assert shared["tables"][0]["header"] == ["classifier", "WC-ACC", "min-ACC", "SG", "ACC", "n"]
-    assert [own["header"][1:] for own in alone["tables"]] == [["ACC", "n"]] * 2
+    assert [table["header"][1:] for table in alone["tables"]] == [["ACC", "n"]] * 2
     assert (alone["verdict"], alone["notes"]) == (None, [])
 
 
@@ -74,9 +74,10 @@ def test_different_scenarios_are_named_and_warned_of(sqlite_conn):
     ):
         add_curve(conn, add_run(conn, experiment, {"head": {}}, spec=spec), [0.5])
 
-    unlike, blind = report(conn, *ids)["warnings"]
+    unlike, cadences, blind = report(conn, *ids)["warnings"]
 
     assert "different scenarios (task-incremental and online blurry)" in unlike
+    assert "different cadences" in cadences
     assert blind.startswith("online training in b was evaluated only at each task's end")
     assert report(conn, ids[0])["warnings"] == []
     assert "different scenarios" in "".join(drawn(conn, "accuracy", *ids)["title"]["subtitle"])

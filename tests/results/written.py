@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime
 
+import numpy as np
 from sqlalchemy import insert
 
-from science.series import Outcome, observe
-from stabgap.metrics import Series
+from stabgap.evaluation.metrics import Counts, Series
 from stabgap_service import tables
 from stabgap_service.store.adding import param_rows
 
@@ -96,22 +96,34 @@ def add_trained(conn, experiment, curves, epoch_steps=2, every=1, **run):
     run.setdefault("spec", resolved(classifiers=list(curves), every_steps=every))
     run_id = add_run(conn, experiment, classes=(2,) * tasks, **run)
     rows = {tables.metrics: [], tables.task_metrics: []}
-    for classifier, own in curves.items():
+    for classifier, curve in curves.items():
         series, step = {"step": Series(), "epoch": Series()}, 0
-        for task, updates in enumerate(own, 1):
+        for task, updates in enumerate(curve, 1):
             for update, right in enumerate(updates, 1):
                 step, end = step + 1, update == len(updates)
                 due = {"step": step % every == 0, "epoch": update % epoch_steps == 0}
                 key = {"run_id": run_id, "classifier": classifier, "task": task, "step": step}
                 key["epoch"] = -(-update // epoch_steps)
-                counts = Outcome(right, right, [[n, 1000 - n] for n in right])
                 for cadence in (name for name in series if due[name] or end):
-                    values, each = observe(series[cadence], counts, task_end=end, step=step)
+                    values, each = _evaluated(series[cadence], right, step, end)
                     at = key | {"cadence": cadence}
                     rows[tables.metrics].append(at | values | {"phase": "main", "task_end": end})
                     rows[tables.task_metrics] += [
                         at | row | {"eval_task": n} for n, row in enumerate(each, 1)
                     ]
-    for table, own in rows.items():
-        conn.execute(insert(table), own)
+    for table, added in rows.items():
+        conn.execute(insert(table), added)
     return run_id
+
+
+def _evaluated(series, right, step, task_end):
+    """Return the values of `metrics`, and those of `task_metrics` for each task."""
+    correct = np.array([right])
+    counts = Counts(correct, correct, 1000 - correct, np.full(len(right), 1000))
+    overall, by_task = series.extend(counts, [step], task_end=task_end)
+
+    def row(columns, *place):
+        values = {name: column[place].item() for name, column in columns.items()}
+        return {name: None if np.isnan(value) else value for name, value in values.items()}
+
+    return row(overall, 0), [row(by_task, 0, task) for task in range(len(right))]

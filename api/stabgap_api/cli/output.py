@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-    from stabgap_service.reports.shapes import Report, TextTable
+    from stabgap_service.results.shapes import Report, TextTable
 
 STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "yellow"}
 STATUS_STYLES |= {"halved": "dim", "incomplete": "yellow"}
@@ -60,7 +60,7 @@ def print_json(value: Any) -> None:
 def table(
     header: Sequence[str], rows: Iterable[Sequence[Any]], labels: int | None = None
 ) -> "Table":
-    """Columns after the first `labels` are figures, set to the right."""
+    """Make a table. Columns after the first `labels` are figures, set to the right."""
     from rich import box
     from rich.table import Table
     from rich.text import Text
@@ -85,18 +85,18 @@ def print_table(
 
 
 def print_report(report: "Report") -> None:
-    from stabgap_service.reports.render import data_lines
+    from stabgap_service.results.render import data_lines
 
     say(report["title"], "bold")
     for line in data_lines(report):
         say(line)
     say()
-    for own in report["tables"]:
-        say(f"{own['title']}\n")
-        console().print(_results(own))
+    for shown in report["tables"]:
+        say(f"{shown['title']}\n")
+        console().print(_results(shown))
         say()
-    if any(own.get("best") for own in report["tables"]):
-        say(f"{_BEST} marks the best of a column.", "dim")
+    if any(shown.get("best") for shown in report["tables"]):
+        say(f"{_BEST} leads its column by more than both standard deviations.", "dim")
     if report["verdict"]:
         say(report["verdict"], "bold")
     for note in report["notes"]:
@@ -105,24 +105,24 @@ def print_report(report: "Report") -> None:
         say(f"Warning: {warning}", "yellow")
 
 
-def _results(own: "TextTable") -> "Table":
-    """The best cells are bold, and starred since a pipe or a log keeps no bold."""
+def _results(shown: "TextTable") -> "Table":
+    """Make a report's table. Bold cells are starred too, since a pipe or a log keeps no bold."""
     from rich.text import Text
 
-    from stabgap_service.reports.render import upper_headings
+    from stabgap_service.results.render import upper_headings
 
-    header, uppers = own["header"], upper_headings(own)
+    header, uppers = shown["header"], upper_headings(shown)
     if any(uppers):  # each is said over the first of its columns
-        starts = set(accumulate((span["columns"] for span in own["spans"]), initial=0))
+        starts = set(accumulate((span["columns"] for span in shown["spans"]), initial=0))
         header = [f"{uppers[n] * (n in starts)}\n{lower}" for n, lower in enumerate(header)]
-    rows: list[list[Any]] = [list(row) for row in own["rows"]]
-    for row, column in own.get("best", ()):
+    rows: list[list[Any]] = [list(row) for row in shown["rows"]]
+    for row, column in shown.get("best", ()):
         rows[row][column] = Text(f"{_BEST}{rows[row][column]}", "bold")
-    return table(header, rows, own["labels"])
+    return table(header, rows, shown["labels"])
 
 
 def write(content: bytes, path: Path | None) -> None:
-    """To a file, or to standard output."""
+    """Write to a file, or to standard output if there is no path."""
     if path is None:
         sys.stdout.buffer.write(
             plain(content.decode()).replace("\\r\n", "\n").encode()

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from stabgap.errors import StabgapError
+from stabgap_api.cli.common import AsJson, RunOption, connected, get
 from stabgap_api.cli.output import print_report, print_table, say, write
-from stabgap_api.cli.session import AsJson, Run, connected, get
 from stabgap_api.figure_kinds import FigureKind
 
 Output = Annotated[
@@ -37,14 +37,17 @@ def report(
         list[str] | None, typer.Option(metavar="KEYS", help="Pivot: a row for each value of these.")
     ] = None,
     columns: Annotated[
-        list[str] | None, typer.Option(metavar="KEYS", help="Likewise, such as memory.total.")
+        list[str] | None,
+        typer.Option(metavar="KEYS", help="Pivot: a column for each value of these."),
     ] = None,
     metrics: Annotated[
         list[str] | None, typer.Option(metavar="NAMES", help="The pivot's measures: acc,sg.")
     ] = None,
     classifier: Classifiers = None,
     variant: Variants = None,
-    best: Annotated[bool, typer.Option("--best", help="Only each sweep's best variant.")] = False,
+    best: Annotated[
+        bool, typer.Option("--best", help="Show each sweep's best variant on validation data.")
+    ] = False,
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
@@ -74,7 +77,7 @@ def plot(
     experiments: Annotated[
         list[int] | None, typer.Argument(help="One or several experiments' ids.")
     ] = None,
-    run: Run = None,
+    run: RunOption = None,
     kind: Annotated[FigureKind, typer.Option("--kind", "-k", help="Which figure.")] = "accuracy",
     task: Annotated[int | None, typer.Option(help="The task to show.")] = None,
     task_aware: Annotated[
@@ -92,8 +95,8 @@ def plot(
     reference_run: Annotated[
         int | None, typer.Option(help="For the cka figure: the run that `analyze` compared with.")
     ] = None,
-    width: Annotated[int, typer.Option(help="In points.")] = 780,
-    height: Annotated[int | None, typer.Option(help="Of each panel, in points.")] = None,
+    width: Annotated[int, typer.Option(help="The figure's width, in points.")] = 780,
+    height: Annotated[int | None, typer.Option(help="Each panel's height, in points.")] = None,
     title: Annotated[bool, typer.Option(help="Leave it out where a caption says it.")] = True,
     output: Output = None,
 ) -> None:
@@ -143,7 +146,7 @@ def sql(
 def export(
     run: Annotated[int, typer.Argument(help="A run's id.")],
     task: Annotated[
-        int | None, typer.Option(help="Whose weights; the last task's by default.")
+        int | None, typer.Option(help="The task whose weights to take; the last by default.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Default: run-ID.safetensors.")
@@ -197,8 +200,8 @@ def code(
             raise StabgapError(f"experiment {experiment} was submitted without --code.")
         files = stored_code.unpack(client.request("GET", f"/v1/code/{found['code']}").content)
     if out is None:
-        changed = ", with changes" * bool(found["git_dirty"])
-        origin = f" from commit {found['git_commit']}{changed}" * bool(found["git_commit"])
+        changed = ", with changes" if found["git_dirty"] else ""
+        origin = f" from commit {found['git_commit']}{changed}" if found["git_commit"] else ""
         say("\n".join([f"Code {found['code'][:12]}{origin}:", *files]))
         return
     try:

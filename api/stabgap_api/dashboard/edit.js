@@ -26,8 +26,8 @@ export function labelsEditor(page) {
     el(".row", action("Save changes", save, ".primary"), action("Discard", close)),
   );
   close();
-  node.open = async (own) => {
-    const found = await get((path = own), { with_runs: false });
+  node.open = async (address) => {
+    const found = await get((path = address), { with_runs: false });
     [name.value, tags.value, notes.value] = [found.name, found.tags.join("\n"), found.notes ?? ""];
     node.hidden = false;
     name.focus();

@@ -128,8 +128,8 @@ export function figure(page, subject, first, side = "") {
 async function embed(node, spec) {
   await vega;
   const font = getComputedStyle(document.body).fontFamily;
-  const own = { ...spec, config: { ...spec.config, font, background: "transparent", padding: 2 } };
+  const themed = { ...spec, config: { ...spec.config, font, background: "transparent", padding: 2 } };
   // `ast` interprets Vega's expressions, which the page's security policy would not let it compile.
   const options = { actions: false, renderer: "svg", ast: true, tooltip: { theme: theme() } };
-  return window.vegaEmbed(node, own, options);
+  return window.vegaEmbed(node, themed, options);
 }

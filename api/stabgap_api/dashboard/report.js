@@ -36,8 +36,8 @@ export function report(page, [first, ...also]) {
   );
   const query = () => {
     const compare = new Set(["first", "second"].map(view.get).filter(Boolean));
-    const own = ["variant", "minima", "best", ...Object.keys(PIVOT)];
-    const chosen = Object.fromEntries(own.map((key) => [key, view.all(key)]));
+    const keys = ["variant", "minima", "best", ...Object.keys(PIVOT)];
+    const chosen = Object.fromEntries(keys.map((key) => [key, view.all(key)]));
     return { ...chosen, also, compare: compare.size === 2 ? [...compare] : [] };
   };
   const save = menu("Save", FORMATS, (format) =>
@@ -48,9 +48,9 @@ export function report(page, [first, ...also]) {
     refusal
       ? el("pre.error", refusal)
       : [
-          tables.map((own) => [el("h3", own.title), results(own, view)]),
-          tables.some((own) => own.ahead?.length) &&
-            el("p.soft", "Bold is the best variant under each classifier."),
+          tables.map((shown) => [el("h3", shown.title), results(shown, view)]),
+          tables.some((shown) => (shown.best ?? shown.ahead)?.length) &&
+            el("p.soft", "Bold leads the comparable rows by more than both standard deviations."),
           notes.map((note) => el("p.soft", note)),
           warnings.slice(0, MOST_WARNINGS).map((warning) => el("p.warning", sentence(warning))),
           warnings.length > MOST_WARNINGS &&

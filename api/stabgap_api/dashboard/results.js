@@ -13,17 +13,17 @@ export function results({ name, header, spans = [], rows, labels, best, ahead },
     const shown = bold.has(`${r},${n}`) ? el("b", mean) : mean;
     return [shown, el("span.soft", spread), el("span.warning", marks)];
   };
-  const isOwn = (item) => item.split(" ").slice(2).join(" ") === name;
+  const isThisTable = (item) => item.split(" ").slice(2).join(" ") === name;
   const node = el(".scroll");
 
   function draw() {
-    const [way, at] = view.all("sort").find(isOwn)?.split(" ") ?? [];
-    const column = at in header ? Number(at) : null;
+    const [way, at] = view.all("sort").find(isThisTable)?.split(" ") ?? [];
+    const column = /^\d+$/.test(at) && at < header.length ? Number(at) : null;
     const heading = (title, n) => {
       const onclick = () => {
         const order = n < labels ? ["up", "down"] : ["down", "up"];
         const next = order[n === column ? order.indexOf(way) + 1 : 0];
-        const others = view.all("sort").filter((item) => !isOwn(item));
+        const others = view.all("sort").filter((item) => !isThisTable(item));
         view.set({ sort: [...others, next && `${next} ${n} ${name}`] });
         draw();
         node.querySelectorAll("th button")[n].focus();

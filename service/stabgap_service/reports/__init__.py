@@ -1,1 +1,1 @@
-"""From rows to tables and figures."""
+# MOVED

@@ -21,7 +21,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedClassifier:
     label: str
     rule: Rule
     layer: int | None
@@ -36,12 +36,12 @@ class Entry:
         return self.rule == Rule("nmc", "seen") and self.layer is None
 
 
-def entries(listed: Sequence[str | Mapping[str, Any]] | None) -> list[Entry]:
-    """From `evaluation.classifiers`, which an imported run's spec may lack."""
+def entries(listed: Sequence[str | Mapping[str, Any]] | None) -> list[ListedClassifier]:
+    """Read `evaluation.classifiers`, which an imported run's spec may lack."""
     return [_entry({"name": one} if isinstance(one, str) else one) for one in listed or ()]
 
 
-def deciding_classifier(listed: Sequence[Entry], chosen: str | None = None) -> str:
+def deciding_classifier(listed: Sequence[ListedClassifier], chosen: str | None = None) -> str:
     """Return the label of the classifier by which a variant is ranked.
 
     Halving, `--best` and pivoted tables all use this rule, so that they cannot disagree.
@@ -53,20 +53,20 @@ def deciding_classifier(listed: Sequence[Entry], chosen: str | None = None) -> s
     return chosen or (listed[0].label if listed else HEAD)
 
 
-def scored(listed: Sequence[Entry], labels: Iterable[str]) -> list[Entry]:
-    """The entries with these labels, in order. A label that is not listed is taken for a name."""
+def scored(listed: Sequence[ListedClassifier], labels: Iterable[str]) -> list[ListedClassifier]:
+    """Return the entries with these labels, in order. An unlisted label is taken for a name."""
     known, found = {entry.label for entry in listed}, set(labels)
     return [entry for entry in listed if entry.label in found] + entries(sorted(found - known))
 
 
 def shown_names(labels: Iterable[str]) -> dict[str, str]:
-    """The paper's spelling of its classifiers, unless a user has taken it for another's label."""
+    """Spell classifiers as the paper does, unless a user has taken that for another's label."""
     names = {label: _SPELLED.get(label, label) for label in labels}
     return names if len(set(names.values())) == len(names) else {label: label for label in names}
 
 
 def labels_of(asked: Sequence[str], names: Mapping[str, str]) -> list[str]:
-    """The classifiers that were asked for, each by its label or by its shown name."""
+    """Return the labels of the classifiers that were asked for by label or by shown name."""
     known = {name: label for label, name in names.items()} | {label: label for label in names}
     for name in asked:
         if name not in known:
@@ -74,10 +74,10 @@ def labels_of(asked: Sequence[str], names: Mapping[str, str]) -> list[str]:
     return [known[name] for name in asked]
 
 
-def _entry(stated: Mapping[str, Any]) -> Entry:
+def _entry(stated: Mapping[str, Any]) -> ListedClassifier:
     options = {key: value for key, value in stated.items() if value is not None}
     label, layer = options.pop("label", stated["name"]), options.pop("layer", None)
     if options["name"] == "nmc_oracle":
         options |= {"name": "nmc", "fit_on": "seen"}
     common = {key: options.pop(key) for key in ("name", "fit_on", "weights") if key in options}
-    return Entry(label, Rule(**common, options=options), layer)
+    return ListedClassifier(label, Rule(**common, options=options), layer)

@@ -7,21 +7,21 @@ const MOST_VALUES = 12;
 
 export function compare(page, listed) {
   const ids = [...new Set(listed.split(",").filter(Boolean))];
-  const named = (own) => link(`#/experiments/${own.id}`, own.name);
-  const names = region("p.soft", (found) => found.map((own, n) => [n > 0 && " · ", named(own)]));
+  const named = ({ id, name }) => link(`#/experiments/${id}`, name);
+  const names = region("p.soft", (found) => found.map((title, n) => [n > 0 && " · ", named(title)]));
   const differences = region("section.card.stack", (found, makeups) => {
-    const header = (title) => [title, ...found.map((own) => [named(own), ` #${own.id}`])];
+    const header = (title) => [title, ...found.map((side) => [named(side), ` #${side.id}`])];
     // Code is recorded when a run starts, so an experiment that has none differs in nothing yet.
-    const started = makeups.every((own) => Object.keys(own.code).length);
+    const started = makeups.every(({ code }) => Object.keys(code).length);
     const part = (title, rows, same) =>
       rows.length ? el(".scroll", table(header(title), rows)) : el("p.soft", same);
     return [
       el("h2", "What differs"),
-      part("Setting", differing(makeups.map((own) => own.settings)), "The settings are the same."),
+      part("Setting", differing(makeups.map(({ settings }) => settings)), "The settings are the same."),
       started
         ? part(
             "Code",
-            differing(makeups.map((own) => own.code)),
+            differing(makeups.map(({ code }) => code)),
             "The recorded packages and plug-ins are the same.",
           )
         : el("p.soft", "The code cannot be compared: one experiment has none recorded."),
@@ -43,7 +43,7 @@ export function compare(page, listed) {
     await Promise.all([
       moved(found, curves.refresh),
       ended(
-        found.map((own) => own.counts),
+        found.map(({ counts }) => counts),
         async () => {
           differences.show(titles, await each("/settings"));
           await results.refresh();
@@ -56,7 +56,7 @@ export function compare(page, listed) {
 /** A row for each key whose values are not the same in all of `sides`. */
 function differing(sides) {
   const maps = sides.map((side) => new Map(Object.entries(side)));
-  const keys = [...new Set(maps.flatMap((own) => [...own.keys()]))].sort();
+  const keys = [...new Set(maps.flatMap((map) => [...map.keys()]))].sort();
   const cell = (values) =>
     el(
       ".label",
@@ -64,7 +64,7 @@ function differing(sides) {
       values.length > MOST_VALUES && el("span.soft", ` and ${values.length - MOST_VALUES} more`),
     );
   return keys
-    .map((key) => [key, maps.map((own) => own.get(key) ?? [])])
+    .map((key) => [key, maps.map((map) => map.get(key) ?? [])])
     .filter(([, each]) => new Set(each.map((values) => JSON.stringify(values.toSorted()))).size > 1)
     .map(([key, each]) => [el("code", key), ...each.map(cell)]);
 }

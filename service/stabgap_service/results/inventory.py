@@ -1,4 +1,4 @@
-"""What the runs trained on: classes, counts of images, and what loading the data had to say."""
+"""A report's lines on the data: classes, counts of images, and what was found on reading them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,10 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select
 
 from stabgap.errors import some
-from stabgap_service.reports.labels import counted, in_a_row
-from stabgap_service.reports.reading import of_runs
-from stabgap_service.reports.shapes import DataUsed
-from stabgap_service.reports.variants import Variant
+from stabgap_service.results.labels import counted, in_a_row
+from stabgap_service.results.reading import of_runs
+from stabgap_service.results.shapes import DataUsed
+from stabgap_service.results.variants import Cohort
 from stabgap_service.tables import attempts, run_classes
 
 _MOST_NAMES = 10
@@ -33,25 +33,28 @@ class _Counts(NamedTuple):
 class _Data(NamedTuple):
     dataset: str
     split: str
-    regime: str | None
+    regime: str
     tasks: int | None
     counts: _Counts
     notes: tuple[str, ...]
+    group: int
 
 
-def data_used(conn: Connection, variants: Sequence[Variant]) -> list[DataUsed]:
-    """An entry for each set of variants that agree in all of it."""
-    ids = [run for variant in variants for run in variant.succeeded or variant.runs]
-    counts, notes = _counts(conn, ids), _notes(conn, ids)
-    alike: dict[_Data, dict[int, Variant]] = defaultdict(dict)
+def data_used(conn: Connection, cohorts: Sequence[Cohort]) -> list[DataUsed]:
+    """Return an entry for each set of cohorts that agree in all of it."""
+    runs = [[run.id for run in cohort.succeeded or cohort.runs] for cohort in cohorts]
+    every = [run for ids in runs for run in ids]
+    counts, notes = _counts(conn, every), _notes(conn, every)
+    alike: dict[_Data, dict[int, Cohort]] = defaultdict(dict)
     uneven = set()
-    for variant in variants:
-        if started := [run for run in variant.succeeded or variant.runs if run in counts]:
+    for cohort, ids in zip(cohorts, runs, strict=True):
+        if started := [run for run in ids if run in counts]:
             said = tuple(dict.fromkeys(note for run in started for note in notes[run]))
-            facts = (variant.dataset, variant.split, variant.setup.regime, variant.tasks)
-            data = _Data(*facts, counts[started[0]], said)
-            alike[data][started[0]] = variant
-            uneven |= {data for run in started if counts[run] != data.counts}
+            facts = (cohort.first.dataset, cohort.first.split, cohort.setup.regime, cohort.tasks)
+            data = _Data(*facts, counts[started[0]], said, cohort.data_group)
+            alike[data][started[0]] = cohort
+            if any(counts[run] != data.counts for run in started):
+                uneven.add(data)
     return [
         _entry(conn, data, users, alone=len(alike) == 1, uneven=data in uneven)
         for data, users in alike.items()
@@ -59,16 +62,16 @@ def data_used(conn: Connection, variants: Sequence[Variant]) -> list[DataUsed]:
 
 
 def _entry(
-    conn: Connection, data: _Data, users: dict[int, Variant], *, alone: bool, uneven: bool
+    conn: Connection, data: _Data, users: dict[int, Cohort], *, alone: bool, uneven: bool
 ) -> DataUsed:
-    run, counts, labels = next(iter(users)), data.counts, [own.label for own in users.values()]
+    run, counts = next(iter(users)), data.counts
+    labels = [cohort.label for cohort in users.values()]
     query = select(run_classes.c.name).where(run_classes.c.run_id == run)
     names = list(conn.scalars(query.order_by(run_classes.c.label).limit(_MOST_NAMES)))
-    more = f" and {counts.classes - len(names):,} more" * (counts.classes > len(names))
+    more = f" and {counts.classes - len(names):,} more" if counts.classes > len(names) else ""
+    dataset = None if data.dataset == _UNKNOWN else data.dataset
     tasks = counted(data.tasks, "task") if data.tasks else None
-    setting = ", ".join(
-        filter(None, [data.dataset * (data.dataset != _UNKNOWN), data.regime, tasks])
-    )
+    setting = ", ".join(filter(None, [dataset, data.regime, tasks]))
     amounts = [f"{counted(counts.classes, 'class', 'classes')} ({', '.join(names)}{more})"]
     text = ": ".join(filter(None, [setting, in_a_row([*amounts, *_images(counts, data.split)])]))
     text += f". That is run {run}; other seeds have other classes or counts." if uneven else "."
@@ -96,16 +99,16 @@ def _images(counts: _Counts, split: str) -> Iterator[str]:
 
 
 def _counts(conn: Connection, ids: list[int]) -> dict[int, _Counts]:
-    own = run_classes.c
-    sums = (func.count(), func.sum(own.train_images), func.sum(own.test_images))
-    ends = (pick(of) for of in (own.train_images, own.name) for pick in (func.min, func.max))
-    query = select(own.run_id, *sums, *ends).group_by(own.run_id)
-    return {run: _Counts(*rest) for run, *rest in of_runs(conn, query, own.run_id, ids)}
+    row = run_classes.c
+    sums = (func.count(), func.sum(row.train_images), func.sum(row.test_images))
+    ends = (pick(of) for of in (row.train_images, row.name) for pick in (func.min, func.max))
+    query = select(row.run_id, *sums, *ends).group_by(row.run_id)
+    return {run: _Counts(*rest) for run, *rest in of_runs(conn, query, row.run_id, ids)}
 
 
 def _notes(conn: Connection, ids: list[int]) -> dict[int, list[str]]:
-    found, own = defaultdict[int, list[str]](list), attempts.c
-    query = select(own.run_id, own.data_notes).where(own.data_notes.is_not(None))
-    for run, notes in of_runs(conn, query.order_by(own.number), own.run_id, ids):
+    found, row = defaultdict[int, list[str]](list), attempts.c
+    query = select(row.run_id, row.data_notes).where(row.data_notes.is_not(None))
+    for run, notes in of_runs(conn, query.order_by(row.number), row.run_id, ids):
         found[run] += notes
     return found

@@ -1,15 +1,18 @@
 """The queries that reports and figures share."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, func, literal_column, select
 
 from stabgap.rows import Cadence
-from stabgap_service.tables import metrics, task_metrics
+from stabgap_service.results.measures import NEAR_ZERO
+from stabgap_service.tables import metrics, run_params, task_metrics
 
-NEAR_ZERO = 0.10
-"""Divided by an accuracy under this, one point of change is over ten points of SG."""
+Setting = str | float | None
+TASK_END: ColumnElement[bool] = literal_column("task_end")
+"""It stands bare, since SQLite would not match `task_end = 1` with its partial index."""
 _IDS_AT_ONCE = 5000
 
 
@@ -21,18 +24,37 @@ def in_batches(ids: list[int]) -> Iterator[list[int]]:
 def of_runs(
     conn: Connection, query: Select[*tuple[Any, ...]], run_id: ColumnElement[Any], ids: list[int]
 ) -> Iterator[Row[*tuple[Any, ...]]]:
-    """By primary key, which no planner turns into a join over every run."""
+    """Run a query for some runs by their ids, which no planner turns into a join over all runs."""
     for batch in in_batches(ids):
         yield from conn.execute(query.where(run_id.in_(batch))).all()
+
+
+def read_settings(
+    conn: Connection, ids: list[int], keys: Sequence[str]
+) -> dict[int, dict[str, Setting]]:
+    """Return each run's values of some settings, by their dotted keys."""
+    param, found = run_params.c, defaultdict[int, dict[str, Setting]](dict)
+    query = select(param.run_id, param.key, param.value, param.number).where(param.key.in_(keys))
+    for run, key, text, number in of_runs(conn, query, param.run_id, ids):
+        found[run][key] = text if number is None else number
+    return found
+
+
+def setting_values(conn: Connection, ids: list[int]) -> dict[str, set[Setting]]:
+    """Return every setting that some of the runs have, with all of its values."""
+    param, found = run_params.c, defaultdict(set)
+    query = select(param.key, param.value, param.number).distinct()
+    for key, text, number in of_runs(conn, query, param.run_id, ids):
+        found[key].add(text if number is None else number)
+    return found
 
 
 def near_zero_gaps(
     conn: Connection, ids: list[int], cadence: Cadence = "epoch"
 ) -> set[tuple[int, str, int]]:
-    """The runs, classifiers and tasks whose SG divides by some old task's accuracy near 0."""
+    """Return the runs, classifiers and tasks whose SG divides by an accuracy near 0."""
     ended, before = metrics.alias("ended"), metrics.alias("earlier")
     series = ("run_id", "cadence", "classifier")
-    # `task_end` stands bare, since SQLite would not match `task_end = 1` with its partial index.
     lowest = select(func.min(task_metrics.c.acc)).where(
         *(before.c[key] == ended.c[key] for key in series),
         before.c.task == ended.c.task - 1,

@@ -12,11 +12,14 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from functools import cache
 from typing import Any, Literal
 
 from stabgap_service.errors import SetupError
 
 Format = Literal["svg", "png", "pdf"]
+_BUNDLE = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript_bundle().encode())"
+_building = threading.Lock()
 
 
 class Converter:
@@ -63,6 +66,18 @@ class Converter:
 _shared = Converter()
 atexit.register(_shared.close)
 convert = _shared.convert
+
+
+def vega_script() -> bytes:
+    """Return the script that draws figures in a browser, so that the dashboard fetches none."""
+    with _building:
+        return _build()
+
+
+@cache
+def _build() -> bytes:
+    command = [sys.executable, "-P", "-c", _BUNDLE]
+    return subprocess.run(command, capture_output=True, check=True).stdout
 
 
 def _serve() -> None:

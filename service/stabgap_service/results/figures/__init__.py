@@ -1,0 +1,1 @@
+"""Figures. One chart definition serves the dashboard, SVG, PNG and PDF."""

@@ -1,0 +1,290 @@
+"""Figures of tasks' ends: task against task, the gap by depth, and a sweep's final accuracy."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from statistics import median
+
+from stabgap.errors import SpecError, suggest
+from stabgap_service import tables
+from stabgap_service.results.classifiers import NMC, ORACLE, Rule
+from stabgap_service.results.figures.chart import (
+    Chart,
+    Spec,
+    banded,
+    by_classifier,
+    channel,
+    classifier_pens,
+    distinct,
+    ranged,
+    tips,
+)
+from stabgap_service.results.figures.subject import (
+    ANY,
+    MOST_VARIANTS,
+    Point,
+    Subject,
+    band,
+    last_task,
+    near_zero_notes,
+    over_seeds,
+)
+from stabgap_service.results.frame import read_measures
+from stabgap_service.results.labels import qualified, swept_label, value_text, variant_label
+from stabgap_service.results.reading import read_settings, setting_values
+from stabgap_service.results.variants import Cohort
+from stabgap_service.tables import metrics
+
+_MOST_NUMBERED = 10
+_NONE, _ALL = "#f1f6fc", "#12508f"
+_FINAL = "final"
+
+
+def matrix(subject: Subject) -> Chart:
+    rows = [cell for cohort in subject.cohorts for cell in _accuracies(subject, cohort)]
+    shade = channel("mean", "quantitative", "Accuracy (%)")
+    layers = _grid(rows, ("eval_task", "Tested on task"), ("task", "After task"), shade)
+    title = f"{'Task-aware accuracy' if subject.task_aware else 'Accuracy'} on each task after each"
+    columns = _columns(subject, rows)
+    return Chart(title, rows, layers, "panel", columns, square=True, spread=False)
+
+
+def confusion(subject: Subject) -> Chart:
+    rows = [cell for cohort in subject.cohorts for cell in _shares(subject, cohort)]
+    shade = channel("share", "quantitative", "% of the true task's images")
+    layers = _grid(rows, ("predicted_task", "Predicted task"), ("true_task", "True task"), shade)
+    when = f"task {subject.task}" if subject.task else "the last task"
+    title, columns = f"Task confusion after {when}", _columns(subject, rows)
+    return Chart(title, rows, layers, "panel", columns, square=True, ground=_NONE, spread=False)
+
+
+def _columns(subject: Subject, rows: list[Point]) -> int | None:
+    """Give a row of panels to each variant, unless it has only one."""
+    classifiers = len(distinct(rows, "classifier"))
+    return classifiers if classifiers > 1 and len(subject.cohorts) > 1 else None
+
+
+def _grid(rows: list[Point], x: tuple[str, str], y: tuple[str, str], value: Spec) -> list[Spec]:
+    """`x` and `y` are a field and its title."""
+    tasks = sorted(distinct(rows, y[0]))
+    flat = {"labelAngle": 0, "domain": False, "ticks": False, "labelOverlap": True}
+    # Late in a long run empty cells are not stored, so a task may be in no cell's column.
+    every = {"axis": flat, "scale": {"domain": tasks}}
+    place = {"x": channel(x[0], "ordinal", x[1], **every)}
+    place["y"] = channel(y[0], "ordinal", y[1], **every)
+    shade = value | {"scale": {"range": [_NONE, _ALL], "domain": [0, 100]}}
+    tooltip = [*tips(y[0], x[0]), value | {"format": ".1f"}]
+    cells: Spec = {"mark": "rect", "encoding": place | {"color": shade, "tooltip": tooltip}}
+    if len(tasks) > _MOST_NUMBERED:
+        return [cells]
+    dark = {"test": f"datum.{value['field']} > 55", "value": "white"}
+    numbers = {"text": value | {"format": ".0f"}, "color": {"condition": dark, "value": "#1c2330"}}
+    size = {"expr": "min(11, 0.55 * bandwidth('x'))"}
+    return [cells, {"mark": {"type": "text", "fontSize": size}, "encoding": place | numbers}]
+
+
+def _accuracies(subject: Subject, cohort: Cohort) -> list[Point]:
+    table, ends = tables.task_metrics, tables.metrics
+    moment = ("run_id", "cadence", "classifier", "task", "epoch", "step")
+    ended = ends.select().where(ends.c.task_end, *(ends.c[k] == table.c[k] for k in moment))
+    keys, where = ("classifier", "task", "eval_task"), (table.c.cadence == "epoch", ended.exists())
+    cells = over_seeds(subject, cohort, table, 100 * subject.accuracy(table), keys, *where)
+    return [cell | {"panel": subject.panel(cohort, cell["classifier"])} for cell in cells]
+
+
+def _shares(subject: Subject, cohort: Cohort) -> list[Point]:
+    """Use sums over seeds, since a mean would skip the seeds in which a cell is not stored."""
+    table, keys = tables.confusion, ("classifier", "true_task", "predicted_task")
+    at = table.c.task == last_task(subject, cohort, table)
+    cells = over_seeds(subject, cohort, table, 1.0 * table.c.images, keys, at, bounds=ANY)
+    totals: dict[tuple[str, int], float] = defaultdict(float)
+    for cell in cells:
+        totals[cell["classifier"], cell["true_task"]] += cell["mean"] * cell["seeds"]
+    seeds = max((cell["seeds"] for cell in cells), default=0)
+    return [
+        {
+            "classifier": cell["classifier"],
+            "true_task": cell["true_task"],
+            "predicted_task": cell["predicted_task"],
+            "variant": cohort.label,
+            "seeds": seeds,
+            "share": 100
+            * (cell["mean"] * cell["seeds"] / totals[cell["classifier"], cell["true_task"]]),
+            "panel": subject.panel(cohort, cell["classifier"]),
+        }
+        for cell in cells
+    ]
+
+
+def layers(subject: Subject) -> Chart:
+    """Draw the stability gap of one classifier on each of the backbone's stages in turn."""
+    rows = [point for cohort in subject.cohorts for point in _by_depth(subject, cohort)]
+    stages = sorted({row["depth"] for row in rows if "depth" in row} - {_FINAL}, key=int)
+    x = channel(
+        "depth",
+        "ordinal",
+        "Backbone stage, from input to output",
+        scale={"domain": [*stages, _FINAL], "type": "point", "padding": 0.3},
+        axis={"labelAngle": 0},
+    )
+    pens = classifier_pens(subject, rows, "series")
+    curves = banded(x, "SG (%)", pens, ("classifier", "depth"), dots=True)
+    marks = [
+        *(
+            _only("!isValid(datum.depth)", mark)
+            for mark in _level(pens, curves[1]["encoding"]["y"])
+        ),
+        *(_only("isValid(datum.depth)", mark) for mark in curves),
+    ]
+    tasks = distinct(rows, "task")
+    when = f"task {tasks[0]}" if len(tasks) == 1 else "the last task"
+    notes = near_zero_notes(subject, rows)
+    return Chart(f"Stability gap by depth, during {when}", rows, marks, "variant", notes=notes)
+
+
+def _by_depth(subject: Subject, cohort: Cohort) -> Iterator[Point]:
+    """Yield a line for each rule that some entry applies to a layer, and a level for the head."""
+    row, rules = metrics.c, []
+    for entry in cohort.setup.classifiers:
+        if entry.layer is not None and entry.rule not in rules:
+            rules.append(entry.rule)
+    if not rules:
+        return
+    ended = (row.cadence == "epoch", row.task_end)
+    at = (*ended, row.task == last_task(subject, cohort, metrics, *ended))
+    keys, bounds = ("classifier", "task"), (ANY[0], 100)
+    points = over_seeds(subject, cohort, metrics, 100 * row.sg, keys, *at, bounds=bounds)
+    by_name = {point["classifier"]: point for point in points}
+    for entry in cohort.setup.classifiers:
+        if (point := by_name.get(subject.name(entry.label))) is None:
+            continue
+        if entry.is_head:
+            yield point | {"series": point["classifier"]}
+        elif entry.rule in rules:
+            yield point | {
+                "series": _rule_name(entry.rule, rules),
+                "depth": str(entry.layer or _FINAL),
+            }
+
+
+def _rule_name(rule: Rule, rules: list[Rule]) -> str:
+    """Name a rule with only the options that tell it from the others drawn."""
+    rivals = [other for other in rules if other.name == rule.name]
+    details = [
+        f"{key}={value_text(value)}"
+        for key, value in rule.options.items()
+        if any(other.options.get(key) != value for other in rivals)
+    ]
+    details += ["EMA"] * (rule.weights == "ema") + ["stored"] * (rule.fit_on == "stored")
+    name = NMC if rule.name == "nmc" else rule.name
+    if rule.fit_on == "seen":
+        name = ORACLE if name == NMC else f"oracle {name}"
+    return f"{name} ({', '.join(details)})" if details else name
+
+
+def _level(pens: Spec, y: Spec) -> list[Spec]:
+    """The head reads only the final features, so it is a line across, in its band."""
+    tooltip = [*tips("classifier"), channel("mean", "quantitative", "SG (%)", format=".3~f")]
+    return [
+        {
+            "mark": {"type": "rect", "opacity": 0.1},
+            "encoding": {
+                "color": pens["color"],
+                "y": y | {"field": "low"},
+                "y2": {"field": "high"},
+            },
+        },
+        {
+            "mark": {"type": "rule", "strokeWidth": 1.8},
+            "encoding": {"color": pens["color"], "strokeDash": pens["strokeDash"]}
+            | {"y": y, "tooltip": tooltip},
+        },
+    ]
+
+
+def _only(test: str, mark: Spec) -> Spec:
+    return mark | {"transform": [{"filter": test}]}
+
+
+def sweep(subject: Subject) -> Chart:
+    """Draw final accuracy against a setting. A line joins variants that differ only in that."""
+    key = _sweep_key(subject)
+    settings = _settings(subject, key)
+    lines = _lines(subject, key, settings)
+    measure = "acc_task_aware" if subject.task_aware else "acc"
+    frame = read_measures(subject.conn, subject.everything, [measure])
+    rows: list[Point] = []
+    for cohort in (cohort for cohort in subject.everything if cohort.label in settings):
+        for entry in frame.classifiers(cohort):
+            if subject.chosen and entry.label not in subject.chosen:
+                continue
+            found = frame.spread(cohort, entry.label, measure)
+            point: Point = {"variant": lines[cohort.label], "classifier": subject.name(entry.label)}
+            point |= {"seeds": found["n"], "value": settings[cohort.label]}
+            rows.append(point | band(100 * (found["mean"] or 0), 100 * (found["std"] or 0)))
+    names, notes = distinct(rows, "variant"), []
+    if len(names) > MOST_VARIANTS:
+        rows = [row for row in rows if row["variant"] in names[:MOST_VARIANTS]]
+        notes = [f"the first {MOST_VARIANTS} of {len(names)} lines"]
+    places = {lines[cohort.label]: cohort.place for cohort in reversed(subject.everything)}
+    pens, panel = by_classifier(subject, rows, places)
+    told = ("variant",) * (len(names) > 1) + ("classifier", "value")
+    x = _setting_axis(key, rows)
+    marks = ranged if x["type"] == "nominal" else partial(banded, dots=True)
+    layers = marks(x, "Final ACC (%)", pens, told)
+    title = f"Final {'task-aware ' * subject.task_aware}accuracy against {key}"
+    return Chart(title, rows, layers, panel, notes=notes)
+
+
+def _sweep_key(subject: Subject) -> str:
+    keys = subject.swept
+    if subject.key is None or subject.key in keys or not subject.everything:
+        return subject.key or next(iter(keys), "")
+    known = setting_values(subject.conn, [cohort.first.id for cohort in subject.everything])
+    if subject.key not in known:
+        raise SpecError("key", f"no setting is {subject.key!r}; {suggest(subject.key, known)}")
+    return subject.key
+
+
+def _settings(subject: Subject, key: str) -> dict[str, str | float]:
+    """Return the key's value by label. A swept section is only in the overrides."""
+    stored = read_settings(subject.conn, [cohort.first.id for cohort in subject.everything], [key])
+    found: dict[str, str | float] = {}
+    for cohort in subject.everything:
+        if (value := stored[cohort.first.id].get(key)) is not None:
+            found[cohort.label] = value
+        elif key in (swept := cohort.origin.overrides["sweep"]):
+            found[cohort.label] = value_text(swept[key])
+    return found
+
+
+def _lines(subject: Subject, key: str, settings: dict[str, str | float]) -> dict[str, str]:
+    """Name each cohort's line: its label without the key, or one for all if that joins nothing."""
+    if key not in subject.swept and len(set(settings.values())) == len(settings):
+        return {cohort.label: "default" for cohort in subject.everything}
+
+    def line(cohort: Cohort) -> str:
+        origin = cohort.origin
+        others = {name: value for name, value in origin.overrides["sweep"].items() if name != key}
+        label = swept_label(origin.overrides["name"], others)
+        label = variant_label(subject.experiments, origin.experiment_id, label)
+        return qualified(label, cohort.qualifier)
+
+    return {cohort.label: line(cohort) for cohort in subject.everything}
+
+
+def _setting_axis(key: str, rows: list[Point]) -> Spec:
+    values = distinct(rows, "value")
+    if not values or not all(isinstance(value, float) for value in values):
+        for row in rows:
+            row["value"] = value_text(row["value"])
+        order = distinct(rows, "value")
+        return channel("value", "nominal", key, sort=order, axis={"labelAngle": 0})
+    low, high = min(values), max(values)
+    wide = 0 < 10 * low <= high and median(values) < low + (high - low) / 3  # bunched at the start
+    scale = {"type": "log" if wide else "linear", "nice": False, "padding": 12}
+    scale |= {} if wide else {"zero": False}
+    # Left to choose the digits, Vega takes as few as the ticks' spacing needs: 3e+2 for 300.
+    axis: Spec = {"values": sorted(values), "labelExpr": "format(datum.value, '.12~g')"}
+    axis |= {"grid": False, "labelOverlap": "greedy"}
+    return channel("value", "quantitative", key, scale=scale, axis=axis)

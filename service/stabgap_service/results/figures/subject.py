@@ -1,0 +1,222 @@
+"""What a figure is asked to show, and its points: averaged over seeds, and thinned."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self, TypedDict, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import ColumnElement, Connection, Table, func, select
+
+from stabgap.errors import SpecError, some
+from stabgap.rows import Cadence
+from stabgap_service.results.classifiers import labels_of, scored, shown_names
+from stabgap_service.results.measures import NEAR_ZERO
+from stabgap_service.results.reading import near_zero_gaps
+from stabgap_service.results.variants import Cohort, experiment_names, picked, read_cohorts
+from stabgap_service.store import runs as run_store
+
+MOST_VARIANTS = 10
+"""As many as can be told apart by colour."""
+
+Bounds = tuple[float, float]
+Numbers = NDArray[np.float64]
+MOST_POINTS = 600
+"""In one curve."""
+ANY: Bounds = (-math.inf, math.inf)
+
+
+class Point(TypedDict, total=False):
+    """A row of a figure's dataset. Each kind of figure fills the fields that it draws."""
+
+    variant: str
+    classifier: str
+    panel: str
+    series: str
+    seeds: int
+    mean: float
+    low: float
+    high: float
+    x: float
+    y: float
+    task: int
+    epoch: int
+    step: int
+    update: int
+    switches: int
+    classes: int
+    term: str
+    name: str
+    eval_task: int
+    true_task: int
+    predicted_task: int
+    share: float
+    value: str | float
+    depth: str
+    branch: str
+    layer: str
+    layer_index: int
+    run_id: int
+    image: int
+    class_name: str
+    stage: str
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a figure is asked to show."""
+
+    conn: Connection
+    everything: list[Cohort]
+    """Those that were chosen and have a run to draw."""
+    variants: list[str]
+    """Every label, chosen or not."""
+    experiments: dict[int, str]
+    task: int | None = None
+    task_aware: bool = False
+    key: str | None = None
+    reference_run: int | None = None
+    classifiers: Sequence[str] = ()
+    """Only these, by label or shown name."""
+    cadence: Cadence | None = None
+
+    @property
+    def cohorts(self) -> list[Cohort]:
+        return self.everything[:MOST_VARIANTS]
+
+    @cached_property
+    def names(self) -> Mapping[str, str]:
+        """What the figure calls each classifier, chosen or not."""
+        listed = (entry for cohort in self.everything for entry in cohort.setup.classifiers)
+        return shown_names(entry.label for entry in listed)
+
+    @cached_property
+    def chosen(self) -> list[str]:
+        """The labels of the classifiers that were asked for."""
+        return labels_of(self.classifiers, self.names) if self.everything else []
+
+    @property
+    def series(self) -> Cadence:
+        """The one that was asked for, or else the step series if every variant's is whole."""
+        whole = all(cohort.setup.every_steps for cohort in self.cohorts)
+        return self.cadence or ("step" if whole else "epoch")
+
+    @property
+    def swept(self) -> list[str]:
+        sweeps = (cohort.origin.overrides["sweep"] for cohort in self.everything)
+        return list(dict.fromkeys(key for sweep in sweeps for key in sweep))
+
+    def name(self, classifier: str) -> str:
+        return self.names.get(classifier) or shown_names([classifier])[classifier]
+
+    def only_chosen(self, classifier: ColumnElement[Any]) -> list[ColumnElement[bool]]:
+        return [classifier.in_(self.chosen)] if self.chosen else []
+
+    def accuracy(self, table: Table) -> ColumnElement[Any]:
+        return table.c.acc_task_aware if self.task_aware else table.c.acc
+
+    def panel(self, cohort: Cohort, name: str) -> str:
+        return f"{cohort.label}, {name}" if len(self.cohorts) > 1 else name
+
+    def at_one_cadence(self, series: Cadence) -> tuple[Self, list[str]]:
+        """For a figure of minima: keep those evaluated as the first was, and note the others."""
+        first = next((c.cadence(series) for c in self.everything if c.cadence(series)), "")
+        kept = [cohort for cohort in self.everything if cohort.cadence(series) in (first, "")]
+        others = [c.label for c in self.everything if c.cadence(series) not in (first, "")]
+        notes = [f"without {some(others, 3)}, evaluated at another cadence"] if others else []
+        return replace(self, everything=kept), notes
+
+
+def choose(
+    conn: Connection, experiment_ids: Sequence[int], run_id: int | None, variants: Sequence[str]
+) -> Subject:
+    """Return the subject of a figure of some experiments' variants, or else of one run."""
+    if (run_id is None) == (not experiment_ids):
+        raise SpecError("experiment", "say which experiments to draw, or else which run.")
+    if run_id is not None:
+        experiment_ids = [run_store.require(conn, run_id)["experiment_id"]]
+    names = experiment_names(conn, experiment_ids)
+    cohorts = read_cohorts(conn, names, run_id)
+    drawn = [cohort for cohort in picked(cohorts, variants) if cohort.shown]
+    return Subject(conn, drawn, [cohort.label for cohort in cohorts], names)
+
+
+def over_seeds(
+    subject: Subject,
+    cohort: Cohort,
+    table: Table,
+    value: ColumnElement[Any],
+    keys: Sequence[str],
+    *where: ColumnElement[bool],
+    bounds: Bounds = (0, 100),
+) -> list[Point]:
+    """Return, for each key in order, the mean of `value` over the cohort's runs, with its band.
+
+    Classifiers come in the spec's order, under the names that the figure shows.
+    """
+    points: list[Point] = []
+    columns = [table.c[key] for key in keys]
+    query = select(*columns, func.avg(value), func.avg(value * value), func.count(value))
+    query = query.where(table.c.run_id.in_(cohort.ids), value.is_not(None), *where)
+    if "classifier" in keys:
+        query = query.where(*subject.only_chosen(table.c.classifier))
+    for *key, mean, square, n in subject.conn.execute(query.group_by(*columns).order_by(*columns)):
+        variance = max(float(square) - float(mean) ** 2, 0) * n / (n - 1) if n > 1 else 0
+        point = cast("Point", dict(zip(keys, key, strict=True)))
+        point |= {"variant": cohort.label, "seeds": n}
+        points.append(point | band(float(mean), math.sqrt(variance), bounds))
+    if "classifier" in keys:
+        listed = scored(cohort.setup.classifiers, (point["classifier"] for point in points))
+        places = {entry.label: place for place, entry in enumerate(listed)}
+        points.sort(key=lambda point: places[point["classifier"]])
+        for point in points:
+            point["classifier"] = subject.name(point["classifier"])
+    return points
+
+
+def band(mean: float, std: float, bounds: Bounds = (0, 100)) -> Point:
+    """Return a mean with one deviation either way, cut at what the measure cannot pass."""
+    low, high = max(mean - std, bounds[0]), min(mean + std, bounds[1])
+    return {"mean": round(mean, 5), "low": round(low, 5), "high": round(high, 5)}
+
+
+def last_task(
+    subject: Subject, cohort: Cohort, table: Table, *where: ColumnElement[bool]
+) -> int | None:
+    """Return the task that was asked for, or else the last that the table has."""
+    newest = select(func.max(table.c.task)).where(table.c.run_id.in_(cohort.ids), *where)
+    return subject.task or subject.conn.scalar(newest)
+
+
+def near_zero_notes(
+    subject: Subject, drawn: Sequence[Point], cadence: Cadence = "epoch"
+) -> list[str]:
+    """Return a note if any SG among the points is one that the report would mark."""
+    shown = {(point["variant"], point["classifier"], point["task"]) for point in drawn}
+    doubtful = (
+        (cohort.label, subject.name(classifier), task)
+        for cohort in subject.cohorts
+        for _, classifier, task in near_zero_gaps(subject.conn, cohort.ids, cadence)
+    )
+    if shown.isdisjoint(doubtful):
+        return []
+    return [f"some SGs rest on accuracy under {NEAR_ZERO:.0%}"]
+
+
+def thin(curve: list[Point], most: int) -> list[Point]:
+    means = np.array([point["mean"] for point in curve])
+    return [curve[n] for n in extremes(np.arange(len(curve), dtype=float), means, most)]
+
+
+def extremes(x: Numbers, y: Numbers, most: int) -> list[int]:
+    """Keep both ends, and the lowest and highest point of each stretch, so no dip is lost."""
+    if len(y) <= most:
+        return list(range(len(y)))
+    edges = np.linspace(x[0], x[-1], max(most // 2, 2))[:-1]
+    starts = np.unique(np.searchsorted(x, edges))
+    kept = {0, len(y) - 1}
+    for start, stretch in zip(starts, np.split(y, starts[1:]), strict=True):
+        kept |= {int(start + stretch.argmin()), int(start + stretch.argmax())}
+    return sorted(kept)

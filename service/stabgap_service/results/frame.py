@@ -1,0 +1,206 @@
+"""The long frame of values: one for each succeeded run, classifier and measure.
+
+Every mean of final results, and the choice of a best variant, is taken from it.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from sqlalchemy import Connection, and_, case, func, select
+
+from stabgap.errors import SpecError
+from stabgap.rows import Cadence
+from stabgap_service.results.classifiers import ListedClassifier, scored
+from stabgap_service.results.measures import STEP, Spread, averaged_in, spread
+from stabgap_service.results.reading import TASK_END, in_batches, near_zero_gaps, of_runs
+from stabgap_service.results.variants import Cohort
+from stabgap_service.tables import FAILED, metrics, results, task_metrics
+
+_Values = dict[str, float | None]
+_LEAST_GAP = 0.01
+_MOMENT = ("run_id", "cadence", "classifier", "task", "epoch", "step")
+
+
+@dataclass(frozen=True)
+class Frame:
+    values: dict[int, dict[str, _Values]]
+    """By run, classifier and measure. A name such as `sg_near_zero` holds a flag, 0 or 1."""
+
+    def classifiers(self, cohort: Cohort) -> list[ListedClassifier]:
+        """Return those with results, in the spec's order."""
+        labels = {label for run in cohort.succeeded for label in self.values[run.id]}
+        return scored(cohort.setup.classifiers, labels)
+
+    def head(self, cohort: Cohort) -> str | None:
+        return next((entry.label for entry in self.classifiers(cohort) if entry.is_head), None)
+
+    def oracle(self, cohort: Cohort) -> str | None:
+        return next((entry.label for entry in self.classifiers(cohort) if entry.is_oracle), None)
+
+    def finals(self, cohort: Cohort, classifier: str | None) -> dict[int, _Values]:
+        """Return each seed's values."""
+        return {
+            run.seed: self.values[run.id][classifier]
+            for run in cohort.succeeded
+            if classifier in self.values[run.id]
+        }
+
+    def by_seed(self, cohort: Cohort, classifier: str, measure: str) -> dict[int, float | None]:
+        finals = self.finals(cohort, classifier)
+        return {seed: values.get(measure) for seed, values in finals.items()}
+
+    def spread(self, cohort: Cohort, classifier: str, measure: str) -> Spread:
+        return spread(self.by_seed(cohort, classifier, measure).values())
+
+    def head_share(self, cohort: Cohort, prefix: str = "") -> float | None:
+        """Compare the head's mean SG with the oracle NMC's, where both cover every old task."""
+        heads = self.finals(cohort, self.head(cohort))
+        oracles = self.finals(cohort, self.oracle(cohort))
+        pairs = [
+            (head.get(f"{prefix}whole_sg"), oracles[seed].get(f"{prefix}whole_sg"))
+            for seed, head in heads.items()
+            if seed in oracles
+        ]
+        whole = [(head, oracle) for head, oracle in pairs if None not in (head, oracle)]
+        if not whole:
+            return None
+        head, oracle = (fmean(gaps) for gaps in zip(*whole, strict=True))
+        return 1 - oracle / head if head >= _LEAST_GAP else None
+
+    def best(self, cohorts: Sequence[Cohort], classifiers: Sequence[str]) -> list[Cohort]:
+        """Return each group's cohort with the highest final ACC. The earlier wins a tie."""
+        if any(run.split != "validation" for cohort in cohorts for run in cohort.runs):
+            raise SpecError(
+                "best",
+                "these variants were scored on test data, which must not choose among them; "
+                "tune with evaluation.split: validation.",
+            )
+        leaders: dict[tuple[int, str | None, int], tuple[float, Cohort]] = {}
+        for cohort in cohorts:
+            by_seed = self.by_seed(cohort, cohort.deciding_classifier(classifiers), "acc")
+            if not by_seed:
+                continue
+            # As in halving, a failed seed counts as 0, since the others alone would flatter.
+            score = fmean([*(acc or 0 for acc in by_seed.values()), *[0] * cohort.statuses[FAILED]])
+            group = (cohort.origin.experiment_id, cohort.origin.rivals, cohort.data_group)
+            if group not in leaders or score > leaders[group][0]:
+                leaders[group] = (score, cohort)
+        return [cohort for _, cohort in leaders.values()]
+
+
+def read_measures(conn: Connection, cohorts: Sequence[Cohort], measures: Sequence[str]) -> Frame:
+    """Return a frame of some columns of the view `results`, and of the last `task`."""
+    values: dict[int, dict[str, _Values]] = {run.id: {} for c in cohorts for run in c.succeeded}
+    names = ["task", *measures]
+    query = select(*(results.c[name] for name in ("run_id", "classifier", *names)))
+    for run, classifier, *found in of_runs(conn, query, results.c.run_id, list(values)):
+        values[run][classifier] = dict(zip(names, found, strict=True))
+    return Frame(values)
+
+
+def read_frame(conn: Connection, cohorts: Sequence[Cohort]) -> Frame:
+    """Return a frame of every measure, with the flags of SGs that could mislead."""
+    frame = read_measures(conn, cohorts, averaged_in("epoch"))
+    near_zero = near_zero_gaps(conn, list(frame.values))
+    ever_near_zero = {(run, classifier) for run, classifier, _ in near_zero}
+    for run, classifiers in frame.values.items():
+        for classifier, values in classifiers.items():
+            values |= _gap_flags(values, near_zero=(run, classifier, values["task"]) in near_zero)
+            values["avg_sg_near_zero"] = (run, classifier) in ever_near_zero
+            values["avg_sg_negative"] = (values["avg_sg"] or 0) < 0
+    stepped = [run.id for cohort in cohorts if cohort.setup.every_steps for run in cohort.succeeded]
+    _add_step_series(conn, frame, stepped)
+    return frame
+
+
+def missed(fall: float | None, by_epoch: float | None) -> float | None:
+    """Return the share of a fall that epochs' ends do not show."""
+    if fall is None or by_epoch is None or fall < _LEAST_GAP:
+        return None
+    return 1 - max(by_epoch, 0) / fall
+
+
+def read_drops(conn: Connection, cohort: Cohort, classifier: str, series: Cadence) -> list[float]:
+    """Return how far each old task falls during each later task, in each succeeded run.
+
+    A drop is from the accuracy at the switch to the lowest after it, and is never negative, so a
+    task that rises cannot hide one that falls.
+    """
+    row, ids = task_metrics.c, [run.id for run in cohort.succeeded]
+    keys = (row.run_id, row.task, row.eval_task)
+    in_series = (row.cadence == series, row.classifier == classifier, row.acc.is_not(None))
+    ends = select(metrics.c.run_id).where(TASK_END, *(metrics.c[k] == row[k] for k in _MOMENT))
+    at_ends = select(*keys, row.acc).where(*in_series, ends.exists())
+    before = {
+        (run, task + 1, old): acc for run, task, old, acc in of_runs(conn, at_ends, row.run_id, ids)
+    }
+    lowest = select(*keys, func.min(row.acc)).where(*in_series, row.task >= cohort.setup.from_task)
+    return [
+        max(before[run, task, old] - acc, 0)
+        for run, task, old, acc in of_runs(conn, lowest.group_by(*keys), row.run_id, ids)
+        if (run, task, old) in before
+    ]
+
+
+def _gap_flags(values: _Values, *, near_zero: bool) -> _Values:
+    sg, old_tasks = values["sg"], (values["task"] or 1) - 1
+    return {
+        "sg_near_zero": near_zero,
+        "sg_negative": (sg or 0) < 0,
+        "sg_partial": values["sg_tasks"] not in (None, old_tasks),
+        "whole_sg": sg if values["sg_tasks"] == old_tasks else None,
+    }
+
+
+def _add_step_series(conn: Connection, frame: Frame, ids: list[int]) -> None:
+    """Add where each whole step series ends, under names that start with `step_`."""
+    row = metrics.c
+    stored = [name.removeprefix(STEP) for name in averaged_in("step")]
+    names = ["task", "sg_tasks", *(name for name in stored if name in row)]
+    query = select(row.run_id, row.classifier, *(row[name] for name in names))
+    query = query.where(row.cadence == "step", TASK_END).order_by(row.task)
+    last = {(run, label): rest for run, label, *rest in of_runs(conn, query, row.run_id, ids)}
+    near_zero, by_epoch = near_zero_gaps(conn, ids, "step"), _at_epochs_ends(conn, ids)
+    for (run, classifier), found in last.items():
+        values = dict(zip(names, found, strict=True))
+        values |= _gap_flags(values, near_zero=(run, classifier, values["task"]) in near_zero)
+        if (old_tasks := by_epoch.get((run, classifier))) and values["min_acc"] is not None:
+            learned, lowest = (fmean(column) for column in zip(*old_tasks, strict=True))
+            values |= {"fall": learned - values["min_acc"], "fall_by_epoch": learned - lowest}
+        if classifier in frame.values[run]:
+            frame.values[run][classifier] |= {STEP + name: values[name] for name in values}
+
+
+def _at_epochs_ends(
+    conn: Connection, ids: list[int]
+) -> dict[tuple[int, str], list[tuple[float, float]]]:
+    """Return each old task's accuracy at its own end, and its lowest at a later epoch's end.
+
+    Both are from the step series, since the epoch series scores other images.
+    """
+    found, overall, each = defaultdict(list), metrics.c, task_metrics.c
+    epoch = [overall[key] for key in _MOMENT[:-1]]
+    for batch in in_batches(ids):
+        ends = (
+            select(
+                *epoch,
+                func.max(overall.step).label("step"),
+                func.count(case((overall.task_end, 1))).label("task_ends"),
+            )
+            .where(overall.run_id.in_(batch), overall.cadence == "step")
+            .group_by(*epoch)
+            .subquery()
+        )
+        at_its_end = and_(each.task == each.eval_task, ends.c.task_ends > 0)
+        learned = func.min(case((at_its_end, each.acc)))
+        lowest = func.min(case((each.task > each.eval_task, each.acc)))
+        query = select(each.run_id, each.classifier, learned, lowest)
+        query = query.join_from(
+            ends, task_metrics, and_(*(each[key] == ends.c[key] for key in _MOMENT))
+        ).group_by(each.run_id, each.classifier, each.eval_task)
+        for run, label, *pair in conn.execute(query):
+            if None not in pair:
+                found[run, label].append((pair[0], pair[1]))
+    return found

@@ -1,0 +1,323 @@
+"""A report as LaTeX tables that fit a two-column paper unscaled, and need only booktabs.
+
+LaTeX does the measuring: it sets each table again with its long texts wrapped more narrowly, until
+the table fits the line. This module only plans, by counting letters, which columns go on in a
+further block and which rows in a further float.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
+
+from stabgap_service.results.render import data_lines, remarks
+from stabgap_service.results.shapes import Report, TextTable
+
+# In letters, for the article class's two columns, which are narrower than any conference's.
+_PAGE, _COLUMN, _PADDING, _WRAPPED, _LONGEST_WORD = 94, 46, 2, 16, 10
+_MOST_LINES = 38
+_FIT = (
+    r"\def\fit#1#2#3{\sbox0{#3}\ifdim\wd0>\most"
+    r"\parbox[#1]{\most}{#2\strut#3\strut}\else#3\fi}"
+)
+_OPEN = r"\edef\most{\the\linewidth}\loop\sbox2{%"
+_CLOSE = (
+    r"}\ifdim\ifdim\most>40pt\wd2\else0pt\fi>\linewidth"
+    r"\edef\most{\the\dimexpr\most*19/20}\repeat\usebox2"
+)
+
+# In these tables, each word is a character and then its command.
+_MATHS = """
+    ±pm †dagger ‡ddagger ×times ·cdot ≤leq ≥geq ≠neq ≈approx ∞infty →to ←leftarrow ↑uparrow
+    ↓downarrow ÷div √surd ∈in ∇nabla ∂partial ⊕oplus ⊗otimes ∼sim ℓell µmu ∆Delta ϵepsilon ϕphi
+    αalpha βbeta γgamma δdelta εvarepsilon ζzeta ηeta θtheta ιiota κkappa λlambda μmu νnu ξxi πpi
+    ρrho ςvarsigma σsigma τtau υupsilon φvarphi χchi ψpsi ωomega
+    ΓGamma ΔDelta ΘTheta ΛLambda ΞXi ΠPi ΣSigma ΥUpsilon ΦPhi ΨPsi ΩOmega
+"""
+_TEXT = r"""
+    \textbackslash ~textasciitilde ^textasciicircum <textless >textgreater |textbar
+    ßss æae ÆAE œoe ŒOE øo ØO łl ŁL ıi …dots
+"""
+_ACCENTS = {
+    "\u0300": "`",
+    "\u0301": "'",
+    "\u0302": "^",
+    "\u0303": "~",
+    "\u0304": "=",
+    "\u0306": "u",
+}
+_ACCENTS |= {
+    "\u0307": ".",
+    "\u0308": '"',
+    "\u030a": "r",
+    "\u030b": "H",
+    "\u030c": "v",
+    "\u0327": "c",
+}
+_SPELLED = {char: f"\\{char}" for char in "&%$#_{}"}
+_SPELLED |= {word[0]: f"$\\{word[1:]}$" for word in _MATHS.split()}
+_SPELLED |= {word[0]: f"\\{word[1:]}{{}}" for word in _TEXT.split()}
+# After a row's line break a bracket or star would be its option; a grave accent joins ? and !.
+_SPELLED |= {char: f"{{{char}}}" for char in "[]*`"}
+_SPELLED |= {"–": "--", "—": "---", "‘": "{`}", "’": "'", "“": "{``}", "”": "''"}
+_SPELLED |= {"−": "$-$", "′": "$'$", "°": r"$^\circ$"}
+_SPELLED |= {char: f"$^{digit}$" for digit, char in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")}
+_SPELLED |= dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))
+
+
+@dataclass(frozen=True)
+class _Column:
+    heading: str
+    cells: Sequence[str]
+    is_label: bool = False
+    bold: frozenset[int] = frozenset()
+    span: tuple[int, str] = (0, "")
+    """Which of the upper headings it stands under, and its text."""
+
+    @property
+    def width(self) -> int:
+        """In letters, with nothing wrapped."""
+        return max(map(_letters, (self.heading, *self.cells))) + _PADDING
+
+    @property
+    def least(self) -> int:
+        """In letters, with its words wrapped. Figures never wrap."""
+        figures = [0] if self.is_label else map(_letters, self.cells)
+        return max(min(self.width - _PADDING, _WRAPPED), *figures) + _PADDING
+
+
+@dataclass(frozen=True)
+class _Block:
+    """One `tabular`."""
+
+    groups: Sequence[str]
+    """For each row, a line that stands above it, or nothing."""
+    labels: list[_Column]
+    figures: list[_Column]
+
+    @property
+    def columns(self) -> list[_Column]:
+        return [*self.labels, *self.figures]
+
+    @property
+    def room(self) -> int:
+        """About how many letters a wrapped line will hold."""
+        wrapping = sum(column.width > column.least for column in self.columns)
+        return _WRAPPED + max(0, _PAGE - _least(self.columns)) // max(wrapping, 1)
+
+    def lines(self, *lines: Sequence[str]) -> int:
+        """Estimate the height of some lines of texts. Wrapping leaves them ragged."""
+        room, longest = self.room, (max(map(_letters, texts)) for texts in lines)
+        return sum(math.ceil(n / (0.75 * room)) if n > room else min(n, 1) for n in longest)
+
+
+def latex(report: Report) -> str:
+    lines = [r"% Needs \usepackage{booktabs}."]
+    said = (report["title"], *data_lines(report), *remarks(report))
+    lines += [f"% {escaped(remark)}" for remark in said]
+    first = report["experiments"][0]["name"][:30]
+    whose = " ".join([first, *(str(experiment["id"]) for experiment in report["experiments"])])
+    for table in report["tables"]:
+        lines += _floats(table, f"tab:{_slug(whose)}:{_slug(table['name'])}")
+    return "\n".join(lines) + "\n"
+
+
+def _slug(text: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", text.lower()))
+
+
+def _floats(table: TextTable, label: str) -> Iterator[str]:
+    blocks = _blocks(table)
+    widest = max(_least(block.columns, wrapped=False) for block in blocks)
+    kind = "table" if widest <= _COLUMN else "table*"
+    for number, parts in enumerate(_pages(blocks, len(table["rows"])), 1):
+        caption, name = _breakable(table["caption"], 2 * _LONGEST_WORD), label
+        if number > 1:
+            caption, name = f"Table~\\ref{{{label}}}, continued.", f"{label}:{number}"
+        yield from ["", rf"\begin{{{kind}}}[tp]", r"\centering"]
+        # A caption is justified, and users' words may have no hyphenation.
+        yield from [rf"\emergencystretch=10em \caption{{{caption}}}", rf"\label{{{name}}}"]
+        yield from [r"\small\setlength{\tabcolsep}{4pt}", _FIT]
+        for place, (block, rows) in enumerate(parts):
+            if place:
+                yield r"\par\medskip"
+            yield from [_OPEN, *_tabular(block, rows), _CLOSE]
+        yield rf"\end{{{kind}}}"
+
+
+def _pages(blocks: list[_Block], rows: int) -> list[list[tuple[_Block, list[int]]]]:
+    pages: list[list[tuple[_Block, list[int]]]] = [[]]
+    used = 0
+    for block in blocks:
+        columns = block.columns
+        heading = 2 + block.lines([c.span[1] for c in columns], [c.heading for c in columns])
+        heights = [
+            block.lines([block.groups[row]], [column.cells[row] for column in columns])
+            for row in range(rows)
+        ]
+        if used and used + heading + min(sum(heights), _MOST_LINES // 2) > _MOST_LINES:
+            pages, used = [*pages, []], 0
+        pages[-1].append((block, []))
+        used += heading
+        for row, height in enumerate(heights):
+            if used + height > _MOST_LINES and pages[-1][-1][1]:
+                pages, used = [*pages, [(block, [])]], heading
+            pages[-1][-1][1].append(row)
+            used += height
+    return pages
+
+
+def _blocks(table: TextTable) -> list[_Block]:
+    """Give a wide table's outer labels lines of their own, and deal its figures into blocks."""
+    columns, groups = _columns(table), [""] * len(table["rows"])
+    labels, figures = columns[: table["labels"]], columns[table["labels"] :]
+    room = max(_PAGE - _least(figures), 2 * _WRAPPED)
+    while len(labels) > 1 and _least(labels, wrapped=False) > room:
+        outer, *labels = labels
+        groups = [", ".join(filter(None, pair)) for pair in zip(groups, outer.cells, strict=True)]
+    room = _PAGE - _least(labels)
+    # Columns under one heading stay together if they can.
+    units = _under_spans(figures or [_Column("", [""] * len(groups))])
+    if any(_least(unit) > room for unit in units):
+        units = [[column] for column in figures]
+    parts: list[list[_Column]] = [[]]
+    for unit in units:
+        if parts[-1] and _least([*parts[-1], *unit]) > room:
+            parts.append([])
+        parts[-1] += unit
+    return [_Block(groups, labels, part) for part in parts]
+
+
+def _least(columns: list[_Column], *, wrapped: bool = True) -> int:
+    """Return the letters that some columns need, with the headings above them."""
+    total = 0
+    for under in _under_spans(columns):
+        above = _letters(under[0].span[1])
+        below = sum(column.least if wrapped else column.width for column in under)
+        total += max(below, (min(above, _WRAPPED) if wrapped else above) + _PADDING)
+    return total
+
+
+def _columns(table: TextTable) -> list[_Column]:
+    spans = [
+        (n, span["title"])
+        for n, span in enumerate(table.get("spans", ()))
+        for _ in range(span["columns"])
+    ]
+    columns = [
+        _Column(
+            heading,
+            [row[n] for row in table["rows"]],
+            n < table["labels"],
+            frozenset(row for row, column in table.get("best", ()) if column == n),
+            spans[n] if spans else (0, ""),
+        )
+        for n, heading in enumerate(table["header"])
+    ]
+    if not spans and table["header"][-1] == "n":  # the caption has the seeds, and those left out
+        counts = [cell.split()[0] for cell in columns.pop().cells]
+        if len(set(counts)) > 1:
+            columns.append(_Column("n", counts))
+    return columns
+
+
+def _under_spans(columns: list[_Column]) -> list[list[_Column]]:
+    return [list(under) for _, under in groupby(columns, lambda column: column.span)]
+
+
+def _tabular(block: _Block, rows: list[int]) -> Iterator[str]:
+    labels, figures = block.labels, block.figures
+    yield from [rf"\begin{{tabular}}{{{'l' * len(labels)}{'r' * len(figures)}}}", r"\toprule"]
+    if any(column.span[1] for column in figures):
+        yield from _spans(block)
+    yield _line(
+        _text(column.heading, "b", "raggedright" if column.is_label else "raggedleft")
+        for column in block.columns
+    )
+    yield r"\midrule"
+    has_groups = any(block.groups)
+    spaced = has_groups or (len(labels) > 1 and "" in labels[0].cells)
+    for row in rows:
+        opens = row == rows[0]
+        if spaced and not opens and (block.groups if has_groups else labels[0].cells)[row]:
+            yield r"\addlinespace[3pt]"
+        if group := _filled(block.groups, row) if opens else block.groups[row]:
+            text = _text(group, "t", "raggedright")
+            yield _line([rf"\multicolumn{{{len(block.columns)}}}{{l}}{{\itshape {text}}}"])
+        words = [_filled(column.cells, row) if opens else column.cells[row] for column in labels]
+        cells = [_text(word, "t", "raggedright") for word in words]
+        yield _line([*cells, *(_figure(column, row) for column in figures)])
+    yield from [r"\bottomrule", r"\end{tabular}%"]
+
+
+def _spans(block: _Block) -> Iterator[str]:
+    parts, cells = [block.labels, *_under_spans(block.figures)], list[str]()
+    for part in parts:
+        side, ragged = ("c", "centering") if cells else ("l", "raggedright")
+        text = _text(part[0].span[1], "b", ragged)
+        cells.append(rf"\multicolumn{{{len(part)}}}{{{side}}}{{{text}}}")
+    yield _line(cells)
+    edges = pairwise(accumulate(map(len, parts)))
+    yield " ".join(rf"\cmidrule(lr){{{start + 1}-{end}}}" for start, end in edges)
+
+
+def _line(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _filled(cells: Sequence[str], row: int) -> str:
+    """A blank stands for the text above it, which a table that goes on must say again."""
+    return next(filter(None, reversed(cells[: row + 1])), "")
+
+
+def _figure(column: _Column, row: int) -> str:
+    text = escaped(column.cells[row])
+    return rf"\textbf{{\boldmath {text}}}" if row in column.bold else text
+
+
+def _text(text: str, baseline: str, ragged: str) -> str:
+    """Return a label or heading, which LaTeX may wrap unless it is short."""
+    if len(_settable(text)) <= _LONGEST_WORD:
+        return escaped(text)
+    return rf"\fit{{{baseline}}}{{\{ragged}}}{{{_breakable(text, _LONGEST_WORD)}}}"
+
+
+def _letters(text: str) -> int:
+    """A capital takes the room of about two small letters."""
+    settable = _settable(text)
+    return len(settable) + sum(map(str.isupper, settable))
+
+
+def escaped(text: str) -> str:
+    """Return any text as source. A character with no glyph is numbered, as in `[U+6F22]`."""
+    source = "".join(map(_character, _settable(text)))
+    return re.sub(r"(?<![\w=.}-])-(?=\d)", "$-$", source)
+
+
+def _breakable(text: str, longest: int) -> str:
+    """Return source in which a long word may be broken, after its punctuation if it has any."""
+
+    def word(letters: str) -> str:
+        if len(letters) <= longest:
+            return escaped(letters)
+        pieces = re.findall(r".{1,10}?(?:[=/_,]|\.(?!\d)|$)|.{1,6}", letters)
+        return r"\allowbreak{}".join(map(escaped, pieces))
+
+    return " ".join(map(word, _settable(text).split(" ")))
+
+
+def _settable(text: str) -> str:
+    spaced = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", unicodedata.normalize("NFC", text))
+    return "".join(char if _character(char) else f"[U+{ord(char):04X}]" for char in spaced)
+
+
+def _character(char: str) -> str:
+    """Return a character's source, or nothing if pdflatex cannot set it."""
+    if char in _SPELLED or char.isascii():
+        return _SPELLED.get(char, char)
+    letter, *marks = list(unicodedata.normalize("NFD", char))
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return ""
