@@ -7,7 +7,6 @@ import pytest
 from sqlalchemy import inspect, select, text
 
 from formats.contents import contents
-from formats.make_states import LOSSES
 from formats.test_formats import restore
 from serving.events import rows, submit
 from serving.local import api
@@ -18,6 +17,7 @@ from stabgap_service.settings import Settings
 
 STORED = Path(__file__).with_name("0002-states")
 STATUSES = ["paused", "queued", "halved", "halved", "succeeded", "succeeded", "incomplete"]
+LOSSES = "SELECT value FROM losses WHERE run_id = 1 ORDER BY task, epoch, term"
 
 
 @pytest.fixture

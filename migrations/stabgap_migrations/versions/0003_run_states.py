@@ -51,8 +51,10 @@ def upgrade() -> None:
 def _add_columns() -> None:
     spec_format = sa.Column("spec_format", sa.Integer(), nullable=False, server_default="1")
     op.add_column("experiments", spec_format)
-    right = sa.Column("may_send_code", sa.Boolean(), nullable=False, server_default=sa.false())
-    op.add_column("tokens", right)
+    op.add_column(
+        "tokens",
+        sa.Column("may_send_code", sa.Boolean(), nullable=False, server_default=sa.false()),
+    )
     op.add_column("runs", sa.Column("halving_group", sa.Text()))
     op.add_column("attempts", sa.Column("source", sa.Text()))
 
