@@ -62,14 +62,6 @@ def apply(conn: Connection, run_id: int, event: Event) -> RunState:
     return after
 
 
-def keep_only_wanted(conn: Connection, run_id: int) -> None:
-    apply(conn, run_id, Event("finished", {}))
-
-
-def retire(conn: Connection, run_id: int, which: object) -> None:
-    keep_only(conn, run_id, "all")
-
-
 def keep_only(conn: Connection, run_id: int, keep: str) -> list[int]:
     """Keep "all", the "last" or "none" of a run's weights. Return the others' sizes."""
     before = _load(conn, run_id)
