@@ -53,6 +53,15 @@ def test_groups_do_not_depend_on_who_has_finished(database):
     assert stopped(database) == ["swept training.lr=0.2"] * 6
 
 
+def test_variants_on_different_data_do_not_compete(database):
+    sweep = {"scenario.tasks": [2, 5], "data.augment": ["none", "crop_flip"]}
+    run_ids = submit(database, **tiny(*VALIDATED, sweep=sweep, tuning={"halve_after": [1]}))
+    for run_id, acc in zip(run_ids, [0.5, 0.6, 0.9, 0.8], strict=True):
+        arrive(database, run_id, head=acc)
+    losers = ["scenario.tasks=2 data.augment=none", "scenario.tasks=5 data.augment=crop_flip"]
+    assert stopped(database) == losers
+
+
 def test_a_comparison_waits_for_a_retried_run_that_has_fallen_behind(database):
     spec = tiny(*VALIDATED, variants={"a": {}, "b": {}}, tuning={"halve_after": [1, 2]})
     a, b = submit(database, **spec)

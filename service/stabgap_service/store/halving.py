@@ -14,6 +14,7 @@ from sqlalchemy import Connection, Row, exists, select, update
 from stabgap.spec.expand import groups_of, tuning_of
 from stabgap.spec.tuning import Tuning
 from stabgap_service.results.classifiers import deciding_classifier, entries
+from stabgap_service.results.conditions import about_data, qualifiers, read_setups
 from stabgap_service.store import jobs
 from stabgap_service.tables import ACTIVE, FAILED, HALVED, PAUSED, experiments, metrics, runs
 
@@ -37,9 +38,13 @@ def enter(conn: Connection, experiment_id: int, tuning: Tuning) -> None:
         return
     query = select(runs.c.id, runs.c.overrides).where(runs.c.experiment_id == experiment_id)
     entrants = conn.execute(query).all()
+    names = groups_of([run.overrides for run in entrants])
+    # Accuracies on different data say nothing of which variant is better.
+    setups = read_setups(conn, [run.id for run in entrants])
+    data_words = qualifiers([about_data(setups[run.id].settings) for run in entrants])
     members: dict[str, list[int]] = defaultdict(list)
-    for run, group in zip(entrants, groups_of([run.overrides for run in entrants]), strict=True):
-        members[group or ""].append(run.id)
+    for run, name, words in zip(entrants, names, data_words, strict=True):
+        members[f"{name or ''} {words}".strip()].append(run.id)
     for group, run_ids in members.items():
         entry = {"halving_group": group, "until_task": tuning.next_stop()}
         conn.execute(update(runs).where(runs.c.id.in_(run_ids)).values(entry))
