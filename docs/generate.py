@@ -6,6 +6,7 @@ Run `python docs/generate.py` after changing any of them.
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -13,6 +14,9 @@ from typing import Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+import stabgap.resolve.catalog  # noqa: F401
+from stabgap import registry
+from stabgap.spec.keys import KIND_OF
 from stabgap.spec.schema import SECTIONS, RunSpec
 from stabgap_api.cli.main import app
 from stabgap_service.settings import Settings
@@ -36,8 +40,28 @@ def _region(name: str) -> str:
     if section == "top":
         fields = {key: field for key, field in RunSpec.model_fields.items() if key not in SECTIONS}
     else:
-        fields = SECTIONS[section].model_fields
-    return _table(["Field", "Default", "Meaning"], _fields(fields, unset="`null`"))
+        fields = {
+            f"{section}.{key}": field for key, field in SECTIONS[section].model_fields.items()
+        }
+    rows = [*_fields(fields, unset="`null`"), *_component_options(section)]
+    return _table(["Field", "Default", "Meaning"], rows)
+
+
+def _component_options(section: str) -> Iterator[list[str]]:
+    """Yield the options of the built-in data sets, scenarios or backbones, with who has each."""
+    if section not in ("data", "scenario", "model"):  # the page on methods lists theirs
+        return
+    users = defaultdict(list)
+    for entry in registry.entries(KIND_OF[section]):
+        options = {
+            f"{section}.{key}": field
+            for key, field in entry.component.Config.model_fields.items()
+            if key not in SECTIONS[section].model_fields and entry.file is None
+        }
+        for row in _fields(options, unset="`null`"):
+            users[tuple(row)].append(f"`{entry.name}`")
+    for (name, default, meaning), names in users.items():
+        yield [name, default, f"For {', '.join(names)}. {meaning}"]
 
 
 def _table(headings: list[str], rows: Iterable[list[str]]) -> str:
@@ -79,8 +103,10 @@ def _options(group: Any, prefix: str = "") -> Iterator[list[str]]:
             yield from _options(command, f"{prefix}{name} ")
 
 
-def _meaning(description: str | None, choices: Iterable[Any]) -> str:
+def _meaning(description: str | None, choices: list[Any]) -> str:
     listed = ", ".join(map(_code, choices))
+    if all(str(choice) in (description or "").lower() for choice in choices):
+        listed = ""
     words = (description or "").split()
     return " ".join([*words, f"Takes {listed}."] if listed else words)
 
