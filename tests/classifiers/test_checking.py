@@ -111,7 +111,7 @@ def test_a_fault_is_named(faulty):
 
 
 def test_an_unregistered_class_is_refused():
-    with pytest.raises(stabgap.StabgapError, match="no registered classifier"):
+    with pytest.raises(stabgap.StabgapError, match="not a registered classifier"):
         check_classifier(Median)
 
 

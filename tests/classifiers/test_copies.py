@@ -33,7 +33,7 @@ def test_a_copied_classifier_gives_the_same_rows_from_uncopied_tensors(tmp_path)
 
 def test_a_copied_metric_needs_no_features_either(tmp_path):
     imports = "from stabgap.evaluation.score_metrics import F, Metric, Tensor, register\n"
-    run_copy(imports + inspect.getsource(score_metrics.Loss), tmp_path)
+    run_copy(imports + inspect.getsource(score_metrics.CrossEntropy), tmp_path)
     monitor = stabgap.Monitor(None, classifiers=["head"], metrics=["copied_loss"])
     monitor.begin_task([0, 1])
     (row,) = monitor.observe(step=1, test=(None, [0, 1]), logits=torch.eye(2))

@@ -64,7 +64,7 @@ class CalibrationError(Metric):
 
 
 @register("loss")
-class Loss(Metric):
+class CrossEntropy(Metric):
     """The mean cross-entropy of the scores' softmax, in nats."""
 
     reads_features = False

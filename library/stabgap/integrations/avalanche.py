@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -19,38 +20,36 @@ from stabgap.evaluation.monitor import Monitor
 from stabgap.runs.events import MetricsRow
 from stabgap.spec.schema import FIRST_CLASSIFIERS
 
-try:
-    from avalanche.benchmarks.scenarios.online import OnlineCLExperience
-    from avalanche.benchmarks.utils import AvalancheDataset, concat_datasets
-    from avalanche.core import SupervisedPlugin
-    from avalanche.distributed import DistributedHelper
-    from avalanche.models import (
-        FeatureExtractorModel,
-        IncrementalClassifier,
-        MultiTaskModule,
-        SCRModel,
-        TrainEvalModel,
-    )
-    from avalanche.models.cosine_layer import CosineIncrementalClassifier, CosineLinear
-    from avalanche.training.plugins import AGEMPlugin, CoPEPlugin, GEMPlugin, GSS_greedyPlugin
-    from avalanche.training.storage_policy import ExemplarsBuffer
-    from avalanche.training.supervised import (
-        Cumulative,
-        ExpertGateStrategy,
-        FeatureReplay,
-        JointTraining,
-    )
-    from avalanche.training.supervised.icarl import _ICaRLPlugin
-    from avalanche.training.supervised.strategy_wrappers import AETraining, VAETraining
-    from avalanche.training.templates import SupervisedTemplate
-except ModuleNotFoundError as error:
-    if (error.name or "").partition(".")[0] != "avalanche":
-        raise
+if find_spec("avalanche") is None:
     raise ModuleNotFoundError(
         "stabgap.integrations.avalanche needs Avalanche; in stabgap's checkout, run: "
         "pip install -c constraints.txt -e '.[avalanche]'",
         name="avalanche",
-    ) from None
+    )
+
+from avalanche.benchmarks.scenarios.online import OnlineCLExperience
+from avalanche.benchmarks.utils import AvalancheDataset, concat_datasets
+from avalanche.core import SupervisedPlugin
+from avalanche.distributed import DistributedHelper
+from avalanche.models import (
+    FeatureExtractorModel,
+    IncrementalClassifier,
+    MultiTaskModule,
+    SCRModel,
+    TrainEvalModel,
+)
+from avalanche.models.cosine_layer import CosineIncrementalClassifier, CosineLinear
+from avalanche.training.plugins import AGEMPlugin, CoPEPlugin, GEMPlugin, GSS_greedyPlugin
+from avalanche.training.storage_policy import ExemplarsBuffer
+from avalanche.training.supervised import (
+    Cumulative,
+    ExpertGateStrategy,
+    FeatureReplay,
+    JointTraining,
+)
+from avalanche.training.supervised.icarl import _ICaRLPlugin
+from avalanche.training.supervised.strategy_wrappers import AETraining, VAETraining
+from avalanche.training.templates import SupervisedTemplate
 
 __all__ = ["MonitorPlugin"]
 

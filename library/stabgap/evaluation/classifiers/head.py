@@ -10,7 +10,7 @@ from stabgap.registry import register
 
 
 @register("head")
-class Head(Classifier):
+class HeadClassifier(Classifier):
     """The head that the method trains. It is given the logits in place of features."""
 
     keeps_classes = True
