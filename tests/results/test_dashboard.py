@@ -107,7 +107,7 @@ def test_the_sql_console(visit, service, study):
     page = visit(service, "#/sql")
     expect(button(page, "Run query")).to_be_visible()
     for entry in page.locator(".entries button").all():
-        with page.expect_response("**/v1/sql") as answer:
+        with page.expect_response("**/v1/sql?*") as answer:
             entry.click()
         assert answer.value.ok, entry.inner_text()
         expect(button(page, "Run query")).to_be_enabled()

@@ -160,7 +160,7 @@ def test_a_draft_can_be_had_back_and_an_old_check_is_marked(visit, sqlite_servic
 
 def test_the_csv_is_of_the_query_that_was_run(visit, sqlite_service):
     page, held = visit(sqlite_service, "#/sql"), []
-    page.route("**/v1/sql", lambda route: held.append(route), times=1)
+    page.route("**/v1/sql?*", lambda route: held.append(route), times=1)
     page.get_by_label("Query").fill("SELECT 1 AS asked")
     button(page, "Run query").click()
     page.get_by_label("Query").fill("SELECT 2 AS edited")
