@@ -17,9 +17,9 @@ from support.processes import until
 @pytest.mark.parametrize(
     ("work", "method", "path", "at_once"),
     [
-        ("stabgap_api.rest.insight.run_query", "POST", "/v1/sql", 4),
-        ("stabgap_api.rest.insight.choose", "GET", "/v1/figures/gap?run=1", 4),
-        ("stabgap_api.rest.insight.build_report", "GET", "/v1/experiments/1/report", 4),
+        ("stabgap_api.rest.reports.run_query", "POST", "/v1/sql", 4),
+        ("stabgap_api.rest.reports.choose", "GET", "/v1/figures/gap?run=1", 4),
+        ("stabgap_api.rest.reports.build_report", "GET", "/v1/experiments/1/report", 4),
         ("stabgap_service.submission.Submissions.plan", "POST", "/v1/experiments", 2),
     ],
     ids=["sql", "figure", "report", "submit"],

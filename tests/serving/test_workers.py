@@ -13,7 +13,7 @@ from stabgap_service import tables
 from stabgap_service.db.schema import open_database
 from stabgap_service.dispatch import dispatcher
 from stabgap_service.settings import Settings
-from stabgap_workers.pool import SlotLostError
+from stabgap_workers.actor_pool import SlotLostError
 from support.runs import tiny
 
 SPEC = tiny("training.epochs=2", "scenario.stop_after_task=2")

@@ -11,6 +11,7 @@ import psutil
 from sqlalchemy import text
 
 from stabgap import Client
+from stabgap.runs.events import ENDED
 from stabgap_service.db.database import Database
 from stabgap_service.db.reader import create_reader
 from stabgap_service.db.schema import open_database
@@ -92,7 +93,7 @@ class Service:
         return until(lambda: condition(run := self.client.run(run_id)) and run, f"run {run_id}")
 
     def ended(self, run_id):
-        return self.run_when(run_id, lambda run: run["status"] not in ("queued", "running"))
+        return self.run_when(run_id, lambda run: run["status"] in ENDED)
 
     def logs(self, run_id):
         return "\n".join(line["message"] for line in self.client.pages(f"/v1/runs/{run_id}/logs"))

@@ -166,10 +166,10 @@ class _DispatcherProcess:
             address = self._connect(stack)
             # Ray reads its environment on import, so these come after it is set.
             from stabgap_service.dispatch.dispatcher import Dispatcher
-            from stabgap_workers.pool import Pool
+            from stabgap_workers.actor_pool import ActorPool
 
             signal.signal(signal.SIGTERM, lambda *_: self.stopping.set())  # Ray put in its own
-            pool = Pool(fake_gpus=settings.fake_gpus)
+            pool = ActorPool(fake_gpus=settings.fake_gpus)
             dispatcher = Dispatcher(self.database, self.holder, pool)
             self.raylets = node.descendants(os.getpid(), "raylet")
             self.alive_at, self.head_address = time.monotonic(), address
