@@ -20,7 +20,7 @@ def test_every_page_is_current():
     [
         ("options", "| `serve` | `--host` | `127.0.0.1` |"),
         ("settings", "| `STABGAP_MAX_RETRIES` | `5` |"),
-        ("fields: training", "| `batch_size` | `128` |"),
+        ("fields: training", "| `training.batch_size` | `128` |"),
         ("fields: top", "| `seeds` | `[0]` |"),
     ],
 )
