@@ -13,8 +13,8 @@ demo: $(USABLE)
 	@$(BIN)/stabgap demo
 
 test-quick: $(READY)
-	OMP_NUM_THREADS=1 $(PYTEST) -m "not slow" tests/science tests/classifiers tests/nets \
-		--deselect tests/science/test_methods.py::test_it_passes_the_shared_checks
+	OMP_NUM_THREADS=1 $(PYTEST) -m "not slow" tests/methods tests/training tests/evaluation tests/scenarios \
+		--deselect tests/methods/test_methods.py::test_it_passes_the_shared_checks
 
 test: $(READY)
 	$(PYTEST) -m "not slow"

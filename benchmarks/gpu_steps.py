@@ -23,7 +23,7 @@ def device(_):
     import torch
 
     import stabgap
-    from stabgap.training.devices import require_gpu
+    from stabgap.runtime import require_gpu
     from workload import hardware
 
     name = "no GPU, at a tiny size"

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_one
+from stabgap.runtime import keep_freed_memory
 from stabgap.spec.parse import parse_value
-from stabgap.training.process import keep_freed_memory
 from workload import hardware, seconds
 
 KINDS = {"conv": "convolutions", "mm": "matrix products", "batch_norm": "BatchNorm"}

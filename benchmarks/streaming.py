@@ -86,8 +86,8 @@ def growth(count):
 
 def indexing(count):
     """List and stat the files, as every run does. Empty ones do, since none is opened."""
-    from stabgap.data.folders import read_folders
     from stabgap.data.images.cached import fingerprint
+    from stabgap.data.readers.folders import read_folders
 
     with tempfile.TemporaryDirectory() as root:
         for start in range(0, count, 1000):

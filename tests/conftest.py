@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from stabgap_service.db.schema import open_database
 from stabgap_service.settings import Settings
 from support import postgres as server
+from support.registry import own_registry  # noqa: F401
 from support.service import Service
 
 settings.register_profile(

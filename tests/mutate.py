@@ -25,9 +25,9 @@ from _pytest.runner import runtestprotocol
 
 LIBRARY = Path(__file__).resolve().parents[1] / "library" / "stabgap"
 BROKEN = re.compile(
-    r"methods/(?!_)|measurement/(classifiers/|scores/|counting)|learning/losses|metrics"
+    r"methods/(?!_|base|task|memory)|evaluation/(classifiers/|score_metrics|scoring|metrics)"
 )
-TESTS = ["tests/science", "tests/classifiers"]
+TESTS = ["tests/methods", "tests/training", "tests/evaluation"]
 SECONDS = 15
 """Of tests for one fault, the likeliest first."""
 FORMS = {
@@ -135,7 +135,7 @@ class Search:
 
     def survey(self):
         """Each test's time, and the passing tests that reach each place."""
-        from science.runs import history
+        from support.tiny_runs import history
 
         seconds, reaching = {}, defaultdict(list)
         for n, item in enumerate(self.items):

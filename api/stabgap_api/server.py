@@ -23,12 +23,12 @@ from stabgap.atomic import replacing
 from stabgap.errors import StabgapError
 from stabgap_api.rest.app import create_app
 from stabgap_api.rest.dependencies import Service
-from stabgap_service import ownership
+from stabgap_service import artifact_store
+from stabgap_service.artifact_store import PAUSE_SECONDS, Janitor
 from stabgap_service.background import Background
 from stabgap_service.db.schema import open_database
 from stabgap_service.dispatch.supervisor import supervise
 from stabgap_service.errors import SetupError
-from stabgap_service.janitor import PAUSE_SECONDS, Janitor
 from stabgap_service.logs import configure_logs, rotate
 from stabgap_service.settings import Settings, load_settings
 from stabgap_service.submission import Submissions
@@ -66,7 +66,7 @@ def serving(
         bound = ip_address(address)
         database = open_database(settings)
         stack.callback(database.engine.dispose)
-        ownership.settle(database)
+        artifact_store.settle(database)
         read_token = settings.read_token.get_secret_value() if settings.read_token else None
         submissions = Submissions(database, confined=not bound.is_loopback)
         service = Service(

@@ -8,24 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stabgap.client import Client
-    from stabgap.data.dealing import Part, Pool
     from stabgap.data.source import Dataset, Source, Split
+    from stabgap.data.task_stream import Part, Pool
     from stabgap.errors import DataError, ServiceError, SpecError, StabgapError
-    from stabgap.events import Event
+    from stabgap.evaluation.classifiers.base import Classifier
+    from stabgap.evaluation.monitor import Monitor
+    from stabgap.evaluation.score_metrics import Metric
     from stabgap.export import load
-    from stabgap.learning.method import FirstTask, Method
-    from stabgap.learning.phase import Batch, Draw, Phase
-    from stabgap.learning.task import Task
-    from stabgap.measurement.classifier import Classifier
-    from stabgap.measurement.metric import Metric
-    from stabgap.measurement.monitor import Monitor
+    from stabgap.methods.base import FirstTask, Method
+    from stabgap.methods.task import Batch, Draw, Phase, Task
     from stabgap.nets.adapters import Adapted
-    from stabgap.nets.backbone import Backbone
-    from stabgap.nets.lora import LowRank
-    from stabgap.nets.net import Output
-    from stabgap.nets.prompts import Prompted, Prompts
-    from stabgap.nets.vit import check_vit
+    from stabgap.nets.adapters.lora import LowRank
+    from stabgap.nets.adapters.vit import Prompted, Prompts, check_vit
+    from stabgap.nets.net import Backbone, Output
     from stabgap.registry import register
+    from stabgap.runs.events import Event
     from stabgap.scenarios.scenario import Scenario
     from stabgap.training.run import train
 
@@ -68,24 +65,21 @@ __all__ = [
 # Loaded on first use, so that `import stabgap` does not pay for torch.
 _HOMES = {
     "client": ["Client"],
-    "data.dealing": ["Part", "Pool"],
     "data.source": ["Dataset", "Source", "Split"],
+    "data.task_stream": ["Part", "Pool"],
     "errors": ["DataError", "ServiceError", "SpecError", "StabgapError"],
-    "events": ["Event"],
+    "evaluation.classifiers.base": ["Classifier"],
+    "evaluation.monitor": ["Monitor"],
+    "evaluation.score_metrics": ["Metric"],
     "export": ["load"],
-    "learning.method": ["FirstTask", "Method"],
-    "learning.phase": ["Batch", "Draw", "Phase"],
-    "learning.task": ["Task"],
-    "measurement.classifier": ["Classifier"],
-    "measurement.metric": ["Metric"],
-    "measurement.monitor": ["Monitor"],
+    "methods.base": ["FirstTask", "Method"],
+    "methods.task": ["Batch", "Draw", "Phase", "Task"],
     "nets.adapters": ["Adapted"],
-    "nets.backbone": ["Backbone"],
-    "nets.lora": ["LowRank"],
-    "nets.net": ["Output"],
-    "nets.prompts": ["Prompted", "Prompts"],
-    "nets.vit": ["check_vit"],
+    "nets.adapters.lora": ["LowRank"],
+    "nets.adapters.vit": ["Prompted", "Prompts", "check_vit"],
+    "nets.net": ["Backbone", "Output"],
     "registry": ["register"],
+    "runs.events": ["Event"],
     "scenarios.scenario": ["Scenario"],
     "training.run": ["train"],
 }

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, overload
 import httpx
 from httpx_sse import EventSource
 
-from stabgap import rows
 from stabgap.connection import Answer, Connection, given, outlasting, shown
 from stabgap.errors import ServiceError, SpecError, suggest
-from stabgap.events import ENDED, Event
+from stabgap.runs import events
+from stabgap.runs.events import ENDED, Event
 
 if TYPE_CHECKING:
     import pandas
@@ -186,15 +186,15 @@ class Client(Connection):
 
     def metrics(self, run: int | Answer) -> "pandas.DataFrame":
         """Return a row for each of a run's evaluations and classifiers."""
-        return self._measured(run, "metrics", rows.MetricsRow)
+        return self._measured(run, "metrics", events.MetricsRow)
 
     def scalars(self, run: int | Answer) -> "pandas.DataFrame":
         """Return what a run's `evaluation.metrics` measured, and what its method logged."""
-        return self._measured(run, "scalars", rows.ScalarRow)
+        return self._measured(run, "scalars", events.ScalarRow)
 
     def class_metrics(self, run: int | Answer) -> "pandas.DataFrame":
         """Return a row for each class, classifier and task's end."""
-        return self._measured(run, "class_metrics", rows.ClassMetricsRow)
+        return self._measured(run, "class_metrics", events.ClassMetricsRow)
 
     def sql(self, query: str) -> "pandas.DataFrame":
         """Run one SELECT, and return all of its rows.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stabgap import resource_limits
 from stabgap.errors import NoGpuError
-from stabgap.rows import Precision
+from stabgap.runs.events import Precision
 
 _GPUS = ("cuda", "mps")
 NO_FLOAT64 = {"mps"}

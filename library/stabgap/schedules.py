@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from stabgap.spec.sections import Training
+from stabgap.spec.schema import Training
 
 
 def shuffled_batches(

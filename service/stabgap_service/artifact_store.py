@@ -59,10 +59,10 @@ def find(database: Database, path: str) -> tuple[int, Callable[[], BinaryIO]]:
 
 def assemble(database: Database, path: str) -> tuple[int, Callable[[], BinaryIO]]:
     """Do as `find` does, for the file joined with its run's frozen weights."""
-    from stabgap.training.files import Files  # it loads torch
+    from stabgap.training.checkpoint import TensorFiles  # it loads torch
 
     try:
-        content = Files(database.artifact_root).read_whole(path)
+        content = TensorFiles(database.artifact_root).read_whole(path)
     except DataError as error:
         raise NotFoundError(str(error)) from None
     except OSError as error:

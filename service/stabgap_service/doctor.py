@@ -22,8 +22,7 @@ import stabgap_migrations
 from stabgap import resource_limits
 from stabgap.connection import SQLITE_FILE
 from stabgap.errors import StabgapError
-from stabgap_service.db.database import Database
-from stabgap_service.db.faults import describe_fault
+from stabgap_service.db.database import Database, describe_fault
 from stabgap_service.db.schema import revision
 from stabgap_service.errors import SetupError
 from stabgap_service.plugin_loader import PluginLoader

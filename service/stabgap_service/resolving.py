@@ -5,11 +5,10 @@ from pathlib import Path
 
 from stabgap import registry
 from stabgap.errors import SpecError, suggest
-from stabgap.spec.expand import tuning_of
+from stabgap.spec.expand import Tuning, tuning_of
 from stabgap.spec.parse import Document
-from stabgap.spec.sections import RunSpec
-from stabgap.spec.tuning import Tuning
-from stabgap_service.reports.classifiers import entries
+from stabgap.spec.schema import RunSpec
+from stabgap_service.results.classifiers import entries
 from stabgap_service.store.adding import Variant
 
 Paths = dict[str, str]

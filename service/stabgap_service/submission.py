@@ -17,7 +17,7 @@ from stabgap_service.code_process import with_code
 from stabgap_service.db.database import Database
 from stabgap_service.errors import ConflictError, ForbiddenError
 from stabgap_service.plugin_loader import PluginLoader
-from stabgap_service.store import adding, code, experiments, runs, shapes
+from stabgap_service.store import adding, code, experiments, runs, schemas
 
 log = logging.getLogger("stabgap.api")
 T = TypeVar("T")
@@ -120,7 +120,7 @@ class Submissions:
             _keep_in_root(field, path, self.settings.data_root)
 
 
-def _trained_here(conn: Connection, experiment_id: int, new: str) -> shapes.PostedExperiment:
+def _trained_here(conn: Connection, experiment_id: int, new: str) -> schemas.PostedExperiment:
     posted = experiments.require(conn, experiment_id)
     if experiments.is_imported(conn, experiment_id):
         raise ConflictError(
@@ -142,7 +142,7 @@ def _keep_in_root(field: str, path: str, root: Path) -> None:
         raise SpecError(
             field,
             f"{path} {'holds `..`, and so could be' if climbs else 'is'} outside the data root, "
-            "which a service bound beyond loopback does not allow; put it, or a link to it, under "
+            "and this service reads nothing there for you; put it, or a link to it, under "
             f"STABGAP_DATA_ROOT ({root}), and give its path from there.",
         )
     if not (target := Path(os.path.realpath(place))).is_relative_to(real_root):

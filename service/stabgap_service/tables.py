@@ -29,7 +29,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import JSONB
 
-from stabgap.metrics import COLUMNS
+from stabgap.evaluation.metrics import COLUMNS
 
 Status = Literal[
     "queued", "running", "paused", "succeeded", "failed", "cancelled", "halved", "incomplete"

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from serving.local import api
 from stabgap import Client
 from stabgap.resolve.runs import resolve_stored
 from stabgap.spec.keys import flatten
 from stabgap.spec.rewrite import narrowed
 from stabgap_service.settings import Settings
+from support.local_api import api
 
 # A new run reads files by today's rules, and takes its name from the old experiment.
 MAY_DIFFER = {"name", "data.keep_overlap", "data.legacy_reading"}

@@ -8,12 +8,12 @@ from sqlalchemy import inspect, select, text
 
 from formats.contents import contents
 from formats.test_formats import restore
-from serving.events import rows, submit
-from serving.local import api
 from stabgap_service import tables
 from stabgap_service.db.database import Database
 from stabgap_service.db.schema import open_database
 from stabgap_service.settings import Settings
+from support.events import rows, submit
+from support.local_api import api
 
 STORED = Path(__file__).with_name("0002-states")
 STATUSES = ["paused", "queued", "halved", "halved", "succeeded", "succeeded", "incomplete"]

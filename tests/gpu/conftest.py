@@ -9,7 +9,8 @@ import os
 import pytest
 import torch
 
-from science.conftest import one_thread, own_registry  # noqa: F401
+from support.registry import own_registry  # noqa: F401
+from support.threads import one_thread  # noqa: F401
 
 
 @pytest.fixture

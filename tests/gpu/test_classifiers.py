@@ -2,8 +2,8 @@
 
 import pytest
 
-from science.runs import events, rows
 from stabgap import registry
+from support.tiny_runs import events, rows
 
 NAMES = [entry.name for entry in registry.entries("classifier") if entry.file is None]
 OTHERS = {

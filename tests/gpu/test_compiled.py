@@ -3,7 +3,7 @@
 import pytest
 from torch._dynamo.utils import counters
 
-from science.runs import events, rows
+from support.tiny_runs import events, rows
 
 SETTINGS = {
     "training.precision": "fp32",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from science.runs import METHODS, events, rows
+from support.tiny_runs import METHODS, events, rows
 
 SETTINGS = {
     "training.precision": "bf16",

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import stabgap
-from science.runs import events, rows
+from support.tiny_runs import events, rows
 
 ONE_TASK = {"scenario.stop_after_task": 1}
 ROUNDED = 5e-5

@@ -2,7 +2,7 @@
 
 import pytest
 
-from science.runs import METHODS, events, rows, tables
+from support.tiny_runs import METHODS, events, rows, tables
 
 SETTINGS = {
     "training.deterministic": True,

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from science.runs import artifacts, attempt, rows, tables, tiny
 from stabgap.resolve.runs import resolve_one
 from stabgap.training.job import Job
 from stabgap.training.run import execute
+from support.tiny_runs import artifacts, attempt, rows, tables, tiny
 
 SETTINGS = {
     "training.deterministic": True,

@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.data import Subset
 
 from run_folders.commands import Site, events_of
-from stabgap import StabgapError, run_folder
+from stabgap import StabgapError
 from stabgap.evaluation.monitor import Monitor
+from stabgap.runs.folder import read
 
 pytestmark = pytest.mark.slow
 SETS = ("test", "available", "seen")
@@ -56,7 +57,7 @@ def test_weights_are_the_same_and_the_head_scores_as_in_avalanche(lab, kind, tmp
     ]
     assert plugin.rows[-1]["step"] == strategy.clock.train_iterations
     assert plugin.rows == table(tmp_path, "metrics")
-    history = run_folder.read(tmp_path)
+    history = read(tmp_path)
     assert history.finished and history.header.variant == kind
 
 
@@ -65,7 +66,7 @@ def test_every_epoch_scores_as_avalanches_periodic_evaluation(lab, tmp_path):
     plugin = lab.MonitorPlugin(tmp_path, bench.test_stream)
     strategy = lab.strategy("Replay", plugin, eval_every=1, train_epochs=3)
     for task, experience in enumerate(bench.train_stream, 1):
-        assert task == 1 or not run_folder.read(tmp_path).finished
+        assert task == 1 or not read(tmp_path).finished
         strategy.train(experience, eval_streams=[bench.test_stream[:task]])
         theirs = strategy.evaluator.get_all_metrics()
         by_task = [theirs[key][1][-3:] for key in sorted(theirs)]
@@ -266,7 +267,7 @@ def test_a_run_that_repeats_classes_fails_and_keeps_its_rows(lab, tmp_path):
     plugin = lab.MonitorPlugin(tmp_path, bench.test_stream)
     with pytest.raises(StabgapError, match="repeats the classes 0, 3"), plugin:
         lab.strategy("Naive", plugin).train([bench.train_stream[0]] * 2)
-    assert "repeats" in run_folder.read(tmp_path).failure["reason"]
+    assert "repeats" in read(tmp_path).failure["reason"]
     assert len(table(tmp_path, "metrics")) == 6
     with pytest.raises(StabgapError, match="trained 0 experiences, and this MonitorPlugin has"):
         lab.strategy("Naive", plugin).train(bench.train_stream[1])
@@ -280,14 +281,14 @@ def test_a_strategy_can_be_pickled_but_its_copy_does_not_measure(lab, tmp_path):
     with pickle.loads(pickle.dumps(plugin)) as copy, pytest.raises(StabgapError, match="resume"):
         lab.strategy("Naive", copy).train(bench.train_stream[1])
     strategy.train(bench.train_stream[1:])
-    assert run_folder.read(tmp_path).finished
+    assert read(tmp_path).finished
 
 
 def test_the_manuals_example_runs(lab, tmp_path, monkeypatch):
     page = Path(__file__).parents[2] / "docs" / "monitor.md"
     monkeypatch.chdir(tmp_path)
     exec(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)[-1], {})
-    assert run_folder.read(tmp_path / "runs" / "replay-0").finished
+    assert read(tmp_path / "runs" / "replay-0").finished
 
 
 def test_without_avalanche_the_import_says_what_to_install(monkeypatch):

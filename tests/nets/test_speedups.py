@@ -7,11 +7,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import stabgap
-from inputs.tools import CPU, resolved
-from science.conftest import own_registry  # noqa: F401
-from science.runs import Run
 from stabgap.nets.cpu_kernels.convolutions import GatheredConv, LiveConv, WinogradConv, speed_up
 from stabgap.nets.net import Net
+from support.inputs import CPU, resolved
+from support.tiny_runs import Run
 
 FASTER = (LiveConv, GatheredConv, WinogradConv)
 

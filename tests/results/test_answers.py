@@ -5,10 +5,10 @@ from pathlib import Path
 
 from jsonschema import Draft202012Validator
 
-from serving.local import api
 from stabgap import stored_code
 from stabgap_service.settings import Settings
 from support.folders import monitored
+from support.local_api import api
 from support.runs import tiny
 
 JSON = "application/json"

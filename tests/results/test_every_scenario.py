@@ -4,8 +4,8 @@ import pytest
 
 from results.shown import drawn, report, texts
 from run_folders.commands import Site, command, write_spec
-from science.runs import SCENARIOS, tiny
 from stabgap_service.results.figures.draw import KINDS
+from support.tiny_runs import SCENARIOS, tiny
 
 WATCHED = {
     "analysis": ["probe", "cka", "tsne"],

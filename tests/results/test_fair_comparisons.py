@@ -17,10 +17,10 @@ from results.written import (
     resolved,
 )
 from run_folders.commands import Site, command, write_spec
-from serving.local import api
 from stabgap_service import tables
 from stabgap_service.db.schema import open_database
 from stabgap_service.settings import Settings
+from support.local_api import api
 
 DIP = [[[900]] * 4, [[300, 800], [500, 800], [700, 800], [800, 800]]]
 

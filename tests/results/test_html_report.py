@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import yaml
 
 from results.written import HOSTILE, add_experiment, add_trained
-from serving.local import api
+from support.local_api import api
 
 CURVES = {"head": [[[900], [900]], [[300, 800], [600, 800]]]}
 

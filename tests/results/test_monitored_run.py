@@ -4,7 +4,7 @@ import numpy as np
 
 import stabgap
 from results.shown import column, points
-from stabgap_service.figures.draw import KINDS
+from stabgap_service.results.figures.draw import KINDS
 
 
 def test_it_is_reported_drawn_and_shown(sqlite_service, tmp_path):

@@ -14,8 +14,7 @@ from results.written import add_experiment
 from stabgap import Client, SpecError
 from stabgap_api.server import serving
 from stabgap_service.db.database import Database
-from stabgap_service.db.query import run_query
-from stabgap_service.db.reader import create_reader
+from stabgap_service.db.query import create_reader, run_query
 from stabgap_service.db.schema import open_database
 from stabgap_service.errors import SetupError
 from stabgap_service.settings import Settings

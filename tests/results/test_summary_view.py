@@ -3,9 +3,9 @@
 import pytest
 from sqlalchemy import insert, text, update
 
-from serving.events import FINISHED, claim, evaluation, send, started, submit
 from stabgap_service import tables
 from stabgap_service.store.adding import param_rows
+from support.events import FINISHED, claim, evaluation, send, started, submit
 
 ACCURACIES = (0.1, 0.3, 0.9)
 

@@ -8,12 +8,10 @@ from safetensors.torch import load_file
 
 import stabgap
 from run_folders.commands import command, events_of, write_events, write_spec
-from science.runs import Run, artifacts, attempt, messages, rows, tables, tiny
 from stabgap import registry
-from stabgap.nets.backbones.checkpoint_file import read_tensors
-from stabgap.training.files import Files
-from stabgap.training.frozen import FrozenFile
-from stabgap.training.weights import PROTOTYPES
+from stabgap.nets.backbones.checkpoints import read_tensors
+from stabgap.training.checkpoint import PROTOTYPES, FrozenFile, TensorFiles
+from support.tiny_runs import Run, artifacts, attempt, messages, rows, tables, tiny
 
 MLP = {"model.backbone": "mlp", "model.width": None, "training.checkpoint_seconds": 0}
 IMAGES = torch.arange(4 * 64, dtype=torch.uint8).view(4, 8, 8).numpy()
@@ -70,7 +68,7 @@ def same_weights(tensors, expected):
 
 @pytest.mark.parametrize("settings", [{}, {"method.until": 1}, {"method.lies": True}])
 def test_files_read_whole_and_a_resume_from_each_checkpoint_is_exact(tmp_path, settings):
-    spec, files = spec_of(settings), Files(str(tmp_path))
+    spec, files = spec_of(settings), TensorFiles(str(tmp_path))
     whole = attempt(spec, artifacts=str(tmp_path), folder="run/attempt-1")
     (frozen,), last = artifacts(whole, "frozen"), artifacts(whole, "weights")[-1]
     same_weights(files.read(last["path"])[0], expected := final_state(settings))

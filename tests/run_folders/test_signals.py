@@ -27,7 +27,7 @@ def test_a_signal_makes_a_checkpoint_from_which_the_run_resumes_exactly(
             gate.open()
             signal.raise_signal(number)
 
-    monkeypatch.setattr("stabgap.pulse.beat", at_the_gate)
+    monkeypatch.setattr("stabgap.heartbeat.beat", at_the_gate)
     assert "the same command resumes" in command(*words, status=128 + number)
     last = events_of(tmp_path / "runs/default-seed0")[-1]["data"]
     assert (last["kind"], last["task"], last["epoch"]) == ("checkpoint", 2, 3)

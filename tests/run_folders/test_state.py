@@ -5,13 +5,13 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from serving.events import claim, rows, send, started, submit
 from stabgap.runs.events import Event
 from stabgap.runs.folder import RunFolder, read
 from stabgap_service import tables
 from stabgap_service.importing import import_folder
 from stabgap_service.store import jobs
 from stabgap_service.store.tokens import Holder
+from support.events import claim, rows, send, started, submit
 
 TASKS, EPOCHS = 3, 2
 FAILED = ("failed", {"reason": "a bug", "traceback": "here"})

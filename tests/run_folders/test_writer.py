@@ -5,10 +5,10 @@ import resource
 import pytest
 
 from run_folders.commands import events_of
-from serving.events import started
 from stabgap.runs.events import Event, log
 from stabgap.runs.folder import RunFolder, read
 from stabgap.runs.schema import FolderError
+from support.events import started
 
 RUN = {"name": "mine", "variant": "replay", "seed": 0, "spec": {}}
 

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import stabgap
-from stabgap import pulse
+from stabgap import heartbeat
 
 
 @stabgap.register("gated")
@@ -34,5 +34,5 @@ class Gated(stabgap.Method):
             os._exit(1)
         while gate.exists():
             if config.then == "wait":  # and "hang" shows no sign of work
-                pulse.beat()
+                heartbeat.beat()
             time.sleep(0.05)

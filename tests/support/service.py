@@ -13,7 +13,7 @@ from sqlalchemy import text
 from stabgap import Client
 from stabgap.runs.events import ENDED
 from stabgap_service.db.database import Database
-from stabgap_service.db.reader import create_reader
+from stabgap_service.db.query import create_reader
 from stabgap_service.db.schema import open_database
 from stabgap_service.dispatch import supervisor
 from stabgap_service.settings import Settings

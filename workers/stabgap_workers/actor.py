@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from stabgap import heartbeat
-from stabgap.events import log
+from stabgap.runs.events import log
 from stabgap.training.job import Job
 from stabgap_workers.text import storable
 

@@ -13,8 +13,7 @@ from stabgap import stored_code
 from stabgap.data import cache as disk_cache
 from stabgap.data.source import data_root_of
 from stabgap.errors import StabgapError
-from stabgap.events import Event, log, typed
-from stabgap.rows import FailedData
+from stabgap.runs.events import Event, FailedData, log, typed
 from stabgap.runtime import limit_memory, require_gpu
 from stabgap.training.job import Job
 from stabgap.training.run import execute

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stabgap.errors import StabgapError
-from stabgap.events import ENDED
+from stabgap.runs.events import ENDED
+from stabgap_api.cli.common import AsJson, ExperimentArgument, RunOption, connected, get, route
 from stabgap_api.cli.output import complain, print_json, say
 from stabgap_api.cli.progress import how_to_follow, runs_of
-from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
 from stabgap_api.cli.start import count_runs
 
 if TYPE_CHECKING:
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 Required = Annotated[int, typer.Argument(metavar="EXPERIMENT", help="An experiment's id.")]
 
 
-def cancel(experiment: Experiment = None, run: Run = None, as_json: AsJson = False) -> None:
+def cancel(
+    experiment: ExperimentArgument = None, run: RunOption = None, as_json: AsJson = False
+) -> None:
     """Stop the runs that have not ended. Their rows and checkpoints stay."""
     with connected() as client:
         found = client.request("POST", f"{route(experiment, run)}/cancel").json()
@@ -30,7 +32,9 @@ def cancel(experiment: Experiment = None, run: Run = None, as_json: AsJson = Fal
         say(f"{'Experiment' if run is None else 'Run'} {found['id']}: {found['status']}.")
 
 
-def retry(experiment: Experiment = None, run: Run = None, as_json: AsJson = False) -> None:
+def retry(
+    experiment: ExperimentArgument = None, run: RunOption = None, as_json: AsJson = False
+) -> None:
     """Resume failed and cancelled runs from their checkpoints."""
     with connected() as client:
         _print_queued(client.request("POST", f"{route(experiment, run)}/retry").json(), as_json)
@@ -82,8 +86,8 @@ def delete(
 
 
 def analyze(
-    experiment: Experiment = None,
-    run: Run = None,
+    experiment: ExperimentArgument = None,
+    run: RunOption = None,
     analysis: Annotated[
         list[str] | None,
         typer.Option("--analysis", "-a", help="probe, cka or tsne; all by default."),

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stabgap.errors import ServiceError, StabgapError
+from stabgap_api.cli.common import AsJson, connected, get
 from stabgap_api.cli.control import Required
 from stabgap_api.cli.output import complain, print_json, say
-from stabgap_api.cli.session import AsJson, connected, get
 from stabgap_api.cli.start import count_runs
 
 if TYPE_CHECKING:

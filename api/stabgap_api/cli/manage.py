@@ -169,7 +169,7 @@ def revoke(name: TokenName) -> None:
 def upgrade() -> None:
     """Create the database or bring it to the present format, and set up the SQL login."""
     import stabgap_migrations
-    from stabgap_service.db.reader import create_reader
+    from stabgap_service.db.query import create_reader
     from stabgap_service.db.schema import open_database
     from stabgap_service.settings import load_settings
 
@@ -184,14 +184,14 @@ def backup(
     target: Annotated[Path, typer.Argument(help="The file to write, which must not exist.")],
 ) -> None:
     """Copy the database; safe while the service runs. Artifacts are not included."""
-    from stabgap_service.db import backups
+    from stabgap_service.db import schema
     from stabgap_service.db.database import Database
     from stabgap_service.settings import load_settings
 
     database = Database(load_settings())
     if database.is_sqlite and not database.file.exists():
         raise StabgapError(f"there is no database at {database.file}; check STABGAP_HOME.")
-    backups.backup(database, target.expanduser())
+    schema.backup(database, target.expanduser())
     say(f"Wrote {target}")
 
 
@@ -201,11 +201,11 @@ def adopt() -> None:
 
     Never use it while the original is still in use.
     """
-    from stabgap_service import ownership
+    from stabgap_service import artifact_store
     from stabgap_service.db.schema import open_database
     from stabgap_service.settings import load_settings
 
-    ownership.adopt(open_database(load_settings()))
+    artifact_store.adopt(open_database(load_settings()))
     say("This database now owns all of its files.")
 
 

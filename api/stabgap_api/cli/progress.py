@@ -9,15 +9,11 @@ from typing import TYPE_CHECKING, Any, cast
 import typer
 
 from stabgap.errors import ServiceError
-from stabgap.events import ENDED
+from stabgap.runs.events import ENDED
+from stabgap_api.cli.common import connected, get, service_is_up
 from stabgap_api.cli.output import complain, console, plain, say, table
-from stabgap_api.cli.session import (
-    connected,
-    get,
-    service_is_up,
-)
 from stabgap_service.reasons import Code
-from stabgap_service.reports.classifiers import shown_names
+from stabgap_service.results.classifiers import shown_names
 
 if TYPE_CHECKING:
     from stabgap.client import Client

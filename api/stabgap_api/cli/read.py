@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from stabgap.errors import StabgapError, suggest
-from stabgap.events import ENDED
+from stabgap.runs.events import ENDED
+from stabgap_api.cli.common import AsJson, ExperimentArgument, RunOption, connected, get, route
 from stabgap_api.cli.output import local_time, print_json, print_report, print_table, say
 from stabgap_api.cli.progress import conclude, follow, latest, percent, run_table, runs_of
-from stabgap_api.cli.session import AsJson, Experiment, Run, connected, get, route
-from stabgap_service.reports.measures import KNOWN
+from stabgap_service.results.measures import MEASURES
 
 if TYPE_CHECKING:
     from stabgap_service.store import schemas
@@ -55,7 +55,9 @@ def list_(
         print_table(["id", "name", *owned, "status", "runs", "tags", "created"], rows)
 
 
-def show(experiment: Experiment = None, run: Run = None, as_json: AsJson = False) -> None:
+def show(
+    experiment: ExperimentArgument = None, run: RunOption = None, as_json: AsJson = False
+) -> None:
     """Show an experiment's runs, or one run's classifiers, attempts and resolved spec."""
     with connected() as client:
         found = get(client, route(experiment, run))
@@ -83,7 +85,7 @@ def _show_details(run: "schemas.RunDetails") -> None:
             for name, row in scores.items()
         ]
         say()
-        print_table(["classifier", *(KNOWN[key].heading for key in keys)], rows, labels=1)
+        print_table(["classifier", *(MEASURES[key].heading for key in keys)], rows, labels=1)
     say()
     print_table(
         ["attempt", "node", "device", "threads", "outcome", "reason"],
@@ -99,7 +101,7 @@ def _show_details(run: "schemas.RunDetails") -> None:
     say(f"\n{spec}")
 
 
-def watch(experiment: Experiment = None, run: Run = None) -> None:
+def watch(experiment: ExperimentArgument = None, run: RunOption = None) -> None:
     """Follow progress to the end, starting a service if there is work and none is running.
 
     Exits 0 only if every run succeeded or was halved. Ctrl-C cancels nothing.
@@ -115,7 +117,9 @@ def watch(experiment: Experiment = None, run: Run = None) -> None:
     conclude(found)
 
 
-def logs(experiment: Experiment = None, run: Run = None, as_json: AsJson = False) -> None:
+def logs(
+    experiment: ExperimentArgument = None, run: RunOption = None, as_json: AsJson = False
+) -> None:
     """Print what happened to each run, with the traceback of a failure."""
     with connected() as client:
         found = get(client, route(experiment, run))

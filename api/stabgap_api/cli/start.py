@@ -14,25 +14,25 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stabgap.errors import SpecError, some
-from stabgap_api.cli.following import conclude, follow, how_to_follow
-from stabgap_api.cli.output import complain, print_json, print_report, print_table, say
-from stabgap_api.cli.session import (
+from stabgap_api.cli.common import (
     AsJson,
-    Code,
-    Key,
-    Overrides,
-    Spec,
+    CodeOption,
+    KeyOption,
+    SetOption,
+    SpecArgument,
     connected,
     get,
     read_spec,
 )
+from stabgap_api.cli.output import complain, print_json, print_report, print_table, say
+from stabgap_api.cli.progress import conclude, follow, how_to_follow
 
 if TYPE_CHECKING:
     from stabgap.client import Client
     from stabgap_service.estimate import Estimate
 
 
-def demo(overrides: Overrides = None) -> None:
+def demo(overrides: SetOption = None) -> None:
     """See the stability gap in under a minute, offline."""
     from stabgap.spec.parse import read
     from stabgap.spec.rewrite import with_overrides
@@ -56,10 +56,10 @@ def demo(overrides: Overrides = None) -> None:
 
 
 def run(
-    spec: Spec,
-    overrides: Overrides = None,
-    code: Code = None,
-    key: Key = None,
+    spec: SpecArgument,
+    overrides: SetOption = None,
+    code: CodeOption = None,
+    key: KeyOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Submit a spec, show its progress and print the report.
@@ -75,8 +75,8 @@ def run(
 
 def rerun(
     experiment: Annotated[int, typer.Argument(help="An experiment's id.")],
-    overrides: Overrides = None,
-    code: Code = None,
+    overrides: SetOption = None,
+    code: CodeOption = None,
     best: Annotated[
         bool, typer.Option("--best", help="Only each sweep's best variant, for the test split.")
     ] = False,
@@ -124,11 +124,11 @@ def dashboard_link(url: str, token: str) -> str:
 
 
 def submit(
-    spec: Spec,
-    overrides: Overrides = None,
+    spec: SpecArgument,
+    overrides: SetOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check it and list its runs.")] = False,
-    code: Code = None,
-    key: Key = None,
+    code: CodeOption = None,
+    key: KeyOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Queue a spec and return at once."""

@@ -8,9 +8,9 @@ import typer
 
 from stabgap.errors import StabgapError
 from stabgap.runs.events import ENDED
+from stabgap_api.cli.common import connected
 from stabgap_api.cli.control import Required
 from stabgap_api.cli.output import say
-from stabgap_api.cli.session import connected
 
 _FOLLOW_SECONDS = 10
 

@@ -14,9 +14,9 @@ import typer
 
 from stabgap.errors import StabgapError, some
 from stabgap.runs.events import Event, MetricsRow
+from stabgap_api.cli.common import SetOption, SpecArgument, read_spec
 from stabgap_api.cli.output import complain, print_table, say
 from stabgap_api.cli.progress import percent
-from stabgap_api.cli.session import Overrides, Spec, read_spec
 from stabgap_api.cli.signals import StopSignals
 from stabgap_api.cli.start import count_runs, refuse_halving
 
@@ -28,7 +28,7 @@ _LINE_SECONDS = 10
 
 
 def train(
-    spec: Spec,
+    spec: SpecArgument,
     out: Annotated[
         Path | None,
         typer.Option("--out", "-o", metavar="DIR", help="Where to write a folder for each run."),
@@ -37,7 +37,7 @@ def train(
         int | None, typer.Option(min=0, metavar="N", help="Only run N, from 0: for a job array.")
     ] = None,
     count: Annotated[bool, typer.Option("--count", help="Only print how many runs.")] = False,
-    overrides: Overrides = None,
+    overrides: SetOption = None,
     device: Annotated[
         str | None, typer.Option(help="cpu or cuda; by default a GPU if there is one.")
     ] = None,

@@ -13,9 +13,9 @@ from pydantic import BaseModel, Field
 from sqlalchemy import Connection, select
 
 from stabgap.spec.parse import MAX_BYTES, Document, read
+from stabgap_service.artifact_store import Janitor
 from stabgap_service.db.database import Database
 from stabgap_service.errors import ForbiddenError
-from stabgap_service.janitor import Janitor
 from stabgap_service.store import tokens
 from stabgap_service.store.tokens import Holder
 from stabgap_service.submission import Submissions

@@ -7,9 +7,9 @@ from fastapi import APIRouter
 from typing_extensions import TypedDict
 
 from stabgap.data import cache
-from stabgap.spec.base import Section, build
-from stabgap_api.rest.access import EXPERIMENTS_OWNER, READER
-from stabgap_api.rest.common import Body, Id, Json, Ours, takes
+from stabgap.spec.schema import Section, build
+from stabgap_api.rest.dependencies import EXPERIMENTS_OWNER, READER, Body, CurrentService, Id, takes
+from stabgap_api.rest.responses import JsonResponse
 from stabgap_service.store import disk
 
 router = APIRouter(tags=["disk"], dependencies=READER)
@@ -36,12 +36,12 @@ class DiskReport(TypedDict):
 
 
 @router.get("/v1/disk", response_model=DiskReport)
-def usage(service: Ours) -> Json:
+def usage(service: CurrentService) -> JsonResponse:
     """List each experiment that has files, the largest first, and this machine's cache."""
     with service.database.read() as conn:
         items = disk.usage(conn)
     cached = CacheUsage(budget_bytes=cache.budget(), bytes=cache.usage())
-    return Json(DiskReport(items=items, next=None, cache=cached))
+    return JsonResponse(DiskReport(items=items, next=None, cache=cached))
 
 
 @router.post(
@@ -50,11 +50,11 @@ def usage(service: Ours) -> Json:
     response_model=Pruned,
     openapi_extra=takes(Prune),
 )
-def prune(service: Ours, id: Id, body: Body) -> Json:
+def prune(service: CurrentService, id: Id, body: Body) -> JsonResponse:
     """Delete the weights of an experiment's succeeded runs, or all but the last. Rows stay."""
     keep = build(Prune, body).keep
     with service.database.write() as conn:
         sizes = disk.prune(conn, id, keep)
     with suppress(Exception):  # what is missed now stays on the janitor's list
         service.janitor.tidy()
-    return Json(Pruned(files=len(sizes), bytes=sum(sizes)))
+    return JsonResponse(Pruned(files=len(sizes), bytes=sum(sizes)))

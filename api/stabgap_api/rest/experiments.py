@@ -9,36 +9,32 @@ from fastapi import APIRouter, Header, Query, Response
 from pydantic import Field
 from sqlalchemy import Connection, select
 
-from stabgap.spec.base import Section, build
 from stabgap.spec.expand import check_seeds
-from stabgap.spec.sections import SECTIONS, Label, Seed
-from stabgap_api.rest import models
-from stabgap_api.rest.access import (
+from stabgap.spec.schema import SECTIONS, Label, Section, Seed, build
+from stabgap_api.rest import responses
+from stabgap_api.rest.concurrency import RESULTS_LIMIT, SPECS_LIMIT
+from stabgap_api.rest.dependencies import (
+    DIGEST,
     EXPERIMENTS_OWNER,
     EXPERIMENTS_TRAINER,
+    NO_NUL,
     READER,
     SUBMITTER,
-    Caller,
-)
-from stabgap_api.rest.code import DIGEST
-from stabgap_api.rest.common import (
-    NO_NUL,
     Body,
+    Caller,
+    CurrentService,
     Cursor,
     Id,
-    Json,
     Limit,
-    Ours,
-    page,
     takes,
 )
-from stabgap_api.rest.lanes import RESULTS_LANE, SPECS_LANE
+from stabgap_api.rest.responses import JsonResponse, page
 from stabgap_api.rest.runs import IMPORTED
 from stabgap_service import tables
 from stabgap_service.errors import ConflictError
 from stabgap_service.estimate import estimate
-from stabgap_service.reports.makeup import Makeup, makeup_of
-from stabgap_service.store import adding, experiments, finding, halving, jobs, runs, shapes
+from stabgap_service.results.makeup import Makeup, makeup_of
+from stabgap_service.store import adding, experiments, halving, jobs, runs, schemas
 from stabgap_service.store.code import Source
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
@@ -72,7 +68,7 @@ class Edit(Section):
     notes: str | None = Field(None, max_length=10_000, description="Empty removes them.")
 
 
-def _whole(conn: Connection, experiment_id: int) -> models.Experiment:
+def _whole(conn: Connection, experiment_id: int) -> responses.ExperimentWithRuns:
     found = experiments.get(conn, experiment_id)
     return {**found, "runs": runs.page(conn, experiment_id=experiment_id)}
 
@@ -80,13 +76,13 @@ def _whole(conn: Connection, experiment_id: int) -> models.Experiment:
 @router.post(
     "",
     status_code=201,
-    dependencies=SUBMITTER + SPECS_LANE,
-    response_model=models.Submitted,
-    responses={200: {"model": models.DryRun, "description": "A dry run."}},
+    dependencies=SUBMITTER + SPECS_LIMIT,
+    response_model=responses.Submitted,
+    responses={200: {"model": responses.DryRun, "description": "A dry run."}},
     openapi_extra=takes(_SPEC),
 )
 def submit(
-    service: Ours,
+    service: CurrentService,
     caller: Caller,
     document: Body,
     dry_run: bool = False,
@@ -94,71 +90,73 @@ def submit(
     git_commit: Annotated[str | None, Query(pattern="^[0-9a-f]{7,64}$")] = None,
     git_dirty: bool | None = None,
     idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
-) -> Json:
+) -> JsonResponse:
     """Validate a spec, expand it into runs and queue them. A dry run only returns the runs."""
     if dry_run:
         plan = service.submissions.plan(document, code)
         planned = [
-            models.PlannedRun(variant=variant.label, seed=seed, spec=variant.spec_with(seed))
+            responses.CheckedRun(variant=variant.label, seed=seed, spec=variant.spec_with(seed))
             for seed in plan.seeds
             for variant in plan.variants
         ]
         with service.database.read() as conn:
             cost = estimate(conn, plan.variants, len(plan.seeds))
-        return Json(models.DryRun(id=None, status="valid", runs=planned, estimate=cost))
+        return JsonResponse(responses.DryRun(id=None, status="valid", runs=planned, estimate=cost))
     source = Source(code, git_commit, git_dirty)
     created = service.submissions.submit(document, idempotency_key, caller.name, source)
     with service.database.read() as conn:
         answer = _whole(conn, created)
     prefix = quote(service.database.settings.path_prefix)
-    return Json(answer, 201, {"Location": f"{prefix}/v1/experiments/{created}"})
+    return JsonResponse(answer, 201, {"Location": f"{prefix}/v1/experiments/{created}"})
 
 
-@router.get("", response_model=models.Page[shapes.ListedExperiment])
+@router.get("", response_model=responses.Page[schemas.ListedExperiment])
 def list_experiments(
-    service: Ours,
+    service: CurrentService,
     cursor: Cursor = None,
     limit: Limit = 50,
     search: _Word | None = None,
     owner: _Word | None = None,
     tag: Annotated[list[_Word], Query(max_length=100, description="All of these.")] = [],  # noqa: B006
-) -> Json:
+) -> JsonResponse:
     """Newest first. `search` finds an id, or part of a name, tag, note, owner, method or data."""
     with service.database.read() as conn:
-        filters = finding.filters(conn, search, owner, tag)
+        filters = experiments.filters(conn, search, owner, tag)
         return page(experiments.page(conn, cursor, limit + 1, filters), limit)
 
 
-@router.get("/{id}", response_model=models.Experiment)
-def get_experiment(service: Ours, id: Id, with_runs: bool = True) -> Json:
+@router.get("/{id}", response_model=responses.ExperimentWithRuns)
+def get_experiment(service: CurrentService, id: Id, with_runs: bool = True) -> JsonResponse:
     with service.database.read() as conn:
-        return Json(_whole(conn, id) if with_runs else experiments.get(conn, id))
+        return JsonResponse(_whole(conn, id) if with_runs else experiments.get(conn, id))
 
 
 @router.patch(
     "/{id}",
     dependencies=EXPERIMENTS_OWNER,
-    response_model=models.Experiment,
+    response_model=responses.ExperimentWithRuns,
     openapi_extra=takes(Edit),
 )
-def edit_experiment(service: Ours, id: Id, body: Body) -> Json:
+def edit_experiment(service: CurrentService, id: Id, body: Body) -> JsonResponse:
     """Change its name, tags or notes. The spec stays as it was posted."""
     values = build(Edit, body).model_dump(exclude_none=True)
     with service.database.write() as conn:
         experiments.edit(conn, id, {key: None if v == "" else v for key, v in values.items()})
-        return Json(experiments.get(conn, id))
+        return JsonResponse(experiments.get(conn, id))
 
 
-@router.get("/{id}/results", dependencies=RESULTS_LANE, response_model=models.Page[shapes.Result])
-def results(service: Ours, id: Id) -> Json:
+@router.get(
+    "/{id}/results", dependencies=RESULTS_LIMIT, response_model=responses.Page[schemas.Result]
+)
+def results(service: CurrentService, id: Id) -> JsonResponse:
     """Its rows of the `results` view."""
     with service.database.read() as conn:
         experiments.require(conn, id)
-        return Json({"items": runs.result_rows(conn, id), "next": None})
+        return JsonResponse({"items": runs.result_rows(conn, id), "next": None})
 
 
-@router.get("/{id}/spec", response_model=models.Spec)
-def spec_now(service: Ours, id: Id) -> Response:
+@router.get("/{id}/spec", response_model=responses.PostedSpec)
+def spec_now(service: CurrentService, id: Id) -> Response:
     """A spec that makes it again: as posted, with its present name, tags, seeds and variants."""
     with service.database.read() as conn:
         old, posted = _whole(conn, id), adding.whole_spec(conn, id)
@@ -168,20 +166,20 @@ def spec_now(service: Ours, id: Id) -> Response:
     return Response(json.dumps(spec, indent=2, ensure_ascii=False), media_type="application/json")
 
 
-@router.get("/{id}/settings", dependencies=RESULTS_LANE, response_model=Makeup)
-def settings(service: Ours, id: Id) -> Json:
+@router.get("/{id}/settings", dependencies=RESULTS_LIMIT, response_model=Makeup)
+def settings(service: CurrentService, id: Id) -> JsonResponse:
     """The values that each resolved setting takes in its runs, and the code that they ran."""
     with service.database.read() as conn:
-        return Json(makeup_of(conn, id))
+        return JsonResponse(makeup_of(conn, id))
 
 
 @router.post(
     "/{id}/seeds",
-    dependencies=EXPERIMENTS_TRAINER + SPECS_LANE,
-    response_model=models.Experiment,
+    dependencies=EXPERIMENTS_TRAINER + SPECS_LIMIT,
+    response_model=responses.ExperimentWithRuns,
     openapi_extra=takes(Seeds),
 )
-def add_seeds(service: Ours, id: Id, body: Body) -> Json:
+def add_seeds(service: CurrentService, id: Id, body: Body) -> JsonResponse:
     """Queue the seeds that each variant lacks."""
     service.submissions.add_seeds(id, check_seeds(build(Seeds, body).seeds))
     return get_experiment(service, id)
@@ -189,18 +187,20 @@ def add_seeds(service: Ours, id: Id, body: Body) -> Json:
 
 @router.post(
     "/{id}/variants",
-    dependencies=EXPERIMENTS_TRAINER + SPECS_LANE,
-    response_model=models.Experiment,
+    dependencies=EXPERIMENTS_TRAINER + SPECS_LIMIT,
+    response_model=responses.ExperimentWithRuns,
     openapi_extra=takes(Variants),
 )
-def add_variants(service: Ours, id: Id, body: Body) -> Json:
+def add_variants(service: CurrentService, id: Id, body: Body) -> JsonResponse:
     """Queue more named variants, with the experiment's sweep, seeds and stored code."""
     service.submissions.add_variants(id, build(Variants, body).variants)
     return get_experiment(service, id)
 
 
-@router.post("/{id}/cancel", dependencies=EXPERIMENTS_OWNER, response_model=models.Experiment)
-def cancel_experiment(service: Ours, id: Id) -> Json:
+@router.post(
+    "/{id}/cancel", dependencies=EXPERIMENTS_OWNER, response_model=responses.ExperimentWithRuns
+)
+def cancel_experiment(service: CurrentService, id: Id) -> JsonResponse:
     """Cancel its queued and running runs and analyses. Rows and checkpoints stay."""
     in_experiment = tables.runs.c.experiment_id == id
     with service.database.write() as conn:
@@ -210,21 +210,23 @@ def cancel_experiment(service: Ours, id: Id) -> Json:
             tables.analyses.c.run_id.in_(select(tables.runs.c.id).where(in_experiment)),
         )
         jobs.cancel(conn, tables.runs, in_experiment)
-        return Json(_whole(conn, id))
+        return JsonResponse(_whole(conn, id))
 
 
-@router.post("/{id}/retry", dependencies=EXPERIMENTS_TRAINER, response_model=models.Experiment)
-def retry_experiment(service: Ours, id: Id) -> Json:
+@router.post(
+    "/{id}/retry", dependencies=EXPERIMENTS_TRAINER, response_model=responses.ExperimentWithRuns
+)
+def retry_experiment(service: CurrentService, id: Id) -> JsonResponse:
     """Resume its failed and cancelled runs from their checkpoints, but none that was halved."""
     with service.database.write() as conn:
         if experiments.is_imported(conn, id):
             raise ConflictError(f"experiment {id} {IMPORTED}")
         jobs.retry(conn, (tables.runs.c.experiment_id == id) & ~halving.STOPPED)
-        return Json(_whole(conn, id))
+        return JsonResponse(_whole(conn, id))
 
 
 @router.delete("/{id}", status_code=204, dependencies=EXPERIMENTS_OWNER)
-def delete_experiment(service: Ours, id: Id) -> None:
+def delete_experiment(service: CurrentService, id: Id) -> None:
     """Remove its rows and files, ending whatever runs."""
     with service.database.write() as conn:
         run_ids = experiments.remove(conn, id)

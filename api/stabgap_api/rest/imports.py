@@ -17,9 +17,9 @@ from typing_extensions import TypedDict
 
 from stabgap.runs.archive import MEDIA_TYPE, Archive, ArchiveMember, check_total, unpack
 from stabgap.runs.schema import EVENTS, HEADER, FolderError, TooLargeError
-from stabgap_api.rest.access import READER, WRITER, Caller
-from stabgap_api.rest.common import Id, Json, Ours
 from stabgap_api.rest.concurrency import take_turn
+from stabgap_api.rest.dependencies import READER, WRITER, Caller, CurrentService, Id
+from stabgap_api.rest.responses import JsonResponse
 from stabgap_service import artifact_store, tables
 from stabgap_service.db.database import Database
 from stabgap_service.errors import NotFoundError, SetupError
@@ -56,12 +56,12 @@ class StoredFiles(TypedDict):
     openapi_extra={"requestBody": {"required": True, **_TAR}},
 )
 async def import_run(
-    service: Ours,
+    service: CurrentService,
     caller: Caller,
     request: Request,
     weights: Weights = True,
     content_length: Annotated[int, Header(include_in_schema=False)] = 0,
-) -> Json:
+) -> JsonResponse:
     """Store one run folder, sent as an uncompressed tar archive: all of it, or nothing."""
     home = service.database.settings.make_home()
     # A slow upload must keep no one waiting. So it has a thread apart from those that the routes
@@ -83,7 +83,7 @@ async def import_run(
         raise FolderError("the archive was cut off; send it again.") from None
     except OSError as error:
         raise SetupError(f"cannot unpack the folder in {home}: {error.strerror}.") from None
-    return Json(answer, 201 if answer["outcome"] == "added" else 200)
+    return JsonResponse(answer, 201 if answer["outcome"] == "added" else 200)
 
 
 def _import(database: Database, folder: Path, weights: bool, caller: Holder) -> Imported:
@@ -96,12 +96,12 @@ def _import(database: Database, folder: Path, weights: bool, caller: Holder) -> 
 
 
 @router.get("/v1/imports/{uuid}", response_model=StoredFiles)
-def stored_files(service: Ours, uuid: UUID) -> Json:
+def stored_files(service: CurrentService, uuid: UUID) -> JsonResponse:
     """The weights files that an import of this run may leave out: they are here, or were pruned."""
     with service.database.read() as conn:
         run = conn.execute(select(tables.runs).filter_by(uuid=str(uuid))).first()
         names = weights_ever_stored(conn, run.id) if run else set()
-    return Json(StoredFiles(files=sorted(names)))
+    return JsonResponse(StoredFiles(files=sorted(names)))
 
 
 async def _wait_for_turn(request: Request) -> AsyncIterator[None]:
@@ -115,7 +115,7 @@ async def _wait_for_turn(request: Request) -> AsyncIterator[None]:
     response_class=StreamingResponse,
     responses={200: _TAR},
 )
-def run_folder(service: Ours, id: Id, weights: Weights = True) -> StreamingResponse:
+def run_folder(service: CurrentService, id: Id, weights: Weights = True) -> StreamingResponse:
     """The run as a run folder, in the tar archive that `POST /v1/imports` takes."""
     # The lines wait in a file, so that a slow download holds no connection to the database.
     events = tempfile.TemporaryFile(dir=service.database.settings.make_home())  # noqa: SIM115

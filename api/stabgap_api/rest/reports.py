@@ -8,12 +8,20 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from stabgap.errors import SpecError
-from stabgap.rows import Cadence
-from stabgap.spec.base import Section, build
+from stabgap.runs.events import Cadence
+from stabgap.spec.schema import Section, build
 from stabgap_api.figure_kinds import FigureKind
-from stabgap_api.rest.access import READER
 from stabgap_api.rest.concurrency import RESULTS_LIMIT, SQL_LIMIT
-from stabgap_api.rest.dependencies import NO_NUL, Body, CurrentService, Id, Ids, Number, takes
+from stabgap_api.rest.dependencies import (
+    NO_NUL,
+    READER,
+    Body,
+    CurrentService,
+    Id,
+    Ids,
+    Number,
+    takes,
+)
 from stabgap_api.rest.responses import JsonResponse, SqlAnswer, VegaLiteSpec, files_of
 from stabgap_service.db.query import run_query
 from stabgap_service.results.figures.chart import Theme

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
 from stabgap.errors import SpecError, StabgapError
-from stabgap_service.db.faults import describe_fault, is_lasting, is_outage
+from stabgap_service.db.database import describe_fault, is_lasting, is_outage
 from stabgap_service.errors import ConflictError, ForbiddenError, NotFoundError, SetupError
 from stabgap_service.estimate import Estimate
 from stabgap_service.reasons import Code

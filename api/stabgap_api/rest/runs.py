@@ -11,28 +11,26 @@ from pydantic import Field
 from pydantic_core import to_json
 from sse_starlette import EventSourceResponse
 
-from stabgap.events import ENDED
-from stabgap.rows import Cadence
-from stabgap.spec.base import Section, build
-from stabgap.spec.sections import Analysis
-from stabgap_api.rest import models
-from stabgap_api.rest.access import READER, RUNS_OWNER, RUNS_TRAINER
-from stabgap_api.rest.common import (
+from stabgap.runs.events import ENDED, Cadence
+from stabgap.spec.schema import Analysis, Section, build
+from stabgap_api.rest import responses
+from stabgap_api.rest.concurrency import SPECS_LIMIT
+from stabgap_api.rest.dependencies import (
     MAX_ID,
     NO_NUL,
+    READER,
+    RUNS_OWNER,
+    RUNS_TRAINER,
     Body,
+    CurrentService,
     Cursor,
     Id,
-    Json,
     Limit,
     Number,
-    Ours,
     Service,
-    files_of,
-    page,
     takes,
 )
-from stabgap_api.rest.lanes import SPECS_LANE
+from stabgap_api.rest.responses import JsonResponse, files_of, page
 from stabgap_service import artifact_store, tables
 from stabgap_service.db.database import is_outage
 from stabgap_service.errors import ConflictError, NotFoundError, SetupError
@@ -58,24 +56,24 @@ class Analyses(Section):
     reference_task: int | None = Field(None, ge=1, le=MAX_ID, description="Default: its last.")
 
 
-@router.get("", response_model=models.Page[schemas.ListedRun])
+@router.get("", response_model=responses.Page[schemas.ListedRun])
 def list_runs(
-    service: Ours,
+    service: CurrentService,
     cursor: Cursor = None,
     limit: Limit = 100,
     experiment_id: Number = None,
     status: tables.Status | None = None,
-) -> Json:
+) -> JsonResponse:
     """Oldest first."""
     with service.database.read() as conn:
         return page(runs.page(conn, cursor or 0, limit + 1, experiment_id, status), limit)
 
 
 @router.get("/{id}", response_model=schemas.RunDetails)
-def get_run(service: Ours, id: Id) -> Json:
+def get_run(service: CurrentService, id: Id) -> JsonResponse:
     """With its resolved spec, attempts, ended tasks and analyses."""
     with service.database.read() as conn:
-        return Json(runs.get(conn, id))
+        return JsonResponse(runs.get(conn, id))
 
 
 def _measured(
@@ -85,74 +83,78 @@ def _measured(
     cursor: int | None,
     limit: int,
     **filters: str | int | None,
-) -> Json:
+) -> JsonResponse:
     with service.database.read() as conn:
         rows = runs.measured_page(conn, shape, run_id, cursor or 0, limit + 1, filters)
     return page(rows, limit, offset=cursor or 0)
 
 
-@router.get("/{id}/metrics", response_model=models.Page[schemas.Metrics])
+@router.get("/{id}/metrics", response_model=responses.Page[schemas.Metrics])
 def metrics(
-    service: Ours,
+    service: CurrentService,
     id: Id,
     cursor: Cursor = None,
     limit: Many = 2000,
     classifier: Text = None,
     cadence: Cadence | None = None,
-) -> Json:
+) -> JsonResponse:
     """A row for each evaluation and classifier. `classifier` is a label."""
     filters = {"classifier": classifier, "cadence": cadence}
     return _measured(service, schemas.Metrics, id, cursor, limit, **filters)
 
 
-@router.get("/{id}/scalars", response_model=models.Page[schemas.Scalar])
+@router.get("/{id}/scalars", response_model=responses.Page[schemas.Scalar])
 def scalars(
-    service: Ours,
+    service: CurrentService,
     id: Id,
     cursor: Cursor = None,
     limit: Many = 2000,
     name: Text = None,
     classifier: Text = None,
     cadence: Cadence | None = None,
-) -> Json:
+) -> JsonResponse:
     """What `evaluation.metrics` measured, and, with no classifier, what the method logged."""
     filters = {"name": name, "classifier": classifier, "cadence": cadence}
     return _measured(service, schemas.Scalar, id, cursor, limit, **filters)
 
 
-@router.get("/{id}/class_metrics", response_model=models.Page[schemas.ClassMetrics])
+@router.get("/{id}/class_metrics", response_model=responses.Page[schemas.ClassMetrics])
 def class_metrics(
-    service: Ours,
+    service: CurrentService,
     id: Id,
     cursor: Cursor = None,
     limit: Many = 2000,
     classifier: Text = None,
     task: Number = None,
-) -> Json:
+) -> JsonResponse:
     """Each class's accuracy at each task's end."""
     return _measured(
         service, schemas.ClassMetrics, id, cursor, limit, classifier=classifier, task=task
     )
 
 
-@router.get("/{id}/logs", response_model=models.Page[schemas.LogLine])
-def logs(service: Ours, id: Id, cursor: Cursor = None, limit: Limit = 1000) -> Json:
+@router.get("/{id}/logs", response_model=responses.Page[schemas.LogLine])
+def logs(
+    service: CurrentService, id: Id, cursor: Cursor = None, limit: Limit = 1000
+) -> JsonResponse:
     with service.database.read() as conn:
         runs.require(conn, id)
         return page(stream.log_lines(conn, id, cursor or 0, limit + 1), limit)
 
 
-@router.get("/{id}/artifacts", response_model=models.Artifacts)
-def artifacts(service: Ours, id: Id) -> Json:
+@router.get("/{id}/artifacts", response_model=responses.Artifacts)
+def artifacts(service: CurrentService, id: Id) -> JsonResponse:
     """Its checkpoints and weights, newest first, with paths under `root`."""
     with service.database.read() as conn:
         runs.require(conn, id)
         listed = files.listed(conn, id)
-    return Json({"items": listed, "next": None, "root": storable(service.database.artifact_root)})
+    return JsonResponse(
+        {"items": listed, "next": None, "root": storable(service.database.artifact_root)}
+    )
 
 
 @router.get("/{id}/export", response_class=StreamingResponse, responses=files_of(_BYTES))
-def export(service: Ours, id: Id, task: Number = None) -> StreamingResponse:
+def export(service: CurrentService, id: Id, task: Number = None) -> StreamingResponse:
     """The model at a task's end, by default the last, as a file for `stabgap.load`."""
     with service.database.read() as conn:
         task, path = runs.stored_weights(conn, id, task)
@@ -177,7 +179,7 @@ def export(service: Ours, id: Id, task: Number = None) -> StreamingResponse:
     "/{id}/events", response_class=EventSourceResponse, responses=files_of("text/event-stream")
 )
 def events(
-    service: Ours, id: Id, last_event_id: Annotated[int, Header(ge=0, le=MAX_ID)] = 0
+    service: CurrentService, id: Id, last_event_id: Annotated[int, Header(ge=0, le=MAX_ID)] = 0
 ) -> EventSourceResponse:
     """Server-sent events: the stored ones after `Last-Event-ID`, new ones, and `end`."""
 
@@ -218,16 +220,16 @@ def events(
 
 
 @router.post("/{id}/cancel", dependencies=RUNS_OWNER, response_model=schemas.RunDetails)
-def cancel_run(service: Ours, id: Id) -> Json:
+def cancel_run(service: CurrentService, id: Id) -> JsonResponse:
     """Cancel it, or its analyses. A run that has ended is left as it is."""
     with service.database.write() as conn:
         jobs.cancel(conn, tables.analyses, tables.analyses.c.run_id == id)
         jobs.cancel(conn, tables.runs, tables.runs.c.id == id)
-        return Json(runs.get(conn, id))
+        return JsonResponse(runs.get(conn, id))
 
 
 @router.post("/{id}/retry", dependencies=RUNS_TRAINER, response_model=schemas.RunDetails)
-def retry_run(service: Ours, id: Id) -> Json:
+def retry_run(service: CurrentService, id: Id) -> JsonResponse:
     """Resume a failed, cancelled or halved run from its checkpoint."""
     with service.database.write() as conn:
         retried = jobs.retry(conn, tables.runs.c.id == id)
@@ -238,20 +240,22 @@ def retry_run(service: Ours, id: Id) -> Json:
         raise ConflictError(
             f"run {id} is {run['status']}; only a failed, cancelled or halved run can be retried."
         )
-    return Json(run)
+    return JsonResponse(run)
 
 
 @router.post(
     "/{id}/analyses",
     status_code=201,
-    dependencies=RUNS_TRAINER + SPECS_LANE,
+    dependencies=RUNS_TRAINER + SPECS_LIMIT,
     response_model=schemas.AnalysisRow,
     openapi_extra=takes(Analyses),
 )
-def analyse(service: Ours, id: Id, body: Body) -> Json:
+def analyse(service: CurrentService, id: Id, body: Body) -> JsonResponse:
     """Queue analyses of a succeeded run's stored weights. The run lists them with their status."""
     asked = build(Analyses, body)
     reference = (asked.reference_run_id, asked.reference_task)
     service.submissions.check_analysable(id)
     with service.database.write() as conn:
-        return Json(runs.queue_analysis(conn, id, asked.analysis, asked.options, *reference), 201)
+        return JsonResponse(
+            runs.queue_analysis(conn, id, asked.analysis, asked.options, *reference), 201
+        )

@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 
 from stabgap import __version__, stored_code
 from stabgap.errors import SpecError
-from stabgap.spec.base import Section, build
+from stabgap.spec.schema import Section, build
 from stabgap_api.recipes import recipes
 from stabgap_api.rest import responses
 from stabgap_api.rest.concurrency import SPECS_LIMIT

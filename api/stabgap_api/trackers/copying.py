@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from stabgap.client import Client
 from stabgap.connection import Answer
-from stabgap.metrics import COLUMNS
+from stabgap.evaluation.metrics import COLUMNS
 from stabgap.spec.keys import flatten
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import wandb
 
 from stabgap.atomic import replacing
-from stabgap.formats.run_folders import wandb_record
+from stabgap.formats.upgrade import wandb_record
 from stabgap_api.trackers.copying import Curves, HeldCurve, TrackedRun, describe
 
 

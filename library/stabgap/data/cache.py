@@ -28,7 +28,7 @@ import numpy as np
 import safetensors.numpy
 from filelock import FileLock, Timeout
 
-from stabgap import pulse
+from stabgap import heartbeat
 from stabgap.atomic import replacing
 from stabgap.errors import StabgapError
 
@@ -79,7 +79,7 @@ def one_at_a_time(lock: Path) -> Iterator[None]:
     while not held.is_locked:
         with suppress(Timeout):
             held.acquire(timeout=1)
-        pulse.beat()
+        heartbeat.beat()
     try:
         yield
     finally:
@@ -146,7 +146,7 @@ class FeatureCache:
                     lock.acquire(timeout=1 if wait else 0)
                 except Timeout:
                     busy = not wait
-                    pulse.beat()
+                    heartbeat.beat()
         try:
             yield not busy
         finally:
@@ -280,7 +280,7 @@ def _measure(folder: Path, names: Iterable[str]) -> tuple[int, int]:
         with (folder / name).open("rb", buffering=0) as file:
             while block := file.read(1 << 20):
                 size, checksum = size + len(block), zlib.crc32(block, checksum)
-                pulse.beat()
+                heartbeat.beat()
     return size, checksum
 
 
@@ -345,7 +345,7 @@ def _trim() -> None:
             break
         if _delete_unless_in_use(found.path):
             excess -= found.size
-        pulse.beat()
+        heartbeat.beat()
 
 
 def _mark_in_use(folder: Path, user: object) -> None:

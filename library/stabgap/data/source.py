@@ -15,7 +15,7 @@ from stabgap.data.images.decoding import Reading, open_image
 from stabgap.data.inputs import Indices as Indices
 from stabgap.errors import DataError
 from stabgap.registry import Component
-from stabgap.spec.sections import DataConfig
+from stabgap.spec.schema import DataConfig
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ from stabgap import registry
 from stabgap.errors import SpecError
 from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.evaluation.score_metrics import Metric
-from stabgap.spec.base import Section, build
 from stabgap.spec.keys import tidy_keys
-from stabgap.spec.sections import FIRST_CLASSIFIERS, MAX_ENTRIES, Entry
+from stabgap.spec.schema import FIRST_CLASSIFIERS, MAX_ENTRIES, Entry, Section, build
 
 StatedEntries = Iterable[str | Mapping[str, Any]]
 

@@ -26,8 +26,8 @@ from stabgap.evaluation.scoring import (
     Sample,
     Scorer,
 )
-from stabgap.events import Event, typed
 from stabgap.nets.net import Net, evaluating
+from stabgap.runs.events import Event, typed
 from stabgap.runtime import float64_device, sent, separate_randomness
 from stabgap.spec.schema import FIRST_CLASSIFIERS, RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within

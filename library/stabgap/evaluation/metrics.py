@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from stabgap.rows import MetricValues
+from stabgap.runs.events import MetricValues
 
 Array = NDArray[Any]
 Columns = dict[str, Array]

@@ -25,11 +25,10 @@ from stabgap.evaluation.monitor_checks import (
     widths_of,
 )
 from stabgap.evaluation.scoring import Scorer
-from stabgap.events import typed
-from stabgap.rows import MetricsRow, StageRow, StartedData
-from stabgap.run_folder import RunFolder
+from stabgap.runs.events import MetricsRow, StageRow, StartedData, typed
+from stabgap.runs.folder import RunFolder
 from stabgap.runtime import separate_randomness
-from stabgap.spec.sections import FIRST_CLASSIFIERS
+from stabgap.spec.schema import FIRST_CLASSIFIERS
 
 Given = tuple[Any, Any] | tuple[Any, Any, Any]
 """Features and labels, as tensors or arrays; where tasks share classes, each image's task too."""

@@ -21,7 +21,7 @@ from stabgap.errors import StabgapError
 from stabgap.evaluation.classifiers.base import Classifier, FitData, Fitter, Parts
 from stabgap.evaluation.metrics import Array, Columns, Counts, Series
 from stabgap.evaluation.score_metrics import Metric, measure_all
-from stabgap.rows import Cadence, ConfusionRow, EvaluationData, EvaluationKey
+from stabgap.runs.events import Cadence, ConfusionRow, EvaluationData, EvaluationKey
 from stabgap.runtime import float64_device, sent, to_float64_device
 
 Labels = NDArray[np.int64]

@@ -1,13 +1,13 @@
 """Every reading of a form that an earlier release stored. Each is applied once, on load."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from stabgap.spec.expand import Variant, expand
 from stabgap.spec.keys import MEMORY_SIZES, Settings, as_mapping, flatten, nest, tidy_keys
 from stabgap.spec.parse import Document
-from stabgap.spec.sections import SECTIONS
+from stabgap.spec.schema import SECTIONS
 
 SPEC_FORMAT = 2
 """Of a posted spec. In format 1, sections did not merge and some defaults were others."""
@@ -112,3 +112,57 @@ def _former_values(variant: Variant, stored: Settings, keys: set[str]) -> Settin
         for key, value in values.items()
         if key not in variant.settings or (key == "data.subset" and variant.settings[key] != value)
     }
+
+
+def tensor_file(tensors: dict[str, Any], header: dict[str, Any]) -> None:
+    """Bring the content of a file of format 1 or 2 up to date, in place."""
+    # A fingerprint that was not recorded cannot be checked.
+    header.setdefault("data", None)
+    header.setdefault("content", None)
+    if "place" not in header:  # weights, not a checkpoint
+        return
+    header.setdefault("logbook", {"names": [], "sums": {}})
+    header["place"].setdefault("seconds", {})
+    for name in [name for name in tensors if name.startswith("evaluator/ema/")]:
+        tensors[name.removeprefix("evaluator/")] = tensors.pop(name)
+
+    means = tensors.pop("means")
+    if len(means):
+        tensors["evaluator/exported/means"] = means
+        if "evaluator" not in header and "nmc/epoch" in header["series"]:
+            # The first release kept no other state of a classifier. nmc follows only the head.
+            tensors[f"evaluator/classifiers/{int('head/epoch' in header['series'])}/means"] = means
+
+    for series in header["series"].values():
+        if "anytime" in series:  # the mean, where there is now the sum
+            series["area"] = series.pop("anytime") * (series["step"] or series["evaluations"])
+        # The first release remembered only baselines and minima, and so only the last task's
+        # accuracy at its own end.
+        series.setdefault("whole", False)
+        series.setdefault("learned", series["baseline"][-1:])
+
+
+if TYPE_CHECKING:
+    from stabgap.runs.schema import EventLine, RunHeader
+
+
+def format_1_header(header: "RunHeader") -> "RunHeader":
+    """Mark the posted spec as older text. It stays as typed, so `train` knows the same command."""
+    return header.model_copy(update={"spec_format": 1})
+
+
+def format_1_lines(lines: Iterable["EventLine"]) -> Iterator["EventLine"]:
+    """Leave out the `finished` that a Monitor wrote when it was closed in the middle of a task."""
+    task_ended = False
+    for line in lines:
+        if line.event.kind in ("classes", "evaluation", "stage"):
+            task_ended = line.event.kind == "stage"
+        if task_ended or line.event.kind != "finished":
+            yield line
+
+
+def wandb_record(stored: dict[str, Any], run_key: str) -> dict[str, Any]:
+    """Return what `sync` noted of a W&B run. It used to note only each curve's length."""
+    if "curves" in stored:
+        return stored
+    return {"id": run_key, "curves": {name: [points, None] for name, points in stored.items()}}

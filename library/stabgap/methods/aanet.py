@@ -16,7 +16,7 @@ from stabgap.methods.base import FirstTask
 from stabgap.methods.lucir import LUCIR
 from stabgap.methods.softmax import over_all_seen
 from stabgap.methods.task import Draw, Phase, Task, shuffled
-from stabgap.nets.extractors import Chain, Fused, kernels
+from stabgap.nets.net import Chain, Fused, kernels
 from stabgap.registry import register
 
 

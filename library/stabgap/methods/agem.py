@@ -18,7 +18,7 @@ from stabgap.methods.reference_batches import keep_stream, references, refuse_co
 from stabgap.methods.task import Batch
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
-from stabgap.spec.sections import BatchSize, RunSpec
+from stabgap.spec.schema import BatchSize, RunSpec
 
 
 @register("agem")

@@ -9,10 +9,10 @@ from stabgap.methods.memory import NO_MEMORY
 from stabgap.methods.simplecil import MeansAsRows
 from stabgap.methods.task import Phase, Task
 from stabgap.nets.adapters import AdaptedAndPlain
+from stabgap.nets.adapters.vit import check_vit, vit_of
 from stabgap.nets.net import Net
-from stabgap.nets.vit import check_vit, vit_of
 from stabgap.registry import register
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 ADAPTING = NO_MEMORY | {
     "model.head": "cosine",

@@ -16,7 +16,7 @@ from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import Component
 from stabgap.runtime import float64_device
-from stabgap.spec.sections import MethodConfig, RunSpec, Training
+from stabgap.spec.schema import MethodConfig, RunSpec, Training
 
 Setting = Literal["task_labels", "shared_classes", "online"]
 MOST_NAMES = 1000

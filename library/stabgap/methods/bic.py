@@ -16,7 +16,7 @@ from stabgap.methods.task import Phase, Task
 from stabgap.methods.wa import BlendedDistillation
 from stabgap.nets.heads import LinearHead
 from stabgap.registry import register
-from stabgap.spec.sections import Epochs, Passes, Share
+from stabgap.spec.schema import Epochs, Passes, Share
 
 
 @register("bic")

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 from stabgap.errors import SpecError
 from stabgap.methods.pretrained import ADAM, FromPretrained
 from stabgap.methods.task import Task
+from stabgap.nets.adapters.vit import Prompted, Prompts, check_vit, vit_of
 from stabgap.nets.net import Net
-from stabgap.nets.prompts import Prompted, Prompts
-from stabgap.nets.vit import check_vit, vit_of
 from stabgap.registry import register
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 
 class Components(nn.Module):

@@ -17,9 +17,8 @@ from stabgap import registry
 from stabgap.errors import SpecError
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.task import Batch, Draw, Phase, Task, shuffled
-from stabgap.nets.extractors import Chain, Expanding
-from stabgap.nets.net import Net, Output
-from stabgap.spec.sections import Epochs, RunSpec
+from stabgap.nets.net import Chain, Expanding, Net, Output
+from stabgap.spec.schema import Epochs, RunSpec
 
 
 @registry.register("der")

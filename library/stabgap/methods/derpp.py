@@ -19,7 +19,7 @@ from stabgap.methods.task import Batch, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
 from stabgap.runtime import sent
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 
 @register("derpp")

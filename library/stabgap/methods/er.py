@@ -15,7 +15,7 @@ from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
-from stabgap.spec.sections import RunSpec, Share, Training
+from stabgap.spec.schema import RunSpec, Share, Training
 
 
 @register("er")

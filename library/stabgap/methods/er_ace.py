@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stabgap.methods.er import ER
 from stabgap.registry import register
-from stabgap.spec.sections import Share
+from stabgap.spec.schema import Share
 
 
 @register("er_ace")

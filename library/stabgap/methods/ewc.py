@@ -16,7 +16,7 @@ from stabgap.methods.softmax import ExemplarFree
 from stabgap.methods.task import Batch, Task, shuffled
 from stabgap.nets.net import Net, Output, evaluating
 from stabgap.registry import register
-from stabgap.spec.sections import Positive
+from stabgap.spec.schema import Positive
 
 
 @register("ewc")

@@ -21,7 +21,7 @@ from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
 from stabgap.runtime import sent
-from stabgap.spec.sections import Epochs, Positive, RunSpec
+from stabgap.spec.schema import Epochs, Positive, RunSpec
 
 
 @register("fetril")

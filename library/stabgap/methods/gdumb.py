@@ -13,7 +13,7 @@ from stabgap.methods.base import Method
 from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 
 @register("gdumb")

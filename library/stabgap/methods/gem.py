@@ -25,7 +25,7 @@ from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
 from stabgap.runtime import as_float64
-from stabgap.spec.sections import BatchSize, RunSpec
+from stabgap.spec.schema import BatchSize, RunSpec
 
 _RIDGE = 1e-3
 _COLUMNS = 1 << 20

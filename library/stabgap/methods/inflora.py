@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from stabgap.errors import SpecError
 from stabgap.methods.pretrained import ADAM, FromPretrained
 from stabgap.methods.task import Batch, Task
-from stabgap.nets.lora import LowRank
+from stabgap.nets.adapters.lora import LowRank
+from stabgap.nets.adapters.vit import check_vit, vit_of
 from stabgap.nets.net import Net, Output
-from stabgap.nets.vit import check_vit, vit_of
 from stabgap.registry import register
 from stabgap.runtime import as_float64
-from stabgap.spec.sections import RunSpec, Share
+from stabgap.spec.schema import RunSpec, Share
 
 
 @register("inflora")

@@ -7,7 +7,7 @@ from stabgap.errors import SpecError
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.task import Task
 from stabgap.registry import register
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 
 @register("joint")

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from stabgap.methods.pretrained import ADAM, FromPretrained
 from stabgap.methods.task import Batch, Task
+from stabgap.nets.adapters.vit import Prompted, Prompts, check_vit, similarities, vit_of
 from stabgap.nets.net import Net, Output
-from stabgap.nets.prompts import Prompted, Prompts, similarities
-from stabgap.nets.vit import check_vit, vit_of
 from stabgap.registry import register
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 
 class PromptPool(nn.Module):

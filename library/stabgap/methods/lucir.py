@@ -13,7 +13,7 @@ from stabgap.methods.task import Batch, Task
 from stabgap.nets.heads import CosineHead
 from stabgap.nets.net import Output
 from stabgap.registry import register
-from stabgap.spec.sections import Count
+from stabgap.spec.schema import Count
 
 
 @register("lucir")

@@ -13,7 +13,7 @@ from stabgap.methods.importance_penalty import ImportancePenalty
 from stabgap.methods.task import Task
 from stabgap.nets.net import evaluating
 from stabgap.registry import register
-from stabgap.spec.sections import Count
+from stabgap.spec.schema import Count
 
 
 @register("mas")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stabgap.data.inputs import Indices
-from stabgap.spec.sections import MemoryConfig
+from stabgap.spec.schema import MemoryConfig
 
 NO_MEMORY = {"memory.total": 0}
 """The default of a method that was published without exemplars."""

@@ -20,7 +20,7 @@ from stabgap.methods.reference_batches import refuse_compile
 from stabgap.methods.task import Batch
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
-from stabgap.spec.sections import BatchSize, RunSpec
+from stabgap.spec.schema import BatchSize, RunSpec
 
 
 @register("mir")

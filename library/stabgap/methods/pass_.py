@@ -24,7 +24,7 @@ from stabgap.nets.heads import LinearHead
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
 from stabgap.runtime import sent
-from stabgap.spec.sections import Positive, RunSpec
+from stabgap.spec.schema import Positive, RunSpec
 
 TURNS = 4
 

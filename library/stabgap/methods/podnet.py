@@ -22,7 +22,7 @@ from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.methods.task import Batch, Draw, Phase, Task, shuffled
 from stabgap.nets.net import Output
 from stabgap.registry import register
-from stabgap.spec.sections import EpochsOrZero, RunSpec
+from stabgap.spec.schema import EpochsOrZero, RunSpec
 
 
 class ProxyMethod(Method):

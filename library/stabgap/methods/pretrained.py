@@ -6,7 +6,7 @@ from typing import Any
 from stabgap.errors import SpecError
 from stabgap.methods.base import Method
 from stabgap.methods.memory import NO_MEMORY
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 ADAM = NO_MEMORY | {
     "training.softmax": "new",

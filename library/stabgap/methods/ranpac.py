@@ -17,12 +17,12 @@ from stabgap.methods.aper import ADAPTING
 from stabgap.methods.pretrained import ComputedHead
 from stabgap.methods.task import Phase, Task
 from stabgap.nets.adapters import Adapted
+from stabgap.nets.adapters.vit import check_vit, vit_of
+from stabgap.nets.heads import RandomHead
 from stabgap.nets.net import Net
-from stabgap.nets.random_head import RandomHead
-from stabgap.nets.vit import check_vit, vit_of
 from stabgap.registry import register
 from stabgap.runtime import as_float64
-from stabgap.spec.sections import Positive, RunSpec
+from stabgap.spec.schema import Positive, RunSpec
 
 STRENGTHS = [10.0**power for power in range(8, -9, -1)]
 _ROWS = 2048

@@ -12,7 +12,7 @@ from torch import Tensor
 from stabgap.data.inputs import Indices
 from stabgap.errors import SpecError
 from stabgap.methods.task import Batch, Draw, Phase
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 
 def with_references(phase: Phase, pools: dict[str, Indices], most: int) -> Phase:

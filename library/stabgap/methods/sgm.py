@@ -17,11 +17,10 @@ from stabgap.errors import SpecError
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.methods.task import Batch, Task
-from stabgap.nets.extractors import Chain
-from stabgap.nets.lora import LowRank, dense_weights
-from stabgap.nets.net import Net, Output
+from stabgap.nets.adapters.lora import LowRank, dense_weights
+from stabgap.nets.net import Chain, Net, Output
 from stabgap.registry import register
-from stabgap.spec.sections import Count, RunSpec
+from stabgap.spec.schema import Count, RunSpec
 
 
 @register("sgm")

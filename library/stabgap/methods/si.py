@@ -14,7 +14,7 @@ from stabgap.methods.importance_penalty import ImportancePenalty
 from stabgap.methods.task import Batch, Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
-from stabgap.spec.sections import Positive
+from stabgap.spec.schema import Positive
 
 
 @register("si")

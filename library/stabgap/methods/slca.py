@@ -12,9 +12,9 @@ from pydantic import Field
 from stabgap.methods.memory import NO_MEMORY
 from stabgap.methods.pretrained import FromPretrained
 from stabgap.methods.task import Task
-from stabgap.nets.vit import check_vit, vit_of
+from stabgap.nets.adapters.vit import check_vit, vit_of
 from stabgap.registry import register
-from stabgap.spec.sections import FIRST_CLASSIFIERS, RunSpec
+from stabgap.spec.schema import FIRST_CLASSIFIERS, RunSpec
 
 
 @register("slca")

@@ -12,7 +12,7 @@ from stabgap.methods.base import Method
 from stabgap.methods.memory import NO_MEMORY
 from stabgap.methods.task import Batch
 from stabgap.nets.net import Output
-from stabgap.spec.sections import MemoryConfig, RunSpec
+from stabgap.spec.schema import MemoryConfig, RunSpec
 
 
 class ExemplarFree(Method):

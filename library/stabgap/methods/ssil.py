@@ -18,7 +18,7 @@ from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
-from stabgap.spec.sections import BatchSize, RunSpec
+from stabgap.spec.schema import BatchSize, RunSpec
 
 
 @register("ssil")

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from stabgap import registry, seeds
 from stabgap.data.inputs import Indices, Inputs
 from stabgap.errors import SpecError, StabgapError
-from stabgap.learning.features import embed
+from stabgap.evaluation.features import embed
 from stabgap.methods.losses import cross_entropy_new
 from stabgap.methods.memory import Memory, Offer
 from stabgap.nets.net import Net, Output
 from stabgap.runtime import sent
 from stabgap.schedules import shuffled_batches
-from stabgap.spec.base import build
-from stabgap.spec.sections import Count, RunSpec, Training, Whole
+from stabgap.spec.schema import Count, RunSpec, Training, Whole, build
 
 UNNAMED = "train"
 """The name of a phase that was given none."""

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stabgap.spec.sections import ModelConfig
+from stabgap.spec.schema import ModelConfig
 
 
 class Head(nn.Module):

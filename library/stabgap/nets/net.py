@@ -17,7 +17,7 @@ from stabgap.errors import SpecError
 from stabgap.nets.cpu_kernels.convolutions import LiveConv, speed_up
 from stabgap.nets.heads import HEADS, Head
 from stabgap.registry import Component
-from stabgap.spec.sections import ModelConfig
+from stabgap.spec.schema import ModelConfig
 
 
 class Backbone(Component):

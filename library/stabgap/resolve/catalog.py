@@ -11,12 +11,12 @@ import stabgap.methods
 import stabgap.nets.backbones
 import stabgap.scenarios
 from stabgap import registry
-from stabgap.measurement.classifier import Classifier
-from stabgap.measurement.entries import classifier_entries, metric_entries
-from stabgap.measurement.metric import Metric
+from stabgap.evaluation.classifiers.base import Classifier
+from stabgap.evaluation.entries import classifier_entries, metric_entries
+from stabgap.evaluation.score_metrics import Metric
 from stabgap.resolve.plugins import load_plugins as load_plugins
 from stabgap.resolve.plugins import require_plugins as require_plugins
-from stabgap.spec.sections import SECTIONS, RunSpec
+from stabgap.spec.schema import SECTIONS, RunSpec
 
 # Each built-in method registers itself as its file is imported.
 for _module in pkgutil.iter_modules(stabgap.methods.__path__):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from stabgap import registry
 from stabgap.errors import SpecError
-from stabgap.measurement.entries import as_stored, classifier_entries, metric_entries
-from stabgap.spec.sections import Evaluation, RunSpec
+from stabgap.evaluation.entries import as_stored, classifier_entries, metric_entries
+from stabgap.spec.schema import Evaluation, RunSpec
 
 
 def with_full_entries(evaluation: Evaluation) -> Evaluation:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from typing_extensions import TypedDict
 
-from stabgap.data.fetch import fetch
+from stabgap.data.sets.published import fetch
 from stabgap.data.task_stream import TaskStream, prepare
 from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.runs import Run, check_method, resolve

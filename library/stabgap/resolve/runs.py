@@ -20,11 +20,10 @@ from stabgap.resolve.scenarios import (
     fitting_defaults,
     outline,
 )
-from stabgap.spec.schema import Section, build
 from stabgap.spec.expand import Overrides, check_size, expand
 from stabgap.spec.keys import MEMORY_SIZES, Settings, flatten, nest
 from stabgap.spec.parse import Document
-from stabgap.spec.sections import SECTIONS, RunSpec, Training
+from stabgap.spec.schema import SECTIONS, RunSpec, Section, Training, build
 
 _YES_OR_NO = dict.fromkeys(("true", "yes", "on", "1"), True)
 _YES_OR_NO |= dict.fromkeys(("false", "no", "off", "0", "none", ""), False)
@@ -103,7 +102,8 @@ def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
     if spec.memory.streams and method.needs_memory and not method.fills_memory:
         raise SpecError(
             "memory.selection",
-            f"a reservoir can lose a class, and {name} needs exemplars of each; use random or herding.",
+            f"a reservoir can lose a class, and {name} needs exemplars of each; "
+            "use random or herding.",
         )
     method.check(spec, sizes)
     check_classifiers(spec, sizes)

@@ -6,7 +6,7 @@ from typing import Any
 
 from stabgap import registry
 from stabgap.errors import SpecError
-from stabgap.learning.method import Method, Setting, supports
+from stabgap.methods.base import Method, Setting, supports
 from stabgap.scenarios.scenario import SPLIT_KEYS, Scenario
 from stabgap.spec.schema import RunSpec
 from stabgap.spec.split import check_tasks, classes_used

@@ -9,7 +9,7 @@ from stabgap import registry
 from stabgap.data.source import locate
 from stabgap.nets.backbones.checkpoints import weights_file_in
 from stabgap.nets.net import Backbone
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 
 def with_weights_located(spec: RunSpec, root: Path) -> RunSpec:

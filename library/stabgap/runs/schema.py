@@ -26,13 +26,12 @@ from pydantic import (
 from pydantic_core import to_json
 
 from stabgap.errors import SpecError, StabgapError, suggest
-from stabgap.formats.run_folders import format_1_header, format_1_lines
-from stabgap.formats.upgrade import SPEC_FORMAT
+from stabgap.formats.upgrade import SPEC_FORMAT, format_1_header, format_1_lines
 from stabgap.runs.events import DATA, ClassesData, Event, HalvedData
 from stabgap.spec import parse
 from stabgap.spec.expand import MAX_LABEL
 from stabgap.spec.keys import flatten
-from stabgap.spec.sections import Label, Seed
+from stabgap.spec.schema import Label, Seed
 
 HEADER, EVENTS = "stabgap-run.json", "events.jsonl"
 FORMAT = 2

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from stabgap.data.task_stream import Part, Pool
 from stabgap.registry import Component
-from stabgap.spec import sections
+from stabgap.spec import schema
 from stabgap.spec.schema import RunSpec
 
 SPLIT_KEYS = ("scenario.tasks", "scenario.sizes", "scenario.first_task_classes", "data.corruptions")
@@ -23,7 +23,7 @@ class Scenario(Component):
     reads: ClassVar[Collection[str]] = ()
     """Which of the `SPLIT_KEYS` it uses. A spec that sets another is refused."""
 
-    class Config(sections.Scenario):
+    class Config(schema.Scenario):
         pass
 
     def __init__(self, spec: RunSpec) -> None:

@@ -12,7 +12,6 @@ from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from stabgap.errors import SpecError
-from stabgap.spec.base import Section, build
 from stabgap.spec.keys import (
     Settings,
     as_mapping,
@@ -23,7 +22,7 @@ from stabgap.spec.keys import (
     without_tuning,
 )
 from stabgap.spec.parse import Document
-from stabgap.spec.sections import Seed
+from stabgap.spec.schema import Section, Seed, build
 
 _DRAWS_FOR_EACH = 20
 

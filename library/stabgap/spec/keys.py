@@ -9,7 +9,7 @@ from typing import Any
 from stabgap import registry
 from stabgap.errors import SpecError, suggest
 from stabgap.spec.parse import Document
-from stabgap.spec.sections import SECTIONS, RunSpec
+from stabgap.spec.schema import SECTIONS, RunSpec
 
 KIND_OF = {"data": "dataset", "scenario": "scenario", "method": "method", "model": "backbone"}
 """The sections that name a component, each with that component's kind."""

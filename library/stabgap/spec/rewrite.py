@@ -16,7 +16,7 @@ from stabgap.spec.keys import (
     without_tuning,
 )
 from stabgap.spec.parse import Document, parse_value
-from stabgap.spec.sections import SECTIONS
+from stabgap.spec.schema import SECTIONS
 
 
 def with_variants(document: Document, added: Mapping[str, Any] | None) -> Document:

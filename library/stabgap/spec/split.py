@@ -7,7 +7,7 @@ import numpy as np
 
 from stabgap import seeds
 from stabgap.errors import SpecError, suggest
-from stabgap.spec.sections import RunSpec, Scenario
+from stabgap.spec.schema import RunSpec, Scenario
 
 ICARL_SEED = 1993
 

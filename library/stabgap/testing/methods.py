@@ -16,21 +16,19 @@ from torch.utils._pytree import tree_leaves
 from stabgap import registry
 from stabgap.data.inputs import Indices, Inputs, InputsView
 from stabgap.data.task_stream import TaskStream, prepare
-from stabgap.events import Event
 from stabgap.methods.base import Method
 from stabgap.methods.memory import Memory
 from stabgap.methods.task import Batch, Phase
 from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.runs import resolve_one
+from stabgap.runs.events import Event
+from stabgap.runtime import run_settings
 from stabgap.spec.keys import nest
-from stabgap.spec.sections import Evaluation, RunSpec
-from stabgap.training.files import pack, unpack
+from stabgap.spec.schema import Evaluation, RunSpec
+from stabgap.training.checkpoint import pack, rebuild, task_weights, unpack
 from stabgap.training.optimizers import PhaseOptimizer, train_only
-from stabgap.training.process import run_settings
-from stabgap.training.schedule import schedule
 from stabgap.training.step import Learner
-from stabgap.training.trainer import Pause, Trainer
-from stabgap.training.weights import rebuild, task_weights
+from stabgap.training.trainer import Pause, Trainer, schedule
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _TINY = {

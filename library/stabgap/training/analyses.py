@@ -12,9 +12,8 @@ from stabgap.errors import DataError
 from stabgap.evaluation.analysis.cka import compare
 from stabgap.evaluation.analysis.probe import probe
 from stabgap.evaluation.analysis.tsne import tsne
-from stabgap.events import Event, typed
 from stabgap.nets.net import Net
-from stabgap.rows import AnalysisData
+from stabgap.runs.events import AnalysisData, Event, typed
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import Saved
 from stabgap.training.checkpoint import check_same_data, rebuild

@@ -11,16 +11,15 @@ import torch
 import torchvision
 
 from stabgap import __version__
-from stabgap.data.fetch import fetch
+from stabgap.data.sets.published import fetch
 from stabgap.data.task_stream import TaskStream, prepare
 from stabgap.errors import SpecError, StabgapError, some
-from stabgap.events import Event, log, typed
 from stabgap.methods.memory import quota
 from stabgap.methods.softmax import refuse_one_class_tasks
 from stabgap.resolve.catalog import load_plugins, plugin_digests
 from stabgap.resolve.runs import check_method, resolve_stored
 from stabgap.resolve.weights import with_weights_located
-from stabgap.rows import ArtifactData, ArtifactKind, ClassRow, StartedData
+from stabgap.runs.events import ArtifactData, ArtifactKind, ClassRow, Event, StartedData, log, typed
 from stabgap.runtime import device_name, precision_on
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import Saved

@@ -28,10 +28,10 @@ from stabgap.data.images.prediction import shape_in
 from stabgap.data.task_stream import TaskStream
 from stabgap.errors import DataChangedError, DataError, StabgapError, StoreError
 from stabgap.evaluation.features import tensor_digest
-from stabgap.events import Event, typed
-from stabgap.formats.tensor_files import tensor_file
+from stabgap.formats.upgrade import tensor_file
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_stored
+from stabgap.runs.events import Event, typed
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors
 

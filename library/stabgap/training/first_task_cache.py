@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from stabgap.evaluation.features import extractor_digest, tensor_digest
-from stabgap.events import Event, log
 from stabgap.resolve.catalog import plugin_digests
+from stabgap.runs.events import Event, log
 from stabgap.training.checkpoint import TensorFiles, pack
 from stabgap.training.step import SELECTED
 from stabgap.training.trainer import Pause, Trainer

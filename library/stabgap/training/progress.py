@@ -11,10 +11,9 @@ import torch
 
 from stabgap.data.task_stream import TaskStream
 from stabgap.evaluation.entries import classifier_entries
-from stabgap.events import Event, log, typed
 from stabgap.methods.base import Method
 from stabgap.methods.memory import quota, reservoir_size
-from stabgap.rows import ProgressData
+from stabgap.runs.events import Event, ProgressData, log, typed
 from stabgap.spec.schema import RunSpec
 
 _REPORT_SECONDS = 1.0

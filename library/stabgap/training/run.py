@@ -25,7 +25,7 @@ from stabgap.runtime import (
     set_random_state,
 )
 from stabgap.spec.parse import SpecLike, read
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 from stabgap.training.attempt import Attempt
 from stabgap.training.job import Job
 from stabgap.training.planning import PlannedRun, plan

@@ -19,10 +19,9 @@ from stabgap.data.task_stream import TaskStream
 from stabgap.methods.base import Method
 from stabgap.methods.memory import Memory
 from stabgap.methods.task import HEAD_WARMUP, Batch, Draw, Phase, Task
-from stabgap.nets.extractors import Features
-from stabgap.nets.net import Net, Output
+from stabgap.nets.net import Features, Net, Output
 from stabgap.runtime import precision_on
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
 from stabgap.training.optimizers import PhaseOptimizer, train_only
 

@@ -19,12 +19,11 @@ from stabgap.data.task_stream import TaskStream
 from stabgap.errors import DivergedError, StabgapError
 from stabgap.evaluation.evaluator import Evaluator, Snapshot
 from stabgap.evaluation.scoring import Moment
-from stabgap.events import Event, log, typed
 from stabgap.methods.base import Method
 from stabgap.methods.losses import cross_entropy_within
 from stabgap.methods.memory import Memory
 from stabgap.methods.task import HEAD_WARMUP, UNNAMED, Batch, Draw, Phase, Task
-from stabgap.rows import LossesData, LossRow, ScalarRow, StageRow
+from stabgap.runs.events import Event, LossesData, LossRow, ScalarRow, StageRow, log, typed
 from stabgap.runtime import random_state, set_random_state
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within

@@ -16,7 +16,7 @@ from stabgap_service.store import halving, jobs, leader, queue
 from stabgap_service.store.ingest import ingest
 from stabgap_service.store.jobs import Claim, ClaimLostError
 from stabgap_workers.actor import Reply
-from stabgap_workers.pool import Call, Handle, Pool, SlotLostError, SlotSilentError
+from stabgap_workers.actor_pool import ActorPool, Call, Handle, SlotLostError, SlotSilentError
 from stabgap_workers.text import storable
 
 log = logging.getLogger("stabgap.dispatcher")
@@ -59,7 +59,7 @@ class SlotState:
 class Dispatcher:
     """Keeps the actors of `pool` at work for as long as `holder` has the lease."""
 
-    def __init__(self, database: Database, holder: str, pool: Pool) -> None:
+    def __init__(self, database: Database, holder: str, pool: ActorPool) -> None:
         self.database, self.settings = database, database.settings
         self.holder, self.pool = holder, pool
         self.slots: dict[str, SlotState] = {}

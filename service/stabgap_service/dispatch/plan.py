@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from stabgap.training.threads import beside_a_gpu
+from stabgap.resource_limits import beside_a_gpu
 from stabgap_service.reasons import Code, Reason
 from stabgap_service.store.jobs import Resources
 from stabgap_service.store.queue import Waiting

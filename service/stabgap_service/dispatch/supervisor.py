@@ -22,8 +22,7 @@ from pathlib import Path
 import psutil
 from sqlalchemy.exc import SQLAlchemyError
 
-from stabgap_service.db.database import Database
-from stabgap_service.db.faults import describe_fault, is_outage
+from stabgap_service.db.database import Database, describe_fault, is_outage
 from stabgap_service.errors import SetupError
 from stabgap_service.logs import configure_logs
 from stabgap_service.settings import Settings

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Text, cast, func, select
 
-from stabgap.rows import Cadence
+from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import ListedClassifier, entries
 from stabgap_service.results.labels import counted, in_a_row, value_text
 from stabgap_service.results.reading import of_runs

@@ -11,7 +11,7 @@ from statistics import fmean
 from sqlalchemy import Connection, and_, case, func, select
 
 from stabgap.errors import SpecError
-from stabgap.rows import Cadence
+from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import ListedClassifier, scored
 from stabgap_service.results.measures import STEP, Spread, averaged_in, spread
 from stabgap_service.results.reading import TASK_END, in_batches, near_zero_gaps, of_runs

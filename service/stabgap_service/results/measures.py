@@ -11,7 +11,7 @@ from typing import NamedTuple
 from typing_extensions import TypedDict
 
 from stabgap.errors import SpecError, suggest
-from stabgap.rows import Cadence
+from stabgap.runs.events import Cadence
 
 HIGHER, LOWER, NEITHER = 1, -1, 0
 STEP = "step_"

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, func, literal_column, select
 
-from stabgap.rows import Cadence
+from stabgap.runs.events import Cadence
 from stabgap_service.results.measures import NEAR_ZERO
 from stabgap_service.tables import metrics, run_params, task_metrics
 

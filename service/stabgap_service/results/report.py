@@ -8,7 +8,7 @@ from typing import Any, cast
 from sqlalchemy import Column, ColumnElement, Connection, func, select
 
 from stabgap.errors import SpecError, some, suggest
-from stabgap.rows import Cadence
+from stabgap.runs.events import Cadence
 from stabgap_service.results import conditions
 from stabgap_service.results.classifiers import labels_of, shown_names
 from stabgap_service.results.frame import Frame, missed, read_drops, read_frame

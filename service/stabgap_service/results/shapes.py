@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from stabgap.rows import Cadence
+from stabgap.runs.events import Cadence
 from stabgap.spec.expand import Overrides
 from stabgap_service.results.measures import SHARES, Interval, Spread, averaged_in, series_of
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, cast
 
-from stabgap.rows import Cadence
+from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import shown_names
 from stabgap_service.results.conditions import AT_TASK_ENDS, evaluation_text
 from stabgap_service.results.frame import Frame

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, select
 
 from stabgap.errors import SpecError, suggest
-from stabgap.rows import Cadence, ProgressData
+from stabgap.runs.events import Cadence, ProgressData
 from stabgap.spec.expand import Overrides, expand, groups_of, tuning_of
 from stabgap.spec.keys import as_text
 from stabgap.spec.parse import Document

@@ -20,8 +20,7 @@ from stabgap.spec.expand import Overrides, check_size, size_of, tuning_of
 from stabgap.spec.keys import flatten, tidy_keys
 from stabgap.spec.parse import Document
 from stabgap.spec.rewrite import with_variants
-from stabgap_service.db.database import now
-from stabgap_service.db.rows import insert_rows
+from stabgap_service.db.database import insert_rows, now
 from stabgap_service.errors import ConflictError
 from stabgap_service.store import code, halving
 from stabgap_service.store.experiments import edit, lock, require

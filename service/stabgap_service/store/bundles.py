@@ -15,8 +15,7 @@ from stabgap.runs.events import Event
 from stabgap.runs.schema import RunHeader, encode, split
 from stabgap.spec.rewrite import with_variants
 from stabgap_service import tables
-from stabgap_service.db.database import now
-from stabgap_service.db.rows import rows_of
+from stabgap_service.db.database import now, rows_of
 from stabgap_service.store import files, stream
 from stabgap_service.store.ingest import FACTS
 from stabgap_service.tables import FAILED, HALVED, SUCCEEDED, attempts, experiments, runs, service

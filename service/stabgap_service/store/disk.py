@@ -3,7 +3,7 @@
 from sqlalchemy import BigInteger, ColumnElement, Connection, case, func, or_, select, update
 from typing_extensions import TypedDict
 
-from stabgap_service.db.rows import rows_of
+from stabgap_service.db.database import rows_of
 from stabgap_service.errors import ConflictError
 from stabgap_service.store import experiments as experiment_store
 from stabgap_service.store import files

@@ -7,9 +7,8 @@ from sqlalchemy import Connection, Integer, bindparam, delete, func, insert, sel
 
 from stabgap.runs.events import ArtifactData, Event
 from stabgap.runs.state import RunState
-from stabgap_service.db.database import clock
-from stabgap_service.db.rows import rows_of
-from stabgap_service.store.shapes import Artifact
+from stabgap_service.db.database import clock, rows_of
+from stabgap_service.store.schemas import Artifact
 from stabgap_service.tables import artifacts, runs, sweeps
 
 SHARED_FOLDER = "first-tasks"

@@ -11,8 +11,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, exists, select, update
 
-from stabgap.spec.expand import groups_of, tuning_of
-from stabgap.spec.tuning import Tuning
+from stabgap.spec.expand import Tuning, groups_of, tuning_of
 from stabgap_service.results.classifiers import deciding_classifier, entries
 from stabgap_service.results.conditions import about_data, qualifiers, read_setups
 from stabgap_service.store import jobs

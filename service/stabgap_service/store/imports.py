@@ -10,13 +10,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 from sqlalchemy import Connection, Row, delete, exc, func, insert, select
 
-from stabgap.metrics import COLUMNS
+from stabgap.evaluation.metrics import COLUMNS
 from stabgap.runs.events import Event
 from stabgap.runs.folder import History
 from stabgap.runs.schema import EVENTS, HEADER, FolderError, RunHeader, first_problem, read_lines
 from stabgap.spec.expand import check_size
 from stabgap.spec.keys import flatten
-from stabgap.spec.sections import Analysis, Label
+from stabgap.spec.schema import Analysis, Label
 from stabgap_service.db.database import now
 from stabgap_service.errors import ConflictError, ForbiddenError
 from stabgap_service.reasons import Code, Reason, columns

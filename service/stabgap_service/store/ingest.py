@@ -8,13 +8,13 @@ from sqlalchemy import ColumnElement, Connection, Table, and_, delete, or_, true
 
 from stabgap.runs.events import Event, RollbackData, StartedData, typed
 from stabgap_service import tables
-from stabgap_service.db.rows import insert_rows
+from stabgap_service.db.database import insert_rows
 from stabgap_service.reasons import Code, Reason, columns
 from stabgap_service.settings import Settings
 from stabgap_service.store import files, jobs, stream
 from stabgap_service.store.jobs import Claim, ClaimLostError
 from stabgap_service.tables import attempts, run_classes, runs, stages
-from stabgap_workers.outbox import Numbered
+from stabgap_workers.actor import NumberedEvent
 
 _BY_EPOCH = (tables.metrics, tables.task_metrics, tables.losses, tables.scalars)
 _BY_TASK = (tables.confusion, tables.class_metrics, stages)
@@ -42,7 +42,7 @@ _EVENTS_AT_ONCE, _ROWS_AT_ONCE = 500, 50_000
 
 
 def ingest(
-    conn: Connection, holder: str, held: Claim, events: Sequence[Numbered], settings: Settings
+    conn: Connection, holder: str, held: Claim, events: Sequence[NumberedEvent], settings: Settings
 ) -> tuple[int, bool]:
     """Store what is new. Return the last stored event's number, and whether the attempt ended."""
     job = held.table.c

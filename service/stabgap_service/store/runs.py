@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, Select, Table, case, func, select
 
 from stabgap.errors import SpecError
-from stabgap.spec.base import build
-from stabgap.spec.sections import AnalysisOptions
+from stabgap.spec.schema import AnalysisOptions, build
 from stabgap_service.db.database import rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
 from stabgap_service.store import files, queue, schemas

@@ -5,7 +5,7 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
-from stabgap import rows
+from stabgap.runs import events
 from stabgap_service.reasons import Code
 from stabgap_service.tables import Status
 
@@ -59,7 +59,7 @@ class _JobFields(TypedDict):
     reason: str | None
     reason_code: Code | None
     attempt: int
-    progress: rows.ProgressData | None
+    progress: events.ProgressData | None
     priority: int
     created_at: datetime
     started_at: datetime | None
@@ -112,7 +112,7 @@ class AttemptRow(TypedDict):
     finished_at: datetime | None
     outcome: str | None
     reason: str | None
-    precision: rows.Precision | None
+    precision: events.Precision | None
     data: str | None
     data_notes: list[str] | None
     source: str | None
@@ -153,19 +153,19 @@ class _OfARun(TypedDict):
     run_id: int
 
 
-class Metrics(_OfARun, rows.MetricsRow):
+class Metrics(_OfARun, events.MetricsRow):
     pass
 
 
-class Scalar(_OfARun, rows.ScalarRow):
+class Scalar(_OfARun, events.ScalarRow):
     pass
 
 
-class ClassMetrics(_OfARun, rows.ClassMetricsRow):
+class ClassMetrics(_OfARun, events.ClassMetricsRow):
     pass
 
 
-class Result(_OfARun, rows.MetricValues):
+class Result(_OfARun, events.MetricValues):
     experiment_id: int
     experiment: str
     variant: str
@@ -183,13 +183,13 @@ class Result(_OfARun, rows.MetricValues):
     probe_delta: float | None
 
 
-class LogLine(rows.LogData):
+class LogLine(events.LogData):
     id: int
     run_id: int
     time: datetime
 
 
-class Artifact(rows.ArtifactData):
+class Artifact(events.ArtifactData):
     run_id: int
     position: int
 

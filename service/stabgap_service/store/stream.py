@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, insert, select, update
 
-from stabgap.rows import Level, LogData
+from stabgap.runs.events import Level, LogData
 from stabgap_service.db.database import now, rows_of
 from stabgap_service.store.schemas import LogLine, StoredEvent
 from stabgap_service.tables import events, runs

@@ -9,8 +9,7 @@ from typing import Literal
 from sqlalchemy import Connection, delete, exc, insert, select
 from typing_extensions import TypedDict
 
-from stabgap_service.db.database import now
-from stabgap_service.db.rows import rows_of
+from stabgap_service.db.database import now, rows_of
 from stabgap_service.errors import ConflictError, ForbiddenError, NotFoundError
 from stabgap_service.tables import experiments, tokens
 

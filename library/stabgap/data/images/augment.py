@@ -17,8 +17,8 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import functional as vision
 
-from stabgap.any_device import sent
 from stabgap.data.images.decoding import Frame, Pixels, as_image, margin, shorter_side_to
+from stabgap.runtime import sent
 from stabgap.spec.schema import DataConfig
 
 Boxes = NDArray[np.int64]

@@ -13,8 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from stabgap import pulse, registry
-from stabgap.any_device import sent
+from stabgap import heartbeat, registry
 from stabgap.data.cache import KeptFrames
 from stabgap.data.images.augment import (
     DRAWS,
@@ -29,6 +28,7 @@ from stabgap.data.images.corruptions import Corruptions
 from stabgap.data.images.decoding import Framing, Pixels, as_image
 from stabgap.data.inputs import Indices, Inputs
 from stabgap.data.source import Split
+from stabgap.runtime import sent
 
 Draws = np.ndarray | None
 """The uniform numbers that decide how images are augmented, a row for each; None if not."""
@@ -64,7 +64,7 @@ class Images(Inputs):
         count = DRAWS + RANDAUGMENT_DRAWS * config.randaugment
         requests = ((i, None if rng is None else rng.random((len(i), count))) for i in plan)
         for batch in self._load(islice(requests, start, None), augmented=rng is not None):
-            pulse.beat()
+            heartbeat.beat()
             yield batch
 
     def example(self) -> Tensor:

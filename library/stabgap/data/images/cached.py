@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from stabgap import pulse
+from stabgap import heartbeat
 from stabgap.data import cache
 from stabgap.data.images.decoding import (
     Frame,
@@ -110,7 +110,7 @@ def content_of_files(split: Split, threads: int) -> bytes:
     """Return a hash of the files' bytes. They are read again only if one has changed."""
 
     def digest_of(index: int) -> bytes:
-        pulse.beat()
+        heartbeat.beat()
         with suppress(DataError):
             return _digest(split.images[index], split.box(index))
         return b""
@@ -140,7 +140,7 @@ def fingerprint(split: Split) -> str:
         with suppress(OSError):
             stat = os.stat(file)  # noqa: PTH116 (a Path for each of a million files is slow)
             digest.update(b"%d %d %d\0" % (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        pulse.beat()
+        heartbeat.beat()
     return digest.hexdigest()
 
 
@@ -186,7 +186,7 @@ def _decode(split: Split, framing: Framing | None, threads: int, by_pixels: bool
             facts[i] = digest, _hash_of_pixels(image) if by_pixels else digest, levels(image)
             if pixels is not None and framing is not None:
                 pixels[i] = framing(image)
-            pulse.beat()
+            heartbeat.beat()
 
     starts = iter(range(0, count, _CHUNK))
     with ThreadPoolExecutor(threads) as pool:
@@ -248,7 +248,7 @@ def _write_copy(split: Split, frame: Frame, threads: int, folder: Path) -> None:
         for first in positions[::window]:
             for image in pool.map(scaled_down, positions[first : first + window]):
                 offsets.append(offsets[-1] + file.write(image))
-                pulse.beat()
+                heartbeat.beat()
     np.save(folder / "offsets.npy", np.array(offsets, np.int64))
 
 

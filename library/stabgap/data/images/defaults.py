@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from stabgap.spec.sections import IMAGENET_STATISTICS, Side
+from stabgap.spec.schema import IMAGENET_STATISTICS, Side
 
 _SIDE: TypeAdapter[int] = TypeAdapter(Side)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from stabgap import pulse
+from stabgap import heartbeat
 from stabgap.data.images.augment import Pipeline
 from stabgap.data.images.batches import HeldImages, Images, StreamedImages
 from stabgap.data.images.cached import (
@@ -173,5 +173,5 @@ def _content_of(pixels: Pixels) -> str:
     digest = hashlib.sha256(repr(pixels.shape).encode())
     for start in range(0, len(pixels), _IMAGES_PER_BEAT):
         digest.update(pixels[start : start + _IMAGES_PER_BEAT].data)
-        pulse.beat()
+        heartbeat.beat()
     return digest.hexdigest()

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stabgap.any_device import sent
 from stabgap.data.images.batches import Images
 from stabgap.data.inputs import Indices
 from stabgap.errors import StabgapError
+from stabgap.runtime import sent
 
 Transform = Callable[[Tensor], Tensor]
 """Changes a batch of images × channels × height × width in 0 to 1, and keeps its shape."""

@@ -20,7 +20,7 @@ from stabgap.data.readers.tables import ClassOrder
 from stabgap.data.source import Dataset, Source, data_root_of, locate
 from stabgap.errors import DataError, some
 from stabgap.registry import register
-from stabgap.spec.sections import IMAGENET_STATISTICS, Label
+from stabgap.spec.schema import IMAGENET_STATISTICS, Label
 
 _BY_SUFFIX = {"npz": "npz", "npy": "npz", "parquet": "parquet"}
 _BY_SUFFIX |= dict.fromkeys((*SUFFIXES, *WORKBOOKS), "image_list")

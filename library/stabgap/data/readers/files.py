@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from stabgap import pulse
+from stabgap import heartbeat
 from stabgap.errors import DataError
 
 IMAGE_SUFFIXES = frozenset(
@@ -47,7 +47,7 @@ def image_files(
     real = os.path.realpath(folder)
     if any(Path(outer).is_relative_to(real) for outer in above):  # a link back up the tree
         return
-    pulse.beat()
+    heartbeat.beat()
     for entry in visible(folder):
         if is_folder(entry):
             yield from image_files(entry.path, others, (*above, real))

@@ -10,7 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from stabgap import pulse
+from stabgap import heartbeat
 from stabgap.data.readers import files, tables
 from stabgap.data.readers.files import files_in, is_image, name_of, subfolders, suffix_of
 from stabgap.data.readers.split_names import by_split, split_in
@@ -410,5 +410,5 @@ def _searched(
 
 
 def _exists(path: str) -> bool:
-    pulse.beat()
+    heartbeat.beat()
     return os.path.isfile(path)  # noqa: PTH113 (a Path for each of a million files is slow)

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stabgap import pulse
+from stabgap import heartbeat
 from stabgap.data import cache
 from stabgap.data.readers import tables
 from stabgap.data.readers.files import files_in, holds_only_folders, subfolders
@@ -153,7 +153,7 @@ def _unpacked(parquet: pq.ParquetFile, column: str, shard: Path) -> list[str]:
         batches = parquet.iter_batches(256, columns=[column])
         cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
         for name, cell in zip(names, cells, strict=True):
-            pulse.beat()
+            heartbeat.beat()
             (file := folder / name).parent.mkdir(exist_ok=True)
             cell = cell if isinstance(cell, dict) else {"bytes": cell}
             if not cell["bytes"] and cell.get("path"):

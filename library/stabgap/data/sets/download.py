@@ -17,7 +17,7 @@ import httpx
 import tenacity
 from torchvision.datasets.utils import extract_archive
 
-from stabgap import pulse
+from stabgap import heartbeat
 
 PROGRESS_SECONDS = 5.0
 _TRIES = 3
@@ -64,7 +64,7 @@ def unpack(archive: Path) -> Iterator[str]:
         with ThreadPoolExecutor(1) as pool:
             work = pool.submit(extract_archive, archive, partial)
             while wait([work], timeout=1).not_done:
-                pulse.beat()
+                heartbeat.beat()
             work.result()
         for made in list(partial.iterdir()):
             if (target := archive.parent / made.name).is_dir():
@@ -93,7 +93,7 @@ def _transfer(url: str, piece: Path) -> Iterator[str]:
         with piece.open("ab" if have else "wb") as file:
             for chunk in answer.iter_raw():
                 have += file.write(chunk)
-                pulse.beat()
+                heartbeat.beat()
                 if have != total and time.monotonic() - said >= PROGRESS_SECONDS:
                     yield _progress(piece, have, total)
                     said = time.monotonic()

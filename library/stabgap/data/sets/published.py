@@ -13,7 +13,7 @@ from stabgap.data.readers.tables import in_plain_order
 from stabgap.data.sets.download import Remote, download, unpack
 from stabgap.data.source import Dataset, Source, locate
 from stabgap.errors import DataError
-from stabgap.spec.sections import DataConfig
+from stabgap.spec.schema import DataConfig
 
 
 def holding(path: Path, marker: str, *subfolders: str) -> Path | None:

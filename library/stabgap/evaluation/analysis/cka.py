@@ -12,10 +12,9 @@ from stabgap import seeds
 from stabgap.data.inputs import Indices, Inputs
 from stabgap.errors import DataError
 from stabgap.nets.backbones.resnet import Residual
-from stabgap.nets.extractors import Expanding, Fused
-from stabgap.nets.live_taps import LiveConv
-from stabgap.nets.net import Net, published_name
-from stabgap.rows import CkaValues
+from stabgap.nets.cpu_kernels.convolutions import LiveConv
+from stabgap.nets.net import Expanding, Fused, Net, published_name
+from stabgap.runs.events import CkaValues
 from stabgap.runtime import as_float64
 from stabgap.spec.schema import RunSpec
 

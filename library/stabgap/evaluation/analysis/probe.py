@@ -11,7 +11,7 @@ from stabgap import heartbeat, seeds
 from stabgap.data.task_stream import TaskStream
 from stabgap.nets.heads import HEADS, Head
 from stabgap.nets.net import Net
-from stabgap.rows import ProbeRow
+from stabgap.runs.events import ProbeRow
 from stabgap.runtime import as_float64, sent
 from stabgap.schedules import lr_factor, shuffled_batches
 from stabgap.spec.schema import ModelConfig, RunSpec, Training

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from stabgap import seeds
 from stabgap.data.task_stream import TaskStream
 from stabgap.nets.net import Net
-from stabgap.rows import TsneRow
+from stabgap.runs.events import TsneRow
 from stabgap.spec.schema import RunSpec
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from stabgap import heartbeat
 from stabgap.evaluation.classifiers.base import Classifier, FitOn, by_class
 from stabgap.registry import register
-from stabgap.spec.sections import Passes, Positive
+from stabgap.spec.schema import Passes, Positive
 
 _DRAWS = 256
 """Features drawn for each class in an epoch, and in a batch."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stabgap.evaluation.classifiers.base import Classifier, unit
 from stabgap.registry import register
-from stabgap.spec.sections import Passes, Positive
+from stabgap.spec.schema import Passes, Positive
 
 
 @register("logistic")

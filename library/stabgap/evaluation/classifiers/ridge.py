@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.registry import register
-from stabgap.spec.sections import Positive
+from stabgap.spec.schema import Positive
 
 
 @register("ridge")

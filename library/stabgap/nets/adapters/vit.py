@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from stabgap.errors import SpecError
 from stabgap.nets.net import Chain, Extractor, Features, Net
-from stabgap.spec.sections import RunSpec
+from stabgap.spec.schema import RunSpec
 
 USUAL = "timm/vit_base_patch16_224.augreg_in21k"
 _ONE_PASS = threading.RLock()

@@ -21,7 +21,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from stabgap.errors import DataError, some
-from stabgap.spec.sections import names_file
+from stabgap.spec.schema import names_file
 
 _PLAIN = re.compile(r"((state_dict|model)\.)?(module\.)*(stage1\.)?")
 """A set here is the checkpoint's own model, and not its average or a copy."""

@@ -13,7 +13,7 @@ from stabgap.errors import DataError, SpecError, suggest
 from stabgap.nets.backbones.checkpoints import load_weights
 from stabgap.nets.net import Backbone
 from stabgap.registry import register
-from stabgap.spec.sections import IMAGENET_STATISTICS
+from stabgap.spec.schema import IMAGENET_STATISTICS
 
 
 def pretrained_input(

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stabgap.rows import Cadence
+from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import HEAD, NMC, ORACLE
 from stabgap_service.results.figures.subject import Point, Subject
 

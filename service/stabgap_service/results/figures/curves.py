@@ -8,7 +8,7 @@ from typing import Any, Literal
 from sqlalchemy import ColumnElement, Table, func, select
 
 from stabgap.errors import SpecError, suggest
-from stabgap.rows import Cadence
+from stabgap.runs.events import Cadence
 from stabgap_service.results.figures.chart import (
     Chart,
     Spec,

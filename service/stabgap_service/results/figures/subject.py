@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sqlalchemy import ColumnElement, Connection, Table, func, select
 
 from stabgap.errors import SpecError, some
-from stabgap.rows import Cadence
+from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import labels_of, scored, shown_names
 from stabgap_service.results.measures import NEAR_ZERO
 from stabgap_service.results.reading import near_zero_gaps

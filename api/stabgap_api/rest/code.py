@@ -1,2 +1,0 @@
-# MOVED
-from stabgap_api.rest.dependencies import DIGEST as DIGEST

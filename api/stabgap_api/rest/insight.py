@@ -1,2 +1,0 @@
-# MOVED
-from stabgap_api.rest.reports import router as router

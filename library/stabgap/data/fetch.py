@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.data.sets.published import fetch as fetch

@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.data.readers.folders import read_folders as read_folders

@@ -1,3 +1,0 @@
-# MOVED
-from stabgap.data.task_stream import TaskStream as RunData
-from stabgap.data.task_stream import prepare as prepare

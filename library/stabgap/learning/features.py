@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.evaluation.features import embed as embed

@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.schedules import lr_factor as lr_factor

@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.methods.task import Task as Task

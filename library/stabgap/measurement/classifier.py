@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.evaluation.classifiers.base import Classifier as Classifier

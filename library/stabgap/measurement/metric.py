@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.evaluation.score_metrics import Metric as Metric

@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.evaluation.monitor import Monitor as Monitor

@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.nets.net import Backbone as Backbone

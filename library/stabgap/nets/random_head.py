@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.nets.heads import RandomHead as RandomHead

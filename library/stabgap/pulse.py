@@ -1,3 +1,0 @@
-# MOVED
-from stabgap.heartbeat import beat as beat
-from stabgap.heartbeat import count as count

@@ -1,3 +1,0 @@
-# MOVED
-from stabgap.runs.folder import RunFolder as RunFolder
-from stabgap.runs.folder import read as read

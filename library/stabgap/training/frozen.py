@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.training.checkpoint import FrozenFile as FrozenFile

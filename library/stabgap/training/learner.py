@@ -1,3 +1,0 @@
-# MOVED
-from stabgap.training.step import SELECTED as SELECTED
-from stabgap.training.step import Learner as Learner

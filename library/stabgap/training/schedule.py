@@ -1,2 +1,0 @@
-# MOVED
-from stabgap.training.trainer import schedule as schedule

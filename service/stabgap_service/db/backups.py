@@ -1,2 +1,0 @@
-# MOVED
-from stabgap_service.db.schema import backup as backup

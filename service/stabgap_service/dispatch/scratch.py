@@ -1,2 +1,0 @@
-# MOVED
-from stabgap_workers.node import scratch_folder as scratch_folder

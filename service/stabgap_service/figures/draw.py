@@ -1,2 +1,0 @@
-# MOVED
-from stabgap_service.results.figures.draw import KINDS as KINDS

@@ -1,3 +1,0 @@
-# MOVED
-from stabgap_service.results.makeup import Makeup as Makeup
-from stabgap_service.results.makeup import makeup_of as makeup_of

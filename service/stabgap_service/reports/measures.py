@@ -1,2 +1,0 @@
-# MOVED
-from stabgap_service.results.measures import MEASURES as KNOWN  # noqa: F401

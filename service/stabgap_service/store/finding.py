@@ -1,2 +1,0 @@
-# MOVED
-from stabgap_service.store.experiments import filters as filters

@@ -1,0 +1,2 @@
+import stabgap.resolve.catalog  # noqa: F401
+from support.threads import one_thread  # noqa: F401

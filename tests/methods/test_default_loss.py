@@ -1,0 +1,31 @@
+"""`training.softmax`: the logits that the default loss covers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support.tiny_runs import Run, changed, messages, weights
+
+
+def test_new_images_are_scored_among_new_classes_and_replayed_ones_among_all():
+    run = Run("finetune", {"training.softmax": "new"}).begin(2)
+    batch, out = run.forward()
+    new = batch.y >= 4
+    assert new.any() and not new.all()
+    total = F.cross_entropy(out.logits[new, 4:], batch.y[new] - 4, reduction="sum")
+    total += F.cross_entropy(out.logits[~new], batch.y[~new], reduction="sum")
+    loss = run.method.loss(batch, out)["ce"]
+    assert loss.item() == pytest.approx(total.item() / len(new))
+    (slope,) = torch.autograd.grad(loss, out.logits)
+    assert not slope[new, :4].any() and slope[~new].all()
+
+
+def test_the_first_task_is_the_same_under_either():
+    one, other = (Run(settings={"training.softmax": over}).through(1) for over in ("seen", "new"))
+    assert not changed(weights(one.net), weights(other.net))
+
+
+def test_a_task_of_one_class_is_warned_of():
+    run = Run(settings={"training.softmax": "new", "scenario.sizes": [2, 1, 7]}).through(2)
+    (warning,) = messages(run.events)
+    assert warning.startswith("Task 2 has one class") and "use `seen`" in warning
