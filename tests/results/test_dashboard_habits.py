@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import closing
 from datetime import timedelta
+from itertools import product
 
 import pytest
 from playwright.sync_api import expect
@@ -20,14 +21,16 @@ from support.s3 import bucket
 pytestmark = pytest.mark.slow
 
 
-def add_sweep(conn, name, accuracies, plugins=None):
+def add_sweep(conn, name, accuracies, plugins=None, seeds=(0,)):
     """A variant for each memory size."""
     experiment = add_experiment(conn, name)
-    for total, acc in accuracies.items():
+    for (total, acc), seed in product(accuracies.items(), seeds):
         spec = resolved() | {"method": {"name": "er"}, "memory": {"total": total}}
         oracle = {"acc": 0.9 + acc / 10, "sg": acc / 10}
         final = {"head": {"acc": acc, "sg": acc / 2}, "nmc_oracle": oracle}
-        run = add_run(conn, experiment, final, plugins=plugins, variant=f"m{total}", spec=spec)
+        run = add_run(
+            conn, experiment, final, plugins=plugins, seed=seed, variant=f"m{total}", spec=spec
+        )
         add_settings(conn, run, spec)
     return experiment
 
@@ -48,7 +51,7 @@ def test_a_comparison_says_which_settings_and_code_differ(visit, service):
 
 def test_a_sweep_is_filtered_sorted_and_pivoted_and_its_link_keeps_that(visit, sqlite_service):
     with sqlite_service.database.write() as conn:
-        experiment = add_sweep(conn, "sweep", {20: 0.2, 100: 0.7, 50: 0.1, 2000: 0.6})
+        experiment = add_sweep(conn, "sweep", {20: 0.2, 100: 0.7, 50: 0.1, 2000: 0.6}, seeds=(0, 1))
     page = visit(sqlite_service, f"#/experiments/{experiment}")
     table = page.locator(".card", has_text="Results").locator("table").first
     expect(column(table, 4).locator("b")).to_have_text(["70.0", "97.0"])
@@ -74,7 +77,9 @@ def test_a_sweep_is_filtered_sorted_and_pivoted_and_its_link_keeps_that(visit, s
     assert "422" in visit.errors.pop()
     page.get_by_label("Rows").fill("memory.total")
     page.keyboard.press("Enter")
-    expect(table.locator("td")).to_have_text(["20", "20.0", "50", "10.0", "2000", "60.0"])
+    expect(table.locator("td")).to_have_text(
+        ["20", "20.0 ± 0.0", "50", "10.0 ± 0.0", "2000", "60.0 ± 0.0"]
+    )
     expect(table.locator("b")).to_have_text(["60.0"])
     csv = saved(page, lambda: page.get_by_label("Save").last.select_option("csv"))
     assert csv.read_text().splitlines()[0].startswith("memory.total,acc_mean")
