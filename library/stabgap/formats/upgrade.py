@@ -9,6 +9,9 @@ from stabgap.spec.keys import MEMORY_SIZES, Settings, as_mapping, flatten, nest,
 from stabgap.spec.parse import Document
 from stabgap.spec.schema import SECTIONS
 
+if TYPE_CHECKING:
+    from stabgap.runs.schema import EventLine, RunHeader
+
 SPEC_FORMAT = 2
 """Of a posted spec. In format 1, sections did not merge and some defaults were others."""
 _HAD_ANOTHER_MEMORY = {"lwf", "ewc", "si", "mas", "er", "er_ace", "mir", "derpp", "agem"}
@@ -101,7 +104,10 @@ def _changed_defaults(variant: Variant, stored: Settings) -> set[str]:
         keys |= {"data.interpolation", "model.strict"} & stored.keys()
     if stored.get("data.name") in _FILE_READERS:
         keys.add("data.name")
-    return keys - variant.settings.keys() | ({"data.subset"} & variant.settings.keys())
+    keys -= variant.settings.keys()
+    if stored.get("data.subset") in _RENAMED_SUBSETS.values():  # even a stated name has changed
+        keys.add("data.subset")
+    return keys
 
 
 def _former_values(variant: Variant, stored: Settings, keys: set[str]) -> Settings:
@@ -140,10 +146,6 @@ def tensor_file(tensors: dict[str, Any], header: dict[str, Any]) -> None:
         # accuracy at its own end.
         series.setdefault("whole", False)
         series.setdefault("learned", series["baseline"][-1:])
-
-
-if TYPE_CHECKING:
-    from stabgap.runs.schema import EventLine, RunHeader
 
 
 def format_1_header(header: "RunHeader") -> "RunHeader":
