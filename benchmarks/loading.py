@@ -1,4 +1,4 @@
-"""Images a second that one core turns into 224 px batches, against another install of stabgap."""
+"""Images a second that one core turns into 224 px batches."""
 
 import argparse
 import json
@@ -43,7 +43,7 @@ def write_photographs(root, count, size, quality):
 
 
 def serve(root):
-    """Time a pass for each line of input, in CPU seconds, with whichever stabgap is installed."""
+    """Time a pass for each line of input, in CPU seconds."""
     import torch
 
     from stabgap.data.task_stream import prepare
@@ -71,10 +71,10 @@ def serve(root):
         print(count / (time.process_time() - began), flush=True)
 
 
-def contender(python, root, cache):
+def timer(root, cache):
     environment = os.environ | {"STABGAP_CACHE": str(cache), "OMP_NUM_THREADS": "1"} | AS_IN_A_RUN
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    return subprocess.Popen([python, __file__, "--serve", root], env=environment, **pipes)
+    return subprocess.Popen([sys.executable, __file__, "--serve", root], env=environment, **pipes)
 
 
 def rate(process, *request):
@@ -84,7 +84,6 @@ def rate(process, *request):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", default=sys.executable, help="the other install's python")
     parser.add_argument("--images", type=int, default=512)
     parser.add_argument("--size", type=int, nargs=2, default=(500, 375), help="width and height")
     parser.add_argument("--quality", type=int, default=96, help="of the JPEG files")
@@ -97,22 +96,11 @@ def main():
         root = Path(folder, "photographs")
         mean = write_photographs(root, options.images, tuple(options.size), options.quality)
         print(f"{hardware()}; {options.images} files of {mean / 1000:.0f} kB", flush=True)
-        with (
-            contender(sys.executable, root, Path(folder, "ours")) as ours,
-            contender(options.against, root, Path(folder, "theirs")) as theirs,
-        ):
+        with timer(root, Path(folder, "cache")) as process:
             for name, (work, loading) in ROWS.items():
-                _, *rounds = [  # the first fills the caches
-                    (rate(ours, work, loading, seed), rate(theirs, work, "auto", seed))
-                    for seed in range(options.rounds + 1)
-                ]
-                here, there = map(statistics.median, zip(*rounds, strict=True))
-                ratios = [a / b for a, b in rounds]
-                print(
-                    f"{name}: {here:,.0f} against {there:,.0f} images a CPU second; "
-                    f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
-                    flush=True,
-                )
+                # The first round fills the caches.
+                _, *rates = [rate(process, work, loading, n) for n in range(options.rounds + 1)]
+                print(f"{name}: {statistics.median(rates):,.0f} images a CPU second", flush=True)
     return None
 
 

@@ -28,7 +28,7 @@ def commands(command=None, words=()):
     command = command or typer.main.get_command(app)
     if not (inner := getattr(command, "commands", None)):
         return {" ".join(words): command}
-    return {k: v for name, own in inner.items() for k, v in commands(own, (*words, name)).items()}
+    return {k: v for name, sub in inner.items() for k, v in commands(sub, (*words, name)).items()}
 
 
 def test_every_route_event_and_series_is_documented(sqlite_service):

@@ -40,18 +40,18 @@ def test_every_method_has_a_section_with_its_options_and_defaults(name):
 
 def test_every_metric_and_classifier_is_defined():
     assert [
-        own for own in (*COLUMNS, *FIRST_CLASSIFIERS) if f"| `{own}` |" not in page("metrics")
+        name for name in (*COLUMNS, *FIRST_CLASSIFIERS) if f"| `{name}` |" not in page("metrics")
     ] == []
 
 
 def test_every_analysis_option_is_explained():
-    assert [own for own in AnalysisOptions.model_fields if own not in page("metrics")] == []
+    assert [name for name in AnalysisOptions.model_fields if name not in page("metrics")] == []
 
 
 def test_every_hook_is_explained():
-    own = {name for name in vars(stabgap.Method) if not name.startswith("_")}
-    own |= {name for name in vars(stabgap.Backbone) if not name.startswith("_")}
-    hooks = own - {"kind", "Config", "enter", "all_but"}
+    public = {name for name in vars(stabgap.Method) if not name.startswith("_")}
+    public |= {name for name in vars(stabgap.Backbone) if not name.startswith("_")}
+    hooks = public - {"kind", "Config", "enter", "all_but"}
     assert [hook for hook in hooks if f"`{hook}" not in page("plugins")] == []
 
 
@@ -59,7 +59,7 @@ def test_the_plugin_examples_run(own_registry, tmp_path):
     file = tmp_path / "from_the_docs.py"
     file.write_text("\n".join(re.findall(r"```python\n(.*?)```", page("plugins"), re.S)))
     runpy.run_path(str(file))["test_feature_anchor"]()
-    own = {"data.name": "bars", "model.backbone": "shallow", "model.width": None}
-    found = events("feature_anchor", own | {"scenario.sizes": [4, 4], "training.epochs": 5})
+    plugins = {"data.name": "bars", "model.backbone": "shallow", "model.width": None}
+    found = events("feature_anchor", plugins | {"scenario.sizes": [4, 4], "training.epochs": 5})
     assert rows(found, "losses", term="anchor")
     assert rows(found, "metrics", classifier="head")[-1]["acc"] > 0.9
