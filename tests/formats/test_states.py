@@ -89,6 +89,19 @@ def test_an_upgrade_keeps_a_users_view_and_gives_no_id_twice(old):
     assert checks == {"ck_runs_status", "ck_runs_fence"}
 
 
+def test_an_upgrade_keeps_a_users_indexes_and_triggers(tmp_path):
+    old = Database(Settings(home=tmp_path, **restore(STORED, {}, tmp_path)))
+    added = {
+        "CREATE INDEX \"my index\" ON runs (json_extract(spec, '$.training.lr'))",
+        "CREATE TRIGGER mine BEFORE DELETE ON Runs BEGIN SELECT raise(ABORT, 'no: 100%'); END",
+    }
+    with old.write() as conn:
+        for statement in added:
+            conn.exec_driver_sql(statement)
+    with open_database(old.settings).read() as conn:
+        assert added < set(conn.scalars(text("SELECT sql FROM sqlite_master")))
+
+
 @pytest.mark.slow
 def test_the_paused_run_goes_on_to_the_rows_that_it_would_have_had(restored, start_service):
     service = start_service(**restored)

@@ -69,11 +69,21 @@ def _altering(table: str, **options: Any) -> Iterator[BatchOperations]:
         return
     counter = sa.table("sqlite_sequence", sa.column("name"), sa.column("seq"))
     last_id = conn.scalar(sa.select(counter.c.seq).where(counter.c.name == table))
+    # The rebuild would drop a user's triggers, and indexes on expressions.
+    attached = sa.text(
+        "SELECT type, name, sql FROM sqlite_master "
+        "WHERE tbl_name = :table COLLATE NOCASE AND type IN ('index', 'trigger') AND sql NOT NULL"
+    )
+    set_aside = conn.execute(attached, {"table": table}).all()
+    for kind, name, _ in set_aside:
+        conn.exec_driver_sql(f"DROP {kind} {conn.dialect.identifier_preparer.quote(name)}")
     # Without this, every view that reads the table, a user's own included, stops the rebuild.
     op.execute("PRAGMA legacy_alter_table = ON")
     with op.batch_alter_table(table, table_kwargs=options) as batch:
         yield batch
     op.execute("PRAGMA legacy_alter_table = OFF")
+    for *_, definition in set_aside:
+        conn.exec_driver_sql(definition)
     # The copy counts on from its highest id, and would give out those of deleted rows again.
     if last_id:
         conn.execute(counter.delete().where(counter.c.name == table))
