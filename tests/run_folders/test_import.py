@@ -252,14 +252,14 @@ def test_clashes_are_refused_and_the_other_folders_go_on(open_site, folder, trai
 def test_the_route_refuses_what_is_no_run_folder(open_site, trained):
     site, whole = open_site("home"), tar_of(trained)
     empty, link, huge = site.everything(), tarfile.TarInfo("events.jsonl"), tarfile.TarInfo("x")
-    link.type, link.linkname, huge.size = tarfile.SYMTYPE, "stabgap-run.json", 65 << 30
+    link.type, link.linkname, huge.size = tarfile.SYMTYPE, "stabgap-run.json", 1 << 60
     for content, status, message in [
         (b"", 422, "tar archive"),
         (b'{"name": "mine"}' * 100, 422, "tar archive"),
         (whole[: len(whole) // 2], 422, "tar archive"),
         (tar_of(trained, tarfile.TarInfo("../events.jsonl")), 422, "outside"),
         (tar_of(trained, link), 422, "not a plain file"),
-        (huge.tobuf(), 413, "at most 64 GiB"),
+        (huge.tobuf(), 413, "does not fit in the"),
     ]:
         with pytest.raises(ServiceError, match=message) as refusal:
             post(site, content)

@@ -95,6 +95,9 @@ def test_a_variant_and_seeds_added_to_one_out_stay_one_experiment(open_site, tmp
     found = site.rows("SELECT experiment_id, variant, seed FROM runs ORDER BY variant, seed")
     assert [tuple(row.values()) for row in found] == [(1, v, s) for v in "ab" for s in (0, 1)]
     assert list(site.client.experiment(1)["spec"]["variants"]) == ["a", "b"]
+    train({"a": {}, "c": {"training.lr": 0.03}}, [0])
+    site.cli("import", tmp_path / "runs")
+    assert list(site.client.experiment(1)["spec"]["variants"]) == ["a", "b"]
     said = train({"a": {}, "b": {"training.lr": 0.02}}, [2], status=1)
     assert "training.lr is 0.01 there and 0.02 here" in said
 
@@ -124,11 +127,11 @@ def test_a_variant_keeps_the_settings_that_an_earlier_release_gave_it(open_site,
     assert other.rows(query) == [{"spec_format": 1}]
 
 
-def monitor(folder, crash=False, name="mine"):
+def monitor(folder, crash=False, name="mine", tasks=2):
     with suppress(MemoryError), Monitor(folder, name=name, classifiers=["head"]) as watching:
-        for task in (1, 2):
+        for task in range(1, tasks + 1):
             watching.begin_task([2 * task - 2, 2 * task - 1])
-            if crash and task == 2:
+            if crash and task == tasks:
                 raise MemoryError
             scores, labels = np.eye(2 * task), np.arange(2 * task)
             watching.observe(step=task, task_end=True, test=(scores, labels), logits=scores)
@@ -149,6 +152,20 @@ def test_a_restarted_monitors_good_run_takes_the_crashed_ones_place(
     before = site.everything()
     assert "2 superseded, 1 unchanged" in site.cli("import", tmp_path / "runs")
     assert site.everything() == before
+
+
+def test_a_stored_run_never_gives_way_to_one_that_ended_fewer_tasks(site, tmp_path):
+    monitor(tmp_path / "far", crash=True, tasks=4)
+    site.cli("import", tmp_path / "far")
+    before = site.everything()
+    monitor(tmp_path / "crashed", crash=True)
+    assert site.imported(tmp_path / "crashed")["outcome"] == "superseded"
+    monitor(tmp_path / "short")
+    assert "already has another run" in site.cli("import", tmp_path / "short", status=1)
+    assert site.everything() == before
+    monitor(tmp_path / "as_far", crash=True, tasks=4)
+    assert site.imported(tmp_path / "as_far")["outcome"] == "replaced"
+    assert site.imported(tmp_path / "far")["outcome"] == "superseded"
 
 
 def test_an_earlier_monitor_that_was_closed_inside_a_task_did_not_finish(open_site, tmp_path):
@@ -208,8 +225,8 @@ def test_stalled_uploads_block_no_import_or_bundle(open_site, trained, tmp_path)
 
 def test_a_folder_of_another_owners_experiment_does_not_end_the_import(open_site, tmp_path):
     site = open_site("home")
-    monitor(tmp_path / "theirs", crash=True, name="taken")
-    site.cli("import", tmp_path / "theirs")
+    monitor(tmp_path / "admins", crash=True, name="taken")
+    site.cli("import", tmp_path / "admins")
     for name in ("taken", "unused"):
         monitor(tmp_path / "runs" / name, name=name)
     edit_header(tmp_path / "runs/taken", seed=1)

@@ -208,6 +208,7 @@ def test_the_function_writes_and_resumes_the_folder_that_the_command_does(traine
     with closing(stabgap.train(SPEC, out=tmp_path)) as events:
         next(event for event in events if event.data.get("kind") == "checkpoint")
     assert "Resumed from" in command("train", write_spec(tmp_path, SPEC), "--out", tmp_path)
-    ours, theirs = read(tmp_path / "default-seed0"), read(trained)
-    assert (ours.header.experiment, ours.state) == (theirs.header.experiment, theirs.state)
+    from_python, from_command = read(tmp_path / "default-seed0"), read(trained)
+    assert from_python.header.experiment == from_command.header.experiment
+    assert from_python.state == from_command.state
     assert list(stabgap.train(SPEC, out=tmp_path)) == []

@@ -92,4 +92,12 @@ def test_a_row_that_could_not_be_imported_is_refused_at_once(tmp_path):
         folder.append(Event(*started()))
         with pytest.raises(FolderError, match="a name has at most 1,000 bytes"):
             folder.add_classes(1, ["x" * 1001])
+        place = {"classifier": "head", "cadence": "epoch", "task": 1, "epoch": 1, "step": 1}
+        scalars = [place | {"name": name, "value": 0.5} for name in ("a\0", "b")]
+        rows = {"metrics": [], "task_metrics": [], "confusion": [], "scalars": scalars}
+        with pytest.raises(FolderError, match="no NUL"):
+            folder.append(Event("evaluation", rows))
+        point = {"task": 1, "image": 0, "class_name": "cat", "x": float("nan"), "y": 0.0}
+        with pytest.raises(FolderError, match=r"tsne\.0\.x"):
+            folder.append(Event("analysis", {"tsne": [point], "stages": []}))
     assert read(tmp_path).lines == 1

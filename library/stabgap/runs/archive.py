@@ -12,14 +12,15 @@ from stabgap.runs.schema import (
     EVENTS,
     FILE_NAME,
     HEADER,
+    MAX_TASK,
     FolderError,
     TooLargeError,
     check_header_size,
 )
 
 MEDIA_TYPE = "application/x-tar"
-MAX_BYTES = 64 << 30
-MAX_FILES = 10_000
+_MAX_FILES = 2 * MAX_TASK
+"""More than any run writes. tarfile keeps each entry in memory."""
 _CHUNK = 1 << 20
 
 
@@ -56,23 +57,28 @@ class Archive:
         yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def check_total(size: int, files: int = 0) -> None:
-    if size > MAX_BYTES or files > MAX_FILES:
+def check_room(size: int, folder: Path) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
         raise TooLargeError(
-            f"a run folder may hold at most {MAX_BYTES >> 30} GiB in {MAX_FILES:,} files; import "
-            "it with --no-weights."
+            f"the run folder does not fit in the {free / 2**30:.1f} GiB that are free on the disk "
+            f"of {folder}; make room there, or use --no-weights."
         )
 
 
-def unpack(chunks: Iterable[bytes], folder: Path, *, limited: bool) -> None:
+def check_total(size: int, files: int = 0) -> None:  # MOVED
+    pass
+
+
+def unpack(chunks: Iterable[bytes], folder: Path, *, limited: bool = True) -> None:
     """Write the files that a run folder may have into an empty one, and pass over the rest."""
     source = io.BufferedReader(_ChunkReader(chunks), _CHUNK)
     try:
         with tarfile.open(fileobj=source, mode="r|", tarinfo=_TarEntry) as archive:
             for count, member in enumerate(archive, 1):
                 name = member.name.removeprefix("./")
-                if limited:
-                    check_total(member.offset_data + member.size, count)
+                if count > _MAX_FILES:
+                    raise TooLargeError(f"a run folder may hold at most {_MAX_FILES:,} files.")
+                check_room(member.size, folder)
                 if name == HEADER:
                     check_header_size(member.size)
                 if name.startswith("/") or ".." in name.split("/"):

@@ -23,12 +23,13 @@ from stabgap.runs.schema import (
     LINE_DATA,
     EventLine,
     FolderError,
+    InvalidLineError,
     RunHeader,
+    decode,
     encode,
     invalid_line,
     read_lines,
     split,
-    unstorable_value,
 )
 from stabgap.runs.state import RunEnding, RunState, UnknownCheckpointError
 
@@ -64,6 +65,7 @@ class History:
         self.halved_because: str | None = None
         self.last_task_end: list[MetricsRow] = []
         """Each classifier's row."""
+        self.tasks_ended = 0
         self.lines = 0
         self.size = 0
         """The bytes of whole lines."""
@@ -91,6 +93,10 @@ class History:
                 attempt = FolderAttempt(started, [*started["classes"]], line.time, line.time)
                 self.attempts.append(attempt)
                 self.failure = None
+                point = self.state.resume_point
+                self.tasks_ended = point["task"] if point["task_end"] else point["task"] - 1
+            case "stage":
+                self.tasks_ended += len(data["stages"])
             case "classes":
                 self.attempts[-1].classes += data["classes"]
             case "evaluation":
@@ -146,8 +152,6 @@ def read(path: str | Path) -> History:
             raise FolderError(f"{name} is not a plain file, so it is not a run folder.")
     history = History(path, RunHeader.read(path))
     for line in read_lines(path, history.header):
-        if problem := unstorable_value(line.event.kind, line.event.data):
-            raise invalid_line(line.number, problem)
         history.add(line)
     return history
 
@@ -225,13 +229,6 @@ class RunFolder:
             data = data | {"message": _encodable(data["message"])}
         if notes := data.get("data_notes"):
             data = data | {"data_notes": [*map(_encodable, notes)]}
-        # What an import would refuse is refused now. Evaluations are many, and of their rows the
-        # last has the highest step.
-        checked = data
-        if event.kind == "evaluation":
-            checked = {table: rows[-1:] for table, rows in data.items()}
-        if problem := unstorable_value(event.kind, checked):
-            raise FolderError(f"cannot write to {self.path}: {problem}.")
         for part in split(Event(event.kind, data)):
             self._write(part)
 
@@ -268,6 +265,7 @@ class RunFolder:
         time = max(datetime.now(UTC), history.until + _TICK)
         content = encode(time, event)
         with self._writing():
+            decode(content)  # what an import would refuse is refused now
             try:
                 rest = memoryview(content)
                 while rest:
@@ -291,6 +289,8 @@ class RunFolder:
             yield
         except OSError as error:
             raise FolderError(f"cannot write to {self.path}: {error.strerror}.") from None
+        except InvalidLineError as error:
+            raise FolderError(f"cannot write to {self.path}: {error}.") from None
 
 
 def _encodable(text: str) -> str:

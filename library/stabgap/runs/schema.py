@@ -4,7 +4,6 @@ docs/run-folders.md describes the format. Every later version must read one that
 """
 
 import hashlib
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -63,25 +62,24 @@ class TooLargeError(FolderError):
     """A run folder passes a stated limit."""
 
 
+class InvalidLineError(Exception):
+    """What is wrong with an event's line. The reader and the writer each add where it is."""
+
+
 def _without_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("text may not hold NUL")
     return text
 
 
-def _plain(document: dict[str, Any]) -> dict[str, Any]:
+def _plain(document: dict[str, Any], *, distinct_keys: bool = False) -> dict[str, Any]:
     try:
-        return parse.read(document)
+        document = parse.read(document)
+        if distinct_keys:
+            flatten(document)
     except SpecError as error:
         raise ValueError(str(error).rstrip(".")) from None
-
-
-def _with_distinct_keys(spec: dict[str, Any]) -> dict[str, Any]:
-    try:
-        flatten(spec)
-    except SpecError as error:
-        raise ValueError(str(error).rstrip(".")) from None
-    return spec
+    return document
 
 
 def _in_utc(time: datetime) -> datetime:
@@ -112,7 +110,7 @@ class RunHeader(BaseModel):
     seed: Seed
     index: int = Field(0, ge=0)
     """The run's place in its experiment, which orders a report's variants."""
-    spec: Annotated[_PlainDocument, AfterValidator(_with_distinct_keys)]
+    spec: Annotated[dict[str, Any], AfterValidator(partial(_plain, distinct_keys=True))]
     """The run's resolved spec or, from a user's own loop, as much of one as is known."""
     posted: _PlainDocument | None = None
     """The experiment's spec as the user wrote it."""
@@ -122,7 +120,7 @@ class RunHeader(BaseModel):
     tags: list[_Name] | None = Field(None, max_length=100)
     """The experiment's tags, which may have been edited since the spec gave them."""
     notes: _Notes | None = None
-    until_task: int | None = Field(None, ge=1, le=MAX_TASK)
+    until_task: int | None = Field(None, ge=1, lt=2**31)
     """The task after which halving was next to compare the run."""
 
     @classmethod
@@ -211,23 +209,26 @@ def encode(time: datetime, event: Event) -> bytes:
     return to_json(line, inf_nan_mode="null") + b"\n"
 
 
-def read_lines(folder: Path, header: RunHeader) -> Iterator[EventLine]:
-    """Yield each whole line. One without its newline was torn by a kill, or is being written."""
-    lines = _stored_lines(folder)
+def read_lines(folder: Path, header: RunHeader, *, checked: bool = False) -> Iterator[EventLine]:
+    """Yield each whole line. One without its newline was torn by a kill, or is being written.
+
+    With `checked`, for lines that were read before, the slow check of each value is left out.
+    """
+    lines = _stored_lines(folder, checked)
     return format_1_lines(lines) if header.format == 1 else lines
 
 
-def _stored_lines(folder: Path) -> Iterator[EventLine]:
+def _stored_lines(folder: Path, checked: bool) -> Iterator[EventLine]:
     try:
         with (folder / EVENTS).open("rb") as file:
             end = 0
             for number, text in enumerate(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), 1):
-                if len(text) > MAX_LINE_BYTES:
-                    raise invalid_line(number, f"it passes the limit of {MAX_LINE_BYTES >> 20} MiB")
-                if not text.endswith(b"\n"):
+                if len(text) <= MAX_LINE_BYTES and not text.endswith(b"\n"):
                     return
                 end += len(text)
-                yield EventLine(number, end, *_parse(number, text))
+                yield EventLine(number, end, *decode(text, checked=checked))
+    except InvalidLineError as error:
+        raise invalid_line(number, str(error)) from None
     except OSError as error:
         raise FolderError(f"cannot read {EVENTS}: {error.strerror}.") from None
 
@@ -236,15 +237,21 @@ class _Envelope(BaseModel):
     kind: str
 
 
-def _parse(number: int, text: bytes) -> tuple[datetime, Event]:
+def decode(text: bytes, *, checked: bool = False) -> tuple[datetime, Event]:
+    """Return a line's time and event, or raise InvalidLineError."""
+    if len(text) > MAX_LINE_BYTES:
+        raise InvalidLineError(f"it passes the limit of {MAX_LINE_BYTES >> 20} MiB")
     try:
         kind = _Envelope.model_validate_json(text).kind
         if kind not in LINE_DATA:
             hint = suggest(kind[:80], LINE_DATA)
-            raise invalid_line(number, f"no event is called {kind!r:.80}; {hint}")
+            raise InvalidLineError(f"no event is called {kind!r:.80}; {hint}")
         line: Any = _line_model(kind).model_validate_json(text)
     except ValidationError as invalid:
-        raise invalid_line(number, first_problem(invalid)) from None
+        raise InvalidLineError(first_problem(invalid)) from None
+    # Messages need no check, since they are made fit as they are stored.
+    if not checked and kind not in ("log", "failed", "halved"):
+        _check_values(line.data)
     return line.time, Event(line.kind, line.data)
 
 
@@ -255,18 +262,15 @@ def _line_model(kind: str) -> type[BaseModel]:
     return create_model(kind, __config__=config, time=_UtcTime, kind=str, data=LINE_DATA[kind])
 
 
-def unstorable_value(kind: str, data: Mapping[str, Any]) -> str | None:
-    """Describe a value that has the right type, but that SQLite or PostgreSQL could not hold."""
-    if kind in ("log", "failed", "halved"):  # messages are made fit as they are stored
-        return None
+def _check_values(data: Mapping[str, Any]) -> None:
+    """Refuse a value that has the right type, but that SQLite or PostgreSQL could not hold."""
     tables = {name: rows for name, rows in data.items() if isinstance(rows, list)}
-    tables.pop("data_notes", None)  # these are messages too
+    tables.pop("data_notes", None)  # these are messages
     for name, rows in ({"data": [data]} | tables).items():
         for row in rows:
             for key, value in row.items():
                 if value is not None and (rule := _broken_rule(key, value)):
-                    return f"{name}.{key} is {value!r:.80}, but {rule}"
-    return None
+                    raise InvalidLineError(f"{name}.{key} is {value!r:.80}, but {rule}")
 
 
 def _broken_rule(key: str, value: Any) -> str | None:
@@ -274,7 +278,7 @@ def _broken_rule(key: str, value: Any) -> str | None:
         if key in _ACCURACIES and not 0 <= value <= 1:
             return "an accuracy is from 0 to 1"
         # A `value` is a loss or a logged number, which can be of any size when a run diverges.
-        if key != "value" and 1e100 <= abs(value) < math.inf:
+        if key != "value" and abs(value) >= 1e100:
             return "a number must be under 1e100"
         return None
     if isinstance(value, int):
