@@ -27,7 +27,7 @@ from stabgap_service.errors import NotFoundError, SetupError
 from stabgap_service.store import files
 from stabgap_service.tables import ACTIVE, runs, service, sweeps
 
-log = logging.getLogger("stabgap.ownership")
+log = logging.getLogger("stabgap.artifacts")
 _ROOT_FOLDER = ""
 _POSTGRESQL_PLACE = """
 SELECT 'postgresql:' || system_identifier || '/' || oid

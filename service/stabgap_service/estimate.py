@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from stabgap.spec.parse import Document
 from stabgap_service.store import files
 from stabgap_service.store import runs as run_store
-from stabgap_service.store.adding import Variant
+from stabgap_service.store.adding import ResolvedVariant
 from stabgap_service.tables import SUCCEEDED, runs
 
 _NEWEST = 50
@@ -27,7 +27,7 @@ class Estimate(TypedDict):
     """Of weights. None if a similar run kept none to go by."""
 
 
-def estimate(conn: Connection, variants: Sequence[Variant], seeds: int) -> Estimate:
+def estimate(conn: Connection, variants: Sequence[ResolvedVariant], seeds: int) -> Estimate:
     costs = list(_costs(conn, variants))
     sizes = [size for *_, size in costs if size is not None]
     return {
@@ -39,7 +39,7 @@ def estimate(conn: Connection, variants: Sequence[Variant], seeds: int) -> Estim
 
 
 def _costs(
-    conn: Connection, variants: Sequence[Variant]
+    conn: Connection, variants: Sequence[ResolvedVariant]
 ) -> Iterator[tuple[int, float, int | None]]:
     """Yield the newest similar run of each variant that has one, with its seconds and bytes."""
 

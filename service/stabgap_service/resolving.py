@@ -9,37 +9,39 @@ from stabgap.spec.expand import Tuning, tuning_of
 from stabgap.spec.parse import Document
 from stabgap.spec.schema import RunSpec
 from stabgap_service.results.classifiers import entries
-from stabgap_service.store.adding import Variant
+from stabgap_service.store.adding import ResolvedVariant
 
 Paths = dict[str, str]
 """The files that some specs read, each with the field that names it."""
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A run for each seed and variant."""
+class SubmissionPlan:
+    """The runs that a spec asks for: one for each seed and variant."""
 
-    variants: list[Variant]
+    variants: list[ResolvedVariant]
     seeds: list[int]
     paths: Paths
 
 
-def plan(document: Document, root: Path) -> Plan:
+def plan(document: Document, root: Path) -> SubmissionPlan:
     from stabgap.resolve.runs import resolve
 
     resolved = resolve(document, root)
+    runs = {run.variant: run for run in resolved}.values()
     variants = [
-        Variant(
-            label,
+        ResolvedVariant(
+            run.variant,
             run.spec.model_dump(mode="json"),
             registry.find("backbone", run.spec.model.backbone).component.cpus,
             run.overrides,
         )
-        for label, run in {run.variant: run for run in resolved}.items()
+        for run in runs
     ]
-    _check_halving(tuning_of(document), [run.spec for run in resolved[: len(variants)]])
+    specs = [run.spec for run in runs]
+    _check_halving(tuning_of(document), specs)
     seeds = list(dict.fromkeys(run.spec.seed for run in resolved))
-    return Plan(variants, seeds, _paths([run.spec for run in resolved[: len(variants)]]))
+    return SubmissionPlan(variants, seeds, _paths(specs))
 
 
 def check_stored(specs: list[Document]) -> Paths:
@@ -49,7 +51,9 @@ def check_stored(specs: list[Document]) -> Paths:
 
 
 def _check_halving(tuning: Tuning, specs: list[RunSpec]) -> None:
-    for spec in specs if tuning.halve_after else ():
+    if not tuning.halve_after:
+        return
+    for spec in specs:
         if spec.evaluation.split != "validation":
             raise SpecError(
                 "tuning.halve_after",

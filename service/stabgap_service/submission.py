@@ -30,7 +30,7 @@ class Submissions:
         self._plugins = PluginLoader(self.settings)
 
     def catalog(self) -> Mapping[str, Any]:
-        """What is installed. Raises `SetupError` for a plug-in that fails or hangs."""
+        """Describe what is installed. Raises `SetupError` for a plug-in that fails or hangs."""
         with self._plugins.loaded():
             from stabgap.resolve.catalog import describe
 
@@ -43,7 +43,7 @@ class Submissions:
                 "its administrator may set STABGAP_ALLOW_CODE=true."
             )
 
-    def plan(self, document: Document, digest: str | None = None) -> resolving.Plan:
+    def plan(self, document: Document, digest: str | None = None) -> resolving.SubmissionPlan:
         plan = self._resolved(partial(resolving.plan, document, self.settings.data_root), digest)
         self._confine(plan.paths)
         return plan
@@ -64,8 +64,7 @@ class Submissions:
         plan = self.plan(document, source.code)
         try:
             with self.database.write() as conn:
-                variants, seeds = plan.variants, plan.seeds
-                return adding.create(conn, document, variants, seeds, key, owner, source)
+                return adding.create(conn, document, plan.variants, plan.seeds, key, owner, source)
         except exc.IntegrityError:  # the same key, in a request that raced this one
             if key and (found := earlier()):
                 return found
@@ -80,7 +79,7 @@ class Submissions:
             adding.add_seeds(conn, experiment_id, seeds)
 
     def add_variants(self, experiment_id: int, stated: Document) -> None:
-        """They are crossed with its sweep, as those that were posted are."""
+        """Queue more variants, each crossed with the experiment's sweep."""
         with self.database.read() as conn:
             posted = _trained_here(conn, experiment_id, "variants")
             whole = adding.whole_spec(conn, experiment_id)
@@ -91,7 +90,7 @@ class Submissions:
             adding.add_variants(conn, experiment_id, stated, plan.variants)
 
     def check_analysable(self, run_id: int) -> None:
-        """An imported run's spec comes from elsewhere, and has passed no check here."""
+        """Refuse to analyse an imported run whose spec this service cannot run."""
         with self.database.read() as conn:
             if not (run := runs.get(conn, run_id))["imported"]:
                 return
@@ -116,8 +115,9 @@ class Submissions:
         return with_code(self.settings, archive, work)
 
     def _confine(self, paths: resolving.Paths) -> None:
-        for path, field in paths.items() if self.confined else ():
-            _keep_in_root(field, path, self.settings.data_root)
+        if self.confined:
+            for path, field in paths.items():
+                _keep_in_root(field, path, self.settings.data_root)
 
 
 def _trained_here(conn: Connection, experiment_id: int, new: str) -> schemas.PostedExperiment:
@@ -131,7 +131,11 @@ def _trained_here(conn: Connection, experiment_id: int, new: str) -> schemas.Pos
 
 
 def _keep_in_root(field: str, path: str, root: Path) -> None:
-    """By name. Only who can write in the root can put a link there, and workers may see others."""
+    """Refuse a path outside the data root.
+
+    Links are allowed: only someone who can write in the root can put one there, and on a worker it
+    may lead elsewhere.
+    """
     from stabgap.data.source import locate
 
     real_root, place = os.path.realpath(root), None

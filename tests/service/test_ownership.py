@@ -73,14 +73,14 @@ def test_a_restored_backup_deletes_only_its_own_files(backend, restore, tmp_path
     train(original := opened(home=tmp_path / "home", **backend))
     copy = opened(**restore(original))
     train(original)
-    assert len(theirs := weights(tmp_path)) == 2
+    assert len(original_files := weights(tmp_path)) == 2
 
     train(copy)  # under the same id as the original's second
-    assert len(weights(tmp_path) - theirs) == 1
+    assert len(weights(tmp_path) - original_files) == 1
     assert copy.ray_namespace != original.ray_namespace
     delete(copy, 1)
     delete(copy, 2)
-    assert weights(tmp_path) == theirs
+    assert weights(tmp_path) == original_files
 
     delete(original, 2)
     assert len(weights(tmp_path)) == 1

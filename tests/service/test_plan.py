@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stabgap_service.dispatch.plan import Shape, SlotView, plan, shape_of
-from stabgap_service.store.jobs import Resources
+from stabgap_service.store.jobs import ResourceRequest
 from stabgap_service.store.queue import Waiting
 from stabgap_service.tables import runs
 
@@ -15,7 +15,10 @@ def node(cpus, gpus=0, name="a"):
 
 
 def queue_of(*shapes):
-    return [Waiting(runs, n, Resources(c, False, g, None), None) for n, (c, g) in enumerate(shapes)]
+    return [
+        Waiting(runs, n, ResourceRequest(c, False, g, None), None)
+        for n, (c, g) in enumerate(shapes)
+    ]
 
 
 def slot(name, state, cpus=1, gpus=0):
@@ -62,21 +65,21 @@ def test_demand_on_an_empty_cluster_is_bounded_and_withdrawn():
 
 
 def test_auto_follows_the_machines_and_a_retry_keeps_its_threads():
-    auto = Resources(4, True, None, None)
+    auto = ResourceRequest(4, True, None, None)
     assert shape_of(auto, [node(2)]) == (2, 0)
     assert shape_of(auto, [node(64)]) == (4, 0)
     assert shape_of(auto, [node(16, 8)]) == (2, 1)
-    assert shape_of(Resources(4, True, None, 2), [node(64)]) == (2, 0)
+    assert shape_of(ResourceRequest(4, True, None, 2), [node(64)]) == (2, 0)
 
 
 def test_a_run_on_a_gpu_gets_its_share_of_the_cpus():
-    auto = Resources(4, True, None, None)
+    auto = ResourceRequest(4, True, None, None)
     assert shape_of(auto, [node(48, 4), node(8, name="b")]) == (12, 1)
     assert shape_of(auto, [node(128, 1)]) == (16, 1)
     assert shape_of(auto, [node(64, 1), node(48, 8, name="b")]) == (6, 1)
-    assert shape_of(Resources(1, True, 0.25, None), [node(48, 4)]) == (3, 0.25)
-    assert shape_of(Resources(4, True, None, 4), [node(48, 4)]) == (4, 1)
-    assert shape_of(Resources(2, False, 1, None), [node(48, 4)]) == (2, 1)
+    assert shape_of(ResourceRequest(1, True, 0.25, None), [node(48, 4)]) == (3, 0.25)
+    assert shape_of(ResourceRequest(4, True, None, 4), [node(48, 4)]) == (4, 1)
+    assert shape_of(ResourceRequest(2, False, 1, None), [node(48, 4)]) == (2, 1)
 
 
 @given(

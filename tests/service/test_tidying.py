@@ -11,7 +11,7 @@ from stabgap_service.db.database import now
 from stabgap_service.db.schema import open_database
 from stabgap_service.errors import ConflictError
 from stabgap_service.settings import Settings
-from stabgap_service.store import disk, runs
+from stabgap_service.store import experiments, runs
 from support.events import FINISHED, claim, send, started, submit
 from support.processes import until
 from support.runs import tiny
@@ -95,7 +95,7 @@ def test_an_analysis_asked_for_during_a_prune_is_refused(postgres, tmp_path):
             runs.queue_analysis(conn, run, ["probe"], {}, None, None)
 
     with ThreadPoolExecutor() as pool, database.write() as conn:
-        assert disk.prune(conn, 1, "none") == [1]
+        assert experiments.prune(conn, 1, "none") == [1]
         asking = pool.submit(analyse)
         blocked = text("SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))")
         until(lambda: asking.done() or conn.scalar(blocked), "the analysis to wait")

@@ -115,8 +115,10 @@ def test_halving_keeps_rows_exact_and_the_winner_is_trained_for_the_test_split(s
     service.http.post(f"/v1/runs/{stopped[0]['id']}/retry").raise_for_status()
     for run, twin in zip(client.wait(cut)["runs"], whole["runs"], strict=True):
         if run["status"] == "succeeded":
-            ours, theirs = (client.metrics(one).drop(columns="run_id") for one in (run, twin))
-            assert ours.equals(theirs)
+            halving_rows, twin_rows = (
+                client.metrics(one).drop(columns="run_id") for one in (run, twin)
+            )
+            assert halving_rows.equals(twin_rows)
 
     heads = client.report(whole, classifier="head")
     best = json.loads(client.report(whole, best=True, format="json"))

@@ -1,6 +1,5 @@
 """Working with SQLite or PostgreSQL: transactions, the clock, rows in bulk, and faults."""
 
-import math
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,6 +30,7 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from stabgap.connection import SQLITE_FILE
 from stabgap_service import tables
+from stabgap_service.db.query_process import sqrt
 from stabgap_service.errors import SetupError
 from stabgap_service.settings import Settings
 
@@ -129,8 +129,8 @@ class Database:
         return Path(self.url.database or "")
 
     def _sqlite(self) -> Engine:
-        refuse_old_sqlite()
-        refuse_network_file_system(self.file)
+        _refuse_old_sqlite()
+        _refuse_network_file_system(self.file)
         waits = {"timeout": self.settings.lock_seconds, "isolation_level": None}
         engine = create_engine(self.url, connect_args=waits, **_OPTIONS)
 
@@ -139,7 +139,7 @@ class Database:
             # FULL, since an actor forgets an event once it is committed.
             for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
                 connection.execute(f"PRAGMA {pragma}")
-            add_sqrt(connection)
+            connection.create_function("sqrt", 1, sqrt, deterministic=True)
 
         return engine
 
@@ -190,16 +190,7 @@ def libpq_url(url: URL) -> str:
     return f"{base}?{urlencode(url.query, doseq=True, quote_via=quote)}".rstrip("?")
 
 
-def add_sqrt(connection: sqlite3.Connection) -> None:
-    """Define `sqrt`, which the view `summary` needs and some builds of SQLite leave out."""
-    connection.create_function("sqrt", 1, _sqrt, deterministic=True)
-
-
-def _sqrt(value: float | None) -> float | None:
-    return None if value is None or value < 0 else math.sqrt(value)
-
-
-def refuse_old_sqlite() -> None:
+def _refuse_old_sqlite() -> None:
     if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
         found = ".".join(map(str, sqlite3.sqlite_version_info))
         raise SetupError(
@@ -208,7 +199,7 @@ def refuse_old_sqlite() -> None:
         )
 
 
-def refuse_network_file_system(file: Path) -> None:
+def _refuse_network_file_system(file: Path) -> None:
     mounts = [
         m for m in psutil.disk_partitions(all=True) if file.resolve().is_relative_to(m.mountpoint)
     ]

@@ -65,8 +65,7 @@ def on_sqlite(request: QueryRequest) -> QueryReply:
 
     signal.setitimer(signal.ITIMER_REAL, request.seconds)  # unhandled, so it ends the process
     with closing(sqlite3.connect(f"{Path(request.address).as_uri()}?mode=ro", uri=True)) as conn:
-        # The `summary` view needs it, and some builds of SQLite leave it out.
-        conn.create_function("sqrt", 1, lambda x: None if x is None or x < 0 else math.sqrt(x))
+        conn.create_function("sqrt", 1, sqrt)
         # First use of a table-valued function writes to the connection's own schema.
         conn.execute("SELECT 1 FROM json_each('[]'), json_tree('[]')")
         conn.text_factory = lambda raw: raw.decode(errors="replace")
@@ -128,6 +127,11 @@ def on_postgresql(request: QueryRequest) -> QueryReply:
     finally:
         timer.cancel()
         conn.close()  # with no commit
+
+
+def sqrt(value: float | None) -> float | None:
+    """SQL's `sqrt`, which the view `summary` needs and some builds of SQLite leave out."""
+    return None if value is None or value < 0 else math.sqrt(value)
 
 
 def first_line(error: Exception) -> str:

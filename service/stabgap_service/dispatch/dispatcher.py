@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -66,9 +67,8 @@ class Dispatcher:
         self.nodes: list[dict[str, Any]] = []
         self._workers: dict[str, bool] = {}
         self._reported: object = None
-        self._due = dict.fromkeys(
-            ("schedule", "survey", "strays", "create", "behind", "halving"), 0.0
-        )
+        self._due: dict[str, float] = defaultdict(float)
+        """When each chore is next to be done."""
         self._creation_problem: str | None = None
         self._failed_at: float | None = None
 
@@ -100,8 +100,10 @@ class Dispatcher:
         for slot in list(self.slots.values()):
             if slot.claim is None:
                 self._end(slot)
+        if not ray_ends:
+            return
         with self.database.write() as conn:
-            for held in jobs.running(conn) if ray_ends else ():
+            for held in jobs.running(conn):
                 with suppress(ClaimLostError):
                     jobs.interrupt(conn, self.holder, held)
 
@@ -238,9 +240,10 @@ class Dispatcher:
             self._end(self.slots[name])
         for job, name in decided.start:
             self._start(job, self.slots[name])
-        for shape, node in decided.create if time.monotonic() >= self._due["create"] else ():
-            name, handle = self.pool.create(shape.cpus, shape.gpus, node)
-            self.slots[name] = SlotState(name, handle, shape)
+        if time.monotonic() >= self._due["create"]:
+            for shape, node in decided.create:
+                name, handle = self.pool.create(shape.cpus, shape.gpus, node)
+                self.slots[name] = SlotState(name, handle, shape)
         self._report(decided)
 
     def _halve(self) -> None:

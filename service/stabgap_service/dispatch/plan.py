@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from stabgap.resource_limits import beside_a_gpu
 from stabgap_service.reasons import Code, Reason
-from stabgap_service.store.jobs import Resources
+from stabgap_service.store.jobs import ResourceRequest
 from stabgap_service.store.queue import Waiting
 
 _SLACK = 1e-6
@@ -58,7 +58,7 @@ class _Room:
             self.gpus[self.gpus.index(min(enough, default=max(self.gpus)))] -= shape.gpus
 
 
-def shape_of(request: Resources, nodes: Sequence[dict[str, Any]]) -> Shape:
+def shape_of(request: ResourceRequest, nodes: Sequence[dict[str, Any]]) -> Shape:
     """Settle `auto` by the machines and never by the load, as rows depend on threads."""
     gpus = float(any(node["gpus"] for node in nodes)) if request.gpus is None else request.gpus
     if not request.cpus_auto:

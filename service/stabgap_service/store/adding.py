@@ -7,13 +7,7 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
-from sqlalchemy import (
-    Connection,
-    bindparam,
-    func,
-    insert,
-    select,
-)
+from sqlalchemy import Connection, bindparam, func, insert, select
 
 from stabgap.formats import upgrade
 from stabgap.spec.expand import Overrides, check_size, size_of, tuning_of
@@ -24,12 +18,7 @@ from stabgap_service.db.database import insert_rows, now
 from stabgap_service.errors import ConflictError
 from stabgap_service.store import code, halving
 from stabgap_service.store.experiments import edit, lock, require
-from stabgap_service.tables import (
-    QUEUED,
-    experiments,
-    run_params,
-    runs,
-)
+from stabgap_service.tables import QUEUED, experiments, run_params, runs
 
 T = TypeVar("T")
 _RUNS_AT_ONCE = 100
@@ -39,8 +28,8 @@ _as_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, sort_keys
 
 
 @dataclass(frozen=True)
-class Variant:
-    """What its runs share. They differ in the seed alone, so one spec serves them all."""
+class ResolvedVariant:
+    """A variant with every default filled in. Its runs differ in the seed alone."""
 
     label: str
     spec: Document
@@ -48,14 +37,11 @@ class Variant:
     """The most that `resources.cpus: auto` gives it."""
     overrides: Overrides | None
 
-    def spec_with(self, seed: int) -> Document:
-        return self.spec | {"seeds": [seed]}
-
 
 def create(
     conn: Connection,
     posted: Document,
-    variants: Sequence[Variant],
+    variants: Sequence[ResolvedVariant],
     seeds: Sequence[int],
     key: str | None = None,
     owner: str | None = None,
@@ -77,7 +63,7 @@ def create(
 
 
 def _owners_key(key: str, owner: str | None) -> str:
-    """Two people may choose the same. A header cannot hold the line break that parts them."""
+    """Keep owners' idempotency keys apart. No HTTP header can hold the line break between."""
     return f"{owner}\n{key}" if owner else key
 
 
@@ -95,12 +81,12 @@ def submitted_before(
     return row.id if row else None
 
 
-def stored_variants(conn: Connection, experiment_id: int) -> list[Variant]:
-    """Each as it was resolved, so that later seeds get the very same settings."""
+def stored_variants(conn: Connection, experiment_id: int) -> list[ResolvedVariant]:
+    """Return the variants as they were resolved, so that later seeds get the same settings."""
     firsts = select(func.min(runs.c.id)).where(runs.c.experiment_id == experiment_id)
     query = select(runs.c.variant, runs.c.spec, runs.c.cpus, runs.c.overrides).order_by(runs.c.id)
     rows = conn.execute(query.where(runs.c.id.in_(firsts.group_by(runs.c.variant))))
-    return [Variant(*row) for row in rows]
+    return [ResolvedVariant(*row) for row in rows]
 
 
 def whole_spec(conn: Connection, experiment_id: int) -> Document:
@@ -121,7 +107,6 @@ def _spec_format(conn: Connection, experiment_id: int) -> int:
 def add_seeds(conn: Connection, experiment_id: int, seeds: Sequence[int]) -> None:
     """Queue those of the seeds that each of the experiment's variants lacks."""
     lock(conn, experiment_id)
-    require(conn, experiment_id)
     # They are read under the lock, since another request may just have added one.
     variants = stored_variants(conn, experiment_id)
     check_size(len(variants) * len(seeds))
@@ -133,11 +118,10 @@ def add_seeds(conn: Connection, experiment_id: int, seeds: Sequence[int]) -> Non
 
 
 def add_variants(
-    conn: Connection, experiment_id: int, stated: Document, variants: Sequence[Variant]
+    conn: Connection, experiment_id: int, stated: Document, variants: Sequence[ResolvedVariant]
 ) -> None:
     """Queue new variants, with each seed that the experiment has."""
     lock(conn, experiment_id)
-    require(conn, experiment_id)
     if _spec_format(conn, experiment_id) < upgrade.SPEC_FORMAT:  # one spec cannot be in two formats
         rewritten = {"spec": whole_spec(conn, experiment_id), "added_variants": None}
         edit(conn, experiment_id, rewritten | {"spec_format": upgrade.SPEC_FORMAT})
@@ -152,9 +136,9 @@ def add_variants(
     edit(conn, experiment_id, {"added_variants": (before["added_variants"] or {}) | stated})
 
 
-def run_row(variant: Variant, seed: int) -> dict[str, Any]:
-    """The columns of `runs` that a resolved spec gives."""
-    spec = variant.spec_with(seed)
+def _run_row(variant: ResolvedVariant, seed: int) -> dict[str, Any]:
+    """Return the columns of `runs` that a resolved spec gives."""
+    spec = variant.spec | {"seeds": [seed]}
     cpus, gpus = spec["resources"]["cpus"], spec["resources"]["gpus"]
     return {
         "variant": variant.label,
@@ -173,7 +157,7 @@ def run_row(variant: Variant, seed: int) -> dict[str, Any]:
 
 
 def param_rows(run_id: int, spec: Document) -> list[dict[str, Any]]:
-    """A run's rows of `run_params`."""
+    """Return a run's rows of `run_params`."""
     rows = []
     for key, value in flatten({k: v for k, v in spec.items() if k != "seeds"}).items():
         number = float(value) if type(value) in (int, float) else None
@@ -189,20 +173,22 @@ def _run_ids(conn: Connection, experiment_id: int) -> dict[tuple[str, int], int]
 
 
 def _check_room(
-    variants: Sequence[Variant],
+    variants: Sequence[ResolvedVariant],
     taken: Iterable[tuple[str, int]],
-    new: Sequence[tuple[Variant, int]],
+    new: Sequence[tuple[ResolvedVariant, int]],
 ) -> None:
-    """The limits hold for the whole experiment, whose `variants` these are."""
+    """Refuse new runs that would take the whole experiment past its limits."""
     count = Counter([*(label for label, _ in taken), *(variant.label for variant, _ in new)])
     check_size(count.total(), sum(count[v.label] * size_of(v.spec) for v in variants))
 
 
-def _add_runs(conn: Connection, experiment_id: int, new: Sequence[tuple[Variant, int]]) -> None:
+def _add_runs(
+    conn: Connection, experiment_id: int, new: Sequence[tuple[ResolvedVariant, int]]
+) -> None:
     # One moment for all, so that the queue orders them by id.
     shared = {"experiment_id": experiment_id, "created_at": conn.scalar(select(now()))}
     statement = insert(runs).values(status=QUEUED, **shared)
-    for rows in _batches((run_row(*run) for run in new), _RUNS_AT_ONCE):
+    for rows in _batches((_run_row(*run) for run in new), _RUNS_AT_ONCE):
         conn.execute(statement, rows)
     ids, members = _run_ids(conn, experiment_id), defaultdict(list)
     for variant, seed in new:
@@ -212,9 +198,9 @@ def _add_runs(conn: Connection, experiment_id: int, new: Sequence[tuple[Variant,
 
 
 def _add_params(
-    conn: Connection, variants: Iterable[Variant], members: Mapping[str, list[int]]
+    conn: Connection, variants: Iterable[ResolvedVariant], members: Mapping[str, list[int]]
 ) -> None:
-    """Sent for each variant's first run. The database copies them to the rest far quicker."""
+    """Insert the settings of each variant's first run, and have the database copy them."""
     firsts = (row for v in variants for row in param_rows(members[v.label][0], v.spec))
     for rows in _batches(firsts, _PARAMS_AT_ONCE):
         insert_rows(conn, run_params, rows)

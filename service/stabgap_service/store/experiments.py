@@ -1,13 +1,15 @@
-"""Finding, reading, editing and deleting experiments."""
+"""Finding, reading, editing, pruning and deleting experiments."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from sqlalchemy import (
+    BigInteger,
     ColumnElement,
     Connection,
     Text,
+    case,
     column,
     delete,
     exists,
@@ -18,7 +20,7 @@ from sqlalchemy import (
 )
 
 from stabgap_service.db.database import rows_of
-from stabgap_service.errors import NotFoundError
+from stabgap_service.errors import ConflictError, NotFoundError
 from stabgap_service.store import code, files, jobs, schemas
 from stabgap_service.tables import (
     ACTIVE,
@@ -30,6 +32,7 @@ from stabgap_service.tables import (
     STATUSES,
     SUCCEEDED,
     analyses,
+    artifacts,
     experiments,
     runs,
 )
@@ -46,6 +49,7 @@ def is_imported(conn: Connection, experiment_id: int) -> bool:
 def lock(conn: Connection, experiment_id: int) -> None:
     """Lock an experiment against others who add runs, until the transaction ends."""
     edit(conn, experiment_id, {"name": experiments.c.name})
+    require(conn, experiment_id)
 
 
 def edit(conn: Connection, experiment_id: int, values: Mapping[str, Any]) -> None:
@@ -66,6 +70,37 @@ def remove(conn: Connection, experiment_id: int) -> list[int]:
     code.drop_unused(conn)
     files.sweep_later(conn, [(run_id, files.run_folder(run_id)) for run_id in run_ids])
     return run_ids
+
+
+def usage(conn: Connection) -> list[schemas.Usage]:
+    """Return how much of the artifact store each experiment takes, largest first."""
+
+    def total(which: ColumnElement[bool], name: str) -> ColumnElement[int]:
+        return func.sum(case((which, artifacts.c.bytes), else_=0)).cast(BigInteger).label(name)
+
+    experiment, resumes = experiments.c, artifacts.c.kind == "checkpoint"
+    sizes = total(~resumes, "weights_bytes"), total(resumes, "checkpoint_bytes")
+    query = select(experiment.id, experiment.name, experiment.owner, *sizes)
+    query = query.select_from(artifacts.join(runs).join(experiments)).group_by(experiment.id)
+    return rows_of(conn, query.order_by(func.sum(artifacts.c.bytes).desc(), experiment.id))
+
+
+def prune(conn: Connection, experiment_id: int, keep: str) -> list[int]:
+    """Drop succeeded runs' weights, and return their sizes. Other runs need theirs to resume."""
+    require(conn, experiment_id)
+    done = (runs.c.experiment_id == experiment_id, runs.c.status == SUCCEEDED)
+    # This update changes nothing, but locks them, against an import that replaces one.
+    ids = conn.scalars(
+        update(runs).where(*done).values(seed=runs.c.seed).returning(runs.c.id)
+    ).all()
+    pruned = select(runs.c.id).where(*done)
+    reads = or_(analyses.c.run_id.in_(pruned), analyses.c.reference_run_id.in_(pruned))
+    waiting = select(analyses.c.run_id).where(reads, analyses.c.status.in_([QUEUED, RUNNING]))
+    if run_id := conn.scalar(waiting):
+        raise ConflictError(
+            f"an analysis of run {run_id} needs these weights; wait for it, or cancel it."
+        )
+    return [size for run in ids for size in files.keep_only(conn, run, keep)]
 
 
 def require(conn: Connection, experiment_id: int) -> schemas.PostedExperiment:

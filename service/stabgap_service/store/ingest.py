@@ -27,17 +27,8 @@ _ANALYSIS_KEYS = {
 """The columns by which a repeated analysis finds the rows that it replaces."""
 _TRAINING = {table.name: table for table in (*_BY_EPOCH, *_BY_TASK)}
 _LATEST = ("acc", "sg", "sg_points", "min_acc_in_task", "ltb")
-FACTS = (
-    "node",
-    "device",
-    "threads",
-    "versions",
-    "plugins",
-    "precision",
-    "data",
-    "source",
-    "data_notes",
-)
+FACTS = [name for name in StartedData.__annotations__ if name in attempts.c]
+"""What a `started` event says of its attempt."""
 _EVENTS_AT_ONCE, _ROWS_AT_ONCE = 500, 50_000
 
 
@@ -109,8 +100,6 @@ class _EventBatch:
                     return
                 self.flush()
                 self._started(data)
-            case "trained":
-                files.apply(self.conn, self.run_id, typed("trained", data))
             case "evaluation" | "losses" | "stage":
                 for name, rows in data.items():
                     self.rows[_TRAINING[name]] += [row | {"run_id": self.run_id} for row in rows]
@@ -123,9 +112,9 @@ class _EventBatch:
             case "analysis":
                 self.flush()
                 self._analysis(data)
-            case "artifact":
-                files.apply(self.conn, self.run_id, typed("artifact", data))
-                if data["kind"] == "checkpoint":
+            case "artifact" | "trained":
+                files.apply(self.conn, self.run_id, Event(kind, data))
+                if data.get("kind") == "checkpoint":
                     self.job["failures"] = 0
             case "waiting":
                 self.job |= columns(data["reason"] and Reason(Code.STORAGE, data["reason"]))

@@ -41,7 +41,7 @@ class ClaimLostError(Exception):
 
 
 @dataclass(frozen=True)
-class Resources:
+class ResourceRequest:
     """What a job asks for. `threads` is what its first attempt got, and None before that."""
 
     cpus: int
@@ -111,12 +111,12 @@ def running(conn: Connection) -> list[Claim]:
     ]
 
 
-def position(conn: Connection, held: Claim) -> tuple[Resources, int] | None:
+def position(conn: Connection, held: Claim) -> tuple[ResourceRequest, int] | None:
     """Return a running job's resources and its last stored event, or None if it has just ended."""
     job = held.table.c
     query = select(job.cpus, job.cpus_auto, job.gpus, job.threads, job.last_event)
     row = conn.execute(query.where(job.id == held.id, job.fence == held.fence)).first()
-    return row and (Resources(*row[:4]), row.last_event)
+    return row and (ResourceRequest(*row[:4]), row.last_event)
 
 
 def code_of(conn: Connection, held: Claim) -> str | None:
@@ -266,6 +266,7 @@ def _close(
     outcome: str,
     **values: Any,
 ) -> None:
+    """End a claimed attempt, or raise ClaimLostError."""
     if not _move(conn, held.table, held.held_by(holder), status, reason, outcome, **values):
         raise ClaimLostError
 

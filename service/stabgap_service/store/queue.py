@@ -25,7 +25,7 @@ from sqlalchemy import (
 
 from stabgap_service.db.database import clock
 from stabgap_service.reasons import Reason, columns
-from stabgap_service.store.jobs import JOB_TABLES, Resources, of_its_experiment
+from stabgap_service.store.jobs import JOB_TABLES, ResourceRequest, of_its_experiment
 from stabgap_service.tables import QUEUED, RUNNING
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Waiting:
 
     table: Table
     id: int
-    request: Resources
+    request: ResourceRequest
     reason: str | None
     last_seen: bool = False
     """Whether more jobs of this owner and request may wait behind it."""
@@ -64,7 +64,7 @@ def waiting(conn: Connection, most: int) -> list[Waiting]:
     found.sort(key=lambda pair: (-pair[1].priority, pair[1].created_at, pair[1].id))
     line = []
     for table, row in found:
-        request = Resources(row.cpus, row.cpus_auto, row.gpus, row.threads)
+        request = ResourceRequest(row.cpus, row.cpus_auto, row.gpus, row.threads)
         job = Waiting(table, row.id, request, row.reason, row.rank == most, row.owner, row.code)
         line.append((job.owner, job))
     return in_turn(conn, line)

@@ -1,7 +1,7 @@
 """Reading runs, and queueing analyses of them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from sqlalchemy import Connection, Select, Table, case, func, select
 
@@ -194,7 +194,5 @@ def queue_analysis(
     asked = {"kinds": list(kinds), "options": merged.model_dump(mode="json")}
     reference = {"reference_run_id": reference_run_id, "reference_task": reference_task}
     made = analyses.c.id == add_analysis(conn, run_id, asked | reference)
-    queued: schemas.AnalysisRow = rows_of(conn, _select(analyses, schemas.AnalysisRow).where(made))[
-        0
-    ]
-    return queued
+    queued = rows_of(conn, _select(analyses, schemas.AnalysisRow).where(made))
+    return cast(schemas.AnalysisRow, queued[0])

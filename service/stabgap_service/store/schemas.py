@@ -10,6 +10,10 @@ from stabgap_service.reasons import Code
 from stabgap_service.tables import Status
 
 
+class _OfARun(TypedDict):
+    run_id: int
+
+
 class StatusCounts(TypedDict):
     queued: int
     running: int
@@ -51,6 +55,14 @@ class ListedExperiment(ExperimentName, Tally):
 
 class ExperimentDetails(PostedExperiment, Tally):
     pass
+
+
+class Usage(TypedDict):
+    id: int
+    name: str
+    owner: str | None
+    weights_bytes: int
+    checkpoint_bytes: int
 
 
 class _JobFields(TypedDict):
@@ -118,18 +130,8 @@ class AttemptRow(TypedDict):
     source: str | None
 
 
-class TaskEnd(TypedDict):
-    """A row of `stages`. The costs of a user's own loop are unknown."""
-
-    run_id: int
-    task: int
-    parameters: int | None
-    gmacs: float | None
-    memory_images: int | None
-    train_seconds: float | None
-    eval_seconds: float | None
+class TaskEnd(_OfARun, events.StageRow):
     analysis_seconds: float
-    data_seconds: float | None
 
 
 class AnalysisRow(_JobFields):
@@ -147,10 +149,6 @@ class RunDetails(StoredRun):
     attempts: list[AttemptRow]
     stages: list[TaskEnd]
     analyses: list[AnalysisRow]
-
-
-class _OfARun(TypedDict):
-    run_id: int
 
 
 class Metrics(_OfARun, events.MetricsRow):
