@@ -37,6 +37,9 @@ class ResolvedVariant:
     """The most that `resources.cpus: auto` gives it."""
     overrides: Overrides | None
 
+    def spec_with(self, seed: int) -> Document:
+        return self.spec | {"seeds": [seed]}
+
 
 def create(
     conn: Connection,
@@ -138,7 +141,7 @@ def add_variants(
 
 def _run_row(variant: ResolvedVariant, seed: int) -> dict[str, Any]:
     """Return the columns of `runs` that a resolved spec gives."""
-    spec = variant.spec | {"seeds": [seed]}
+    spec = variant.spec_with(seed)
     cpus, gpus = spec["resources"]["cpus"], spec["resources"]["gpus"]
     return {
         "variant": variant.label,
