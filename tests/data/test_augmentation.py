@@ -48,20 +48,22 @@ def pipeline(stored, channels=3, **stated):
     ids=str,
 )
 def test_a_batch_matches_torchvision_for_the_same_boxes(stored, channels, stated):
-    ours, images = (
+    augmenter, images = (
         pipeline(stored, channels, **stated),
         torch.from_numpy(noise(64, *stored, channels)),
     )
     pad, expected = stated.get("pad", 0), []
-    for image, (top, left, height, width, flip) in zip(images, ours.boxes(draws(64)), strict=True):
+    for image, (top, left, height, width, flip) in zip(
+        images, augmenter.boxes(draws(64)), strict=True
+    ):
         x = reference.pad(image.permute(2, 0, 1).expand(3, -1, -1) / 255, pad)
         assert 0 <= top + pad <= x.shape[1] - height
         assert 0 <= left + pad <= x.shape[2] - width
         x = reference.resized_crop(
-            x, top + pad, left + pad, height, width, ours.size, antialias=True
+            x, top + pad, left + pad, height, width, augmenter.size, antialias=True
         )
         expected.append(reference.normalize(reference.hflip(x) if flip else x, **STATISTICS))
-    batch = ours.augmented(images, ours.filters(draws(64)))
+    batch = augmenter.augmented(images, augmenter.filters(draws(64)))
     torch.testing.assert_close(batch, torch.stack(expected), atol=1e-4, rtol=0)
     assert batch.is_contiguous(memory_format=torch.channels_last)
 
@@ -70,11 +72,11 @@ def test_a_batch_matches_torchvision_for_the_same_boxes(stored, channels, stated
 def test_boxes_follow_random_resized_crops_law(shape):
     torch.manual_seed(0)
     image, choose = torch.empty(1, *shape), transforms.RandomResizedCrop.get_params
-    theirs = np.array([choose(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1500)])
-    ours = np.array([resized_crop_box(row, *shape, 0) for row in draws(20_000)])
+    wanted = np.array([choose(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1500)])
+    actual = np.array([resized_crop_box(row, *shape, 0) for row in draws(20_000)])
     for column in range(4):
-        assert ks_2samp(ours[:, column], theirs[:, column]).pvalue > 0.001
-    assert ours[:, 4].mean() == pytest.approx(0.5, abs=0.02)
+        assert ks_2samp(actual[:, column], wanted[:, column]).pvalue > 0.001
+    assert actual[:, 4].mean() == pytest.approx(0.5, abs=0.02)
 
 
 def test_a_padded_crop_reaches_every_offset_equally():
@@ -94,19 +96,19 @@ def photographs(tmp_path):
 
 @pytest.mark.parametrize("resize", [32, [32, 32]])
 def test_evaluation_is_torchvisions_resize_and_centre_crop(tmp_path, photographs, resize):
-    theirs = [reference.center_crop(reference.resize(image, resize), 28) for image in photographs]
-    ours = pixels(loaded(tmp_path, {"path": ".", "size": 28, "resize": resize}).train)
-    assert np.abs(ours - np.stack(theirs)).max() <= 1
+    wanted = [reference.center_crop(reference.resize(image, resize), 28) for image in photographs]
+    actual = pixels(loaded(tmp_path, {"path": ".", "size": 28, "resize": resize}).train)
+    assert np.abs(actual - np.stack(wanted)).max() <= 1
 
 
 def test_the_imagenet_recipe_crops_the_whole_photograph_as_torchvision_does(tmp_path, photographs):
     data = {"path": ".", "size": 28, "resize": 32, "pad": 0, "augment": "resized_crop"}
     (batch,) = loaded(tmp_path, data).train.batches([np.arange(6)], np.random.default_rng(1))
     boxes = [resized_crop_box(row, 64, 96, 0) for row in draws(6)]
-    for ours, image, (*box, flip) in zip(batch, photographs, boxes, strict=True):
-        theirs = reference.resized_crop(image, *box, [28, 28])
-        theirs = reference.pil_to_tensor(reference.hflip(theirs) if flip else theirs)
-        assert (ours.round() - theirs).abs().max() <= 1  # torch's filter rounds otherwise
+    for actual, image, (*box, flip) in zip(batch, photographs, boxes, strict=True):
+        wanted = reference.resized_crop(image, *box, [28, 28])
+        wanted = reference.pil_to_tensor(reference.hflip(wanted) if flip else wanted)
+        assert (actual.round() - wanted).abs().max() <= 1  # torch's filter rounds otherwise
 
 
 def test_a_large_jpeg_is_cropped_from_a_reduced_decoding_that_looks_the_same(tmp_path, monkeypatch):
@@ -118,12 +120,12 @@ def test_a_large_jpeg_is_cropped_from_a_reduced_decoding_that_looks_the_same(tmp
     monkeypatch.setattr(images, "cut", lambda *given: sizes.append(given[0].size) or cut(*given))
     (reduced,) = train.batches([np.arange(2)], np.random.default_rng(1))
     assert sizes == [(160, 120)] * 2
-    for ours, row in zip(reduced, draws(2), strict=True):
+    for actual, row in zip(reduced, draws(2), strict=True):
         *box, flip = resized_crop_box(row, 120, 160, 0)
         with Image.open(tmp_path / "train/a/0.jpg") as whole:
-            theirs = reference.resized_crop(whole, *(4 * side for side in box), [28, 28])
-        theirs = reference.pil_to_tensor(reference.hflip(theirs) if flip else theirs)
-        assert (ours - theirs).abs().mean() < 2
+            wanted = reference.resized_crop(whole, *(4 * side for side in box), [28, 28])
+        wanted = reference.pil_to_tensor(reference.hflip(wanted) if flip else wanted)
+        assert (actual - wanted).abs().mean() < 2
 
 
 @pytest.mark.parametrize("box", [(-3, -2, 9, 8, 1), (4, 5, 9, 8, 0), (-4, 2, 3, 5, 0)], ids=str)
@@ -139,9 +141,9 @@ def test_normalising_by_rows_gives_the_bits_of_normalising_by_pixels(stored_chan
     mean, std = (torch.tensor(STATISTICS[name]) for name in ("mean", "std"))
     for x in (whole, whole * 0.9973):
         expected = torch.addcmul(-mean / std, x.float(), 1 / (255 * std)).permute(0, 3, 1, 2)
-        ours = pipeline((37, 37), stored_channels).normalised(x)
-        assert torch.equal(ours, expected)
-        assert ours.stride() == expected.stride()
+        actual = pipeline((37, 37), stored_channels).normalised(x)
+        assert torch.equal(actual, expected)
+        assert actual.stride() == expected.stride()
 
 
 def test_mean_0_and_std_1_leave_pixels_in_0_to_1(tmp_path):
@@ -203,22 +205,24 @@ def test_a_sliver_is_framed_without_scaling_the_whole_of_it():
 
 
 def test_bicubic_training_crops_are_torchvisions_for_the_same_boxes():
-    ours = raw_bicubic((32, 32), 3, augment="resized_crop", pad=4, size=24)
+    augmenter = raw_bicubic((32, 32), 3, augment="resized_crop", pad=4, size=24)
     images, expected = noise(64, 32, 32, 3), []
-    for image, (*box, flip) in zip(images, ours.boxes(draws(64)).tolist(), strict=True):
+    for image, (*box, flip) in zip(images, augmenter.boxes(draws(64)).tolist(), strict=True):
         cubic = transforms.InterpolationMode.BICUBIC
         # The width first: from version to version, Pillow differs on which side that is.
         x = reference.resized_crop(as_image(image), *box, [box[2], 24], cubic)
         x = reference.resize(x, [24, 24], cubic)
         expected.append(reference.hflip(x) if flip else x)
-    off = differences(ours.augmented(torch.from_numpy(images), ours.filters(draws(64))), expected)
+    off = differences(
+        augmenter.augmented(torch.from_numpy(images), augmenter.filters(draws(64))), expected
+    )
     assert off.max() <= 2
     assert off.mean() < 0.005
 
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_randaugment_is_torchvisions_for_the_same_choices(monkeypatch, channels):
-    image, theirs = noise(40, 56, channels) // 2 + 70, transforms.RandAugment()
+    image, rand_augment = noise(40, 56, channels) // 2 + 70, transforms.RandAugment()
     for first, negative in product(range(14), (0, 1)):
         chosen = [first, (first + 5) % 14]
         operations = iter(chosen)
@@ -232,7 +236,9 @@ def test_randaugment_is_torchvisions_for_the_same_choices(monkeypatch, channels)
         uniform = np.array(
             [[(number + 0.5) / 14, 0.25 + negative / 2] for number in chosen]
         ).ravel()
-        assert np.array_equal(randaugment(image, uniform), np.atleast_3d(theirs(as_image(image))))
+        assert np.array_equal(
+            randaugment(image, uniform), np.atleast_3d(rand_augment(as_image(image)))
+        )
 
 
 @pytest.mark.parametrize("augment", ["none", "crop_flip", "resized_crop"])

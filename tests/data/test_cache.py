@@ -3,7 +3,10 @@
 import gc
 import multiprocessing
 import os
+import shutil
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -88,18 +91,31 @@ def test_an_entry_stays_while_any_process_uses_it_and_goes_once_that_is_killed(m
     made, user = forking.SimpleQueue(), User()
 
     def use():
-        made.put(fill("parquet", "theirs", None))
+        made.put(fill("parquet", "used_elsewhere", None))
         signal.pause()
 
     (process := forking.Process(target=use, daemon=True)).start()
-    theirs, ours = made.get(), fill("prescaled", "ours", user)
+    used_elsewhere, used_here = made.get(), fill("prescaled", "used_here", user)
     fill("decoded", 1, User())
-    assert theirs.exists() and ours.exists()
+    assert used_elsewhere.exists() and used_here.exists()
     process.kill()
     process.join()
     del user
     fill("decoded", 2, User())
-    assert not theirs.exists() and not ours.exists()
+    assert not used_elsewhere.exists() and not used_here.exists()
+
+
+def test_a_process_that_outlives_a_deleted_cache_still_protects_its_entries(cache, monkeypatch):
+    monkeypatch.setenv("STABGAP_CACHE_GB", "0")
+    fill("decoded", 0, User())
+    shutil.rmtree(cache)
+    folder = fill("prescaled", 0, user := User())
+    trim = "import os, stabgap.data.cache as cache; cache.entry('decoded', os.getpid(), print)"
+    subprocess.run([sys.executable, "-c", trim], check=True)
+    assert folder.exists()
+    del user
+    subprocess.run([sys.executable, "-c", trim], check=True)
+    assert not folder.exists()
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

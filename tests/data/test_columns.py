@@ -138,6 +138,25 @@ def test_splits_as_numbers_or_in_two_columns_are_refused(tmp_path):
     assert counts(loaded(tmp_path, LIST | {"split_column": "is_test"})) == (12, 8)
 
 
+@pytest.mark.parametrize("heading", ["split", "phase"])
+@pytest.mark.parametrize("form", ["list", "parquet"])
+def test_a_test_file_is_not_trained_on_because_an_old_column_says_train(
+    tmp_path, cache, form, heading
+):
+    for split, count in (("train", 20), ("test", 8)):
+        if form == "list":
+            rows = [(f"{split}{n}.png", n % 4, "train") for n in range(count)]
+            table(tmp_path, f"{split}.csv", f"file,label,{heading}", rows)
+        else:
+            parquet(tmp_path, label=[n % 4 for n in range(count)], **{heading: ["train"] * count})
+            (tmp_path / "set.parquet").rename(tmp_path / f"set/{split}.parquet")
+    data = FOLDER if form == "list" else FOLDER | {"name": "parquet"}
+    if heading == "split":
+        assert "split is 'train'; write test, as the file is named," in failure(tmp_path, data)
+        data = data | {"split_column": False}
+    assert counts(loaded(tmp_path, data)) == (20, 8)
+
+
 def test_lists_of_the_splits_win_over_folders_that_state_none(tmp_path):
     lists = {
         "l_train": [f"trainval_images/{n % 4}/{n}.png" for n in range(12)],

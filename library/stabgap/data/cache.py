@@ -49,6 +49,7 @@ _guard = threading.RLock()
 _users: Counter[Path] = Counter()
 """How many objects in this process use each folder."""
 _written_since_trim: dict[Path, int] = {}
+_in_use_files: dict[Path, int] = {}
 
 
 def cache_folder() -> Path:
@@ -210,6 +211,17 @@ class KeptFrames:
             _note_written(self._bytes)
 
 
+def blocks_of(file: str) -> Iterator[bytes]:
+    """Yield a file's bytes. A `Path` and a file object cost several times a small file's read."""
+    descriptor = os.open(file, os.O_RDONLY)
+    try:
+        while block := os.read(descriptor, 1 << 16):
+            heartbeat.beat()
+            yield block
+    finally:
+        os.close(descriptor)
+
+
 def kept_warm(read: Callable[[Path], T]) -> Callable[[Path], T]:
     """Keep what a file was read as in memory until it changes, so that the next run starts fast."""
 
@@ -269,18 +281,17 @@ def _is_sound(folder: Path) -> bool:
 
 def _files_in(folder: Path) -> list[str]:
     """A link is left out, since what it leads to is not the cache's."""
-    files = (file for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
-    return sorted(str(file.relative_to(folder)) for file in files)
+    paths = (f"{place}/{name}" for place, _, names in os.walk(folder) for name in names)
+    start = len(f"{folder}/")
+    return sorted(path[start:] for path in paths if not os.path.islink(path))  # noqa: PTH114
 
 
 def _measure(folder: Path, names: Iterable[str]) -> tuple[int, int]:
     """Read these files, and return their total size and their checksum."""
     size = checksum = 0
     for name in names:
-        with (folder / name).open("rb", buffering=0) as file:
-            while block := file.read(1 << 20):
-                size, checksum = size + len(block), zlib.crc32(block, checksum)
-                heartbeat.beat()
+        for block in blocks_of(f"{folder}/{name}"):
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
     return size, checksum
 
 
@@ -386,11 +397,10 @@ def _lock_byte(folder: Path, mode: int) -> None:
     The system drops such locks when their process ends, however it ends, and any number of them
     take one open file.
     """
-    fcntl.lockf(_in_use_file(folder.parents[2]), mode, 1, int(folder.name[:12], 16))
-
-
-@functools.cache
-def _in_use_file(root: Path) -> int:
-    """It stays open, since closing it would drop all of this process's locks."""
-    root.mkdir(parents=True, exist_ok=True)
-    return os.open(root / "in-use", os.O_RDWR | os.O_CREAT, 0o666)
+    root = folder.parents[2]
+    # The file stays open, since closing it drops all of the locks. Once the user has deleted the
+    # cache, other processes lock a new file, and would not see locks on the old one.
+    if root not in _in_use_files or not os.fstat(_in_use_files[root]).st_nlink:
+        root.mkdir(parents=True, exist_ok=True)
+        _in_use_files[root] = os.open(root / "in-use", os.O_RDWR | os.O_CREAT, 0o666)
+    fcntl.lockf(_in_use_files[root], mode, 1, int(folder.name[:12], 16))

@@ -130,7 +130,7 @@ class TaskStream:
 
 
 @dataclass
-class _Side:
+class _LoadedSplit:
     """The training split or the evaluated one, once it is loaded."""
 
     role: str
@@ -170,12 +170,12 @@ def prepare(
     label_of = np.full(len(source.classes), len(order))
     label_of[order] = np.arange(len(order))
     splits = {
-        role: replace(split, labels=label_of[split.labels])
+        role: replace(split, labels=label_of[split.labels], reading=split.reading.under(config))
         for role, split in splits_of(spec, source).items()
     }
 
     parts, dealt = _deal(scenario, splits, names, source.domains)
-    sides: dict[str, _Side] = {}
+    sides: dict[str, _LoadedSplit] = {}
     # No example is in two splits: each split does without those of the ones before it. A split
     # that is not scored counts too, so that `evaluation.split` does not change what is trained on.
     taken: set[bytes] = set()
@@ -283,7 +283,7 @@ def _load(
     groups: list[Indices],
     exclude: Collection[bytes],
     device: torch.device,
-) -> _Side:
+) -> _LoadedSplit:
     """Load one split. `groups` are each task's positions in it, and `exclude` is left out."""
     kinds = [part.corruption for part in parts]
     if scenario.task_classes == "new":  # no example is copied, so each keeps its index
@@ -302,7 +302,7 @@ def _load(
     left_out = np.unique(origins[np.intersect1d(loaded.excluded, np.concatenate(groups))])
     groups = [np.flatnonzero(np.isin(loaded.kept, group)) for group in groups]
     whole = role != "train" and len(np.unique(origins)) == len(split.labels)
-    side = _Side(
+    side = _LoadedSplit(
         role=role,
         inputs=loaded.images,
         parts=groups,
@@ -344,7 +344,9 @@ def _one_for_each_look(
     return np.concatenate(examples), look_of, moved
 
 
-def _check_sides(train: _Side, test: _Side, names: list[str], unreadable: list[str]) -> None:
+def _check_sides(
+    train: _LoadedSplit, test: _LoadedSplit, names: list[str], unreadable: list[str]
+) -> None:
     for side in (train, test):
         labels = side.inputs.labels[np.concatenate(side.parts)]
         counts = np.bincount(labels, minlength=len(names))
@@ -359,7 +361,9 @@ def _check_sides(train: _Side, test: _Side, names: list[str], unreadable: list[s
         )
 
 
-def _number_as_met(train: _Side, test: _Side, names: list[str]) -> tuple[list[str], list[int]]:
+def _number_as_met(
+    train: _LoadedSplit, test: _LoadedSplit, names: list[str]
+) -> tuple[list[str], list[int]]:
     """Number the classes in the order in which the run meets them, so the head grows at its end.
 
     Returns their names in that order, and how many classes each task is the first to have.
@@ -373,7 +377,7 @@ def _number_as_met(train: _Side, test: _Side, names: list[str]) -> tuple[list[st
     return [names[label] for label in order], sizes
 
 
-def _drop_unmet(test: _Side, names: list[str], sizes: list[int]) -> list[str]:
+def _drop_unmet(test: _LoadedSplit, names: list[str], sizes: list[int]) -> list[str]:
     """Test no task on a class that only later tasks train on, since the head has no row for it."""
     notes, labels = [], test.inputs.labels
     for task, (part, met) in enumerate(zip(test.parts, np.cumsum(sizes), strict=True)):

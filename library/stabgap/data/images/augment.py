@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import functional as vision
 
-from stabgap.data.images.decoding import Frame, Pixels, as_image, margin, shorter_side_to
+from stabgap.data.images.decoding import FrameSize, Pixels, as_image, margin, shorter_side_to
 from stabgap.runtime import sent
 from stabgap.spec.schema import DataConfig
 
@@ -67,7 +67,7 @@ class Pipeline:
         stored: tuple[int, int],
         channels: int,
         device: torch.device,
-        frame: Frame | None = None,
+        frame: FrameSize | None = None,
     ) -> None:
         self.config, self.stored, self.device = config, stored, device
         self.stored_channels, self.frame = channels, frame
@@ -112,7 +112,8 @@ class Pipeline:
         return box_filters(boxes, self.stored, self.size, self.config.pad, cubic=self._cubic)
 
     def augmented(self, pixels: Tensor, filters: Filters) -> Tensor:
-        return self.normalised(filtered(pixels, *filters, cubic=self._cubic))
+        scale = filtered_as_pillow if self._cubic else filtered
+        return self.normalised(scale(pixels, *filters))
 
     def plain(self, pixels: Tensor) -> Tensor:
         if self._cubic:
@@ -190,10 +191,8 @@ def box_filters(
     return rows, torch.where(boxes[:, 4, None, None] > 0, columns.flip(1), columns)
 
 
-def filtered(pixels: Tensor, rows: Tensor, columns: Tensor, *, cubic: bool = False) -> Tensor:
+def filtered(pixels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     (count, _, in_width, channels), height, width = pixels.shape, rows.shape[1], columns.shape[1]
-    if cubic:
-        return filtered_as_pillow(pixels, rows, columns)
     tall = (rows @ pixels.float().flatten(2)).view(count, height, in_width, channels)
     wide = columns @ tall.transpose(1, 2).flatten(2)
     return wide.view(count, width, height, channels).transpose(1, 2).contiguous()

@@ -49,6 +49,8 @@ _SMALLEST_CROP = 4
 class Images(Inputs):
     """A split of images. A subclass says where their pixels come from."""
 
+    _crops_originals = False
+
     def __init__(self, labels: Indices, pipeline: Pipeline) -> None:
         self.labels, self.pipeline, self.device = labels, pipeline, pipeline.device
         height, width = pipeline.size
@@ -102,15 +104,6 @@ class Images(Inputs):
     def _content(self, indices: Indices) -> bytes:
         raise NotImplementedError
 
-    def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[Tensor]:
-        raise NotImplementedError
-
-
-class _FromHost(Images):
-    """Threads fetch each image's frame, and the device augments the batch if it can."""
-
-    _crops_originals = False
-
     def _frame(self, index: int) -> Pixels:
         raise NotImplementedError
 
@@ -120,6 +113,7 @@ class _FromHost(Images):
         return cut(self._frame(index), box, pipeline.size, pipeline.config.interpolation)
 
     def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[Tensor]:
+        """Threads fetch each image's frame, and the device augments the batch if it can."""
         pipeline = self.pipeline
         one_by_one = augmented and (self._crops_originals or pipeline.config.randaugment)
 
@@ -139,7 +133,7 @@ class _FromHost(Images):
                 yield pipeline.augmented(pixels, pipeline.filters(draws))
 
 
-class HeldImages(_FromHost):
+class HeldImages(Images):
     """All pixels are in memory: in the device's, if they leave it enough."""
 
     def __init__(self, pixels: Pixels, labels: Indices, pipeline: Pipeline) -> None:
@@ -178,7 +172,7 @@ class HeldImages(_FromHost):
                 yield pipeline.augmented(resident.index_select(0, chosen), (rows, columns))
 
 
-class StreamedImages(_FromHost):
+class StreamedImages(Images):
     """Images are decoded when asked for, from their files or from a pre-scaled `copy`."""
 
     def __init__(

@@ -7,12 +7,13 @@ import math
 import os
 import struct
 import weakref
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -20,7 +21,7 @@ from PIL import Image
 from stabgap import heartbeat
 from stabgap.data import cache
 from stabgap.data.images.decoding import (
-    Frame,
+    FrameSize,
     Framing,
     Pixels,
     array_levels,
@@ -30,6 +31,7 @@ from stabgap.data.images.decoding import (
 from stabgap.data.source import Split
 from stabgap.errors import DataError
 
+T = TypeVar("T")
 _HASH_BYTES = 16
 FACTS = np.dtype(
     [("digest", f"V{_HASH_BYTES}"), ("identity", f"V{_HASH_BYTES}"), ("levels", "<f4", 3)]
@@ -45,7 +47,7 @@ QUALITY = 90
 
 _DECODED_FORMAT = 5  # Raise it when decoding changes, to leave old entries behind.
 _PRESCALED_FORMAT = 1  # Its pixels are part of a run's results, so a change needs a new setting.
-_CHUNK = 128
+_CHUNK = 16
 _RAW = struct.Struct("<3sII")
 """An uncompressed image in a pre-scaled copy starts with "raw", its height and its width."""
 
@@ -110,18 +112,12 @@ def content_of_files(split: Split, threads: int) -> bytes:
     """Return a hash of the files' bytes. They are read again only if one has changed."""
 
     def digest_of(index: int) -> bytes:
-        heartbeat.beat()
         with suppress(DataError):
             return _digest(split.images[index], split.box(index))
         return b""
 
     def compute() -> bytes:
-        digest, positions = hashlib.sha256(), range(len(split.labels))
-        with ThreadPoolExecutor(threads) as pool:
-            for first in positions[:: _CHUNK * threads]:
-                window = positions[first : first + _CHUNK * threads]
-                digest.update(b"".join(pool.map(digest_of, window)))
-        return digest.digest()
+        return hashlib.sha256(b"".join(_in_threads(digest_of, len(split.labels), threads))).digest()
 
     def make(folder: Path) -> None:
         (folder / "hash").write_bytes(compute())
@@ -154,9 +150,10 @@ def _is_readable(split: Split, index: int) -> bool:
 
 def _digest(file: str, box: list[int] | None) -> bytes:
     """Hash the bytes, since another machine's decoder may round a JPEG's pixels differently."""
+    digest = hashlib.sha256()
     try:
-        with open(file, "rb") as opened:  # noqa: PTH123 (a Path for each file is slow)
-            digest = hashlib.file_digest(opened, "sha256")
+        for block in cache.blocks_of(file):
+            digest.update(block)
     except OSError as error:
         raise DataError(f"{file}: {error.strerror}") from None
     digest.update(np.array(box or [], "<i8").tobytes())
@@ -173,28 +170,36 @@ def _decode(split: Split, framing: Framing | None, threads: int, by_pixels: bool
     count = len(split.labels)
     pixels = None if framing is None else np.empty((count, *framing.shape, 3), np.uint8)
     facts = np.zeros(count, FACTS)
-    problems: dict[int, str] = {}
 
-    def read(start: int) -> None:
-        for i in range(start, min(start + _CHUNK, count)):
-            try:
-                image = split.open(i, least=None if framing or by_pixels else 1)
-                digest = _digest(split.images[i], split.box(i))
-            except DataError as error:
-                problems[i] = str(error)
-                continue
-            facts[i] = digest, _hash_of_pixels(image) if by_pixels else digest, levels(image)
-            if pixels is not None and framing is not None:
-                pixels[i] = framing(image)
-            heartbeat.beat()
+    def read(i: int) -> str | None:
+        try:
+            image = split.open(i, least=None if framing or by_pixels else 1)
+            digest = _digest(split.images[i], split.box(i))
+        except DataError as error:
+            return str(error)
+        facts[i] = digest, _hash_of_pixels(image) if by_pixels else digest, levels(image)
+        if pixels is not None and framing is not None:
+            pixels[i] = framing(image)
+        return None
+
+    problems = {i: why for i, why in enumerate(_in_threads(read, count, threads)) if why}
+    if pixels is not None and problems:
+        pixels = np.delete(pixels, list(problems), axis=0)
+    return Decoded(pixels, np.delete(facts, list(problems)), problems)
+
+
+def _in_threads(work: Callable[[int], T], count: int, threads: int) -> Iterator[T]:
+    """Yield the result for each index in order. Only a few chunks are in memory at a time."""
+
+    def chunk(start: int) -> list[T]:
+        return [work(index) for index in range(start, min(start + _CHUNK, count))]
 
     starts = iter(range(0, count, _CHUNK))
     with ThreadPoolExecutor(threads) as pool:
         while window := list(islice(starts, 8 * threads)):
-            list(pool.map(read, window))
-    if pixels is not None and problems:
-        pixels = np.delete(pixels, list(problems), axis=0)
-    return Decoded(pixels, np.delete(facts, list(problems)), dict(sorted(problems.items())))
+            for results in pool.map(chunk, window):
+                heartbeat.beat()
+                yield from results
 
 
 class Prescaled:
@@ -207,7 +212,7 @@ class Prescaled:
         threads: How many are scaled at once, if there is no copy yet.
     """
 
-    def __init__(self, split: Split, content: str, frame: Frame, threads: int) -> None:
+    def __init__(self, split: Split, content: str, frame: FrameSize, threads: int) -> None:
         key = (_PRESCALED_FORMAT, content, frame, split.reading)
         make = partial(_write_copy, split, frame, threads)
         try:
@@ -240,19 +245,16 @@ class Prescaled:
         return image
 
 
-def _write_copy(split: Split, frame: Frame, threads: int, folder: Path) -> None:
-    positions, offsets, window = range(len(split.labels)), [0], 64 * threads
-    raw = len(positions) * math.prod(Framing(frame).shape) <= RAW_PIXELS
-    scaled_down = partial(_scaled_down, split, frame, raw)
-    with (folder / "images").open("wb") as file, ThreadPoolExecutor(threads) as pool:
-        for first in positions[::window]:
-            for image in pool.map(scaled_down, positions[first : first + window]):
-                offsets.append(offsets[-1] + file.write(image))
-                heartbeat.beat()
+def _write_copy(split: Split, frame: FrameSize, threads: int, folder: Path) -> None:
+    count, offsets = len(split.labels), [0]
+    raw = count * math.prod(Framing(frame).shape) <= RAW_PIXELS
+    with (folder / "images").open("wb") as file:
+        for image in _in_threads(partial(_scaled_down, split, frame, raw), count, threads):
+            offsets.append(offsets[-1] + file.write(image))
     np.save(folder / "offsets.npy", np.array(offsets, np.int64))
 
 
-def _scaled_down(split: Split, frame: Frame, raw: bool, index: int) -> bytes:
+def _scaled_down(split: Split, frame: FrameSize, raw: bool, index: int) -> bytes:
     image = split.open(index, least=2 * int(np.max(frame)))
     if isinstance(frame, tuple):
         size = frame[::-1]

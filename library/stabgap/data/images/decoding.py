@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import IO, Self
 
@@ -14,7 +14,7 @@ from stabgap.errors import DataError
 from stabgap.spec.schema import DataConfig
 
 Pixels = NDArray[np.uint8]
-Frame = int | tuple[int, int]
+FrameSize = int | tuple[int, int]
 """The side of the central square, or the height and width that a whole image is squashed to."""
 
 MAX_PIXELS = 64_000_000
@@ -38,6 +38,11 @@ class Reading:
     """The stored value that means white, where it is not the largest of the file's depth."""
     assume_16_bits: bool = False
     """White is 65535 even where a TIFF's header states fewer bits."""
+
+    def under(self, config: DataConfig) -> Self:
+        """Add what a spec says. Only the readers of a user's files have `pixel_max`."""
+        pixel_max = getattr(config, "pixel_max", None)
+        return replace(self, pixel_max=pixel_max, assume_16_bits=config.legacy_reading)
 
 
 _USUAL = Reading()
@@ -196,12 +201,12 @@ def as_image(pixels: Pixels | Image.Image) -> Image.Image:
 class Framing:
     """Turns a decoded image into its frame: the pixels of one shape that a batch is cut from."""
 
-    frame: Frame
+    frame: FrameSize
     bicubic_crop: int | None = None
     """Under bicubic interpolation, the side that will be cropped from the frame's centre."""
 
     @classmethod
-    def of(cls, config: DataConfig, frame: Frame) -> Self:
+    def of(cls, config: DataConfig, frame: FrameSize) -> Self:
         if config.interpolation == "bilinear":
             return cls(frame)
         side = frame if isinstance(frame, int) else min(frame)

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from stabgap.data.images.cached import (
     describe_arrays,
 )
 from stabgap.data.images.corruptions import Corruptions
-from stabgap.data.images.decoding import Frame, Framing, Pixels
+from stabgap.data.images.decoding import Framing, Pixels
 from stabgap.data.inputs import Indices
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError, SpecError
@@ -45,14 +44,9 @@ class Loaded(NamedTuple):
     """The positions of the readable images that were left out."""
 
 
-def frame_of(config: DataConfig, dataset: type[Dataset] | Dataset) -> Frame:
-    """Return what an image file is decoded to, before the batch pipeline."""
-    return dataset.side or config.resize or config.size or 224
-
-
 def identities_of(config: DataConfig, split: Split) -> set[bytes]:
     """Return the identities of a split's readable images, for a split that is not loaded."""
-    return set(_read(config, _as_stated(config, split), None).facts["identity"].tolist())
+    return set(_read(config, split, None).facts["identity"].tolist())
 
 
 def content_of_source(source: Source, *, published: bool) -> str:
@@ -97,8 +91,8 @@ def load_split(
         exclude: The identities of images to leave out.
     """
     config: DataConfig = dataset.config
-    split, from_files = _as_stated(config, split), not isinstance(split.images, np.ndarray)
-    framing = Framing.of(config, frame_of(config, dataset))
+    from_files = not isinstance(split.images, np.ndarray)
+    framing = Framing.of(config, dataset.side or config.resize or config.size or 224)
     # ImageNet's protocol crops the whole photograph, which a held square cannot stand in for.
     crops_originals = (
         role == "train"
@@ -152,10 +146,6 @@ def load_split(
         pipeline = Pipeline(config, (height, width), channels, device, frame)
         images = HeldImages(pixels, labels, pipeline)
     return Loaded(images, kept, facts, content, list(problems.values()), excluded)
-
-
-def _as_stated(config: DataConfig, split: Split) -> Split:
-    return replace(split, reading=replace(split.reading, assume_16_bits=config.legacy_reading))
 
 
 def _read(config: DataConfig, split: Split, framing: Framing | None) -> Decoded:

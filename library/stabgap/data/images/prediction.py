@@ -54,9 +54,7 @@ class ImagePreprocessor:
         self._pipeline = Pipeline(config, self._stored, self._channels, device)
         frame: Any = description["frame"] or self._stored
         self._framing = Framing.of(config, tuple(frame) if isinstance(frame, list) else frame)
-        self._reading = Reading(
-            pixel_max=getattr(config, "pixel_max", None), assume_16_bits=config.legacy_reading
-        )
+        self._reading = Reading().under(config)
 
     def batches(self, images: Pictures) -> Iterator[Tensor]:
         items = self._items(images)

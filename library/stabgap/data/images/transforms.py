@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stabgap.data.images.batches import Images
-from stabgap.data.inputs import Indices
+from stabgap.data.inputs import Indices, InputsView
 from stabgap.errors import StabgapError
 from stabgap.runtime import sent
 
@@ -19,18 +19,18 @@ Transform = Callable[[Tensor], Tensor]
 """Changes a batch of images × channels × height × width in 0 to 1, and keeps its shape."""
 
 
-class TransformedImages(Images):
+class TransformedImages(InputsView):
     """Index i is the image `shown[i]` of `plain`, under `transforms[i]`. No copy is held."""
 
     def __init__(
         self, plain: Images, shown: Indices, transforms: Sequence[Transform | None]
     ) -> None:
-        super().__init__(plain.labels[shown], plain.pipeline)
-        self._plain, self._shown = plain, shown
+        super().__init__(plain)
+        self.labels, self._shown = plain.labels[shown], shown
         numbers = {transform: n for n, transform in enumerate(dict.fromkeys(transforms))}
         self._transforms = list(numbers)
         self._looks = np.array([numbers[transform] for transform in transforms])
-        config = self.pipeline.config
+        config = plain.pipeline.config
         self._mean, self._std = (
             torch.tensor(values).view(-1, 1, 1).to(self.device)
             for values in (config.mean, config.std)
@@ -41,7 +41,7 @@ class TransformedImages(Images):
         self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0
     ) -> Iterator[Tensor]:
         groups = list(plan)
-        inputs = self._plain.batches((self._shown[group] for group in groups), rng, start)
+        inputs = self.inputs.batches((self._shown[group] for group in groups), rng, start)
         for group, x in zip(groups[start:], inputs, strict=True):
             looks = self._looks[group]
             for look in np.unique(looks):
@@ -54,7 +54,7 @@ class TransformedImages(Images):
 
     def content_of(self, indices: Indices) -> bytes:
         marks = self._marks[self._looks[indices]].tobytes()
-        return hashlib.sha256(self._plain.content_of(self._shown[indices]) + marks).digest()
+        return hashlib.sha256(self.inputs.content_of(self._shown[indices]) + marks).digest()
 
     def transforms_content(self) -> str:
         return hashlib.sha256(self._marks[self._looks].tobytes()).hexdigest()

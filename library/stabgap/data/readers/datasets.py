@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from stabgap.data.images.decoding import Reading
 from stabgap.data.images.defaults import photograph_defaults, stated_size
 from stabgap.data.readers import folders
 from stabgap.data.readers.files import files_in, image_files, suffix_of
@@ -62,21 +60,21 @@ def _other_reader(folder: Path) -> str | None:
 
 class _UserConfig(Dataset.Config):
     pixel_max: float | None = Field(
-        None, gt=0, description="The stored value that means white; null: by the bit depth."
+        None, gt=0, description="The stored value that means white. Null goes by the bit depth."
     )
 
 
 class _LabelsConfig(_UserConfig):
     minus_one: Literal["unlabelled", "class"] | None = Field(
-        None, description="Whether the label -1 leaves an image out or is a class; null refuses it."
+        None, description="Whether the label -1 leaves an image out or is a class. Null refuses it."
     )
 
 
 class _TableConfig(_LabelsConfig):
-    file_column: Label | None = Field(None, description="The column of images, if in doubt.")
-    label_column: Label | None = Field(None, description="The column of labels, if in doubt.")
+    file_column: Label | None = Field(None, description="The column of images, if it is unclear.")
+    label_column: Label | None = Field(None, description="The column of labels, if it is unclear.")
     split_column: Label | Literal[False] | None = Field(
-        None, description="The column of splits, if in doubt; false for none."
+        None, description="The column of splits, if it is unclear. `false` takes none."
     )
 
 
@@ -91,13 +89,6 @@ class _ImageFiles(Dataset):
         small = {"data.size": size, "data.augment": "crop_flip", "data.pad": size // 8}
         return IMAGENET_STATISTICS | small
 
-    def load(self, path: Path) -> Source:
-        reading = Reading(pixel_max=self.config.pixel_max)
-        return self.read(path).with_splits(lambda split: replace(split, reading=reading))
-
-    def read(self, path: Path) -> Source:
-        raise NotImplementedError
-
 
 @register("image_folder")
 class ImageFolder(_ImageFiles):
@@ -111,7 +102,7 @@ class ImageFolder(_ImageFiles):
 
     class Config(_UserConfig):
         top_folders: Literal["auto", "classes", "domains"] = Field(
-            "auto", description="What the first level of folders is, where that is in doubt."
+            "auto", description="What the first level of folders holds, if that is in doubt."
         )
         class_sort: Literal["auto", "text", "numeric"] = Field(
             "auto", description="`numeric` puts 2 before 10, as `auto` does for numbered folders."
@@ -122,7 +113,7 @@ class ImageFolder(_ImageFiles):
         domains = {"data.top_folders": "domains"} if stated.get("scenario.domains") else {}
         return {**super().defaults_for(stated), **domains}
 
-    def read(self, path: Path) -> Source:
+    def load(self, path: Path) -> Source:
         top, order = self.config.top_folders, self.orders[self.config.class_sort]
         try:
             if top == "domains":
@@ -153,10 +144,10 @@ class ImageList(_ImageFiles):
 
     class Config(_TableConfig):
         match_case: bool | None = Field(
-            None, description="Whether Cat and cat, or 01 and 001, are two classes; null refuses."
+            None, description="Whether Cat and cat, or 01 and 001, are two classes. Null refuses."
         )
 
-    def read(self, path: Path) -> Source:
+    def load(self, path: Path) -> Source:
         return read_lists(path, self.config)
 
 
@@ -167,7 +158,7 @@ class Parquet(_ImageFiles):
     class Config(_TableConfig):
         pass
 
-    def read(self, path: Path) -> Source:
+    def load(self, path: Path) -> Source:
         return read_parquet(path, self.config)
 
 
@@ -180,7 +171,7 @@ class Npz(Dataset):
 
     class Config(_LabelsConfig):
         layout: Literal["auto", "channels_first", "channels_last"] = Field(
-            "auto", description="Needed only when the shape could be read either way."
+            "auto", description="Where the channels are, if the arrays' shape leaves that in doubt."
         )
 
     def load(self, path: Path) -> Source:

@@ -46,8 +46,8 @@ def read_lists(path: Path, config: Any) -> Source:
         names, table = _read_table(file, config, notes)
         domain = headed(table.cells, {"domain"} - {plain(config.label_column or "")})
         domains = table.cells.pop(domain[0]) if domain else [""] * len(names)
-        column = reader.label_column(table, list_split)
-        for split, labels in reader.labels(table, column, list_split).items():
+        _, labels_by_split = reader.read(table, list_split)
+        for split, labels in labels_by_split.items():
             paths = _find_files([names[row] for row in labels], split_in(file.stem) or split, file)
             for (row, label), image in zip(labels.items(), paths, strict=True):
                 _check_label(label, table, row)
@@ -345,29 +345,23 @@ def _look(label: str) -> str:
 
 def _find_files(names: list[str], split: str, listing: Path) -> list[str]:
     """Return a path for each name. One that leads to no file is later reported as unreadable."""
-    for paths in _candidates(names, split, listing):
-        if not paths or any(map(_exists, paths)):
-            return paths
-    raise DataError(
-        f"none of the files in {listing}, such as {names[0]}, is under {listing.parent}; "
-        "put the list beside the images' folder, or give their paths from the list's folder."
-    )
-
-
-def _candidates(names: list[str], split: str, listing: Path) -> Iterator[list[str]]:
-    """Yield the paths that the names could mean, from the plainest reading on."""
     home, above = listing.parent, listing.parent.parent
-    if paths := _joined(names, listing):
-        whole = all(map(_exists, paths))
-        yield paths if whole else _searched(names, split, listing, paths, home, [home])
-    paths = [f"{home}/{name}" for name in names]
-    yield _searched(names, split, listing, paths, home, [home])
+    paths = _joined(names, listing) or [f"{home}/{name}" for name in names]
+    if all(map(_exists, paths)):
+        return paths
+    if any(map(_exists, found := _searched(names, split, listing, paths, home, [home]))):
+        return found
     # Paths from another machine lose what they all begin with, one folder at a time.
     for slash in re.finditer("/", os.path.commonprefix(names)):  # noqa: RUF071 (cut at a slash)
         if tails := _joined([name[slash.end() :] for name in names], listing):
-            yield tails
+            return tails
     beside = [f for f in subfolders(above) if re.search("image|img", f.name.lower()) and f != home]
-    yield _searched(names, split, listing, paths, above, beside)
+    if any(map(_exists, found := _searched(names, split, listing, paths, above, beside))):
+        return found
+    raise DataError(
+        f"none of the files in {listing}, such as {names[0]}, is under {home}; "
+        "put the list beside the images' folder, or give their paths from the list's folder."
+    )
 
 
 def _joined(names: list[str], listing: Path) -> list[str] | None:

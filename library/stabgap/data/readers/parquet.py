@@ -42,11 +42,11 @@ def read_parquet(path: Path, config: Any) -> Source:
             with pq.ParquetFile(shard) as parquet:
                 image = _image_column(parquet.schema_arrow, config.file_column, shard)
                 table = _table(parquet, image, shard)
-                if column := reader.label_column(table, shard_split):
+                column, found = reader.read(table, shard_split)
+                if column:
                     names = _stated_names(parquet.schema_arrow, column)
                     _check_labels(table, parquet.schema_arrow.field(column), names)
                     stated_order |= {name: n for n, name in enumerate(names)}
-                found = reader.labels(table, column, shard_split)
                 files = _unpacked(parquet, image, shard) if found else []
         except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
             raise DataError(

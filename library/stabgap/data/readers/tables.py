@@ -76,36 +76,42 @@ class TableReader:
         self._training_label: str | None = None
         self._training_others: set[str] = set()
 
-    def label_column(self, table: Table, split: str) -> str | None:
+    def read(self, table: Table, split: str) -> tuple[str | None, dict[str, dict[int, str]]]:
+        """Return the column of labels, and each split's labels by row. `split` is the table's."""
         split_column = self._split_column(table, split)
         names = [name for name in table.cells if name != split_column]
-        label = self._label_among(names, table, split)
-        if others := [name for name in names if name != label]:
+        column = self._label_among(names, table, split)
+        if others := [name for name in names if name != column]:
             self.notes.append(f"Ignored columns of {table.file.name}: {some(others)}.")
         if split == "train":
-            if label is None and not table.folders:
-                raise DataError(f"{table.file} has no column of labels; add one named label.")
-            self._training_label, self._training_others = label, set(map(plain, others))
-        return label
-
-    def labels(self, table: Table, column: str | None, split: str) -> dict[str, dict[int, str]]:
-        """Return the label of each row, by split. `split` is the whole table's."""
-        if column is None and (self._training_label or not table.folders):
-            self.notes.append(unlabelled(table.file))
-            return {}
-        if column is None:
+            self._training_label, self._training_others = column, set(map(plain, others))
+        if column:
+            cells = table.cells[column]
+        elif table.folders and not self._training_label:
+            cells = table.folders
             self.notes.append(f"{table.file.name} has no labels, so the folders are the classes.")
-        cells = table.cells[column] if column else table.folders or []
-        missing = {cell for cell in set(cells) if re.fullmatch(table.missing, cell)}
-        marks = {cell for cell in set(cells) if re.fullmatch(r"-1([.,]0+)?", cell)}
-        minus_one = "class" if self.config.legacy_reading else self.config.minus_one
+        elif split == "train":
+            raise DataError(f"{table.file} has no column of labels; add one named label.")
+        else:
+            self.notes.append(unlabelled(table.file))
+            return None, {}
+        splits = self._splits(table, split_column, split) if split_column else [split] * len(cells)
         found: dict[str, dict[int, str]] = {}
-        for row, name in enumerate(self._splits(table, split) or [split] * len(cells)):
-            found.setdefault(name, {})[row] = cells[row]
-        for name, labels in list(found.items()):
+        for row, cell in enumerate(cells):
+            found.setdefault(splits[row], {})[row] = cell
+        return column, self._labelled(table, found, set(cells))
+
+    def _labelled(
+        self, table: Table, splits: dict[str, dict[int, str]], cells: set[str]
+    ) -> dict[str, dict[int, str]]:
+        """Leave out a held-out split that has no labels, and refuse any other missing label."""
+        missing = {cell for cell in cells if re.fullmatch(table.missing, cell)}
+        marks = {cell for cell in cells if re.fullmatch(r"-1([.,]0+)?", cell)}
+        minus_one = "class" if self.config.legacy_reading else self.config.minus_one
+        for name, labels in list(splits.items()):
             if name != "train" and set(labels.values()) <= missing | marks:
                 self.notes.append(unlabelled(f"the {name} split in {table.file}"))
-                del found[name]
+                del splits[name]
                 continue
             for row, label in list(labels.items()):
                 if label in missing:
@@ -117,7 +123,7 @@ class TableReader:
                     raise DataError(f"{table.place(row)}: {MINUS_ONE}.")
                 if label in marks and minus_one == "unlabelled":
                     del labels[row]
-        return found
+        return splits
 
     def _label_among(self, names: list[str], table: Table, split: str) -> str | None:
         if stated := self.config.label_column:
@@ -169,19 +175,20 @@ class TableReader:
                 )
         return found[0] if found else None
 
-    def _splits(self, table: Table, split: str) -> list[str] | None:
-        """Return each row's split, if a column gives it."""
-        if (heading := self._split_column(table, split)) is None:
-            return None
+    def _splits(self, table: Table, heading: str, split: str) -> list[str]:
+        """Return each row's split, from the column with this heading."""
         cells = table.cells[heading]
         splits = {cell: split_in(cell) or "" for cell in set(cells)}
         if (marked := split_in(heading)) and all(cell.lower() in _FLAGS for cell in splits):
             unmarked = "val" if marked == "train" else "train"
             splits = {cell: marked if _FLAGS[cell.lower()] else unmarked for cell in splits}
+        # A set that was split anew keeps its old column, by which test files would be trained on.
+        doubted = split != "train" and not (self.config.split_column or self.config.legacy_reading)
         for row, cell in enumerate(cells):
-            if not splits[cell]:
+            if not splits[cell] or (doubted and splits[cell] == "train"):
+                wanted = f"{split}, as the file is named," if splits[cell] else "train, test or val"
                 raise DataError(
-                    f"{table.place(row)}: {heading} is {cell!r}; write train, test or val there, "
+                    f"{table.place(row)}: {heading} is {cell!r}; write {wanted} there, "
                     "or set data.split_column to false if that column does not give the split."
                 )
         return [splits[cell] for cell in cells]

@@ -1,12 +1,9 @@
 """DomainNet, as its authors publish it: a zip file and two lists for each domain."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from stabgap.data.images.defaults import photograph_defaults, stated_size
 from stabgap.data.readers.tables import Record, source_of
-from stabgap.data.sets.published import Published, holding, table
+from stabgap.data.sets.published import Photographs, holding, table
 from stabgap.data.source import Source
 from stabgap.errors import some
 from stabgap.registry import register
@@ -16,15 +13,12 @@ DOMAINS = ("real", "quickdraw", "painting", "sketch", "infograph", "clipart")
 
 
 @register("domainnet")
-class DomainNet(Published):
+class DomainNet(Photographs):
     """DomainNet: 345 classes in six domains, such as photographs, sketches and clip art."""
 
     classes = 345
     homes = ("DomainNet", "domainnet", "domain_net")
-
-    @classmethod
-    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return photograph_defaults(stated_size(stated, 224))
+    archives = tuple(f"{domain}.zip" for domain in DOMAINS)
 
     def find(self, path: Path) -> Path | None:
         places = () if self.packed(path) else (path, *(path / home for home in self.homes))
@@ -35,9 +29,6 @@ class DomainNet(Published):
 
     def wanted(self) -> str:
         return "each domain's zip file or folder, with <domain>_train.txt and <domain>_test.txt,"
-
-    def archives(self) -> Sequence[str]:
-        return [f"{domain}.zip" for domain in DOMAINS]
 
     def packed(self, path: Path) -> list[Path]:
         return [file for file in super().packed(path) if not file.with_suffix("").is_dir()]

@@ -3,32 +3,26 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 from torchvision import datasets
 
-from stabgap.data.images.defaults import photograph_defaults, stated_size
 from stabgap.data.readers.folders import split_folders
 from stabgap.data.sets.download import Remote
-from stabgap.data.sets.published import Published, holding, table
+from stabgap.data.sets.published import Photographs, holding, table
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError
 from stabgap.registry import register
 
 
-class _FineGrained(Published):
+class _FineGrained(Photographs):
+    squash = True
+    defaults: ClassVar[Mapping[str, Any]] = {"scenario.class_order": "shuffled"}
+
     class Config(Dataset.Config):
         crop_to_box: bool = Field(False, description="Keep only each image's bounding box.")
-
-    @classmethod
-    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        order = {"scenario.class_order": "shuffled"}
-        return photograph_defaults(stated_size(stated, 224), squash=True) | order
-
-    def wanted(self) -> str:
-        return f"{self.archives()[0]} or its folder {self.homes[0]}"
 
     def read_sorted(self, root: Path) -> Source:
         if self.config.crop_to_box:
@@ -42,6 +36,7 @@ class Cub200(_FineGrained):
 
     classes = 200
     homes = ("CUB_200_2011",)
+    archives = ("CUB_200_2011.tgz",)
 
     def find(self, path: Path) -> Path | None:
         return holding(path, "train_test_split.txt", *self.homes)
@@ -49,9 +44,6 @@ class Cub200(_FineGrained):
     def sorted_copy(self, path: Path) -> Path | None:
         # Scripts sort a copy into the unpacked folder, where the lists remain the authority.
         return path if split_folders(path) else None
-
-    def archives(self) -> Sequence[str]:
-        return ["CUB_200_2011.tgz"]
 
     def read(self, root: Path) -> Source:
         files, labels, is_train = (
@@ -83,15 +75,13 @@ class Aircraft(_FineGrained):
 
     classes = 100
     homes = ("fgvc-aircraft-2013b",)
+    archives = ("fgvc-aircraft-2013b.tar.gz",)
 
     def find(self, path: Path) -> Path | None:
         return holding(path, "variants.txt", "data", "fgvc-aircraft-2013b/data")
 
-    def archives(self) -> Sequence[str]:
-        return ["fgvc-aircraft-2013b.tar.gz"]
-
     def remotes(self) -> Sequence[Remote]:
-        return [Remote(self.archives()[0], [datasets.FGVCAircraft._URL])]
+        return [Remote(self.archives[0], [datasets.FGVCAircraft._URL])]
 
     def read(self, root: Path) -> Source:
         numbers = {name: n for n, (name,) in enumerate(table(root / "variants.txt", 1))}
@@ -118,10 +108,8 @@ class Cars(_FineGrained):
 
     classes = 196
     homes = ("stanford_cars", "cars", "car_data", "car_data/car_data")
-
-    @classmethod
-    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return photograph_defaults(stated_size(stated, 224)) | {"scenario.class_order": "icarl"}
+    squash = False
+    defaults: ClassVar[Mapping[str, Any]] = {"scenario.class_order": "icarl"}
 
     def find(self, path: Path) -> Path | None:
         places = (path, path / "stanford_cars")

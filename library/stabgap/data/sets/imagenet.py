@@ -7,10 +7,9 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from stabgap.data.images.defaults import photograph_defaults, stated_size
 from stabgap.data.readers.files import image_files, subfolders
 from stabgap.data.readers.folders import read_folders, read_splits, split_folders
-from stabgap.data.sets.published import Published, holding, table
+from stabgap.data.sets.published import Photographs, Published, holding, table
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError
 from stabgap.registry import register
@@ -21,14 +20,11 @@ CMC_CLASSES = Path(__file__).with_name("imagenet100.txt")
 
 
 @register("imagenet")
-class ImageNet(Published):
+class ImageNet(Photographs):
     """ImageNet-1K, as train/<wnid>/ and val/<wnid>/ folders."""
 
     classes = 1000
-
-    @classmethod
-    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return photograph_defaults(stated_size(stated, 224)) | {"scenario.class_order": "icarl"}
+    defaults: ClassVar[Mapping[str, Any]] = {"scenario.class_order": "icarl"}
 
     def find(self, path: Path) -> Path | None:
         return path if len(split_folders(path)) > 1 else None
@@ -57,17 +53,14 @@ class ImageNet100(ImageNet):
     """100 ImageNet classes, read from ImageNet's folders."""
 
     classes = 100
+    defaults: ClassVar[Mapping[str, Any]] = {}
 
     class Config(Dataset.Config):
         subset: Literal["cmc", "podnet", "lucir", "icarl"] = Field(
             "cmc",
-            description="Whose 100 classes and order: `cmc` (the stability-gap paper's), "
-            "`podnet`, `lucir`, or `icarl` for LUCIR's classes in iCaRL's order.",
+            description="Whose 100 classes to use, and in whose order: `cmc` (the stability-gap "
+            "paper's), `podnet`, `lucir`, or `icarl` for LUCIR's classes in iCaRL's order.",
         )
-
-    @classmethod
-    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return photograph_defaults(stated_size(stated, 224))
 
     def subset(self, train: Path) -> list[str]:
         if self.config.subset == "cmc":
@@ -90,27 +83,16 @@ def _shuffled(wnids: list[str]) -> list[str]:
 
 
 @register("imagenet_r")
-class ImageNetR(Published):
+class ImageNetR(Photographs):
     """ImageNet-R: 30,000 paintings, cartoons and other renditions of 200 ImageNet classes."""
 
     classes = 200
     homes: ClassVar[Sequence[str]] = ("imagenet-r",)
-
-    @classmethod
-    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return ImageNet.defaults_for(stated)
+    archives: ClassVar[Sequence[str]] = ("imagenet-r.tar",)
+    defaults = ImageNet.defaults
 
     def find(self, path: Path) -> Path | None:
         return holding(path, "n" + "[0-9]" * 8, *self.homes)
-
-    def wanted(self) -> str:
-        return (
-            f"{self.archives()[0]}, its folder {self.homes[0]}, "
-            "or train/<wnid>/ and test/<wnid>/ folders"
-        )
-
-    def archives(self) -> Sequence[str]:
-        return [f"{self.homes[0]}.tar"]
 
     def read(self, root: Path) -> Source:
         source = read_folders(root)
@@ -126,6 +108,7 @@ class ImageNetA(ImageNetR):
     """ImageNet-A: 7,500 photographs of 200 ImageNet classes that a ResNet-50 gets wrong."""
 
     homes = ("imagenet-a",)
+    archives = ("imagenet-a.tar",)
 
 
 @register("tiny_imagenet")
@@ -139,20 +122,14 @@ class TinyImageNet(Published):
         "data.mean": [0.4802, 0.4481, 0.3975],
         "data.std": [0.2770, 0.2691, 0.2821],
     }
-
     homes = ("tiny-imagenet-200",)
+    archives = ("tiny-imagenet-200.zip",)
 
     def find(self, path: Path) -> Path | None:
         return holding(path, "val/val_annotations.txt", *self.homes)
 
     def sorted_copy(self, path: Path) -> Path | None:
         return None if self.find(path) else super().sorted_copy(path)
-
-    def wanted(self) -> str:
-        return "tiny-imagenet-200.zip or its folder tiny-imagenet-200"
-
-    def archives(self) -> Sequence[str]:
-        return ["tiny-imagenet-200.zip"]
 
     def read(self, root: Path) -> Source:
         if not (root / "val" / "images").is_dir():

@@ -1,13 +1,14 @@
 """What the named sets share: finding their files, or unpacking or downloading them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from stabgap import registry
 from stabgap.data.cache import one_at_a_time
 from stabgap.data.images.decoding import Reading
+from stabgap.data.images.defaults import photograph_defaults, stated_size
 from stabgap.data.readers.folders import read_folders, split_folders
 from stabgap.data.readers.tables import in_plain_order
 from stabgap.data.sets.download import Remote, download, unpack
@@ -28,6 +29,8 @@ class Published(Dataset):
     published = True
     homes: ClassVar[Sequence[str]] = ()
     """Folders that its archives unpack to."""
+    archives: ClassVar[Sequence[str]] = ()
+    """Files that are unpacked if they lie in the folder."""
 
     def find(self, path: Path) -> Path | None:
         """Return the folder with the published files, if they are there."""
@@ -35,15 +38,14 @@ class Published(Dataset):
 
     def wanted(self) -> str:
         """Tell the user what to put in the folder."""
-        raise NotImplementedError
-
-    def archives(self) -> Sequence[str]:
-        """Name the files that are unpacked if they lie in the folder."""
-        return ()
+        return (
+            f"{self.archives[0]}, its folder {self.homes[0]}, "
+            "or train/<class>/ and test/<class>/ folders"
+        )
 
     def packed(self, path: Path) -> list[Path]:
         """Return the archives that are there to unpack."""
-        return [path / name for name in self.archives() if (path / name).is_file()]
+        return [path / name for name in self.archives if (path / name).is_file()]
 
     def remotes(self) -> Sequence[Remote]:
         return ()
@@ -107,6 +109,17 @@ class Published(Dataset):
                 if remotes:  # so that the next run downloads it again
                     archive.unlink()
                 raise
+
+
+class Photographs(Published):
+    """A set whose images are prepared by ImageNet's recipe."""
+
+    squash: ClassVar[bool] = False
+    """Whether whole images are scaled to a square, whatever their shape."""
+
+    @classmethod
+    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**photograph_defaults(stated_size(stated, 224), squash=cls.squash), **cls.defaults}
 
 
 def fetch(config: DataConfig, root: Path) -> Iterator[str]:

@@ -118,6 +118,7 @@ class Cifar10(Published):
         "data.std": [0.2470, 0.2435, 0.2616],
     }
     archive: ClassVar[Any] = datasets.CIFAR10
+    archives: ClassVar[Sequence[str]] = (archive.filename,)
     label_key = "labels"
 
     def find(self, path: Path) -> Path | None:
@@ -128,9 +129,6 @@ class Cifar10(Published):
             f"{self.archive.filename}, its folder {self.archive.base_folder}, "
             "or train/<class>/ and test/<class>/ folders"
         )
-
-    def archives(self) -> Sequence[str]:
-        return [self.archive.filename]
 
     def remotes(self) -> Sequence[Remote]:
         return [Remote(self.archive.filename, [self.archive.url], self.archive.tgz_md5)]
@@ -170,6 +168,7 @@ class Cifar100(Cifar10):
         "scenario.class_order": "icarl",
     }
     archive = datasets.CIFAR100
+    archives = (archive.filename,)
     label_key = "fine_labels"
 
 
