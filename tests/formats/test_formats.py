@@ -11,6 +11,7 @@ from sklearn.datasets import load_digits
 import stabgap
 import stabgap_migrations
 from formats.contents import contents
+from run_folders.commands import Site
 from stabgap_service.db.schema import open_database
 from stabgap_service.settings import Settings
 from support.postgres import programs
@@ -67,3 +68,13 @@ def test_a_checkpoint_still_resumes_and_weights_are_still_analysed(restored, sta
     assert len(service.client.metrics(2)) == 3 * 3 * 4
     assert service.cli("analyze", 1).returncode == 0
     assert service.cli("report", 1, 2).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["0001", "0002", "0002-states"])
+def test_a_bundle_of_an_upgraded_experiment_is_imported_whole(name, tmp_path):
+    settings = restore(Path(__file__).with_name(name), {}, tmp_path)
+    with Site(tmp_path / "home", **settings) as site, Site(tmp_path / "other") as other:
+        site.cli("bundle", 1, "--out", tmp_path / "bundle")
+        other.cli("import", tmp_path / "bundle")
+        for run in site.client.experiment(1)["runs"]:
+            assert other.tables(run["id"]) == site.tables(run["id"])

@@ -153,7 +153,8 @@ def test_added_variants_cannot_pass_it_either(tmp_path, monkeypatch):
 def test_the_spec_for_a_rerun_keeps_a_range_of_fractions(tmp_path):
     sweep = {"training.momentum": {"range": [0.0, 0.5]}}
     with api(Settings(home=tmp_path)) as http:
-        spec = {"data": "digits", "sweep": sweep, "tuning": {"trials": 2}}
+        spec = {"sweep": sweep, "tuning": {"trials": 2}, "evaluation": {"split": "validation"}}
+        spec["data"] = {"name": "digits", "validation": 0.1}
         http.post("/v1/experiments", json=spec).raise_for_status()
         http.post("/v1/experiments/1/seeds", json={"seeds": [4]}).raise_for_status()
         again = http.get("/v1/experiments/1/spec")
