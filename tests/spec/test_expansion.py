@@ -142,6 +142,11 @@ def three_ways(base, change):
             "scenario: task",
             "{data: digits, scenario: {name: task, tasks: 3}}",
         ),
+        (
+            "{data: digits, training: {schedule: cosine, epochs: 9}}",
+            "training: {milestones: [3]}",
+            "{data: digits, training: {schedule: step, milestones: [3], epochs: 9}}",
+        ),
     ],
 )
 def test_a_section_keeps_all_that_it_does_not_displace(base, change, meant):
@@ -162,6 +167,54 @@ def test_a_section_given_by_set_wins_over_variants_and_sweeps_and_keeps_the_rest
     found = overridden(text, "method=ewc", "training={epochs: 1}")
     meant = resolved("{data: digits, method: ewc, training: {epochs: 1, lr: 0.3}}")
     assert [run.spec for run in found] == [meant] * 5
+
+
+@pytest.mark.parametrize(
+    ("more", "words", "meant"),
+    [
+        (
+            "sweep: {model: [{head: linear}, {head: cosine}]}",
+            ["model=mlp"],
+            ["model: mlp", "model: {backbone: mlp, head: cosine}"],
+        ),
+        (
+            "sweep: {method: [si, {name: lwf, strength: 3}, {name: ewc, strength: 5}]}",
+            ["method=lwf"],
+            ["method: lwf", "method: {name: lwf, strength: 3}"],
+        ),
+        (
+            "method: lwf, sweep: {method: [ewc, si], method.strength: [1, 3]}",
+            ["method=ewc"],
+            ["method: {name: ewc, strength: 1}", "method: {name: ewc, strength: 3}"],
+        ),
+        (
+            "method: lwf, variants: {a: {method: ewc}}, sweep: {method.strength: [1, 3]}",
+            ["method=ewc"],
+            ["method: {name: ewc, strength: 1}", "method: {name: ewc, strength: 3}"],
+        ),
+        ("sweep: {method: [lwf], method.strength: [1, 3]}", ["method=ewc"], ["method: ewc"]),
+        ("method: lwf", ["method.strength=5", "method=ewc"], ["method: {name: ewc, strength: 5}"]),
+        ("", ["data.path=here", "data=cifar10"], ["data.name: cifar10, data.path: here"]),
+        (
+            "variants: {a: {memory: {per_class: 2, selection: first}}}",
+            ["memory.total=30"],
+            ["memory: {total: 30, selection: first}"],
+        ),
+        (
+            "sweep: {memory: [{total: 20}, {total: 40}]}",
+            ["memory.per_class=3"],
+            ["memory.per_class: 3"],
+        ),
+        (
+            "memory.total: 50, variants: {a: {memory: {selection: first}, memory.per_class: 2}}",
+            [],
+            ["memory: {per_class: 2, selection: first}"],
+        ),
+    ],
+)
+def test_set_is_never_lost_and_takes_no_more_from_a_spec_than_it_must(more, words, meant):
+    found = overridden(f"{{data: digits, {more}}}", *words)
+    assert [run.spec for run in found] == [resolved(f"{{data: digits, {one}}}") for one in meant]
 
 
 def test_a_variants_own_sweep_replaces_the_shared_values():

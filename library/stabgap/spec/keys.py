@@ -21,6 +21,7 @@ _RIVALS = {
     "scenario.sizes": ("scenario.tasks", "scenario.first_task_classes"),
     "scenario.tasks": ("scenario.sizes",),
     "scenario.first_task_classes": ("scenario.sizes",),
+    "training.milestones": ("training.schedule",),  # they select `step`; any other ignores them
 }
 """Other ways to say what a key says. A section that states the key drops them."""
 _NOT_FOR_EVERY_COMPONENT = {
@@ -65,23 +66,22 @@ def as_text(value: Any) -> str:
 
 def overridden(base: Settings, changes: Mapping[str, Any]) -> Settings:
     """Return the settings that result when `changes`, dotted or nested, are laid over `base`."""
-    settings = dict(base)
+    stated: Settings = {}
+    displaced: set[str] = set()
     # Sections go first, so that a dotted key beside its section wins.
     for key, value in sorted(changes.items(), key=lambda change: "." in change[0]):
         section, dot, _ = key.partition(".")
         if section not in RunSpec.model_fields or (dot and section not in SECTIONS):
             raise SpecError(key, f"unknown key; {_nearest(key)}")
         if key in SECTIONS:
-            stated = _section_settings(key, value)
-            displaced = _displaced(settings, key, stated)
-            settings = {k: v for k, v in settings.items() if k not in displaced} | stated
-            continue
-        if key in MEMORY_SIZES and value is not None:
-            for rival in _RIVALS[key]:
-                if rival in base and rival not in changes and "memory" not in changes:
-                    settings.pop(rival, None)
-        settings[key] = value
-    return settings
+            fields = _section_settings(key, value)
+            stated |= fields
+            displaced |= _displaced(base, key, fields)
+        else:
+            stated[key] = value
+            if key in MEMORY_SIZES and value is not None:
+                displaced.update(_RIVALS[key])
+    return {key: value for key, value in base.items() if key not in displaced} | stated
 
 
 def _section_settings(section: str, value: Any) -> Settings:
@@ -96,7 +96,7 @@ def _displaced(before: Settings, section: str, stated: Settings) -> set[str]:
     earlier = {key for key in before if key.startswith(f"{section}.")}
     if not stated:
         return earlier
-    given = [key for key, value in stated.items() if value is not None]
+    given = [key for key, value in stated.items() if value not in (None, [])]
     displaced = {rival for key in given for rival in _RIVALS.get(key, ())}
     if section in KIND_OF and earlier:
         displaced |= _former_options(before, section, stated, earlier)

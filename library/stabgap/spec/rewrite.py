@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stabgap import registry
 from stabgap.errors import SpecError
+from stabgap.registry import NAME_FIELDS
 from stabgap.spec.expand import Overrides, label_of
 from stabgap.spec.keys import (
+    KIND_OF,
     Settings,
     as_mapping,
     flatten,
@@ -16,7 +17,6 @@ from stabgap.spec.keys import (
     without_tuning,
 )
 from stabgap.spec.parse import Document, parse_value
-from stabgap.spec.schema import SECTIONS
 
 
 def with_variants(document: Document, added: Mapping[str, Any] | None) -> Document:
@@ -46,62 +46,105 @@ def without_seeds(document: Document) -> Document:
 
 def with_overrides(document: Document, assignments: Iterable[str]) -> Document:
     """Apply `key=value` words from the command line. They win over variants and sweeps too."""
+    pairs: list[tuple[str, Any]] = []
     for assignment in assignments:
         typed, equals, text = assignment.partition("=")
         if not equals:
             raise SpecError("--set", f"{assignment!r} has no value; write key=value.")
         ((key, value),) = tidy_keys({typed: parse_value(text)}, "--set").items()
-        if key == "seeds":  # the rest stays as typed, by which run folders know their experiment
-            document = without_seeds(document) | {key: value}
-            continue
-        top, tuning = without_tuning(document)
-        if key.partition(".")[0] == "tuning":
-            document = top | {"tuning": without_tuning({"tuning": tuning} | {key: value})[1]}
-            continue
-        if key in ("variants", "sweep"):
-            document = tidy_keys(document, "") | {key: value}
-            continue
-        named, grid = as_mapping(top.pop("variants", None), "variants"), top.pop("sweep", None)
-        base = flatten(top)
-        document = nest(overridden(base, {key: value}))
-        if named:
-            document["variants"] = {
-                name: _yielding_variant(body, f"variants.{name}", base, key, value)
-                for name, body in named.items()
-            }
-        if grid:
-            document["sweep"] = _yielding_grid(grid, "sweep", base, key, value)
-        if tuning:
-            document["tuning"] = tuning
+        # A method or data set goes before the options that were set for it, or it would drop them.
+        options = [n for n, (earlier, _) in enumerate(pairs) if earlier.startswith(f"{key}.")]
+        pairs.insert(
+            options[0] if options and key in ("method", "data") else len(pairs), (key, value)
+        )
+    for key, value in pairs:
+        document = _with_override(document, key, value)
     return document
 
 
-def _yielding_variant(body: Any, field: str, base: Settings, key: str, value: Any) -> Document:
-    """Return a variant's body, changed so that it does not undo the setting of `key`."""
-    stated = tidy_keys(as_mapping(body, field), field)
-    grid = stated.pop("sweep", None)
-    before, changed = overridden(base, stated), flatten({key: value})
-    undone = changed.keys() | (before.keys() - overridden(before, {key: value}).keys())
-    kept = {name: item for name, item in stated.items() if name not in undone}
-    section = key.partition(".")[0]
-    if key in SECTIONS and kept.get(section):
-        rest = {k: v for k, v in flatten({section: kept.pop(section)}).items() if k not in undone}
-        kept |= nest(rest)
-    if section in kept:  # it may reset the section, or name another component
-        kept |= changed
-    if grid:
-        kept["sweep"] = _yielding_grid(grid, f"{field}.sweep", before, key, value)
-    return kept
+def _with_override(document: Document, key: str, value: Any) -> Document:
+    if key == "seeds":  # the rest stays as typed, by which run folders know their experiment
+        return without_seeds(document) | {key: value}
+    if key in ("variants", "sweep"):
+        return tidy_keys(document, "") | {key: value}
+    top, tuning = without_tuning(document)
+    if key.partition(".")[0] == "tuning":
+        return top | {"tuning": without_tuning({"tuning": tuning} | {key: value})[1]}
+
+    named, shared_grid = as_mapping(top.pop("variants", None), "variants"), top.pop("sweep", None)
+    base, override = flatten(top), _Override(key, value)
+    variants, unswept = {}, []
+    for name, body in named.items():
+        field = f"variants.{name}"
+        stated = tidy_keys(as_mapping(body, field), field)
+        grid = stated.pop("sweep", None)
+        unswept.append(overridden(base, stated))
+        variants[name] = override.in_variant(stated, unswept[-1])
+        if grid:
+            variants[name]["sweep"] = override.in_sweep(grid, f"{field}.sweep", unswept[-1:])
+    document = nest(overridden(base, {key: value}))
+    if variants:
+        document["variants"] = variants
+    if shared_grid:
+        document["sweep"] = override.in_sweep(shared_grid, "sweep", unswept or [base])
+    if tuning:
+        document["tuning"] = tuning
+    return document
 
 
-def _yielding_grid(grid: Any, field: str, base: Settings, key: str, value: Any) -> Document:
-    """Return a sweep, changed so that it does not undo the setting of `key`."""
-    stated = tidy_keys(as_mapping(grid, field), field)
-    before, changed = dict.fromkeys(stated) | base, flatten({key: value})
-    undone = changed.keys() | (before.keys() - overridden(before, {key: value}).keys())
-    if key in SECTIONS and (not changed or changed.keys() & registry.NAME_FIELDS.values()):
-        undone.add(key)
-    kept = {name: values for name, values in stated.items() if name not in undone}
-    if key.partition(".")[0] in kept:  # a swept section may state the key too
-        kept |= {name: [item] for name, item in changed.items()}
-    return kept
+class _Override:
+    """One `--set`. It takes out of variants and sweeps what would undo it, and nothing else."""
+
+    def __init__(self, key: str, value: Any) -> None:
+        self.key, self.value, self.section = key, value, key.partition(".")[0]
+        self.settings = flatten({key: value})
+
+    def in_variant(self, stated: Document, before: Settings) -> Document:
+        """Return what is left of a variant's body, which gave the settings `before`."""
+        undone = self._undone(before)
+        kept = {name: item for name, item in stated.items() if name not in undone}
+        if self.section in kept:
+            kept |= self._rest_of_section(kept.pop(self.section), undone)
+        # What is left of the section may still reset it, or name another component.
+        return kept | self.settings if self.section in kept else kept
+
+    def in_sweep(self, grid: Any, field: str, variants: list[Settings]) -> Document:
+        """Return what is left of a sweep over variants that had these settings."""
+        stated, section = tidy_keys(as_mapping(grid, field), field), self.section
+        name_key = NAME_FIELDS.get(KIND_OF.get(section, ""))
+        choices = [
+            {key: item}
+            for key, values in stated.items()
+            if key in (section, name_key) and isinstance(values, list)
+            for item in values
+        ]
+        # A swept option stays if it was meant for the component that is now set, at any point.
+        swept = dict.fromkeys(stated)
+        points = [overridden(before, choice) for before in variants for choice in choices or [{}]]
+        undone = set.intersection(*(self._undone(swept | point) for point in points))
+        kept = {key: values for key, values in stated.items() if key not in undone}
+        if not isinstance(bodies := kept.get(section), list):
+            return kept
+
+        rests = [
+            self._rest_of_section(body, self._undone(overridden(variants[0], {section: body})))
+            for body in bodies
+        ]
+        if not any(rests):
+            return {key: values for key, values in kept.items() if key != section}
+        left = [(rest or nest(self.settings))[section] for rest in rests]
+        kept[section] = list({repr(body): body for body in left}.values())
+        return kept | {key: [value] for key, value in self.settings.items()}
+
+    def _undone(self, before: Settings) -> set[str]:
+        """Return the keys that this sets, and those of `before` that it displaces."""
+        after = overridden(before, {self.key: self.value})
+        return self.settings.keys() | (before.keys() - after.keys())
+
+    def _rest_of_section(self, body: Any, undone: set[str]) -> Document:
+        """Return `{section: body}` without the undone keys, or `{}` if nothing is left."""
+        fields = flatten({self.section: body})
+        # A dotted key is put beside the section, where it wins, so the section may keep that one.
+        if self.settings and fields.keys().isdisjoint(undone - {self.key}):
+            return {self.section: body}
+        return nest({key: value for key, value in fields.items() if key not in undone})
