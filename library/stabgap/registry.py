@@ -14,9 +14,9 @@ from typing import Any, ClassVar, TypeVar
 from stabgap.errors import SpecError, StabgapError, suggest
 
 NAME_FIELDS = {
-    "method": "method.name",
     "dataset": "data.name",
     "backbone": "model.backbone",
+    "method": "method.name",
     "scenario": "scenario.name",
 }
 LIST_FIELDS = {"classifier": "evaluation.classifiers", "metric": "evaluation.metrics"}

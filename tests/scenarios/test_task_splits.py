@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from data import miniatures
 from stabgap import SpecError
-from stabgap.resolve.scenarios import outline
+from stabgap.resolve.checks import outline
 from stabgap.spec.split import class_order
 from support.inputs import QUICK, failure, loaded, names, pixels, refusal, resolved, trained
 

@@ -8,7 +8,7 @@ from timm.models import VisionTransformer, register_model
 import stabgap
 from data import miniatures
 from stabgap.data.sets.imagenet import CMC_CLASSES
-from stabgap.resolve.scenarios import outline
+from stabgap.resolve.checks import outline
 from stabgap.spec.parse import read
 from stabgap.spec.rewrite import with_overrides
 from stabgap_api.recipes import recipes

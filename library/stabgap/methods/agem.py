@@ -26,6 +26,7 @@ class AGEM(ER):
     """Removes the part of each gradient that would raise the loss on a batch of exemplars."""
 
     supports = ("task_labels", "shared_classes", "online")
+    resizes_batches = True
     first_task = FirstTask("cross-entropy")
 
     class Config(Method.Config):
@@ -37,10 +38,6 @@ class AGEM(ER):
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
         return cls.defaults if stated.get("training.online") else {}
-
-    @classmethod
-    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        refuse_compile(spec)
 
     def replay_size(self, fresh: int) -> int:
         size: int = self.config.reference_size

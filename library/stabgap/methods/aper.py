@@ -27,7 +27,7 @@ class APER(MeansAsRows):
     """SimpleCIL on a transformer's adapted and pretrained features, concatenated."""
 
     supports = ("task_labels", "shared_classes")
-    defaults: ClassVar[Mapping[str, Any]] = ADAPTING
+    defaults = ADAPTING
 
     class Config(MeansAsRows.Config):
         adapter_width: int = Field(64, ge=1, le=4096, description="Hidden units of each adapter.")

@@ -18,7 +18,7 @@ from stabgap.registry import Component
 from stabgap.runtime import float64_device
 from stabgap.spec.schema import MethodConfig, RunSpec, Training
 
-Setting = Literal["task_labels", "shared_classes", "online"]
+Support = Literal["task_labels", "shared_classes", "online"]
 MOST_NAMES = 1000
 LONGEST_NAME = 100
 
@@ -64,9 +64,13 @@ class Method(nn.Module, Component):
     """The values of `model.head` that the method works with."""
     least_stages: ClassVar[int] = 1
     """The fewest stages that its backbone may have."""
+    ignores_softmax: ClassVar[str | None] = None
+    """Why `training.softmax: new` would change nothing, as in "trains on NCA". It is refused."""
+    resizes_batches: ClassVar[bool] = False
+    """`before_step` changes the number of images, so `training.compile` is refused."""
     first_task: ClassVar[FirstTask]
     """Lets runs share their first task. Never inherited: a subclass may have changed that task."""
-    supports: ClassVar[Collection[Setting]]
+    supports: ClassVar[Collection[Support]]
     """Where it works besides offline tasks of new classes. Never inherited either."""
 
     class Config(MethodConfig):
@@ -163,7 +167,7 @@ class Method(nn.Module, Component):
         return fresh + held
 
 
-def supports(method: type[Method], settings: Iterable[Setting]) -> bool:
+def supports(method: type[Method], settings: Iterable[Support]) -> bool:
     """Tell whether the class itself, and not a base, declares all these settings."""
     return all(setting in vars(method).get("supports", ()) for setting in settings)
 

@@ -48,7 +48,7 @@ class CodaPrompt(FromPretrained):
     """A frozen transformer whose prefixes are sums of components, weighted for each image."""
 
     supports = ("task_labels", "shared_classes")
-    defaults: ClassVar[Mapping[str, Any]] = ADAM | {
+    defaults = ADAM | {
         "training.epochs": 20,
         "training.batch_size": 128,
         "training.lr": 0.001,

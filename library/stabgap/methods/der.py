@@ -29,10 +29,9 @@ class DER(Method):
     heads = ("linear",)
     uses_maps = False
     first_task = FirstTask("cross-entropy")
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "model.head_bias": False,
-        "memory.selection": "herding",
-    }
+        "memory.selection": "herding"}
 
     class Config(Method.Config):
         new_head: Literal["copied", "reset"] = Field("copied", description="At each task's start.")

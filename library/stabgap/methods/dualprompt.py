@@ -48,7 +48,7 @@ class DualPrompt(FromPretrained):
     """A frozen transformer with prefixes that all tasks share, and others for each task."""
 
     supports = ("task_labels", "shared_classes")
-    defaults: ClassVar[Mapping[str, Any]] = ADAM | {
+    defaults = ADAM | {
         "training.epochs": 5,
         "training.batch_size": 24,
         "training.lr": 0.001,

@@ -25,10 +25,9 @@ class ER(Method):
     needs_memory = fills_memory = True
     uses_maps = False
     # The size is that of every method that replays. It is stated because online runs have none.
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "memory.per_class": 20,
-        "memory.selection": "reservoir",
-    }
+        "memory.selection": "reservoir"}
     supports = ("task_labels", "shared_classes", "online")
     first_task = FirstTask("cross-entropy", options=("stream_weight",))
     replay_parts: ClassVar[Sequence[str]] = ("replay",)

@@ -30,8 +30,9 @@ class FeTrIL(Method):
 
     heads = ("linear", "cosine")
     uses_maps = False
+    ignores_softmax = "always trains the head on all classes"
     first_task = FirstTask("cross-entropy, then class means")
-    defaults: ClassVar[Mapping[str, Any]] = NO_MEMORY
+    defaults = NO_MEMORY
     means: Tensor
 
     class Config(Method.Config):
@@ -41,10 +42,6 @@ class FeTrIL(Method):
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)
         self.means = nn.Buffer(torch.zeros(0, net.head.dim))
-
-    @classmethod
-    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        refuse_other_softmax(spec, "always trains the head on all classes")
 
     def grow(self, task: Task) -> None:
         super().grow(task)

@@ -22,8 +22,8 @@ class GDumb(Method):
 
     needs_memory = True
     uses_maps = False
-    supports = frozenset({"shared_classes"})
-    defaults: ClassVar[Mapping[str, Any]] = {
+    supports = ("shared_classes",)
+    defaults = {
         "memory.selection": "first",
         "training.batch_size": 16,
         "training.lr": 0.05,

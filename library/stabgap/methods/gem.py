@@ -18,9 +18,7 @@ from stabgap.methods.gradients import gradient_of, set_step_gradient, step_gradi
 from stabgap.methods.reference_batches import (
     keep_stream,
     references,
-    refuse_compile,
-    with_references,
-)
+    with_references)
 from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
@@ -38,16 +36,13 @@ class GEM(Method):
 
     needs_memory = True
     supports = ("task_labels", "shared_classes")
+    resizes_batches = True
     first_task = FirstTask("cross-entropy")
-    defaults: ClassVar[Mapping[str, Any]] = {"memory.selection": "first"}
+    defaults = {"memory.selection": "first"}
 
     class Config(Method.Config):
         margin: float = Field(0.5, ge=0, description="Least weight of each old task's gradient.")
         reference_size: BatchSize = Field(256, description="Most exemplars of a task in a step.")
-
-    @classmethod
-    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        refuse_compile(spec)
 
     def phases(self, task: Task) -> Iterable[Phase]:
         stream, held = task.phase(self.trainable(task), task.data), task.replay

@@ -22,9 +22,9 @@ class ICaRL(Method):
 
     uses_teacher = needs_memory = True
     uses_maps = False
-    supports = frozenset({"shared_classes"})
+    supports = ("shared_classes",)
     first_task = FirstTask("cross-entropy")
-    defaults: ClassVar[Mapping[str, Any]] = {"model.head": "cosine", "memory.selection": "herding"}
+    defaults = {"model.head": "cosine", "memory.selection": "herding"}
 
     class Config(Method.Config):
         strength: float = Field(0.25, ge=0, description="Weight of the distillation.")

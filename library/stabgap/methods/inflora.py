@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from stabgap.errors import SpecError
-from stabgap.methods.pretrained import ADAM, FromPretrained
+from stabgap.methods.pretrained import ADAM, FromPretrained, WithLowRank
 from stabgap.methods.task import Batch, Task
 from stabgap.nets.adapters.lora import LowRank
 from stabgap.nets.adapters.vit import check_vit, vit_of
@@ -24,12 +24,11 @@ from stabgap.spec.schema import RunSpec, Share
 
 
 @register("inflora")
-class InfLoRA(FromPretrained):
+class InfLoRA(FromPretrained, WithLowRank):
     """LoRA on a transformer's keys and values, in directions that earlier tasks do not use."""
 
-    uses_maps = False
     supports = ("task_labels", "shared_classes")
-    defaults: ClassVar[Mapping[str, Any]] = ADAM | {
+    defaults = ADAM | {
         "training.epochs": 20,
         "training.batch_size": 128,
         "training.lr": 0.0005,
@@ -78,18 +77,6 @@ class InfLoRA(FromPretrained):
 
     def trainable(self, task: Task) -> list[nn.Parameter]:
         return [*self.net.head.parameters(), *(adapter.up for adapter in self.adapters)]
-
-    def before_step(self, batch: Batch) -> None:
-        for adapter in self.adapters:
-            adapter.before_forward()
-
-    def after_backward(self, batch: Batch, out: Output) -> None:
-        for adapter in self.adapters:
-            adapter.after_backward()
-
-    def after_step(self, batch: Batch, out: Output) -> None:
-        for adapter in self.adapters:
-            adapter.after_update()
 
     def end_task(self, task: Task) -> None:
         unprotected = (1 - self.config.threshold) * (1 - (task.number - 1) / task.tasks)

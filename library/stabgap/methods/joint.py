@@ -17,7 +17,7 @@ class Joint(Method):
     uses_maps = False
     supports = ("task_labels", "shared_classes")
     first_task = FirstTask("cross-entropy")
-    defaults: ClassVar[Mapping[str, Any]] = {"memory.per_class": "all"}
+    defaults = {"memory.per_class": "all"}
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:

@@ -39,7 +39,7 @@ class L2P(FromPretrained):
     """A frozen transformer, given the prompts of a pool whose keys are nearest to the image."""
 
     supports = ("task_labels", "shared_classes", "online")
-    defaults: ClassVar[Mapping[str, Any]] = ADAM | {
+    defaults = ADAM | {
         "training.epochs": 5,
         "training.batch_size": 16,
         "training.lr": 0.001875,

@@ -24,7 +24,7 @@ class LUCIR(Method):
     heads = ("cosine",)
     uses_maps = False
     first_task = FirstTask("cross-entropy")
-    defaults: ClassVar[Mapping[str, Any]] = {"model.head": "cosine", "memory.selection": "herding"}
+    defaults = {"model.head": "cosine", "memory.selection": "herding"}
 
     class Config(Method.Config):
         strength: float = Field(5.0, ge=0, description="Of feature distillation; 10 on ImageNet.")

@@ -28,13 +28,13 @@ class MIR(ER):
     """Replays the exemplars whose loss the coming update would raise the most."""
 
     supports = ("task_labels", "shared_classes", "online")
+    resizes_batches = True
 
     class Config(Method.Config):
         candidates: BatchSize = Field(200, description="Exemplars scored in each step.")
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        refuse_compile(spec)
         candidates, picks = cast(MIR.Config, spec.method).candidates, spec.training.batch_size
         if candidates < picks:
             raise SpecError(

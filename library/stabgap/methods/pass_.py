@@ -35,8 +35,10 @@ class PASS(Method):
 
     uses_teacher = True
     heads = ("linear",)
+    resizes_batches = True
+    ignores_softmax = "always covers all classes and their turns"
     first_task = FirstTask("cross-entropy on quarter turns", ("temperature",))
-    defaults: ClassVar[Mapping[str, Any]] = NO_MEMORY | {
+    defaults = NO_MEMORY | {
         "training.optimizer": "adam",
         "training.epochs": 101,
         "training.batch_size": 64,
@@ -61,15 +63,6 @@ class PASS(Method):
         self.turned = LinearHead(net.head.config, net.head.dim)
         self.means = nn.Buffer(torch.zeros(0, net.head.dim))
         self.variances = nn.Buffer(torch.zeros(0))
-
-    @classmethod
-    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return on_stated_schedule(cls.defaults, stated)
-
-    @classmethod
-    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        refuse_other_softmax(spec, "always covers all classes and their turns")
-        refuse_compile(spec)
 
     def grow(self, task: Task) -> None:
         super().grow(task)

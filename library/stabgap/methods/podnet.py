@@ -30,7 +30,8 @@ class ProxyMethod(Method):
 
     uses_teacher = needs_memory = True
     heads, least_stages = ("lsc", "cosine"), 2
-    defaults: ClassVar[Mapping[str, Any]] = {
+    ignores_softmax = "trains on NCA, not on cross-entropy"
+    defaults = {
         "model.head": "lsc",
         "memory.selection": "herding",
         "training.clip_value": 5,
@@ -39,10 +40,6 @@ class ProxyMethod(Method):
     class Config(Method.Config):
         finetune_epochs: EpochsOrZero = Field(20, description="Of the balanced fine-tune.")
         finetune_lr: float = Field(0.05, gt=0, description="Its constant rate.")
-
-    @classmethod
-    def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        refuse_other_softmax(spec, "trains on NCA, not on cross-entropy")
 
     def begin_task(self, task: Task) -> None:
         if not task.first:

@@ -63,7 +63,7 @@ class RanPAC(ComputedHead):
     """Adapts on the first task; then a ridge head on 10,000 fixed random features."""
 
     supports = ("task_labels", "shared_classes")
-    defaults: ClassVar[Mapping[str, Any]] = ADAPTING
+    defaults = ADAPTING
 
     class Config(ComputedHead.Config):
         adapter_width: int | None = Field(

@@ -42,13 +42,3 @@ def keep_stream(batch: Batch) -> None:
     """Leave only the stream's images in the batch."""
     batch.x, batch.y = batch.split(batch.x)["stream"], batch.split(batch.y)["stream"]
     batch.parts = {}
-
-
-def refuse_compile(spec: RunSpec) -> None:
-    """Refuse `training.compile`, for a method that changes the size of the batch that was drawn."""
-    if spec.training.compile:
-        raise SpecError(
-            "training.compile",
-            f"{spec.method.name} changes the size of each batch, so its passes would not be "
-            "compiled; remove this.",
-        )

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from stabgap.errors import SpecError
 from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.pretrained import WithLowRank
 from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.methods.task import Batch, Task
 from stabgap.nets.adapters.lora import LowRank, dense_weights
@@ -24,12 +25,11 @@ from stabgap.spec.schema import Count, RunSpec
 
 
 @register("sgm")
-class SGM(Method):
+class SGM(WithLowRank):
     """Replay with rows from class means, soft targets, frozen old rows and low-rank updates."""
 
     needs_memory = True
     heads = ("linear", "cosine")
-    uses_maps = False
     first_task = FirstTask("cross-entropy")
     sums: Tensor
     """For each class, the summed softmax of its images that this task's steps got right."""
@@ -43,7 +43,7 @@ class SGM(Method):
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)
-        self.adapters: Sequence[LowRank] = ()
+        self.adapters = ()
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
@@ -81,22 +81,13 @@ class SGM(Method):
             frozen += self.net.extractor.parameters()
         return self.all_but(frozen)
 
-    def before_step(self, batch: Batch) -> None:
-        for adapter in self.adapters:
-            adapter.before_forward()
-
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         if self.task.first or not self.config.soft_targets:
             return super().loss(batch, out)
         return {"ce": F.cross_entropy(out.logits, self.targets(out.logits.detach(), batch.y))}
 
-    def after_backward(self, batch: Batch, out: Output) -> None:
-        for adapter in self.adapters:
-            adapter.after_backward()
-
     def after_step(self, batch: Batch, out: Output) -> None:
-        for adapter in self.adapters:
-            adapter.after_update()
+        super().after_step(batch, out)
         if not self.task.first:
             right = _marks(batch.y, out.logits) & _marks(out.logits.argmax(1), out.logits)
             self.sums += right.T.float() @ out.logits.softmax(1)

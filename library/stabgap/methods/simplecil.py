@@ -46,7 +46,7 @@ class SimpleCIL(MeansAsRows):
     """A frozen backbone under a cosine head whose rows are the class means."""
 
     supports = ("task_labels", "shared_classes")
-    defaults: ClassVar[Mapping[str, Any]] = NO_MEMORY | {"model.head": "cosine"}
+    defaults = NO_MEMORY | {"model.head": "cosine"}
 
     class Config(MeansAsRows.Config):
         train_first_task: bool = Field(

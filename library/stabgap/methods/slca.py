@@ -22,8 +22,8 @@ class SLCA(FromPretrained):
     """Fine-tunes the backbone at a hundredth of the head's rate; read the `aligned` classifier."""
 
     uses_maps = False
-    supports = frozenset({"task_labels"})
-    defaults: ClassVar[Mapping[str, Any]] = NO_MEMORY | {
+    supports = ("task_labels",)
+    defaults = NO_MEMORY | {
         "training.softmax": "new",
         "training.epochs": 20,
         "training.batch_size": 128,

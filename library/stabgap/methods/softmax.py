@@ -23,7 +23,7 @@ class ExemplarFree(Method):
     """
 
     uses_maps = False
-    defaults: ClassVar[Mapping[str, Any]] = NO_MEMORY
+    defaults = NO_MEMORY
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -27,6 +27,7 @@ class SSIL(Method):
 
     uses_teacher = needs_memory = True
     uses_maps = False
+    ignores_softmax = "always keeps old and new classes in separate softmaxes"
     first_task = FirstTask("cross-entropy")
 
     class Config(LwF.Config):
@@ -34,7 +35,6 @@ class SSIL(Method):
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        refuse_other_softmax(spec, "always keeps old and new classes in separate softmaxes")
         if sizes and 1 in sizes:
             raise SpecError(
                 "scenario.tasks",

@@ -22,7 +22,7 @@ class BlendedDistillation(Method):
     uses_teacher = needs_memory = True
     heads = ("linear",)
     uses_maps = False
-    defaults: ClassVar[Mapping[str, Any]] = {"memory.selection": "herding"}
+    defaults = {"memory.selection": "herding"}
 
     class Config(Method.Config):
         temperature: float = Field(2.0, gt=0, description="Of the distillation.")

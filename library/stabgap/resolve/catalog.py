@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 from collections.abc import Container
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import stabgap.data.sets
@@ -16,33 +17,26 @@ from stabgap.evaluation.entries import classifier_entries, metric_entries
 from stabgap.evaluation.score_metrics import Metric
 from stabgap.resolve.plugins import load_plugins as load_plugins
 from stabgap.resolve.plugins import require_plugins as require_plugins
+from stabgap.spec.keys import KIND_OF
 from stabgap.spec.schema import SECTIONS, RunSpec
 
 # Each built-in method registers itself as its file is imported.
 for _module in pkgutil.iter_modules(stabgap.methods.__path__):
     import_module(f"stabgap.methods.{_module.name}")
 
-SECTION_OF = {"dataset": "data", "backbone": "model", "method": "method", "scenario": "scenario"}
-
-
-def components(spec: RunSpec) -> list[tuple[str, registry.Entry]]:
-    """Return the kind and entry of a run's data set, backbone, method and scenario."""
-    names = {"dataset": spec.data.name, "backbone": spec.model.backbone, "method": spec.method.name}
-    names["scenario"] = spec.scenario.name
-    return [(kind, registry.find(kind, name)) for kind, name in names.items()]
-
 
 def plugin_digests(spec: RunSpec) -> dict[str, str]:
     """Return the hash of each plug-in that a run uses, as it was loaded."""
-    listed = [("classifier", c.name) for c in classifier_entries(spec.evaluation.classifiers)]
-    listed += [("metric", c.name) for c in metric_entries(spec.evaluation.metrics)]
-    used = [*components(spec), *((kind, registry.find(kind, name)) for kind, name in listed)]
+    names = [(kind, attrgetter(field)(spec)) for kind, field in registry.NAME_FIELDS.items()]
+    names += [("classifier", c.name) for c in classifier_entries(spec.evaluation.classifiers)]
+    names += [("metric", c.name) for c in metric_entries(spec.evaluation.metrics)]
+    used = [(kind, registry.find(kind, name)) for kind, name in names]
     return {f"{kind} {entry.name}": entry.digest for kind, entry in used if entry.digest}
 
 
 def describe() -> dict[str, list[dict[str, Any]]]:
     """Return the catalog: each component's name, summary, options and defaults, by kind."""
-    shared = {kind: SECTIONS[section] for kind, section in SECTION_OF.items()}
+    shared = {kind: SECTIONS[section] for section, kind in KIND_OF.items()}
     shared |= {"classifier": Classifier.Config, "metric": Metric.Config}
     return {
         f"{kind}s": [_describe(entry, model.model_fields) for entry in registry.entries(kind)]

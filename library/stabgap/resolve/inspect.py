@@ -10,7 +10,8 @@ from typing_extensions import TypedDict
 from stabgap.data.sets.published import fetch
 from stabgap.data.task_stream import TaskStream, prepare
 from stabgap.resolve.catalog import require_plugins
-from stabgap.resolve.runs import Run, check_method, resolve
+from stabgap.resolve.checks import check_method
+from stabgap.resolve.runs import Run, resolve
 from stabgap.resolve.weights import try_weights
 from stabgap.spec.parse import Document
 from stabgap.spec.split import check_tasks

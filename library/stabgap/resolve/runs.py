@@ -1,4 +1,4 @@
-"""Filling in defaults, and refusing what cannot work."""
+"""From a posted spec to its runs, each with every default filled in and checked."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,20 +11,16 @@ from stabgap.data.readers import reader_for
 from stabgap.errors import SpecError
 from stabgap.formats import upgrade
 from stabgap.methods.softmax import refuse_one_class_tasks
-from stabgap.resolve.catalog import SECTION_OF, components
-from stabgap.resolve.classifiers import check_classifiers, with_full_entries
-from stabgap.resolve.scenarios import (
-    ONLINE_DEFAULTS,
-    check_scenario,
-    check_support,
-    fitting_defaults,
-    outline,
-)
+from stabgap.evaluation.entries import as_stored, classifier_entries, metric_entries
+from stabgap.resolve import catalog  # noqa: F401 (it registers the built-ins)
+from stabgap.resolve.checks import check_method as check_method
+from stabgap.resolve.checks import check_run, check_support, outline
 from stabgap.spec.expand import Overrides, check_size, expand
-from stabgap.spec.keys import MEMORY_SIZES, Settings, flatten, nest
+from stabgap.spec.keys import KIND_OF, MEMORY_SIZES, Settings, flatten, nest
 from stabgap.spec.parse import Document
-from stabgap.spec.schema import SECTIONS, RunSpec, Section, Training, build
+from stabgap.spec.schema import SECTIONS, Evaluation, RunSpec, Section, Training, build
 
+_ONLINE_DEFAULTS = {"training.epochs": 1, "training.schedule": "constant"}
 _YES_OR_NO = dict.fromkeys(("true", "yes", "on", "1"), True)
 _YES_OR_NO |= dict.fromkeys(("false", "no", "off", "0", "none", ""), False)
 
@@ -80,35 +76,6 @@ def resolve_stored(spec: Document) -> RunSpec:
     return _resolve(flatten(upgrade.resolved_spec(spec)), None)
 
 
-def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
-    """Refuse a spec that its method cannot run.
-
-    The worker calls this again with the tasks' `sizes`, since only it can see a user's data.
-    """
-    name, method = spec.method.name, registry.find("method", spec.method.name).component
-    backbone = registry.find("backbone", spec.model.backbone).component
-    if method.needs_memory and spec.memory.empty:
-        raise SpecError("memory", f"{name} needs exemplars; set memory.per_class or memory.total.")
-    if spec.model.head not in method.heads:
-        raise SpecError(
-            "model.head", f"{name} cannot use {spec.model.head}; use {method.heads[0]}."
-        )
-    if backbone.stages < method.least_stages:
-        raise SpecError(
-            "model.backbone",
-            f"{name} works on a backbone's stages, and {spec.model.backbone} has none; "
-            "use a ResNet or small.",
-        )
-    if spec.memory.streams and method.needs_memory and not method.fills_memory:
-        raise SpecError(
-            "memory.selection",
-            f"a reservoir can lose a class, and {name} needs exemplars of each; "
-            "use random or herding.",
-        )
-    method.check(spec, sizes)
-    check_classifiers(spec, sizes)
-
-
 def _resolve(stated: Settings, root: Path | None) -> RunSpec:
     settings = dict(stated)
     if "data.name" not in settings:
@@ -129,8 +96,13 @@ def _resolve(stated: Settings, root: Path | None) -> RunSpec:
     for option in scenario.Config.model_fields:
         _settle(settings, f"scenario.{option}", scenario.Config)
     check_support(method, settings["method.name"], scenario, online)
-    _fill(settings, ONLINE_DEFAULTS if online else {})
-    _fill(settings, fitting_defaults(method.defaults_for(settings), scenario, online=online))
+    _fill(settings, _ONLINE_DEFAULTS if online else {})
+    published = dict(method.defaults_for(settings))
+    if online or scenario.gives_task or scenario.task_classes != "new":
+        published.pop("training.softmax", None)  # these refuse any softmax but the usual one
+    if str(settings.get("training.schedule", "step")).lower() != "step":
+        published.pop("training.milestones", None)
+    _fill(settings, published)
     _fill(settings, scenario.defaults_for(settings))
     if settings.get("model.pretrained"):  # a data set's tiny default has no such weights
         settings.setdefault("model.backbone", "resnet18")
@@ -144,21 +116,18 @@ def _resolve(stated: Settings, root: Path | None) -> RunSpec:
     _fill(settings, {"data.keep_overlap": dataset.published})
     _fill(settings, {"memory.per_class": 0 if online else 20})
 
-    models: dict[str, type[Section]] = SECTIONS | {
-        SECTION_OF[component.kind]: component.Config
-        for component in (dataset, backbone, method, scenario)
-    }
     document, problems = nest(settings), []
-    for name, model in models.items():
+    for name, shared in SECTIONS.items():
+        model = _find(KIND_OF[name], settings).Config if name in KIND_OF else shared
         try:
             document[name] = build(model, document.get(name, {}), name)
         except SpecError as error:
             problems += error.problems
     if problems:
         raise SpecError(*problems[0], *problems[1:])
-    document["evaluation"] = with_full_entries(document["evaluation"])
+    document["evaluation"] = _with_full_entries(document["evaluation"])
     spec = build(RunSpec, document)
-    _check(spec)
+    check_run(spec)
     return spec
 
 
@@ -190,19 +159,8 @@ def _fill(settings: Settings, defaults: Mapping[str, Any]) -> None:
             settings[key] = value
 
 
-def _check(spec: RunSpec) -> None:
-    dataset, backbone, *_ = (entry.component for _, entry in components(spec))
-    data, model = spec.data, spec.model
-    if dataset.needs_path and not data.path:
-        raise SpecError("data.path", f"{data.name} reads your own files; say where they are.")
-    if spec.evaluation.split == "validation" and not data.validation and dataset.classes:
-        raise SpecError("evaluation.split", "there is no validation split; set data.validation.")
-    if (side := data.size or dataset.side) and side < backbone.least_size:
-        least = backbone.least_size
-        raise SpecError("data.size", f"{model.backbone} needs {least} pixels or more; set it.")
-    if model.pretrained and not backbone.can_be_pretrained:
-        raise SpecError("model.pretrained", f"{model.backbone} has no such weights; remove this.")
-    if model.pretrained and getattr(model, "stem", None) == "cifar":
-        raise SpecError("model.stem", "pretrained weights fit the imagenet stem; remove this.")
-    check_scenario(spec)
-    check_method(spec, outline(spec, dataset.classes))
+def _with_full_entries(evaluation: Evaluation) -> Evaluation:
+    """Return the section with the defaults of every classifier and metric filled in."""
+    classifiers = [as_stored(config) for config in classifier_entries(evaluation.classifiers)]
+    metrics = [as_stored(config) for config in metric_entries(evaluation.metrics)]
+    return evaluation.model_copy(update={"classifiers": classifiers, "metrics": metrics})

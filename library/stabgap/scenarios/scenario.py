@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from stabgap.data.task_stream import Part, Pool
 from stabgap.registry import Component
 from stabgap.spec import schema
-from stabgap.spec.schema import RunSpec
+from stabgap.spec.schema import RunSpec, ScenarioConfig
 
 SPLIT_KEYS = ("scenario.tasks", "scenario.sizes", "scenario.first_task_classes", "data.corruptions")
 """The keys that any spec can state, but only some scenarios read."""
@@ -23,7 +23,7 @@ class Scenario(Component):
     reads: ClassVar[Collection[str]] = ()
     """Which of the `SPLIT_KEYS` it uses. A spec that sets another is refused."""
 
-    class Config(schema.Scenario):
+    class Config(ScenarioConfig):
         pass
 
     def __init__(self, spec: RunSpec) -> None:

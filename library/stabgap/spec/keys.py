@@ -11,7 +11,7 @@ from stabgap.errors import SpecError, suggest
 from stabgap.spec.parse import Document
 from stabgap.spec.schema import SECTIONS, RunSpec
 
-KIND_OF = {"data": "dataset", "scenario": "scenario", "method": "method", "model": "backbone"}
+KIND_OF = {field.partition(".")[0]: kind for kind, field in registry.NAME_FIELDS.items()}
 """The sections that name a component, each with that component's kind."""
 MEMORY_SIZES = ("memory.total", "memory.per_class")
 _RIVALS = {

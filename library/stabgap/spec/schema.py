@@ -231,7 +231,7 @@ class DataConfig(Section):
         return self
 
 
-class Scenario(Section):
+class ScenarioConfig(Section):
     name: str = Field(
         "class",
         description="The scenario, which divides the data into tasks: `class`, `task`, `domain`, "
@@ -562,7 +562,7 @@ class RunSpec(Section):
     name: Label | None = Field(None, description="The experiment's name.")
     tags: list[Label] = Field([], max_length=100, description="Words to find it by.")
     data: SerializeAsAny[DataConfig]
-    scenario: SerializeAsAny[Scenario]
+    scenario: SerializeAsAny[ScenarioConfig]
     model: SerializeAsAny[ModelConfig]
     method: SerializeAsAny[MethodConfig]
     memory: MemoryConfig

@@ -7,7 +7,7 @@ import numpy as np
 
 from stabgap import seeds
 from stabgap.errors import SpecError, suggest
-from stabgap.spec.schema import RunSpec, Scenario
+from stabgap.spec.schema import RunSpec, ScenarioConfig
 
 ICARL_SEED = 1993
 
@@ -75,7 +75,7 @@ def class_order(spec: RunSpec, names: Sequence[str]) -> list[int]:
     return order[: spec.scenario.classes]
 
 
-def _split(scenario: Scenario, classes: int) -> list[int]:
+def _split(scenario: ScenarioConfig, classes: int) -> list[int]:
     if scenario.sizes:
         if sum(scenario.sizes) != classes:
             raise SpecError(

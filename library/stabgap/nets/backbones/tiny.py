@@ -39,7 +39,7 @@ class LeNet(Backbone):
 
     ends_before_relu, cpus, least_size = True, 1, 16
     # With no BatchNorm, the general rate lets a new task undo most of its features.
-    defaults: ClassVar[Mapping[str, Any]] = {"training.lr": 0.005}
+    defaults = {"training.lr": 0.005}
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         height, width = (((side - 4) // 2 - 4) // 2 for side in size)
@@ -54,7 +54,7 @@ class Mlp(Backbone):
     """Fully connected layers with ReLU; 784-400-400 on MNIST."""
 
     ends_before_relu, cpus = True, 1
-    defaults: ClassVar[Mapping[str, Any]] = {"training.lr": 0.01}
+    defaults = {"training.lr": 0.01}
 
     class Config(Backbone.Config):
         hidden: int = Field(400, ge=1, le=8192, description="Units in each layer.")
