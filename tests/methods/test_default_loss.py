@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support.tiny_runs import Run, changed, messages, weights
+from stabgap import SpecError
+from support.tiny_runs import Run, changed, weights
 
 
 def test_new_images_are_scored_among_new_classes_and_replayed_ones_among_all():
@@ -25,7 +26,6 @@ def test_the_first_task_is_the_same_under_either():
     assert not changed(weights(one.net), weights(other.net))
 
 
-def test_a_task_of_one_class_is_warned_of():
-    run = Run(settings={"training.softmax": "new", "scenario.sizes": [2, 1, 7]}).through(2)
-    (warning,) = messages(run.events)
-    assert warning.startswith("Task 2 has one class") and "use `seen`" in warning
+def test_a_task_of_one_class_is_refused():
+    with pytest.raises(SpecError, match="task 2 has one class"):
+        Run(settings={"training.softmax": "new", "scenario.sizes": [2, 1, 7]})

@@ -22,7 +22,7 @@ class AFC(ProxyMethod):
     first_task = FirstTask("nca, then importances")
 
     class Config(ProxyMethod.Config):
-        strength: float = Field(4.0, ge=0, description="Of the distillation; 10 on ImageNet.")
+        strength: float = Field(4.0, ge=0, description="Distillation weight; 10 on ImageNet.")
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)

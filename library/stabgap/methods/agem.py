@@ -4,7 +4,7 @@ With `stream_weight` below 1 it projects the gradient of weighted replay, as Hes
 Departure: the reference pass runs in eval mode, so it leaves BatchNorm's statistics alone.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,11 +14,11 @@ from torch import Tensor
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.er import ER
 from stabgap.methods.gradients import gradient_of, set_step_gradient, step_gradient, trained
-from stabgap.methods.reference_batches import keep_stream, references, refuse_compile
+from stabgap.methods.reference_batches import keep_stream, references
 from stabgap.methods.task import Batch
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
-from stabgap.spec.schema import BatchSize, RunSpec
+from stabgap.spec.schema import BatchSize
 
 
 @register("agem")
@@ -32,7 +32,7 @@ class AGEM(ER):
     class Config(Method.Config):
         reference_size: BatchSize = Field(256, description="Most exemplars in a reference batch.")
         stream_weight: float = Field(
-            1.0, gt=0, le=1, description="Of the new images' loss; the rest is the reference's."
+            1.0, gt=0, le=1, description="Weight of the new images' loss, against the reference's."
         )
 
     @classmethod

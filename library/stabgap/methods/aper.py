@@ -1,7 +1,6 @@
 """APER (Zhou et al., 2024), in its adapter form: adapt on the first task, then merge and freeze."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Sequence
 
 from pydantic import Field
 

@@ -26,10 +26,10 @@ class BiC(BlendedDistillation):
     first_task = FirstTask("cross-entropy, and a correction")
 
     class Config(BlendedDistillation.Config):
-        held_out: Share = Field(0.1, description="Of an old class's exemplars; at least one.")
-        bias_epochs: Epochs = Field(10, description="Of the correction.")
-        bias_passes: Passes = Field(20, description="Over the held-out images, in each epoch.")
-        bias_lr: float = Field(0.01, gt=0, description="Its rate, on a cosine schedule.")
+        held_out: Share = Field(0.1, description="Share of a class's exemplars held out.")
+        bias_epochs: Epochs = Field(10, description="Epochs of the bias correction.")
+        bias_passes: Passes = Field(20, description="Passes in each correction epoch.")
+        bias_lr: float = Field(0.01, gt=0, description="Peak learning rate of the correction.")
 
     @property
     def corrections(self) -> nn.ParameterList:

@@ -3,8 +3,8 @@
 Departure: the spec says how many components each task adds, where the code divides 100 among them.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, cast
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -56,9 +56,9 @@ class CodaPrompt(FromPretrained):
     }
 
     class Config(FromPretrained.Config):
-        blocks: int = Field(5, ge=1, le=100, description="The first so many have prefixes.")
-        components: int = Field(10, ge=1, le=1000, description="That a task adds to each block.")
-        length: int = Field(4, ge=1, le=100, description="Rows of keys, and of values, in each.")
+        blocks: int = Field(5, ge=1, le=100, description="Blocks that have prefixes.")
+        components: int = Field(10, ge=1, le=1000, description="Components added per task.")
+        length: int = Field(4, ge=1, le=100, description="Keys and values in a component.")
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)

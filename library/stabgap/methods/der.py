@@ -4,9 +4,9 @@ No masking or pruning, as in that paper. Departure: the head is copied at each t
 the new branch, since the official new head drops old tasks to chance and hides the stability gap.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, cast
+from typing import Literal, cast
 
 import numpy as np
 import torch.nn.functional as F
@@ -29,18 +29,18 @@ class DER(Method):
     heads = ("linear",)
     uses_maps = False
     first_task = FirstTask("cross-entropy")
-    defaults = {
-        "model.head_bias": False,
-        "memory.selection": "herding"}
+    defaults = {"model.head_bias": False, "memory.selection": "herding"}
 
     class Config(Method.Config):
-        new_head: Literal["copied", "reset"] = Field("copied", description="At each task's start.")
+        new_head: Literal["copied", "reset"] = Field(
+            "copied", description="How a task's head starts."
+        )
         debias: Literal["retrain", "align", "none"] = Field(
             "retrain", description="Retrain the head on balanced data, or align its weights."
         )
-        balance_epochs: Epochs = Field(30, description="Of that retraining.")
-        balance_lr: float = Field(0.1, gt=0, description="Its rate, a tenth from half way.")
-        temperature: float = Field(5.0, gt=0, description="Of its logits; 1 on ImageNet.")
+        balance_epochs: Epochs = Field(30, description="Epochs of the head's retraining.")
+        balance_lr: float = Field(0.1, gt=0, description="Learning rate of the retraining.")
+        temperature: float = Field(5.0, gt=0, description="Temperature of the retraining.")
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)

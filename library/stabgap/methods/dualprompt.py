@@ -4,8 +4,8 @@ Departure: each test image chooses its own task's prefixes. In the published cod
 a test batch is of one task, so the vote gives that task away.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, cast
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -56,12 +56,12 @@ class DualPrompt(FromPretrained):
     }
 
     class Config(FromPretrained.Config):
-        general_blocks: int = Field(2, ge=0, le=100, description="The first; shared prefixes.")
-        expert_blocks: int = Field(3, ge=1, le=100, description="The next; each task's own.")
+        general_blocks: int = Field(2, ge=0, le=100, description="Blocks with shared prefixes.")
+        expert_blocks: int = Field(3, ge=1, le=100, description="Blocks with task prefixes.")
         length: int = Field(
             5, ge=1, le=100, description="Rows of keys, and of values, in a prefix."
         )
-        pull: float = Field(0.1, ge=0, description="Draws the task's key to its queries.")
+        pull: float = Field(0.1, ge=0, description="Weight of the key's pull to its queries.")
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)

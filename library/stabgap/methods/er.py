@@ -3,7 +3,7 @@
 With `stream_weight` and a memory chosen at each task's end, it is that of De Lange et al. (2023).
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -25,9 +25,7 @@ class ER(Method):
     needs_memory = fills_memory = True
     uses_maps = False
     # The size is that of every method that replays. It is stated because online runs have none.
-    defaults = {
-        "memory.per_class": 20,
-        "memory.selection": "reservoir"}
+    defaults = {"memory.per_class": 20, "memory.selection": "reservoir"}
     supports = ("task_labels", "shared_classes", "online")
     first_task = FirstTask("cross-entropy", options=("stream_weight",))
     replay_parts: ClassVar[Sequence[str]] = ("replay",)
@@ -35,7 +33,7 @@ class ER(Method):
 
     class Config(Method.Config):
         stream_weight: Share | None = Field(
-            None, description="Of the stream's loss; the rest is replay's. Null: one loss on both."
+            None, description="Weight of the new images' loss, against replay's. Null: one loss."
         )
 
     @classmethod

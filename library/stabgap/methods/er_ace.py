@@ -21,7 +21,7 @@ class ERACE(ER):
     supports = ("task_labels", "shared_classes", "online")
 
     class Config(ER.Config):
-        stream_weight: Share = Field(0.5, description="Of the stream's loss; the rest is replay's.")
+        stream_weight: Share = Field(0.5, description="Weight of the new images' loss.")
 
     def stream_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         absent = (y[:, None] != torch.arange(logits.shape[1], device=y.device)).all(0)

@@ -30,7 +30,7 @@ class EWC(ExemplarFree):
         strength: float = Field(10000.0, ge=0, description="Weight of the penalty.")
         decay: float = Field(0.5, ge=0, le=1, description="Share of the old Fisher kept.")
         # A step overshoots the anchor once lr × strength × Fisher passes 1, and soon diverges.
-        fisher_cap: Positive | None = Field(1e-3, description="Its largest entry; null for no cap.")
+        fisher_cap: Positive | None = Field(1e-3, description="Cap on the Fisher; null for none.")
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)

@@ -4,9 +4,8 @@ Departure: pseudo-features are made from each augmented batch of new images, whe
 once from unaugmented ones. So the head trains in the usual loop, which measures its gap.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,12 +15,11 @@ from torch import Tensor, nn
 
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.memory import NO_MEMORY
-from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
 from stabgap.runtime import sent
-from stabgap.spec.schema import Epochs, Positive, RunSpec
+from stabgap.spec.schema import Epochs, Positive
 
 
 @register("fetril")
@@ -36,8 +34,8 @@ class FeTrIL(Method):
     means: Tensor
 
     class Config(Method.Config):
-        later_epochs: Epochs = Field(50, description="Of the head, in every task after the first.")
-        later_lr: Positive = Field(0.05, description="Its rate, at the start of a cosine.")
+        later_epochs: Epochs = Field(50, description="Epochs of every task after the first.")
+        later_lr: Positive = Field(0.05, description="Peak learning rate of those tasks.")
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)

@@ -1,9 +1,8 @@
 """GDumb (Prabhu et al., 2020) with CutMix. The last epoch is reported, not the best."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from typing import Any, ClassVar
 
 from pydantic import Field
 from torch import Tensor, nn

@@ -4,8 +4,7 @@ Its quadratic program is solved on the host, so each step waits for the device o
 the memory is balanced by class, and the passes over it run in eval mode.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -15,15 +14,12 @@ from torch import Tensor
 
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.gradients import gradient_of, set_step_gradient, step_gradient, trained
-from stabgap.methods.reference_batches import (
-    keep_stream,
-    references,
-    with_references)
+from stabgap.methods.reference_batches import keep_stream, references, with_references
 from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register
 from stabgap.runtime import as_float64
-from stabgap.spec.schema import BatchSize, RunSpec
+from stabgap.spec.schema import BatchSize
 
 _RIDGE = 1e-3
 _COLUMNS = 1 << 20

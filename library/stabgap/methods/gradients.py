@@ -15,12 +15,12 @@ def trained(module: nn.Module) -> list[nn.Parameter]:
 
 
 def gradient_of(loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-    """Leaves the parameters' own `grad` alone."""
+    """Return the loss's gradient as one vector, leaving each parameter's `grad` alone."""
     return flat(torch.autograd.grad(loss, parameters, materialize_grads=True))
 
 
 def step_gradient(parameters: Iterable[Tensor]) -> Tensor:
-    """What the step's backward pass left; zero for a parameter that it did not reach."""
+    """Return the step's gradient, which is zero where the backward pass did not reach."""
     return flat(torch.zeros_like(p) if p.grad is None else p.grad for p in parameters)
 
 

@@ -3,9 +3,6 @@
 Its own decision rule is the `nmc` classifier; `head` is the network's scores, as for any method.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
-
 from pydantic import Field
 from torch import Tensor
 
@@ -28,7 +25,7 @@ class ICaRL(Method):
 
     class Config(Method.Config):
         strength: float = Field(0.25, ge=0, description="Weight of the distillation.")
-        temperature: float = Field(2.0, gt=0, description="Of the distillation.")
+        temperature: float = Field(2.0, gt=0, description="Temperature of the distillation.")
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         terms = super().loss(batch, out)

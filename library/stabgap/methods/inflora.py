@@ -3,10 +3,10 @@
 Departure: the first task's subspace also reaches its threshold; the code stops one vector short.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import cast
 
 import torch
 from pydantic import Field
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from stabgap.errors import SpecError
 from stabgap.methods.pretrained import ADAM, FromPretrained, WithLowRank
-from stabgap.methods.task import Batch, Task
+from stabgap.methods.task import Task
 from stabgap.nets.adapters.lora import LowRank
 from stabgap.nets.adapters.vit import check_vit, vit_of
-from stabgap.nets.net import Net, Output
+from stabgap.nets.net import Net
 from stabgap.registry import register
 from stabgap.runtime import as_float64
 from stabgap.spec.schema import RunSpec, Share
@@ -38,7 +38,7 @@ class InfLoRA(FromPretrained, WithLowRank):
     """For each block UUᵀ, which projects onto the inputs that earlier tasks rely on."""
 
     class Config(FromPretrained.Config):
-        rank: int = Field(10, ge=1, le=4096, description="Of each task's change to a weight.")
+        rank: int = Field(10, ge=1, le=4096, description="Rank of each task's LoRA update.")
         threshold: Share = Field(
             0.95,
             description="Share of the first task's inputs to protect; it then rises towards 1.",

@@ -1,7 +1,6 @@
 """The two upper bounds, which keep every image."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
 
 from stabgap.errors import SpecError
 from stabgap.methods.base import FirstTask, Method

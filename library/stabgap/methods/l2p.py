@@ -4,8 +4,8 @@ Departure: each image chooses its own prompts. In the published code a batch vot
 is of one task, so the vote gives that task away.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, cast
+from collections.abc import Sequence
+from typing import Self, cast
 
 import torch
 from pydantic import Field, model_validator
@@ -50,7 +50,7 @@ class L2P(FromPretrained):
         pool: int = Field(10, ge=1, le=1000, description="Prompts in the pool.")
         length: int = Field(5, ge=1, le=100, description="Tokens in a prompt.")
         chosen: int = Field(5, ge=1, le=100, description="Prompts that an image is given.")
-        pull: float = Field(0.1, ge=0, description="Draws the chosen keys to the query.")
+        pull: float = Field(0.1, ge=0, description="Weight of the keys' pull to the query.")
 
         @model_validator(mode="after")
         def _fills_the_choice(self) -> Self:

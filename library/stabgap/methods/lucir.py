@@ -1,8 +1,7 @@
 """LUCIR: Learning a Unified Classifier Incrementally via Rebalancing (Hou et al., 2019)."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar, cast
+from typing import cast
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -27,8 +26,8 @@ class LUCIR(Method):
     defaults = {"model.head": "cosine", "memory.selection": "herding"}
 
     class Config(Method.Config):
-        strength: float = Field(5.0, ge=0, description="Of feature distillation; 10 on ImageNet.")
-        margin: float = Field(0.5, ge=0, description="Of an exemplar's class over new classes.")
+        strength: float = Field(5.0, ge=0, description="Distillation weight; 10 on ImageNet.")
+        margin: float = Field(0.5, ge=0, description="Margin of an exemplar over new classes.")
         negatives: Count = Field(2, description="New classes ranked against each exemplar.")
 
     def begin_task(self, task: Task) -> None:

@@ -21,7 +21,7 @@ class LwF(ExemplarFree):
 
     class Config(Method.Config):
         strength: float = Field(1.0, ge=0, description="Weight of the distillation.")
-        temperature: float = Field(2.0, gt=0, description="Of the distillation.")
+        temperature: float = Field(2.0, gt=0, description="Temperature of the distillation.")
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         return super().loss(batch, out) | distil_tasks(self, out)

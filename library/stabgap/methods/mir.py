@@ -16,7 +16,6 @@ from torch.func import functional_call
 from stabgap.errors import SpecError
 from stabgap.methods.base import Method
 from stabgap.methods.er import ER
-from stabgap.methods.reference_batches import refuse_compile
 from stabgap.methods.task import Batch
 from stabgap.nets.net import Output, evaluating
 from stabgap.registry import register

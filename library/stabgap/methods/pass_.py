@@ -4,9 +4,6 @@ The paper's head has four rows for each class, one for each quarter turn. Here t
 the network's head, and the method keeps the other three.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -16,15 +13,12 @@ from torch import Tensor, nn
 from stabgap.errors import SpecError
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.memory import NO_MEMORY
-from stabgap.methods.pretrained import on_stated_schedule
-from stabgap.methods.reference_batches import refuse_compile
-from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.methods.task import Batch, Task
 from stabgap.nets.heads import LinearHead
 from stabgap.nets.net import Net, Output
 from stabgap.registry import register
 from stabgap.runtime import sent
-from stabgap.spec.schema import Positive, RunSpec
+from stabgap.spec.schema import Positive
 
 TURNS = 4
 
@@ -52,7 +46,7 @@ class PASS(Method):
     """Each class's, averaged over the features."""
 
     class Config(Method.Config):
-        temperature: Positive = Field(0.1, description="Of both cross-entropies.")
+        temperature: Positive = Field(0.1, description="Temperature of both cross-entropies.")
         distillation: float = Field(10.0, ge=0, description="Weight of the features' distance.")
         prototypes: float = Field(10.0, ge=0, description="Weight of the old classes' loss.")
 

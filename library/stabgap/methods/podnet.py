@@ -6,9 +6,8 @@ the balanced fine-tune.
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,11 +17,10 @@ from torch import Tensor, nn
 
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.losses import feature_cosine, nca, unit_distance
-from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.methods.task import Batch, Draw, Phase, Task, shuffled
 from stabgap.nets.net import Output
 from stabgap.registry import register
-from stabgap.spec.schema import EpochsOrZero, RunSpec
+from stabgap.spec.schema import EpochsOrZero
 
 
 class ProxyMethod(Method):
@@ -38,8 +36,8 @@ class ProxyMethod(Method):
     }
 
     class Config(Method.Config):
-        finetune_epochs: EpochsOrZero = Field(20, description="Of the balanced fine-tune.")
-        finetune_lr: float = Field(0.05, gt=0, description="Its constant rate.")
+        finetune_epochs: EpochsOrZero = Field(20, description="Epochs of the balanced fine-tune.")
+        finetune_lr: float = Field(0.05, gt=0, description="Learning rate of the fine-tune.")
 
     def begin_task(self, task: Task) -> None:
         if not task.first:

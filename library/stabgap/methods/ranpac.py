@@ -4,8 +4,8 @@ Departures: the sums are kept in float64, and a strength too small to tell from 
 raised until it can be.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -67,13 +67,13 @@ class RanPAC(ComputedHead):
 
     class Config(ComputedHead.Config):
         adapter_width: int | None = Field(
-            64, ge=1, le=4096, description="Null adapts nothing, and suits any backbone."
+            64, ge=1, le=4096, description="Hidden units of each adapter; null adapts nothing."
         )
         projection: int | None = Field(
             10_000, ge=1, le=30_000, description="Random features; null uses the backbone's own."
         )
         strength: Positive | None = Field(
-            None, description="Of the ridge; null chooses it in each task."
+            None, description="Strength of the ridge; null chooses it in each task."
         )
 
     def __init__(self, config: Config, net: Net) -> None:
@@ -121,7 +121,7 @@ class RanPAC(ComputedHead):
         self.head.assign(torch.linalg.solve(ridged, sums).T.float())
 
     def best_strength(self, features: Tensor, labels: Tensor) -> float:
-        """The one whose fit to the first 80% of these has the least squared error on the rest."""
+        """Return the strength whose fit to 80% of the images has the least error on the rest."""
         cut = max(1, len(labels) * 4 // 5)
         # One eigendecomposition, of the smaller of ΦΦᵀ and ΦᵀΦ, gives the fit for every strength.
         if cut < self.head.width:
@@ -152,5 +152,5 @@ class RanPAC(ComputedHead):
 
 
 def _rounding(gram: Tensor) -> float:
-    """A bound on the error of its eigenvalues."""
+    """Return a bound on the rounding error of the matrix's eigenvalues."""
     return torch.finfo(gram.dtype).eps * float(gram.trace())

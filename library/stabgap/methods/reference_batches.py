@@ -10,9 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from stabgap.data.inputs import Indices
-from stabgap.errors import SpecError
 from stabgap.methods.task import Batch, Draw, Phase
-from stabgap.spec.schema import RunSpec
 
 
 def with_references(phase: Phase, pools: dict[str, Indices], most: int) -> Phase:

@@ -36,9 +36,9 @@ class SGM(WithLowRank):
 
     class Config(Method.Config):
         imprint: bool = Field(True, description="Start each new row as its class's mean feature.")
-        soft_targets: bool = Field(True, description="Or else plain labels.")
-        freeze_old_rows: bool = Field(True, description="Of the head.")
-        rank: int | None = Field(48, ge=1, le=4096, description="Of LoRA; null trains everything.")
+        soft_targets: bool = Field(True, description="Train on soft targets, not plain labels.")
+        freeze_old_rows: bool = Field(True, description="Freeze the head's old rows.")
+        rank: int | None = Field(48, ge=1, le=4096, description="LoRA's rank; null trains all.")
         stages: Count = Field(2, description="How many of the backbone's last stages have LoRA.")
 
     def __init__(self, config: Config, net: Net) -> None:

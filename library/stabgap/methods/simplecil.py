@@ -1,7 +1,7 @@
 """SimpleCIL (Zhou et al., 2024): the nearest class mean of frozen features, by cosine."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F

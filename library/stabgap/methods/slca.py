@@ -4,8 +4,8 @@ The aligned head is only ever evaluated, so it is a classifier of its own, `alig
 method's head it would fall back at every task's start, which would look like a stability gap.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, cast
+from collections.abc import Sequence
+from typing import cast
 
 from pydantic import Field
 

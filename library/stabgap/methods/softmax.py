@@ -1,7 +1,7 @@
 """`training.softmax`: which methods default to `new`, and where it is refused."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch.nn.functional as F
 from pydantic import ValidationError

@@ -14,7 +14,6 @@ from stabgap.errors import SpecError
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.losses import cross_entropy_within
 from stabgap.methods.lwf import LwF, distil_tasks
-from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register

@@ -3,9 +3,6 @@
 It scales either way. After a short task the new rows are the shorter ones, so it adds to the bias.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
-
 from pydantic import Field
 from torch import Tensor
 
@@ -25,7 +22,7 @@ class BlendedDistillation(Method):
     defaults = {"memory.selection": "herding"}
 
     class Config(Method.Config):
-        temperature: float = Field(2.0, gt=0, description="Of the distillation.")
+        temperature: float = Field(2.0, gt=0, description="Temperature of the distillation.")
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         share = len(self.task.old) / len(self.task.seen)

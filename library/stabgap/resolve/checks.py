@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any
 
 from stabgap import registry
 from stabgap.errors import SpecError
-from stabgap.methods.base import Method, Support, supports
 from stabgap.evaluation.entries import classifier_entries
+from stabgap.methods.base import Method, Support, supports
 from stabgap.methods.softmax import refuse_other_softmax
-from stabgap.resolve.catalog import components
 from stabgap.scenarios.scenario import SPLIT_KEYS, Scenario
 from stabgap.spec.schema import RunSpec
 from stabgap.spec.split import check_tasks, classes_used

@@ -1,6 +1,6 @@
 """From a posted spec to its runs, each with every default filled in and checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +9,9 @@ from typing import Any
 from stabgap import registry
 from stabgap.data.readers import reader_for
 from stabgap.errors import SpecError
+from stabgap.evaluation.entries import as_stored, classifier_entries, metric_entries
 from stabgap.formats import upgrade
 from stabgap.methods.softmax import refuse_one_class_tasks
-from stabgap.evaluation.entries import as_stored, classifier_entries, metric_entries
 from stabgap.resolve import catalog  # noqa: F401 (it registers the built-ins)
 from stabgap.resolve.checks import check_method as check_method
 from stabgap.resolve.checks import check_run, check_support, outline

@@ -25,11 +25,16 @@ class Blurry(Scenario):
     reads = ("scenario.tasks",)
 
     class Config(Scenario.Config):
-        disjoint: float = Field(0.5, ge=0, le=1, description="Share of classes that stay at home.")
-        blur: float = Field(
-            0.1, ge=0, le=1, description="Share of the other classes' images dealt over all tasks."
+        disjoint: float = Field(
+            0.5, ge=0, le=1, description="Share of the classes whose images all stay in one task."
         )
-        stochastic: bool = Field(False, description="Tasks of random sizes, as in Si-Blurry.")
+        blur: float = Field(
+            0.1,
+            ge=0,
+            le=1,
+            description="Share of the other classes' images that is spread over all tasks.",
+        )
+        stochastic: bool = Field(False, description="Give tasks random sizes, as Si-Blurry does.")
 
     def outline(self, classes: int | None) -> list[int] | None:
         return split_classes(self.spec, classes) if classes else None

@@ -30,13 +30,17 @@ class ByDomain(Scenario):
             None, description="Each task's angle, in degrees counter-clockwise."
         )
         permutations: int | None = Field(
-            None, ge=1, le=MOST_DOMAINS, description="Tasks, each with its own order of pixels."
+            None,
+            ge=1,
+            le=MOST_DOMAINS,
+            description="Number of tasks, each with its own order of pixels.",
         )
         corruptions: Annotated[list[Corruption], _Few] | None = Field(
-            None, description="Each task's, the first too, at `data.severity`."
+            None, description="Each task's corruption, the first task's too, at `data.severity`."
         )
         domains: Annotated[list[str], _Few] | Literal["all"] | None = Field(
-            None, description="Each task's domain of the data set, by name; or `all`."
+            None,
+            description="Each task's domain of the data set, by name, or `all` for every domain.",
         )
 
         @model_validator(mode="after")

@@ -24,13 +24,13 @@ class Homogeneous(Scenario):
     reads = ("scenario.tasks",)
 
     class Config(Scenario.Config):
-        tasks: int | None = Field(None, ge=1, le=MOST_SHARES, description="Of equal shares.")
+        tasks: int | None = Field(None, ge=1, le=MOST_SHARES, description="Number of equal shares.")
         shares: list[Share] | None = Field(
             None,
             max_length=MOST_SHARES,
-            description="Each task's share of every class; null: `tasks` equal ones, or two.",
+            description="Each task's share of every class, adding up to 1. Null: equal shares.",
         )
-        cumulative: bool = Field(False, description="Train on all shares so far.")
+        cumulative: bool = Field(False, description="Train each task on all shares so far.")
 
         @model_validator(mode="after")
         def _whole(self) -> Self:

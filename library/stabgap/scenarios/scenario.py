@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal
 
 from stabgap.data.task_stream import Part, Pool
 from stabgap.registry import Component
-from stabgap.spec import schema
 from stabgap.spec.schema import RunSpec, ScenarioConfig
 
 SPLIT_KEYS = ("scenario.tasks", "scenario.sizes", "scenario.first_task_classes", "data.corruptions")

@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
     ruamel.yaml would turn those and dates into numbers and objects, and so rename things.
     """
 
-    yaml_implicit_resolvers = {}  # noqa: RUF012
+    yaml_implicit_resolvers = {}
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         # Checked as written, since merging rewrites the pairs.
@@ -59,7 +59,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value)
 
 
 def read(spec: SpecLike) -> Document:
-    """A spec given as a mapping, as JSON or YAML content, or as the path of a file."""
+    """Read a spec that is given as a mapping, as JSON or YAML content, or as a path."""
     if isinstance(spec, str) and re.fullmatch(r"[^\n{]+\.(ya?ml|json)", spec) and ": " not in spec:
         spec = Path(spec)
     if isinstance(spec, Path):

@@ -168,7 +168,8 @@ class DataConfig(Section):
         "corruptions' noise, whatever the run's seed.",
     )
     augment: Literal["none", "crop_flip", "resized_crop"] = Field(
-        "none", description="`none`, `crop_flip` or `resized_crop`."
+        "none",
+        description="How training images are augmented: `none`, `crop_flip` or `resized_crop`.",
     )
     randaugment: bool = Field(False, description="Also apply RandAugment to training images.")
     interpolation: Literal["bilinear", "bicubic"] = Field(
@@ -297,7 +298,7 @@ class ModelConfig(Section):
         "LSC).",
     )
     head_init: Literal["random", "zeros"] = Field(
-        "random", description="`random` or `zeros`, for a linear head."
+        "random", description="How a linear head's weights start: `random` or `zeros`."
     )
     head_bias: bool = Field(True, description="Whether a linear head has a bias.")
     head_scale: Positive | None = Field(
@@ -414,8 +415,8 @@ class Training(Section):
     weight_decay: float = Field(5e-4, ge=0, description="Weight decay on every trained parameter.")
     schedule: Schedule = Field(
         "cosine",
-        description="`constant`, `linear`, `step`, `cosine`, `quarter_cosine`, `polynomial` or "
-        "`restarts`.",
+        description="How the learning rate changes in a task: `constant`, `linear`, `step`, "
+        "`cosine`, `quarter_cosine`, `polynomial` or `restarts`.",
     )
     warmup_epochs: EpochsOrZero = Field(
         0,
@@ -466,7 +467,9 @@ class Training(Section):
         "malloc setting lasts for the rest of the process, which is your own if you "
         "call `stabgap.train`. `false` does neither.",
     )
-    deterministic: bool = Field(False, description="Only deterministic GPU kernels; slower.")
+    deterministic: bool = Field(
+        False, description="Use only deterministic GPU kernels, which is slower."
+    )
     compile: bool = Field(
         False,
         description="Compile the backbone's training pass with `torch.compile`, using CUDA graphs "
@@ -560,7 +563,7 @@ class RunSpec(Section):
     """One variant with one seed and every default filled in; itself a valid spec."""
 
     name: Label | None = Field(None, description="The experiment's name.")
-    tags: list[Label] = Field([], max_length=100, description="Words to find it by.")
+    tags: list[Label] = Field([], max_length=100, description="Words to find the experiment by.")
     data: SerializeAsAny[DataConfig]
     scenario: SerializeAsAny[ScenarioConfig]
     model: SerializeAsAny[ModelConfig]

@@ -26,7 +26,7 @@ def classes_used(spec: RunSpec, available: int) -> int:
 
 
 def split_classes(spec: RunSpec, classes: int) -> list[int]:
-    """How many of them each task has, those after `stop_after_task` included."""
+    """Return how many classes each task has, with the tasks after `stop_after_task`."""
     sizes = _split(spec.scenario, classes)
     if sizes[0] < 2:
         raise SpecError(
@@ -42,7 +42,7 @@ def split_classes(spec: RunSpec, classes: int) -> list[int]:
 
 
 def check_tasks(spec: RunSpec, sizes: Sequence[int]) -> None:
-    """The rest of the spec, against the number of classes that each task brings."""
+    """Check the rest of the spec against the number of classes that each task brings."""
     scenario = spec.scenario
     if sizes[0] < 2:
         raise SpecError(
@@ -61,7 +61,7 @@ def check_tasks(spec: RunSpec, sizes: Sequence[int]) -> None:
 
 
 def class_order(spec: RunSpec, names: Sequence[str]) -> list[int]:
-    """The data set's class numbers, in the order in which the run meets them."""
+    """Return the data set's class numbers, in the order in which the run meets them."""
     match spec.scenario.class_order:
         case "natural":
             order = list(range(len(names)))

@@ -1,15 +1,15 @@
 """torchvision's ResNets, cut into stages that end before their last ReLU."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
-from stabgap.nets.backbones.zoo import pretrained_input, torchvision_model
+from stabgap.nets.backbones.zoo import Torchvision, torchvision_model
 from stabgap.nets.cpu_kernels.narrow_norm import NarrowNorm
 from stabgap.nets.net import Backbone
 from stabgap.registry import register
@@ -49,17 +49,14 @@ def _he_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv
     return conv
 
 
-class _ResNet(Backbone):
-    stages, ends_before_relu, channels, can_be_pretrained = 4, True, 3, True
+class _ResNet(Torchvision):
+    stages, ends_before_relu = 4, True
 
     class Config(Backbone.Config):
         stem: Literal["imagenet", "cifar"] = Field(
-            "imagenet", description="7×7 stride 2 with max-pool, or one 3×3 convolution."
+            "imagenet",
+            description="The first layers: `imagenet` (7×7, stride 2, max-pool) or `cifar` (3×3).",
         )
-
-    @classmethod
-    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
-        return pretrained_input(stated)
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         model = torchvision_model(self)

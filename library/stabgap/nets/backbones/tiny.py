@@ -1,7 +1,6 @@
 """Networks for tiny images, quick on one CPU core."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
 
 from pydantic import Field
 from torch import nn
@@ -57,8 +56,8 @@ class Mlp(Backbone):
     defaults = {"training.lr": 0.01}
 
     class Config(Backbone.Config):
-        hidden: int = Field(400, ge=1, le=8192, description="Units in each layer.")
-        depth: int = Field(2, ge=1, le=16, description="Layers below the head.")
+        hidden: int = Field(400, ge=1, le=8192, description="Units in each hidden layer.")
+        depth: int = Field(2, ge=1, le=16, description="Number of hidden layers.")
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         hidden = self.config.hidden

@@ -80,7 +80,7 @@ def torchvision_model(backbone: Backbone) -> Any:
 # The backbones
 
 
-class _Torchvision(Backbone):
+class Torchvision(Backbone):
     channels, can_be_pretrained = 3, True
 
     @classmethod
@@ -92,7 +92,7 @@ class _Torchvision(Backbone):
 
 
 @register("vgg11")
-class Vgg11(_Torchvision):
+class Vgg11(Torchvision):
     """torchvision's VGG11, without BatchNorm; features are its last 4,096 units."""
 
     least_size = 32
@@ -104,12 +104,12 @@ class Vgg11(_Torchvision):
 
 
 @register("mobilenet_v2")
-class MobileNetV2(_Torchvision):
+class MobileNetV2(Torchvision):
     """torchvision's MobileNetV2."""
 
 
 @register("efficientnet_b4")
-class EfficientNetB4(_Torchvision):
+class EfficientNetB4(Torchvision):
     """torchvision's EfficientNet-B4."""
 
     @classmethod
