@@ -1,6 +1,6 @@
 # The eight methods for a pretrained transformer, with ViT-Tiny on a slice of CIFAR-100, for a CPU.
 name: pretrained-slice
-data: {name: cifar100, train_per_class: 16, test_per_class: 10}
+data: {name: cifar100, train_per_class: 16, test_per_class: 10, interpolation: bilinear}
 scenario: {classes: 15, tasks: 3}
 model: {backbone: timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k, pretrained: true}
 training: {epochs: 4, batch_size: 8}

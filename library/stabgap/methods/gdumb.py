@@ -21,7 +21,7 @@ class GDumb(Method):
 
     needs_memory = True
     uses_maps = False
-    supports = ("shared_classes",)
+    supports = frozenset({"shared_classes"})
     defaults = {
         "memory.selection": "first",
         "training.batch_size": 16,

@@ -19,7 +19,7 @@ class ICaRL(Method):
 
     uses_teacher = needs_memory = True
     uses_maps = False
-    supports = ("shared_classes",)
+    supports = frozenset({"shared_classes"})
     first_task = FirstTask("cross-entropy")
     defaults = {"model.head": "cosine", "memory.selection": "herding"}
 

@@ -22,7 +22,7 @@ class SLCA(FromPretrained):
     """Fine-tunes the backbone at a hundredth of the head's rate; read the `aligned` classifier."""
 
     uses_maps = False
-    supports = ("task_labels",)
+    supports = frozenset({"task_labels"})
     defaults = NO_MEMORY | {
         "training.softmax": "new",
         "training.epochs": 20,
