@@ -105,7 +105,7 @@ def painted(own_registry):
     @stabgap.register("painted")
     class Painted(stabgap.Dataset):
         class Config(stabgap.Dataset.Config):
-            tested: list[int] = [0, 1]
+            tested: list[int] = [0, 1]  # noqa: RUF012
 
         def load(self, path):
             train = split([(d, c) for d in (0, 1) for c in range(3) if (d, c) != (0, 0)])

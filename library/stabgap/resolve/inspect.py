@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from stabgap.data.sets.published import fetch
 from stabgap.data.task_stream import TaskStream, prepare
+from stabgap.methods.softmax import refuse_one_class_tasks
 from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.checks import check_method
 from stabgap.resolve.runs import Run, resolve
@@ -63,6 +64,7 @@ def inspect_data(
         sizes, shape = prepared[key]
         check_tasks(spec, sizes)
         check_method(spec, sizes)
+        refuse_one_class_tasks(spec, sizes)
         if (model := (key, repr(spec.model))) not in models:
             models.add(model)
             found[key]["notes"] += try_weights(spec, root, shape)

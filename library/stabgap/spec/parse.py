@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
     ruamel.yaml would turn those and dates into numbers and objects, and so rename things.
     """
 
-    yaml_implicit_resolvers = {}
+    yaml_implicit_resolvers = {}  # noqa: RUF012
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         # Checked as written, since merging rewrites the pairs.
