@@ -106,13 +106,12 @@ def precision_on(device: torch.device, asked: str) -> Precision:
 
 def sent(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
     """Copy values to a device, without making the host wait for it."""
-    tensor = (
-        values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
-    )
-    if tensor.is_cpu and device.type == "cuda":
-        tensor = tensor.pin_memory()
+    if not isinstance(values, Tensor):
+        values = torch.from_numpy(np.ascontiguousarray(values))
+    if values.is_cpu and device.type == "cuda":
+        values = values.pin_memory()
     # Apple's GPU would read the source after it has been freed: PyTorch issue 139550.
-    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+    return values.to(device, non_blocking=values.is_cpu and device.type != "mps")
 
 
 def float64_device(device: torch.device) -> torch.device:
@@ -120,14 +119,9 @@ def float64_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type in NO_FLOAT64 else device
 
 
-def to_float64_device(tensor: Tensor) -> Tensor:
-    """Move a tensor, keeping its type, to a device where it can become float64."""
-    return tensor.to(float64_device(tensor.device))
-
-
 def as_float64(tensor: Tensor) -> Tensor:
     """Convert a tensor as `tensor.double()` does, on the CPU if its device has no float64."""
-    return to_float64_device(tensor).double()
+    return tensor.to(float64_device(tensor.device)).double()
 
 
 # Random state
@@ -189,12 +183,8 @@ def separate_randomness(
 @contextmanager
 def run_settings(threads: int | None, strict: bool, *, tf32: bool = False) -> Iterator[None]:
     """Apply a run's thread count, determinism and float32 precision, and restore them after."""
-    cudnn = torch.backends.cudnn
-    before = (
-        torch.get_num_threads(),
-        cudnn.benchmark,
-        torch.are_deterministic_algorithms_enabled(),
-    )
+    cudnn, was_strict = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
+    before = torch.get_num_threads(), cudnn.benchmark, was_strict
 
     def apply(count: int, benchmark: bool, deterministic: bool) -> None:
         if count != torch.get_num_threads():

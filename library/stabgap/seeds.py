@@ -9,6 +9,7 @@ import numpy as np
 
 
 def key(seed: int, *purpose: int | str) -> int:
+    """Return a 63-bit seed that depends on the run's seed and on `purpose` alone."""
     digest = hashlib.sha256("/".join(map(str, (seed, *purpose))).encode()).digest()
     return int.from_bytes(digest[:8]) >> 1
 

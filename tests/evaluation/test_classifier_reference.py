@@ -90,8 +90,8 @@ SHARES = 1 / LABELS.bincount()[LABELS].double()
 
 
 def test_euclidean_nmc_predicts_as_scikit_learn():
-    theirs = NearestCentroid().fit(FEATURES.numpy(), LABELS.numpy()).predict(UNSEEN.numpy())
-    assert scores("nmc_euclidean", FEATURES, LABELS, UNSEEN).argmax(1).tolist() == theirs.tolist()
+    expected = NearestCentroid().fit(FEATURES.numpy(), LABELS.numpy()).predict(UNSEEN.numpy())
+    assert scores("nmc_euclidean", FEATURES, LABELS, UNSEEN).argmax(1).tolist() == expected.tolist()
 
 
 def test_knn_votes_with_scikit_learns_neighbours():
@@ -102,15 +102,15 @@ def test_knn_votes_with_scikit_learns_neighbours():
 
 
 def test_balanced_ridge_equals_scikit_learns():
-    theirs = Ridge(alpha=1, fit_intercept=False)
-    theirs.fit(FEATURES.numpy(), F.one_hot(LABELS).numpy(), SHARES.numpy())
-    assert_close(scores("ridge", FEATURES, LABELS, UNSEEN), doubles(theirs.predict(UNSEEN.numpy())))
+    expected = Ridge(alpha=1, fit_intercept=False)
+    expected.fit(FEATURES.numpy(), F.one_hot(LABELS).numpy(), SHARES.numpy())
+    assert_close(scores("ridge", FEATURES, LABELS, UNSEEN), doubles(expected.predict(UNSEEN.numpy())))
 
 
 def test_logistic_equals_scikit_learns():
-    theirs = LogisticRegression(C=1e4, tol=1e-10, max_iter=1000)
-    theirs.fit(F.normalize(FEATURES).numpy(), LABELS.numpy(), SHARES.numpy() / 4)
-    wanted = doubles(theirs.predict_proba(F.normalize(UNSEEN).numpy()))
+    expected = LogisticRegression(C=1e4, tol=1e-10, max_iter=1000)
+    expected.fit(F.normalize(FEATURES).numpy(), LABELS.numpy(), SHARES.numpy() / 4)
+    wanted = doubles(expected.predict_proba(F.normalize(UNSEEN).numpy()))
     assert_close(scores("logistic", FEATURES, LABELS, UNSEEN).softmax(1), wanted, rtol=0, atol=2e-3)
 
 

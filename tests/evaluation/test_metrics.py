@@ -181,11 +181,11 @@ def test_the_continual_evaluation_papers_values_are_reproduced(case):
     for n, correct in enumerate(case["correct"]):
         counts = outcome(*correct, images=case["images_per_task"])
         row, _ = observe(series, counts, task_end=tasks[n + 1] != tasks[n])
-        theirs = {f"wf{width}": values[n] for width, values in case["wf"].items()}
-        theirs |= {f"wp{width}": values[n] for width, values in case["wp_definition"].items()}
-        theirs |= {"min_acc": case["min_acc"][n]}
-        theirs |= {"wc_acc" if tasks[n] > 1 else "acc": case["wc_acc"][n]}
-        assert {column: row[column] for column in theirs} == pytest.approx(theirs, abs=2e-6)
+        expected = {f"wf{width}": values[n] for width, values in case["wf"].items()}
+        expected |= {f"wp{width}": values[n] for width, values in case["wp_definition"].items()}
+        expected |= {"min_acc": case["min_acc"][n]}
+        expected |= {"wc_acc" if tasks[n] > 1 else "acc": case["wc_acc"][n]}
+        assert {column: row[column] for column in expected} == pytest.approx(expected, abs=2e-6)
 
 
 def test_a_window_never_spans_a_hole():

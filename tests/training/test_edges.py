@@ -36,7 +36,8 @@ def test_head_warmup_skips_a_one_class_task_and_says_so():
     phases = set()
     settings = {"scenario.sizes": [7, 1, 2], "training.head_warmup_epochs": 1}
     run = Run("finetune", settings, lambda r, phase, *_: phases.add((r.task.number, phase.name)))
-    (message,) = messages(run.through(3).events)
+    run.through(3)
+    (message,) = [text for text in messages(events(settings=settings)) if "warm-up" in text]
     assert "Task 2 has one class" in message
     assert {task for task, name in phases if name == "head_warmup"} == {3}
 

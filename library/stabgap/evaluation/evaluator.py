@@ -108,7 +108,7 @@ class Evaluator:
         """The step series' examples in this task, and the exemplars that they were chosen among."""
         self._unchecked: list[tuple[Moment, Tensor]] = []
         """Each queued evaluation, and on the device whether the network's output was finite."""
-        self._layouts: dict[int, ClassLayout] = {}
+        self._layouts = [ClassLayout.after(data.layout, t + 1) for t in range(data.layout.tasks)]
 
     @property
     def means(self) -> Tensor:
@@ -131,7 +131,7 @@ class Evaluator:
             if at.task_end and self.keeps_means:
                 self._exported.end_task(observations[0].fit_data(self._exported))
         if at.task_end:
-            self._before, self._step_examples, self._layouts = {}, None, {}
+            self._before, self._step_examples = {}, None
         return typed("evaluation", tables)
 
     def look_ahead(self, snapshot: Snapshot, last_task: int) -> None:
@@ -230,18 +230,6 @@ class Evaluator:
         self._step_examples = examples, snapshot.exemplars
         return examples
 
-    def _layout(self, task: int) -> ClassLayout:
-        if task not in self._layouts:
-            layout = self._data.layout
-            classes, counts = layout.classes_through(task), layout.train_counts
-            shared = np.count_nonzero(counts) > counts.shape[1]
-            homes = None if layout.homes is None else layout.homes[:classes] - 1
-            counts_so_far = counts[:task, :classes] if shared else None
-            self._layouts[task] = ClassLayout(
-                task, classes, homes, counts_so_far, layout.gives_task
-            )
-        return self._layouts[task]
-
     # Embedding them
 
     def _observations(
@@ -303,13 +291,11 @@ class Evaluator:
 
         drift = None
         if self._before:
-            now, task_examples = samples["drift"], self._data.train_of(snapshot.at.task)
-            before = {
-                w: _rows(h, task_examples, examples["drift"]) for w, h in self._before.items()
-            }
+            now, whole = samples["drift"], self._examples(snapshot, "drift")
+            before = {w: _rows(h, whole, examples["drift"]) for w, h in self._before.items()}
             drift = replace(now, features=before), now
         at, available, seen = snapshot.at, samples.get("available"), samples.get("seen")
-        layout = self._layout(at.task)
+        layout = self._layouts[at.task - 1]
         # A tensor's extremes are NaN if any of its values is.
         finite = torch.stack([end for h in outputs for end in h.aminmax()]).isfinite().all()
         return Observation(at, layout, samples["test"], logits, available, seen, drift), finite

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -23,6 +24,8 @@ ModuleOrName = nn.Module | str
 
 @dataclass(frozen=True)
 class ModelOutputs:
+    """What a model made of one loader's images."""
+
     features: ByLayer
     labels: Labels
     logits: Tensor | None
@@ -38,6 +41,8 @@ class ModelOutputs:
 
 @dataclass(frozen=True)
 class ModelReader:
+    """A user's model, and the modules at which its features are taken."""
+
     model: nn.Module
     taps: dict[Layer, str]
     """The module that gives each layer's features; for None, the module that takes them."""
@@ -115,21 +120,17 @@ class ModelReader:
         caught: dict[Layer, list[Tensor]] = defaultdict(list)
         heads = []
 
-        def hook(layer: Layer) -> Any:
-            def catch(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-                if layer is None:
-                    heads.append(output)
-                    output = _tensor("the head's input", inputs[0] if inputs else None).flatten(1)
-                # A copy, since the next module may work in place.
-                caught[layer].append(pooled(_tensor(f"layer {layer}'s output", output)).clone())
-
-            return catch
+        def catch(layer: Layer, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            if layer is None:
+                heads.append(output)
+                output = _tensor("the head's input", inputs[0] if inputs else None).flatten(1)
+            # A copy, since the next module may work in place.
+            caught[layer].append(pooled(_tensor(f"layer {layer}'s output", output)).clone())
 
         with _in_eval_mode(self.model), ExitStack() as hooks:
             for layer, name in self.taps.items():
-                hooks.enter_context(
-                    self.model.get_submodule(name).register_forward_hook(hook(layer))
-                )
+                module = self.model.get_submodule(name)
+                hooks.enter_context(module.register_forward_hook(partial(catch, layer)))
             output = self.model(x)
         for layer, name in self.taps.items():
             if len(caught[layer]) != 1:

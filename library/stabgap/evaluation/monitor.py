@@ -14,7 +14,7 @@ from torch import nn
 from stabgap import __version__, registry, seeds
 from stabgap.errors import SpecError, suggest
 from stabgap.evaluation.entries import StatedEntries, as_stored, build_metrics, classifier_entries
-from stabgap.evaluation.model_reader import ModelOutputs, ModelReader, ModuleOrName, generators_of
+from stabgap.evaluation.model_reader import ModelReader, ModuleOrName, generators_of
 from stabgap.evaluation.monitor_checks import (
     Classes,
     ScenarioName,
@@ -25,13 +25,14 @@ from stabgap.evaluation.monitor_checks import (
     widths_of,
 )
 from stabgap.evaluation.scoring import Scorer
-from stabgap.runs.events import MetricsRow, StageRow, StartedData, typed
+from stabgap.runs.events import MetricsRow, StartedData, typed
 from stabgap.runs.folder import RunFolder
 from stabgap.runtime import separate_randomness
 from stabgap.spec.schema import FIRST_CLASSIFIERS
 
 Given = tuple[Any, Any] | tuple[Any, Any, Any]
 """Features and labels, as tensors or arrays; where tasks share classes, each image's task too."""
+_UNKNOWN_COSTS = ("parameters", "gmacs", "memory_images", "train_seconds", "eval_seconds")
 
 
 class Monitor:
@@ -145,7 +146,8 @@ class Monitor:
         if self._folder:
             self._folder.append(typed("evaluation", tables))
             if timeline.ended:
-                self._folder.append(typed("stage", {"stages": [_unknown_costs(timeline.task)]}))
+                stage: Any = {"task": timeline.task} | dict.fromkeys(_UNKNOWN_COSTS)
+                self._folder.append(typed("stage", {"stages": [stage]}))
         return tables["metrics"]
 
     def observe_model(
@@ -171,31 +173,27 @@ class Monitor:
             head: The module whose input is the features. By default, the last linear layer.
             layers: The modules whose outputs are layers 1, 2 and so on.
         """
-        scorer, has_tasks = self._scorer, self._classes.has_tasks
+        scorer, has_tasks, earlier = self._scorer, self._classes.has_tasks, self._ended_model
         self._timeline.at(step, epoch, task_end)
         require(scorer, self._classes, available=available, seen=seen)
         reader = ModelReader.of(model, head, layers, scorer.layers("test"))
-        given: dict[str, Given] = {}
+        held = all_seen = None
         with separate_randomness(self._seed, reader.device, generators_of([test, available, seen])):
             tested = reader.read("test", test, has_tasks("test"), logits=scorer.reads_logits)
-            held: ModelOutputs | None = None
-            if scorer.layers("available") or self._ended_model:
-                held = reader.read(
-                    "available", available, has_tasks("available"), earlier=self._ended_model
-                )
-                given["available"] = held.sample
+            if scorer.layers("available") or earlier:
+                held = reader.read("available", available, has_tasks("available"), earlier=earlier)
             if scorer.layers("seen"):
                 reused = held if seen is available else None
-                given["seen"] = (reused or reader.read("seen", seen, has_tasks("seen"))).sample
-        ended = reader.copy() if task_end and scorer.layers("drift") else self._ended_model
+                all_seen = reused or reader.read("seen", seen, has_tasks("seen"))
+        ended = reader.copy() if task_end and scorer.layers("drift") else earlier
         rows = self.observe(
             step=step,
             task_end=task_end,
             epoch=epoch,
             test=tested.sample,
             logits=tested.logits,
-            available=given.get("available"),
-            seen=given.get("seen"),
+            available=held.sample if held else None,
+            seen=all_seen.sample if all_seen else None,
             before=(held and held.before) or None,
         )
         self._ended_model = ended
@@ -245,15 +243,4 @@ def _started(used: Iterable[tuple[str, str]]) -> StartedData:
             "torch": str(torch.__version__),
         },
         "plugins": {name: digest for name, digest in digests.items() if digest},
-    }
-
-
-def _unknown_costs(task: int) -> StageRow:
-    return {
-        "task": task,
-        "parameters": None,
-        "gmacs": None,
-        "memory_images": None,
-        "train_seconds": None,
-        "eval_seconds": None,
     }

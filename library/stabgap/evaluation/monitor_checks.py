@@ -288,11 +288,11 @@ def widths_of(sample: Sample) -> Widths:
     return {layer: h.shape[1] for layer, h in sample.features["live"].items()}
 
 
-def _match(name: str, sample: Sample, widths: Widths, theirs: str) -> None:
+def _match(name: str, sample: Sample, widths: Widths, compared_with: str) -> None:
     for layer, width in widths_of(sample).items():
         if width != widths[layer]:
             raise DataError(
-                f"{name}'s features are {width} wide, but {theirs} {widths[layer]}; "
+                f"{name}'s features are {width} wide, but {compared_with} {widths[layer]}; "
                 "take both from the same layer."
             )
 

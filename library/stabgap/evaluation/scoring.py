@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import repeat
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -22,7 +22,9 @@ from stabgap.evaluation.classifiers.base import Classifier, FitData, Fitter, Par
 from stabgap.evaluation.metrics import Array, Columns, Counts, Series
 from stabgap.evaluation.score_metrics import Metric, measure_all
 from stabgap.runs.events import Cadence, ConfusionRow, EvaluationData, EvaluationKey
-from stabgap.runtime import float64_device, sent, to_float64_device
+from stabgap.runtime import float64_device, sent
+from stabgap.state_dicts import Saved, Tensors, under, within
+from stabgap.task_layout import TaskLayout
 
 Labels = NDArray[np.int64]
 Layer = int | None
@@ -62,6 +64,16 @@ class ClassLayout:
     """Training examples, as tasks × classes. None where no class is in two tasks."""
     task_given: bool = False
     """A prediction is told the example's task, and chooses among that task's classes."""
+
+    @classmethod
+    def after(cls, run: TaskLayout, task: int) -> Self:
+        """Cut a whole run's layout down to its first tasks, up to and including `task`."""
+        classes, counts = run.classes_through(task), run.train_counts
+        shared = np.count_nonzero(counts) > counts.shape[1]
+        homes = None if run.homes is None else run.homes[:classes] - 1
+        return cls(
+            task, classes, homes, counts[:task, :classes] if shared else None, run.gives_task
+        )
 
     def parts(self, labels: Labels, tasks: Labels | None) -> Parts | None:
         """Group training examples by task and class, where tasks share classes."""
@@ -209,20 +221,17 @@ class Scorer:
             accuracies = counts.correct[0, at.task :] / counts.images[at.task :]
             series.add_later_tasks(accuracies.tolist(), trained=at.task_end)
 
-    def state_dict(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def state_dict(self) -> Saved:
         """Return the classifiers' tensors, and the series as JSON."""
         assert self._queued is None, "flush before a checkpoint"
-        tensors = {
-            f"{n}/{name}": tensor
-            for n, fitter in enumerate(self.fitters)
-            for name, tensor in fitter.state_dict().items()
-        }
+        tensors: Tensors = {}
+        for n, fitter in enumerate(self.fitters):
+            tensors |= under(str(n), fitter.state_dict())
         return tensors, {name: asdict(series) for name, series in self._series.items()}
 
-    def load_state_dict(self, tensors: Mapping[str, Tensor], series: Mapping[str, Any]) -> None:
+    def load_state_dict(self, tensors: Tensors, series: Mapping[str, Any]) -> None:
         for n, fitter in enumerate(self.fitters):
-            names = [name for name in tensors if name.startswith(f"{n}/")]
-            fitter.load_state_dict({name.partition("/")[2]: tensors[name] for name in names})
+            fitter.load_state_dict(within(str(n), tensors))
         self._series = {name: Series(**fields) for name, fields in series.items()}
 
     def _predictions(self, observation: Observation) -> "Predictions":
@@ -244,7 +253,7 @@ class Scorer:
                 assert features is not None
                 with _blaming(who, at):
                     fitter.fit(observation.fit_data(fitter))
-                    given = fitter.scores(to_float64_device(features))
+                    given = fitter.scores(features.to(float64_device(features.device)))
                     scores = _checked(who, given, (len(features), observation.layout.classes))
             scores = predictions.add_scores(n, scores)
             if self._metrics:

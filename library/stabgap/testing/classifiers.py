@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stabgap import registry
-from stabgap.evaluation.classifiers.base import Classifier, Drift, FitData, Fitter
+from stabgap.evaluation.classifiers.base import Classifier, FitData, Fitter
 from stabgap.evaluation.entries import classifier_entries
 from stabgap.resolve.catalog import require_plugins
 
@@ -41,11 +41,11 @@ def check_classifier(
         resumed.load_state_dict({key: kept.clone() for key, kept in steady.state_dict().items()})
         scores = _scores(steady, task)
         _check_learning(scores, task, number)
-        if not _close(
-            scores, torch.cat([_checked(steady, row, task) for row in task.test.split(1)])
-        ):
+        one_by_one = [_checked(steady, row, task) for row in task.test.split(1)]
+        if not _close(scores, torch.cat(one_by_one)):
             raise AssertionError("an image's scores depend on the others in its batch.")
-        _scores(busy, replace(task, features=task.features.flip(1)))
+        flipped = replace(task.train, features=task.train.features.flip(1))
+        _scores(busy, replace(task, train=flipped))
         if not _close(scores, _scores(busy, task)):
             raise AssertionError(f"an earlier evaluation changes its scores; {_KEEP}.")
         try:
@@ -57,21 +57,14 @@ def check_classifier(
         if not _close(scores, again):
             raise AssertionError(f"a resume in task {number} changes its scores; {_KEEP}.")
         for fitter in (steady, busy):
-            fitter.end_task(task.fit_data)
+            fitter.end_task(task.train)
 
 
 @dataclass(frozen=True)
 class _MadeUpTask:
-    classes: int
-    features: Tensor
-    labels: Tensor
-    drift: Drift | None
+    train: FitData
     test: Tensor
     test_labels: Tensor
-
-    @property
-    def fit_data(self) -> FitData:
-        return FitData(self.features, self.labels, self.classes, self.drift)
 
 
 def _made_up(fitter: Fitter) -> list[_MadeUpTask]:
@@ -94,18 +87,18 @@ def _made_up(fitter: Fitter) -> list[_MadeUpTask]:
         drift = (0.95 * now, now) if new.start else None
         test, test_labels = draw([10] * new.stop)
         test = test if fitter.source else test[:, : new.stop]  # these serve as logits
-        tasks.append(_MadeUpTask(new.stop, features, labels, drift, test, test_labels))
+        tasks.append(_MadeUpTask(FitData(features, labels, new.stop, drift), test, test_labels))
     return tasks
 
 
 def _scores(fitter: Fitter, task: _MadeUpTask) -> Tensor:
-    fitter.fit(task.fit_data)
+    fitter.fit(task.train)
     return _checked(fitter, task.test, task)
 
 
 def _checked(fitter: Fitter, features: Tensor, task: _MadeUpTask) -> Tensor:
     given: Any = fitter.scores(features)
-    wanted = (len(features), task.classes)
+    wanted = (len(features), task.train.classes)
     if not isinstance(given, Tensor | np.ndarray) or given.shape != wanted:
         what = f"shape {tuple(given.shape)}" if hasattr(given, "shape") else type(given)
         raise AssertionError(f"`scores` gives {what}; it must give a tensor of shape {wanted}.")
@@ -117,7 +110,7 @@ def _checked(fitter: Fitter, features: Tensor, task: _MadeUpTask) -> Tensor:
 
 def _check_learning(scores: Tensor, task: _MadeUpTask, number: int) -> None:
     right = (scores.argmax(1) == task.test_labels).float()
-    for label in range(task.classes):
+    for label in range(task.train.classes):
         if (share := float(right[task.test_labels == label].mean())) < 1 / 2:
             raise AssertionError(
                 f"it does not learn: in task {number} it gets {share:.0%} of class {label} right, "

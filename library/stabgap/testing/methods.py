@@ -83,7 +83,7 @@ def _spec(settings: Mapping[str, Any]) -> RunSpec:
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _Kept:
     checkpoint: bytes
     events_before: int
     inside_epoch: bool
@@ -93,16 +93,14 @@ class _Run(Trainer):
     """The loop, keeping a checkpoint of every pause and every phase's last batch."""
 
     def __init__(self, spec: RunSpec, data: TaskStream, checkpoint: bytes | None = None) -> None:
-        super().__init__(spec, data, _CPU)
-        self.data, self.method = data, self.learner.method
+        super().__init__(spec, data, _CPU, wants_pause=self._is_time_to_pause)
+        self.method = self.learner.method
         self.events: list[Event] = []
-        self.checkpoints: dict[_PhaseKey, list[_Saved]] = {}
+        self.checkpoints: dict[_PhaseKey, list[_Kept]] = {}
         self.batches: dict[_PhaseKey, tuple[Batch, Memory]] = {}
         self.memories = [self.learner.memory.indices]
         self._phase_key: _PhaseKey
         self._resumed = checkpoint is not None
-        self._inside_epoch = False
-        self.wants_pause = self._is_time_to_pause
         if checkpoint is not None:
             self.load_state_dict(*unpack(checkpoint, "the checkpoint"))
 
@@ -113,9 +111,10 @@ class _Run(Trainer):
 
     def finish_task(self, number: int) -> None:
         for item in self.train(number):
-            if isinstance(item, Pause):
-                self._keep()
-            elif item.kind in ("evaluation", "losses"):
+            if isinstance(item, Pause) and not self._resumed:
+                kept = _Kept(pack(*self.state_dict()), len(self.events), bool(self.epoch_state))
+                self.checkpoints.setdefault(self._phase_key, []).append(kept)
+            elif isinstance(item, Event) and item.kind in ("evaluation", "losses"):
                 self.events.append(item)
         self.close()
         self.memories.append(self.learner.memory.indices)
@@ -126,14 +125,7 @@ class _Run(Trainer):
         return super().step(phase, optimiser, batch)
 
     def _is_time_to_pause(self) -> bool:
-        self._inside_epoch = self.place.steps_in_task % _PAUSE_EVERY == 0
-        return self._inside_epoch
-
-    def _keep(self) -> None:
-        if not self._resumed:
-            saved = _Saved(pack(*self.state_dict()), len(self.events), self._inside_epoch)
-            self.checkpoints.setdefault(self._phase_key, []).append(saved)
-        self._inside_epoch = False
+        return self.place.steps_in_task % _PAUSE_EVERY == 0
 
 
 def _check_learning(run: _Run) -> None:
@@ -189,7 +181,7 @@ def _check_steps(run: _Run) -> None:
             batch = replace(batch, x=batch.x.to(_META), y=batch.y.to(_META), rng=task.rng("check"))
             try:
                 with _OneDevice():  # type: ignore[no-untyped-call]
-                    learner.step(phase, optimiser, batch)
+                    learner.step(phase, optimiser, batch, None)
             except (RuntimeError, TypeError) as error:
                 raise AssertionError(
                     f"a step of phase {name!r} in task {number} would wait for a GPU, or mix "

@@ -48,6 +48,7 @@ def analyse(
         other, against = rebuild(*(yield from read(reference["path"])), device)
         inputs = (data.test, _as_seen_by(other, spec, data, root).test)
         reference_run, reference_task = reference["run_id"], reference["task"]
+    compared: Any = {"reference_run_id": reference_run, "reference_task": reference_task}
 
     for done, task in enumerate(tasks):
         fraction = done / len(tasks)
@@ -62,15 +63,7 @@ def analyse(
             tables["probes"] = probe(spec, data, net, task)
         if "cka" in kinds:
             rows = compare(spec, net, against, inputs, data.test_of(1))
-            tables["cka"] = [
-                {
-                    "task": task,
-                    "reference_run_id": reference_run,
-                    "reference_task": reference_task,
-                    **row,
-                }
-                for row in rows
-            ]
+            tables["cka"] = [{"task": task} | compared | row for row in rows]
         if "tsne" in kinds and task == tasks[-1]:
             tables["tsne"] = tsne(spec, data, {tasks[0]: first, task: net})
         tables["stages"] = [{"task": task, "analysis_seconds": time.perf_counter() - started}]

@@ -73,15 +73,14 @@ class Attempt:
     def _train(self, data: TaskStream) -> Generator[Event, None, bool]:
         """Train the tasks that are left, and return whether the last one has ended."""
         job, spec, files = self._job, self.spec, self._files
-        trainer = Trainer(spec, data, torch.device(job.device), stored=files is not None)
+        device, stored = torch.device(job.device), files is not None
+        trainer = Trainer(spec, data, device, stored=stored, wants_pause=self._wants_pause)
         checkpoint, notes = yield from self._resume(trainer)
         if checkpoint is None:
             refuse_one_class_tasks(spec, data.layout.sizes)
         yield _started(spec, data, checkpoint)
         yield from notes
         yield from _describe(spec, data, trainer.learner.net.backbone.notes)
-        if files and job.resumable:
-            trainer.wants_pause = self._checkpoint_due if spec.training.online else notice_given
         first = trainer.place.task + 1 if trainer.place.ended else trainer.place.task
         for number in range(first, trainer.tasks + 1):
             if job.until_task and number > job.until_task:
@@ -123,6 +122,12 @@ class Attempt:
         if notes:
             notes.append(log("No checkpoint is usable; starting again.", "warning"))
         return None, notes
+
+    def _wants_pause(self) -> bool:
+        """Return whether to stop inside an epoch. Online, one epoch is the whole task."""
+        if not (self._files and self._job.resumable):
+            return False
+        return self._checkpoint_due() if self.spec.training.online else notice_given()
 
     def _checkpoint_due(self) -> bool:
         unsaved = time.monotonic() - self._saved_at
@@ -239,6 +244,8 @@ def _describe(spec: RunSpec, data: TaskStream, backbone_notes: Sequence[str]) ->
     for task in range(1, layout.tasks + 1):
         least = quota(spec.memory, layout.classes_through(task)) or 0
         short += [names[c] for c in layout.classes_of(task) if counts[c] < least]
+        if layout.sizes[task - 1] == 1 and spec.training.head_warmup_epochs:
+            yield log(f"Task {task} has one class, so its head warm-up has no loss and is skipped.")
     if short and not spec.memory.streams:
         kept = "have fewer images than their quota and are kept whole"
         yield log(f"The classes {some(short)} {kept}.", "warning")

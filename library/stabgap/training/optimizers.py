@@ -11,6 +11,7 @@ from stabgap.methods.task import Phase
 from stabgap.schedules import lr_factor
 from stabgap.state_dicts import Tensors, under
 
+_KINDS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 _CARRIED = "#carried"
 
 
@@ -25,15 +26,10 @@ class PhaseOptimizer:
         others = [p for p in self.parameters if p not in backbone]
         peaks = [(in_backbone, training.lr * training.backbone_lr_factor), (others, training.lr)]
         groups = [{"params": group, "peak": peak} for group, peak in peaks if group]
-        self.inner: torch.optim.Optimizer
-        if training.optimizer != "sgd":
-            kind = torch.optim.AdamW if training.optimizer == "adamw" else torch.optim.Adam
-            self.inner = kind(groups, weight_decay=training.weight_decay, foreach=True)
-        else:
-            decay, momentum = training.weight_decay, training.momentum
-            self.inner = torch.optim.SGD(
-                groups, momentum=momentum, weight_decay=decay, foreach=True
-            )
+        options: dict[str, Any] = {"weight_decay": training.weight_decay, "foreach": True}
+        if training.optimizer == "sgd":
+            options["momentum"] = training.momentum
+        self.inner = _KINDS[training.optimizer](groups, **options)
 
     def begin_epoch(self, epoch: int) -> None:
         for group in self.inner.param_groups:

@@ -2,6 +2,7 @@
 
 One rule decides everything here: the seeds of a variant in one experiment have the same settings,
 plug-in code and data. So a run resumes, and a new seed joins, only where these are the same.
+A folder that has nothing to resume is unused: it binds no later run, and may be replaced.
 """
 
 import hashlib
@@ -26,8 +27,9 @@ from stabgap.spec.keys import as_mapping, as_text, flatten, tidy_keys
 from stabgap.spec.parse import Document
 from stabgap.spec.rewrite import without_seeds
 
-_VariantFolders = dict[str, list[tuple[Path, RunHeader]]]
-"""Run folders and their headers by variant, oldest first."""
+_Folders = list[tuple[Path, RunHeader]]
+"""One variant's run folders and their headers, oldest first."""
+_VariantFolders = dict[str, _Folders]
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,15 @@ class PlannedRun:
                     raise FolderError(f"it has events but no {HEADER}; restore or delete it.")
                 return None
             history = read(self.path)
-            stored = history.header
-            if (stored.variant, stored.seed) != (self.header.variant, self.header.seed):
-                conflicts = [f"its variant is {stored.variant} and its seed {stored.seed}"]
-            else:
-                conflicts = _conflicts(stored, self.header)
-            if conflicts and not history.attempts:  # it never started, as with a wrong data.path
+            stored, planned = history.header, self.header
+            if _identity(stored) != _identity(planned) and _is_unused(history, planned):
                 return None
-            if conflicts:
+            if (stored.variant, stored.seed) != (planned.variant, planned.seed):
+                raise _another_spec([f"its variant is {stored.variant} and its seed {stored.seed}"])
+            if conflicts := _conflicts(stored, planned):
                 raise _another_spec(conflicts)
-            _check_same_code(history)
+            if _has_results(history):
+                _check_same_code(history, planned)
             return history
 
 
@@ -83,7 +84,7 @@ def plan(posted: Document, out: Path, data_root: Path) -> list[PlannedRun]:
     for variant in variants:
         header, kept_settings = headers[variant.label].model_copy(update=shared), []
         if first := firsts.get(variant.label):
-            _check_same_inputs(earlier[variant.label], data_root, sources)
+            _check_same_inputs(earlier[variant.label], header, data_root, sources)
             kept_settings = _differences(first.spec, header.spec)
             header = header.model_copy(update={"spec": first.spec})
             if without_seeds(first.posted or {}) == without_seeds(posted):
@@ -162,11 +163,17 @@ def _experiment_to_join(
     for experiment in stored:
         alike, clash = {}, None
         for label, folders in experiment.items():
-            path, header = folders[0]
-            if not (conflicts := _conflicts(header, headers[label])):
-                alike[label] = folders
-            elif any(_read_named(path).attempts for path, _ in folders):
+            (path, header), planned = folders[0], headers[label]
+            conflicts = _conflicts(header, planned)
+            # Reading events is slow, so it is left out where the headers settle the matter.
+            if (conflicts or _plugins(planned)) and all(
+                _is_unused(history, planned) for history in _histories(folders)
+            ):
+                continue
+            if conflicts:
                 clash = FolderError(f"{path}: {_another_spec(conflicts)}")
+            else:
+                alike[label] = folders
         if alike and clash:  # to join it would mix one variant, and to stay out would split another
             refusal = clash
         elif len(alike) > len(best):
@@ -174,6 +181,20 @@ def _experiment_to_join(
     if refusal and not best:
         raise refusal
     return best
+
+
+def _identity(header: RunHeader) -> tuple[str, str, Document]:
+    return header.experiment, header.variant, header.spec
+
+
+def _is_unused(history: History, planned: RunHeader) -> bool:
+    """Tell whether a run never started, or saved nothing before its plug-in was edited."""
+    if not history.attempts:  # as with a wrong data.path
+        return True
+    if _has_results(history) or not history.header.posted:
+        return False
+    edited = history.attempts[-1].started["plugins"] != _plugins(planned)
+    return edited and not _conflicts(history.header, planned)
 
 
 def _conflicts(stored: RunHeader, planned: RunHeader) -> list[str]:
@@ -220,43 +241,40 @@ def _another_spec(conflicts: list[str]) -> FolderError:
 
 
 def _check_same_inputs(
-    folders: list[tuple[Path, RunHeader]], data_root: Path, sources: dict[str, str]
+    folders: _Folders, planned: RunHeader, data_root: Path, sources: dict[str, str]
 ) -> None:
     """Refuse a variant whose plug-in or data has changed since its folders were trained.
 
     `sources` remembers the hash of each data set, since variants mostly share one.
     """
-    spec = resolve_stored(folders[0][1].spec)
+    spec = resolve_stored(planned.spec)
     if not (spec.data.path or plugin_digests(spec)):
         return
-    history = next(filter(_has_results, (_read_named(path) for path, _ in folders)), None)
+    history = next(filter(_has_results, _histories(folders)), None)
     if history is None:
         return
     with _naming(history.path):
-        _check_same_code(history)
-        then = history.attempts[-1].started.get("source")
-        if not (then and spec.data.path):
+        _check_same_code(history, planned)
+        data, then = resolve_stored(history.header.spec).data, history.attempts[-1].started
+        if not (data.path and then.get("source")):
             return
-        key = spec.data.model_dump_json()
+        key = data.model_dump_json()
         if key not in sources:
-            dataset = registry.find("dataset", spec.data.name).component(spec.data)
+            dataset = registry.find("dataset", data.name).component(data)
             try:
-                source = dataset.load(locate(spec.data.path, data_root))
+                source = dataset.load(locate(data.path, data_root))
             except DataError:  # a finished run needs no data, and any other will report this
                 return
             sources[key] = content_of_source(source, published=dataset.published)
-        if sources[key] != then:
+        if sources[key] != then["source"]:
             raise FolderError(
-                f"the data in {spec.data.path} has changed since this run was trained. To train "
+                f"the data in {data.path} has changed since this run was trained. To train "
                 "on the new data, use another --out and another `name`."
             )
 
 
-def _check_same_code(history: History) -> None:
-    if not _has_results(history):
-        return
-    then = history.attempts[-1].started["plugins"]
-    now = plugin_digests(resolve_stored(history.header.spec))
+def _check_same_code(history: History, planned: RunHeader) -> None:
+    then, now = history.attempts[-1].started["plugins"], _plugins(planned)
     for component in then | now:
         if then.get(component) == now.get(component):
             continue
@@ -272,14 +290,21 @@ def _check_same_code(history: History) -> None:
         )
 
 
+def _plugins(header: RunHeader) -> dict[str, str]:
+    """Return today's hash of each plug-in that the header's spec uses."""
+    return plugin_digests(resolve_stored(header.spec))
+
+
 def _has_results(history: History) -> bool:
     """Tell whether anything of the run would count after another attempt has started."""
-    return history.finished or bool(history.state.checkpoints)
+    return bool(history.finished or history.halved_because or history.state.checkpoints)
 
 
-def _read_named(path: Path) -> History:
-    with _naming(path):
-        return read(path)
+def _histories(folders: _Folders) -> Iterator[History]:
+    for path, _ in folders:
+        with _naming(path):
+            history = read(path)
+        yield history
 
 
 @contextmanager

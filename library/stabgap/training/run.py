@@ -13,7 +13,7 @@ from stabgap import registry
 from stabgap.data.source import data_root_of
 from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.runs import resolve_one, resolve_stored
-from stabgap.runs.events import Event
+from stabgap.runs.events import Event, log
 from stabgap.runs.folder import RunFolder
 from stabgap.runs.schema import FolderError, new_identity
 from stabgap.runtime import (
@@ -54,7 +54,7 @@ def train(
     require_plugins()
     document, root = read(spec), data_root_of(data_root)
     if out is None:
-        job = local_job(resolve_one(document, root), data_root=root, device=device)
+        job = _local_job(resolve_one(document, root), root, device)
         return _train_without_folder(job, artifacts)
     if artifacts is not None:
         raise FolderError("a run folder holds its weights; give `out` or `artifacts`, not both.")
@@ -97,6 +97,11 @@ def train_in_folder(
             return
         else:
             folder.resume(history)
+        if run.kept_settings:
+            yield log(
+                "It keeps the settings that this variant began with, which are not today's "
+                f"defaults: {', '.join(run.kept_settings)}. For today's, use another --out."
+            )
         try:
             for event in execute(_folder_job(folder, data_root, device, first_tasks)):
                 yield _store(event, folder)
@@ -112,7 +117,7 @@ def _folder_job(
     folder: RunFolder, data_root: Path, device: str | None, first_tasks: Path | None
 ) -> Job:
     history, here = folder.history, folder.path.name
-    job = local_job(resolve_stored(history.header.spec), data_root=data_root, device=device)
+    job = _local_job(resolve_stored(history.header.spec), data_root, device)
     return replace(
         job,
         # The parent is the root, so that runs can share a first task under it.
@@ -121,7 +126,6 @@ def _folder_job(
         shared=first_tasks.name if first_tasks else None,
         checkpoints=[f"{here}/{name}" for name in history.state.checkpoints],
         weights={task: f"{here}/{name}" for task, name in history.state.weights.items()},
-        resumable=True,
         # A resume is exact only with the same thread count.
         threads=history.attempts[0].started["threads"] if history.attempts else job.threads,
     )
@@ -138,16 +142,14 @@ def _store(event: Event, folder: RunFolder) -> Event:
     return event
 
 
-def local_job(
-    spec: RunSpec, *, data_root: str | Path | None = None, device: str | None = None
-) -> Job:
+def _local_job(spec: RunSpec, data_root: Path, device: str | None) -> Job:
     """Make a job that has this machine's device, threads and data root, and saves nothing."""
     gpus, cpus = spec.resources.gpus, spec.resources.cpus
     device = device or local_device(gpus)
     usual = registry.find("backbone", spec.model.backbone).component.cpus
     return Job(
         spec.model_dump(mode="json"),
-        data_root=str(data_root_of(data_root)),
+        data_root=str(data_root),
         device=device,
         threads=default_threads(device, usual) if cpus == "auto" else cpus,
     )

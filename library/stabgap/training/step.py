@@ -61,8 +61,7 @@ class Learner:
 
     def __init__(self, spec: RunSpec, data: TaskStream, device: torch.device) -> None:
         self._spec, self._data = spec, data
-        self.precision = precision_on(device, spec.training.precision)
-        bf16 = self.precision == "bf16"
+        bf16 = precision_on(device, spec.training.precision) == "bf16"
         torch.manual_seed(seeds.key(spec.seed, "weights"))
         self.net = Net.for_inputs(
             spec.model, data.train.shape, device, bf16=bf16, speedups=spec.training.speedups
@@ -91,11 +90,7 @@ class Learner:
         return task
 
     def step(
-        self,
-        phase: Phase,
-        optimizer: PhaseOptimizer,
-        batch: Batch,
-        compiled_size: int | None = None,
+        self, phase: Phase, optimizer: PhaseOptimizer, batch: Batch, compiled_size: int | None
     ) -> dict[str, Tensor]:
         """Prepare the batch, update on it, and fill the reservoir. Return the loss's terms.
 

@@ -23,7 +23,7 @@ from stabgap.methods.base import Method
 from stabgap.methods.losses import cross_entropy_within
 from stabgap.methods.memory import Memory
 from stabgap.methods.task import HEAD_WARMUP, UNNAMED, Batch, Draw, Phase, Task
-from stabgap.runs.events import Event, LossesData, LossRow, ScalarRow, StageRow, log, typed
+from stabgap.runs.events import Event, LossesData, LossRow, ScalarRow, StageRow, typed
 from stabgap.runtime import random_state, set_random_state
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
@@ -58,12 +58,19 @@ class Trainer:
         data: Its examples.
         device: Where it trains.
         stored: Whether its weights go to files, which also carry the class means.
+        wants_pause: Asked after each update. Between epochs the trainer pauses without asking.
     """
 
     def __init__(
-        self, spec: RunSpec, data: TaskStream, device: torch.device, *, stored: bool = True
+        self,
+        spec: RunSpec,
+        data: TaskStream,
+        device: torch.device,
+        *,
+        stored: bool = True,
+        wants_pause: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.spec, self.data = spec, data
+        self.spec, self.data, self.wants_pause = spec, data, wants_pause
         self.tasks = spec.scenario.stop_after_task or data.layout.tasks
         self.learner = Learner(spec, data, device)
         keeps_means = stored and (spec.keep_weights != "none" or bool(spec.analysis))
@@ -72,8 +79,6 @@ class Trainer:
         if "ema" in self.evaluator.weights:
             self.ema = Ema(self.learner.net, spec.evaluation.ema_decay)
         self.progress = Progress(task_costs(spec, data, self.learner.method, self.tasks), data)
-        self.wants_pause: Callable[[], bool] = lambda: False
-        """Asked after each update. Between epochs the trainer pauses without asking."""
         self.epoch_state: EpochState | None = None
         """None between epochs."""
         self._optimizers = Optimizers()
@@ -88,10 +93,6 @@ class Trainer:
         method, evaluation = self.learner.method, self.spec.evaluation
         resumed = self.place.task == number and self.place.epochs_run > 0
         task = method.task if resumed else self.begin_task(number)
-        if len(task.new) == 1 and self.spec.training.head_warmup_epochs:
-            yield log(
-                f"Task {number} has one class, so its head warm-up has no loss and is skipped."
-            )
         with self._replaying(resumed):
             epochs = schedule(method, task)
         counted = [epoch.phase.name for epoch in epochs if epoch.phase.counted]

@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import torch
@@ -72,15 +74,15 @@ def compare(
     ]
     sums: dict[LayerKey, MiniBatchCka] = {}
     for x, x_reference in zip(*(split.batches(plan) for split in inputs), strict=True):
-        theirs = _grams(reference, x_reference)
+        reference_grams = _grams(reference, x_reference)
         # Where the reference has branches too, its last one stands for it.
-        by_name = {layer: matrix for (_, layer), matrix in theirs.items()}
+        by_name = {layer: matrix for (_, layer), matrix in reference_grams.items()}
         for key, matrix in _grams(net, x).items():
-            if (other := theirs.get(key, by_name.get(key[1]))) is not None:
+            if (other := reference_grams.get(key, by_name.get(key[1]))) is not None:
                 sums.setdefault(key, MiniBatchCka()).add(matrix, other)
     if not sums:
         raise DataError("the two networks have no layer in common; compare runs of one backbone.")
-    order = {layer: n for n, layer in enumerate(dict.fromkeys(key[1] for key in theirs), 1)}
+    order = {layer: n for n, layer in enumerate(by_name, 1)}
     return [
         {"branch": branch, "layer": layer, "layer_index": order[layer], "cka": cka.value()}
         for (branch, layer), cka in sums.items()
@@ -90,19 +92,14 @@ def compare(
 def _grams(net: Net, x: Tensor) -> dict[LayerKey, Tensor]:
     grams: dict[LayerKey, Tensor] = {}
 
-    def recorder(keys: list[LayerKey]) -> Callable[[nn.Module, object, Tensor], None]:
-        def record(_: nn.Module, __: object, output: Tensor) -> None:
-            if len(output) == len(x):  # windowed attention folds windows into the batch
-                grams.update(dict.fromkeys(keys, gram(output)))
+    def record(keys: list[LayerKey], _: nn.Module, __: object, output: Tensor) -> None:
+        if len(output) == len(x):  # windowed attention folds windows into the batch
+            grams.update(dict.fromkeys(keys, gram(output)))
 
-        return record
-
-    hooks = [module.register_forward_hook(recorder(keys)) for module, keys in _layers(net)]
-    try:
+    with ExitStack() as hooks:
+        for module, keys in _layers(net):
+            hooks.enter_context(module.register_forward_hook(partial(record, keys)))
         net.features([x])
-    finally:
-        for hook in hooks:
-            hook.remove()
     return grams
 
 

@@ -288,11 +288,6 @@ def by_class(values: Tensor, labels: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
     return present, values.index_select(0, order).split(sizes.tolist())
 
 
-def class_sizes(labels: Tensor, classes: int) -> Tensor:
-    """Count each class, without the wait for the device that `bincount` needs."""
-    return labels.new_zeros(classes).index_add_(0, labels, torch.ones_like(labels))
-
-
 def widened(kept: Tensor, like: Tensor) -> Tensor:
     """Pad kept rows with zeros, for the features that a growing network has added since."""
     return F.pad(kept.to(like), (0, like.shape[1] - kept.shape[1]))

@@ -4,7 +4,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from stabgap.evaluation.classifiers.base import Classifier, class_sizes, in_blocks, unit
+from stabgap.evaluation.classifiers.base import Classifier, in_blocks, unit
 from stabgap.registry import register
 
 
@@ -19,7 +19,9 @@ class KNN(Classifier):
 
     def fit(self, features: Tensor, labels: Tensor, classes: int) -> None:
         self.fitted, self.labels = unit(features), labels
-        self.sizes = class_sizes(labels, classes).double()
+        # `bincount` would wait for the device.
+        sizes = labels.new_zeros(classes).index_add_(0, labels, torch.ones_like(labels))
+        self.sizes = sizes.double()
 
     def scores(self, features: Tensor) -> Tensor:
         return in_blocks(self._votes, unit(features), len(self.fitted))
