@@ -72,8 +72,8 @@ def test_hsic_is_the_published_formula(pair):
     x, y = (h[:9].double() for h in pair)
     k, m, one = (x @ x.T).fill_diagonal_(0), (y @ y.T).fill_diagonal_(0), torch.ones(9).double()
     total = (k @ m).trace() + (one @ k @ one) * (one @ m @ one) / 56 - 2 * (one @ k @ m @ one) / 7
-    ours = unbiased_hsic(gram(x).fill_diagonal_(0), gram(y).fill_diagonal_(0))
-    assert ours.item() == pytest.approx(total.item() / 54, rel=1e-4)
+    hsic = unbiased_hsic(gram(x).fill_diagonal_(0), gram(y).fill_diagonal_(0))
+    assert hsic.item() == pytest.approx(total.item() / 54, rel=1e-4)
 
 
 @pytest.mark.parametrize("method", ["finetune", "lucir", "pder"])
@@ -83,9 +83,9 @@ def test_the_probe_is_within_a_point_of_scikit_learn(method):
     for images in (data.train, data.test):
         h = run.net.features(images.in_order(images.of_classes(range(10))))
         sets.append((h / h.norm(dim=1, keepdim=True) if method == "lucir" else h, images.labels))
-    theirs = make_pipeline(StandardScaler(), LogisticRegression(max_iter=5000)).fit(*sets[0])
+    pipeline = make_pipeline(StandardScaler(), LogisticRegression(max_iter=5000)).fit(*sets[0])
     whole, *by_task = probe(run.spec, data, run.net, 2)
-    assert whole["acc"] == pytest.approx(theirs.score(*sets[1]), abs=0.01)
+    assert whole["acc"] == pytest.approx(pipeline.score(*sets[1]), abs=0.01)
     assert [row["eval_task"] for row in (whole, *by_task)] == [0, 1, 2, 3]
     assert by_task[2]["acc"] > 0.5  # a future task
 
@@ -221,12 +221,12 @@ def test_cka_between_two_runs(tmp_path):
     "looks", [{"interpolation": "bicubic"}, {"mean": [0.1]}, {"std": [2.0]}, {"size": 16}], ids=str
 )
 def test_cka_gives_the_other_run_the_images_as_it_was_trained_on_them(looks):
-    ours, theirs = (
+    run, restyled = (
         Run(settings={f"data.{key}": value for key, value in ({"size": 12} | more).items()})
         for more in ({}, looks)
     )
-    seen = _as_seen_by(theirs.spec, ours.spec, ours.data, Path())
+    seen = _as_seen_by(restyled.spec, run.spec, run.data, Path())
     usual, expected, given = (
-        next(data.test.in_order(np.arange(4))) for data in (ours.data, theirs.data, seen)
+        next(data.test.in_order(np.arange(4))) for data in (run.data, restyled.data, seen)
     )
     assert torch.equal(given, expected) and not torch.equal(given, usual)

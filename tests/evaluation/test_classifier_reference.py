@@ -102,15 +102,15 @@ def test_knn_votes_with_scikit_learns_neighbours():
 
 
 def test_balanced_ridge_equals_scikit_learns():
-    expected = Ridge(alpha=1, fit_intercept=False)
-    expected.fit(FEATURES.numpy(), F.one_hot(LABELS).numpy(), SHARES.numpy())
-    assert_close(scores("ridge", FEATURES, LABELS, UNSEEN), doubles(expected.predict(UNSEEN.numpy())))
+    solver = Ridge(alpha=1, fit_intercept=False)
+    solver.fit(FEATURES.numpy(), F.one_hot(LABELS).numpy(), SHARES.numpy())
+    assert_close(scores("ridge", FEATURES, LABELS, UNSEEN), doubles(solver.predict(UNSEEN.numpy())))
 
 
 def test_logistic_equals_scikit_learns():
-    expected = LogisticRegression(C=1e4, tol=1e-10, max_iter=1000)
-    expected.fit(F.normalize(FEATURES).numpy(), LABELS.numpy(), SHARES.numpy() / 4)
-    wanted = doubles(expected.predict_proba(F.normalize(UNSEEN).numpy()))
+    solver = LogisticRegression(C=1e4, tol=1e-10, max_iter=1000)
+    solver.fit(F.normalize(FEATURES).numpy(), LABELS.numpy(), SHARES.numpy() / 4)
+    wanted = doubles(solver.predict_proba(F.normalize(UNSEEN).numpy()))
     assert_close(scores("logistic", FEATURES, LABELS, UNSEEN).softmax(1), wanted, rtol=0, atol=2e-3)
 
 

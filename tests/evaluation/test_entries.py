@@ -80,19 +80,19 @@ def test_a_monitor_given_the_loops_features_makes_the_loops_rows(method):
     for number in (1, 2, 3):
         ended, held = deepcopy(run.net), run.memory.indices
         task = run.through(number).task
-        ours = rows(run.events, "metrics", task=number)
+        trained = rows(run.events, "metrics", task=number)
         available = np.union1d(task.data, held)
         tested = pair(run.net, test, test.of_classes(task.seen))
         monitor.begin_task(task.new)
-        theirs = monitor.observe(
-            **{key: ours[0][key] for key in ("step", "epoch", "task_end")},
+        monitored = monitor.observe(
+            **{key: trained[0][key] for key in ("step", "epoch", "task_end")},
             test=tested,
             logits=run.net.head(tested[0][None]),
             available=pair(run.net, train, available),
             seen=pair(run.net, train, train.of_classes(task.seen)),
             before=pair(ended, train, available)[0],
         )
-        assert theirs == [row | {"phase": "train"} for row in ours]
+        assert monitored == [row | {"phase": "train"} for row in trained]
 
 
 def test_the_last_layer_is_the_final_features_and_an_earlier_one_is_not():

@@ -82,13 +82,13 @@ def test_fashion_mnist_lies_within_two_deviations_of_the_papers_code(need):
         "resources": {"gpus": 0},
     }
     columns = ("acc", "min_acc_in_task", "sg", "ltb")
-    theirs = {
+    published = {
         "nmc": [(56.1, 3.1), (43.3, 5.1), (17.3, 7.3), (9.9, 4.5)],
         "nmc_oracle": [(56.5, 3.6), (44.9, 4.6), (12.4, 10.6), (9.1, 4.0)],
     }
     runs = [list(stabgap.train(spec | {"seeds": [seed]})) for seed in range(5)]
-    for classifier, listed in theirs.items():
+    for classifier, listed in published.items():
         finals = [rows(run, "metrics", classifier=classifier)[-1] for run in runs]
-        ours = [100 * fmean(row[column] for row in finals) for column in columns]
-        print(classifier, dict(zip(columns, np.round(ours, 1).tolist(), strict=True)))
-        assert ours == [pytest.approx(mean, abs=2 * std) for mean, std in listed]
+        measured = [100 * fmean(row[column] for row in finals) for column in columns]
+        print(classifier, dict(zip(columns, np.round(measured, 1).tolist(), strict=True)))
+        assert measured == [pytest.approx(mean, abs=2 * std) for mean, std in listed]

@@ -68,8 +68,8 @@ def test_every_epoch_scores_as_avalanches_periodic_evaluation(lab, tmp_path):
     for task, experience in enumerate(bench.train_stream, 1):
         assert task == 1 or not read(tmp_path).finished
         strategy.train(experience, eval_streams=[bench.test_stream[:task]])
-        theirs = strategy.evaluator.get_all_metrics()
-        by_task = [theirs[key][1][-3:] for key in sorted(theirs)]
+        logged = strategy.evaluator.get_all_metrics()
+        by_task = [logged[key][1][-3:] for key in sorted(logged)]
         for epoch, accuracies in enumerate(zip(*by_task, strict=True), 1):
             assert head_accuracies(tmp_path, task, epoch) == pytest.approx(accuracies)
 
@@ -184,13 +184,13 @@ def test_an_early_stop_ends_the_task_with_the_weights_that_it_left(lab):
     with lab.MonitorPlugin(None, bench.test_stream, classifiers=["head"]) as plugin:
         strategy = lab.strategy("Naive", plugin, lab.StopsEarly(), train_epochs=9)
         strategy.train(bench.train_stream[0])
-    [theirs] = lab.accuracies(strategy, bench.test_stream[0])
+    [evaluated] = lab.accuracies(strategy, bench.test_stream[0])
     assert [(row["epoch"], row["step"], row["task_end"]) for row in plugin.rows] == [
         (1, 3, False),
         (2, 6, False),
         (3, 6, True),
     ]
-    assert plugin.rows[1]["acc"] > plugin.rows[2]["acc"] == pytest.approx(theirs)
+    assert plugin.rows[1]["acc"] > plugin.rows[2]["acc"] == pytest.approx(evaluated)
 
 
 def test_a_resnet_by_layer_on_the_newer_kind_of_benchmark(lab):
