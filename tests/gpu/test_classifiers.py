@@ -31,10 +31,10 @@ def test_in_float32_each_follows_the_cpu(device):
     here, on_cpu = (events(settings=settings, device=name) for name in (device, "cpu"))
     assert final(here).keys() == {*NAMES, *OTHERS}
     assert final(here) == pytest.approx(final(on_cpu), abs=0.08)
-    ours, theirs = (
+    gpu_losses, cpu_losses = (
         rows(found, "scalars", classifier="head", name="loss") for found in (here, on_cpu)
     )
-    assert ours[-1]["value"] == pytest.approx(theirs[-1]["value"], rel=0.05)
+    assert gpu_losses[-1]["value"] == pytest.approx(cpu_losses[-1]["value"], rel=0.05)
 
 
 def test_in_bf16_each_is_mostly_right_and_none_changes_the_training(device):

@@ -48,6 +48,8 @@ def test_it_ends_with_the_undisturbed_rows_and_weights(device, tmp_path, case):
 
     assert rows(before, "losses", task=2) and rows(after, "losses", task=2)
     assert tables(before + after) == tables(undisturbed)
-    resumed_file, whole_file = (artifacts(found, "weights")[-1]["path"] for found in (after, undisturbed))
+    resumed_file, whole_file = (
+        artifacts(found, "weights")[-1]["path"] for found in (after, undisturbed)
+    )
     same = (cut / resumed_file).read_bytes() == (whole / whole_file).read_bytes()
     assert same, "the weights differ"

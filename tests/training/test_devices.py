@@ -96,7 +96,9 @@ def test_pooling_by_products_is_torchs_adaptive_pooling(shape):
     maps, direction = torch.randn(2, 3, *shape, requires_grad=True), torch.randn(2, 3, 7, 7)
     by_products, by_torch = pool_by_products(maps, 7), nn.AdaptiveAvgPool2d(7)(maps)
     torch.testing.assert_close(by_products, by_torch)
-    torch.testing.assert_close(*(torch.autograd.grad(y, maps, direction) for y in (by_products, by_torch)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, maps, direction) for y in (by_products, by_torch))
+    )
 
 
 def test_vgg_pools_in_a_way_that_every_device_has():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stabgap.data.images.prediction import PREPROCESSING_KEYS
 from stabgap.data.task_stream import TaskStream, prepare
 from stabgap.errors import DataError
 from stabgap.evaluation.analysis.cka import compare
@@ -71,9 +72,8 @@ def analyse(
 
 
 def _as_seen_by(other: RunSpec, spec: RunSpec, data: TaskStream, root: Path) -> TaskStream:
-    """Return this run's images, with the other run's preprocessing."""
-    keys = ("size", "resize", "interpolation", "mean", "std")
-    looks = {key: getattr(other.data, key) for key in keys}
+    """Return this run's examples, with the other run's preprocessing."""
+    looks = {key: getattr(other.data, key) for key in PREPROCESSING_KEYS}
     if all(getattr(spec.data, key) == value for key, value in looks.items()):
         return data
     restyled = spec.model_copy(update={"data": spec.data.model_copy(update=looks)})

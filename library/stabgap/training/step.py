@@ -1,6 +1,6 @@
 """One update, and the learner whose network, method, teacher and memory it changes.
 
-`update` takes tensors and returns tensors. Its images were drawn beforehand, by the phase's plan,
+`update` takes tensors and returns tensors. Its examples were drawn beforehand, by the phase's plan,
 and `Learner.step` prepares the batch before it and updates the memory after it.
 """
 
@@ -94,7 +94,7 @@ class Learner:
     ) -> dict[str, Tensor]:
         """Prepare the batch, update on it, and fill the reservoir. Return the loss's terms.
 
-        A batch of `compiled_size` images goes through the compiled backbone.
+        A batch of `compiled_size` examples goes through the compiled backbone.
         """
         method = self.method
         if phase.name != HEAD_WARMUP:
@@ -116,7 +116,7 @@ class Learner:
         self.method.end_task(task)
 
     def update_memory(self, task: Task) -> None:
-        """Give the memory the task's images, unless the method did so step by step."""
+        """Give the memory the task's examples, unless the method did so step by step."""
         if not self._spec.memory.streams:
             self.memory.indices = task.select_exemplars()
         elif not self.method.fills_memory:
