@@ -7,8 +7,7 @@ from pydantic import Field
 from stabgap.methods.memory import NO_MEMORY
 from stabgap.methods.simplecil import MeansAsRows
 from stabgap.methods.task import Phase, Task
-from stabgap.nets.adapters import AdaptedAndPlain
-from stabgap.nets.adapters.vit import check_vit, vit_of
+from stabgap.nets.adapters.vit import AdaptedAndPlain, check_vit, vit_of
 from stabgap.nets.net import Net
 from stabgap.registry import register
 from stabgap.spec.schema import RunSpec

@@ -64,9 +64,8 @@ class Memory:
         new: range,
         rng: np.random.Generator,
         embed: Callable[[Indices], Tensor],
-        *,
-        fresh: Indices | None = None,
-        origins: Indices | None = None,
+        fresh: Indices,
+        origins: Indices,
     ) -> Indices:
         """Return the memory after a task that brought the classes `new` and the images `fresh`.
 
@@ -76,7 +75,6 @@ class Memory:
         most = quota(self.config, new.stop)
         if most == 0:
             return self.indices
-        fresh = np.flatnonzero(np.isin(labels, new)) if fresh is None else fresh
         held_labels, fresh_labels, kept = labels[self.indices], labels[fresh], []
         for label in range(new.stop):
             images = fresh[fresh_labels == label]
@@ -85,9 +83,7 @@ class Memory:
             elif len(images) and self.config.selection == "random":
                 images = rng.permutation(images)
             images = np.concatenate([self.indices[held_labels == label], images[:most]])
-            if origins is not None:
-                images = _by_turns(images, origins[images], label)
-            kept.append(images[:most])
+            kept.append(_by_turns(images, origins[images], label)[:most])
         return np.concatenate(kept)
 
     def offer(self, images: Indices, rng: np.random.Generator) -> Offer:

@@ -16,8 +16,7 @@ from stabgap import heartbeat
 from stabgap.methods.aper import ADAPTING
 from stabgap.methods.pretrained import ComputedHead
 from stabgap.methods.task import Phase, Task
-from stabgap.nets.adapters import Adapted
-from stabgap.nets.adapters.vit import check_vit, vit_of
+from stabgap.nets.adapters.vit import Adapted, check_vit, vit_of
 from stabgap.nets.heads import RandomHead
 from stabgap.nets.net import Net
 from stabgap.registry import register

@@ -158,7 +158,7 @@ class Task:
             labels, rng = self.images.labels, self.rng("memory")
             fresh = self.data[self.origins[self.data] == self.number]
             self.selected = self.memory.select(
-                labels, self.new, rng, self.features, fresh=fresh, origins=self.origins
+                labels, self.new, rng, self.features, fresh, self.origins
             )
         return self.selected
 

@@ -1,5 +1,5 @@
 """Small trained parts that steer a frozen network: prompts, adapters and LoRA."""
 
-from stabgap.nets.adapters.vit import Adapted, AdaptedAndPlain
+from stabgap.nets.adapters.vit import Adapted
 
-__all__ = ["Adapted", "AdaptedAndPlain"]
+__all__ = ["Adapted"]
