@@ -69,17 +69,14 @@ def serving(
         artifact_store.settle(database)
         read_token = settings.read_token.get_secret_value() if settings.read_token else None
         submissions = Submissions(database, confined=not bound.is_loopback)
-        service = Service(
-            database, submissions, Janitor(database), settings.access_token(), read_token
-        )
-        app, threads = create_app(service), Background()
-        app.state.threads = threads
-        running = RunningService(f"http://{_reachable(bound, listener)}:{port}", service.token)
+        janitor, threads, token = Janitor(database), Background(), settings.access_token()
+        app = create_app(Service(database, submissions, janitor, threads, token, read_token))
+        running = RunningService(f"http://{_reachable(bound, listener)}:{port}", token)
         record = stack.enter_context(ExitStack())
         if dispatch:
             # For as long as it answers, or a command would start a second service.
             record.enter_context(_recorded(settings.make_home(), running.url))
-            stack.callback(_tidy_once_more, service.janitor)
+            stack.callback(_tidy_once_more, janitor)
         stack.callback(threads.stop)
         stack.enter_context(_web_server(app, listener))
         stack.callback(threads.stopping.set)  # so that the dispatcher and the API end together
@@ -88,7 +85,7 @@ def serving(
             if settings.plugin_names:
                 submissions.catalog()  # a broken plug-in should stop the start, not the first spec
             threads.repeat("dispatcher", lambda: supervise(database, threads.stopping, log_file))
-            threads.repeat("janitor", service.janitor.tidy, every=PAUSE_SECONDS)
+            threads.repeat("janitor", janitor.tidy, every=PAUSE_SECONDS)
             if log_file:
                 threads.repeat("log rotation", lambda: rotate(log_file), every=PAUSE_SECONDS)
             if not quiet:  # ahead of the first spec

@@ -1,18 +1,29 @@
 """The REST API from Python."""
 
+import json
 import math
+import os
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Self, cast, overload
 
 import httpx
 from httpx_sse import EventSource
+from tenacity import (
+    Retrying,
+    retry_if_exception,
+    retry_if_exception_type,
+    stop_after_delay,
+    stop_before_delay,
+    wait_exception,
+    wait_fixed,
+)
 
-from stabgap.connection import Answer, Connection, given, outlasting, shown
 from stabgap.errors import ServiceError, SpecError, suggest
+from stabgap.local_server import LocalServer, home_folder, recorded_url
 from stabgap.runs import events
 from stabgap.runs.events import ENDED, Event
 
@@ -21,24 +32,32 @@ if TYPE_CHECKING:
 
     from stabgap.spec.parse import SpecLike
 
+Answer = dict[str, Any]
+"""A JSON object from the service, whose shape /openapi.json gives."""
+_PATIENCE_SECONDS = 120
+"""How long a client keeps trying a service that is busy or restarting."""
 _CODE = ("code", "git_commit", "git_dirty")
-_REPORT_OPTIONS = (
-    "minima",
-    "compare",
-    "rows",
-    "columns",
-    "metrics",
-    "classifier",
-    "variant",
-    "best",
-)
+_PIVOT_OPTIONS = ("rows", "columns", "metrics")
+_REPORT_OPTIONS = ("minima", "compare", "classifier", "variant", "best", *_PIVOT_OPTIONS)
 _FIGURE_OPTIONS = (
     *("run", "variant", "classifier", "task", "task_aware", "key", "cadence", "reference_run"),
     *("width", "height", "title", "theme"),
 )
 
 
-class Client(Connection):
+class _BusyError(ServiceError):
+    """A 429: nothing was done, and the same request may be sent again after `pause` seconds."""
+
+    def __init__(self, message: str, pause: float = 1) -> None:
+        super().__init__(message, 429)
+        self.pause = pause
+
+
+class _LastingError(ServiceError):
+    """A 503 that the service itself does not expect to pass."""
+
+
+class Client:
     """A client of the service, for scripts and notebooks.
 
     A bad spec or query raises `SpecError`; any other refusal raises `ServiceError`. A request
@@ -50,6 +69,40 @@ class Client(Connection):
             home folder. If there is none, one is started until `close` or this process's end.
         token: The default is STABGAP_TOKEN, then STABGAP_READ_TOKEN, then the home folder's.
     """
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._server: LocalServer | None = None
+        if not (url := url or recorded_url()):
+            self._server = LocalServer()
+            url = self._server.url
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        token = token or os.environ.get("STABGAP_TOKEN") or os.environ.get("STABGAP_READ_TOKEN")
+        if not token and (file := home_folder() / "token").is_file():
+            token = file.read_text()
+        try:
+            local = httpx.URL(self.url).host in ("127.0.0.1", "localhost", "::1")
+        except httpx.InvalidURL as error:
+            raise ServiceError(f"{url} is not a service's address: {error}") from None
+        self._http = httpx.Client(
+            base_url=self.url,
+            # A proxy may need `Authorization` for its own login.
+            headers={b"Stabgap-Token": token.strip().encode()} if token else {},
+            timeout=httpx.Timeout(300, connect=5),
+            trust_env=not local,  # no proxy for this machine
+            verify=self.url.startswith("https"),  # loading certificates takes a noticeable time
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connection, and stop the service if this client started it."""
+        self._http.close()
+        if self._server:
+            self._server.stop()
 
     def submit(
         self,
@@ -159,7 +212,7 @@ class Client(Connection):
             if time.monotonic() > limit:
                 raise TimeoutError(f"experiment {_id(experiment)} has not ended after {timeout} s")
 
-        while not (found := outlasting(before_sleep=keep_time)(ended)):
+        while not (found := _while_away(before_sleep=keep_time)(ended)):
             keep_time()
             time.sleep(0.25)
         return found
@@ -168,10 +221,12 @@ class Client(Connection):
         """Yield a run's events from its start until it ends, reconnecting where it left off."""
         path, cursor = f"/v1/runs/{_id(run)}/events", "0"
         while True:
-            response = outlasting()(self._open, path, headers={"Last-Event-ID": cursor})
+            response = _while_away()(self._open, path, headers={"Last-Event-ID": cursor})
             with closing(response), suppress(httpx.TransportError):
                 if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
-                    raise ServiceError(f"{shown(response.url)} sent no events; is it stabgap?")
+                    raise ServiceError(
+                        f"{_without_login(response.url)} sent no events; is it stabgap?"
+                    )
                 for sent in EventSource(response).iter_sse():
                     cursor = sent.id or cursor
                     if sent.event == "end":
@@ -255,13 +310,108 @@ class Client(Connection):
         found = list(self.pages(f"/v1/runs/{_id(run)}/{table}", limit=10_000))
         return _frame(found, None if found else ["run_id", *shape.__annotations__])
 
+    def pages(self, path: str, **parameters: Any) -> Iterator[Answer]:
+        """Yield every item of the list at `path`, whose query has these `parameters`."""
+        while True:
+            page = self._json("GET", path, params=parameters)
+            yield from page["items"]
+            if page["next"] is None:
+                return
+            parameters["cursor"] = page["next"]
+
+    def request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        """Send a request to any route, with the token. `options` are those of `httpx.request`."""
+        if parameters := options.get("params"):
+            options["params"] = _without_none(parameters)
+        spent = isinstance(options.get("content"), Iterator)  # it would be sent empty
+        with self._reaching():
+            return _while_busy(spent=spent)(
+                lambda: _checked(self._http.request(method, path, **options))
+            )
+
+    def download(self, path: str, **parameters: Any) -> Iterator[bytes]:
+        """Yield the body at `path` in pieces, for one that is too large to hold."""
+        response = _while_busy()(self._open, path, params=_without_none(parameters))
+        with self._reaching(), closing(response):
+            yield from response.iter_bytes()
+
+    def _json(self, method: str, path: str, **options: Any) -> Answer:
+        return dict(self.request(method, path, **options).json())
+
+    def _open(self, path: str, **options: Any) -> httpx.Response:
+        """Send a GET, and leave its body to be read."""
+        with self._reaching():
+            request = self._http.build_request("GET", path, **options)
+            return _checked(self._http.send(request, stream=True))
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.TransportError as error:
+            where = _without_login(httpx.URL(self.url))
+            raise ServiceError(
+                f"the service at {where} does not answer ({error}); is it running?"
+            ) from None
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if response.is_success:
+        return response
+    status, pause = response.status_code, response.headers.get("Retry-After", "")
+    try:
+        problem = json.loads(response.read())
+        detail = problem["detail"]
+    except (ValueError, KeyError, TypeError):  # from a proxy
+        problem, detail = {}, f"{_without_login(response.url)} answered {status}"
+    if fields := [(item["field"], item["message"]) for item in problem.get("errors", ())]:
+        raise SpecError(*fields[0], *fields[1:])
+    if status == 429:
+        raise _BusyError(detail, float(pause) if pause.isdecimal() else 1)
+    lasting = status == 503 and problem and not pause
+    raise (_LastingError if lasting else ServiceError)(detail, status)
+
+
+def _while_busy(*, spent: bool = False) -> Retrying:
+    return Retrying(
+        retry=retry_if_exception_type(() if spent else _BusyError),
+        wait=wait_exception(lambda busy: cast(_BusyError, busy).pause),
+        stop=stop_before_delay(_PATIENCE_SECONDS),
+        reraise=True,
+    )
+
+
+def _while_away(**options: Any) -> Retrying:
+    """Return a retrier that tries again while the service restarts, or a proxy has lost it."""
+    return Retrying(
+        retry=retry_if_exception(may_pass),
+        wait=wait_fixed(0.5),
+        stop=stop_after_delay(_PATIENCE_SECONDS),
+        reraise=True,
+        **options,
+    )
+
+
+def may_pass(error: BaseException) -> bool:
+    """Tell whether an error may go away by itself."""
+    hopeful = isinstance(error, ServiceError) and error.status in (None, 429, 502, 503, 504)
+    return hopeful and not isinstance(error, _LastingError)
+
+
+def _without_login(url: httpx.URL) -> httpx.URL:
+    return url.copy_with(userinfo=b"")
+
+
+def _without_none(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in parameters.items() if value is not None}
+
 
 def _known(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """Refuse a misspelled option, which the service would pass over."""
     for name in options:
         if name not in names:
             raise SpecError(name, f"unknown option; {suggest(name, names)}")
-    return given(options)
+    return _without_none(options)
 
 
 def _id(item: int | Answer) -> int:

@@ -75,8 +75,8 @@ def _is_environment(folder: Path) -> bool:
 
 
 def _not_ignored(folder: Path) -> list[str]:
-    """Ask git for the files that it tracks or would add, by their paths within the folder."""
-    listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    """Ask git what it tracks or would add that may be code, by paths within the folder."""
+    listing = ("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
     listed = _git(folder, *listing)
     if b"not a git repository" in listed.stderr:
         # An empty repository elsewhere lets git apply the folder's own .gitignore files.
@@ -86,7 +86,9 @@ def _not_ignored(folder: Path) -> list[str]:
     if listed.returncode:
         cause = listed.stderr.decode(errors="replace").strip()
         raise SpecError("code", f"git cannot list the files in {folder}: {cause}")
-    return [os.fsdecode(name) for name in listed.stdout.split(b"\0") if name]
+    # Untracked files, tagged `?`, may be a million images, too many to look at one by one.
+    entries = os.fsdecode(listed.stdout).split("\0")[:-1]
+    return [entry[2:] for entry in entries if entry[0] != "?" or entry.endswith((".py", "/"))]
 
 
 def _git(folder: Path, *words: str) -> subprocess.CompletedProcess[bytes]:

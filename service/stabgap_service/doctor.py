@@ -20,8 +20,8 @@ from sqlalchemy import exc
 
 import stabgap_migrations
 from stabgap import resource_limits
-from stabgap.connection import SQLITE_FILE
 from stabgap.errors import StabgapError
+from stabgap.local_server import SQLITE_FILE
 from stabgap_service.db.database import Database, describe_fault
 from stabgap_service.db.schema import revision
 from stabgap_service.errors import SetupError
@@ -179,7 +179,7 @@ def _check_database(settings: Settings) -> Iterator[Finding]:
         settings = settings.model_copy(update={"database_url": usual})
     opened = Database(settings)  # which refuses an old SQLite, and a network file system
     name = f"SQLite {sqlite3.sqlite_version}, {opened.file}" if opened.is_sqlite else "PostgreSQL"
-    found, ours = None, stabgap_migrations.HEAD
+    found, latest = None, stabgap_migrations.HEAD
     if opened.is_sqlite and opened.file.parent != settings.home:
         yield _room("STABGAP_DATABASE_URL", opened.file.parent)
     try:
@@ -191,9 +191,9 @@ def _check_database(settings: Settings) -> Iterator[Finding]:
         return
     finally:
         opened.engine.dispose()
-    if found and found > ours:
-        yield Finding("stop", f"{name}, is at revision {found}, past {ours}; upgrade stabgap.")
-    elif found == ours:
+    if found and found > latest:
+        yield Finding("stop", f"{name}, is at revision {found}, past {latest}; upgrade stabgap.")
+    elif found == latest:
         yield Finding("ok", f"{name}, is at revision {found}.")
     else:
         yield Finding("ok", f"{name}, will be {'upgraded' if found else 'set up'} at first use.")
@@ -241,17 +241,20 @@ def _check_torch(_: Settings) -> Iterator[Finding]:
 
 
 def _check_ray(settings: Settings) -> Iterator[Finding]:
-    ours, address = f"{version('ray')} on Python {platform.python_version()}", settings.ray_address
+    address = settings.ray_address
+    installed = f"{version('ray')} on Python {platform.python_version()}"
     if address is None:
         where = host_address(settings.ray_host) if settings.ray_host else "loopback"
-        yield Finding("ok", f"{ours}; the service starts its own, on {where}.")
+        yield Finding("ok", f"{installed}; the service starts its own, on {where}.")
     elif problem := unreachable(address):
         yield Finding("stop", f"{problem}; start its head, or mend STABGAP_RAY_ADDRESS.")
     elif problem := _refusal(address):
-        fix = f"its nodes need Ray {ours}, and RAY_AUTH_TOKEN must be theirs."
+        fix = f"its nodes need Ray {installed}, and RAY_AUTH_TOKEN must be theirs."
         yield Finding("stop", f"the head at {address} cannot be joined ({problem}); {fix}")
     else:
-        yield Finding("ok", f"{ours}; the head at {address} has that Ray, and lets us in.")
+        yield Finding(
+            "ok", f"{installed}; the head at {address} has the same, and takes the token."
+        )
 
 
 def _refusal(address: str) -> str | None:

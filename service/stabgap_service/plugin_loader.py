@@ -5,7 +5,6 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager
 
 from stabgap_service.errors import SetupError
@@ -17,47 +16,43 @@ class PluginLoader:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._lock = settings, threading.Lock()
-        self._latest: _Import | None = None
+        self._thread, self._deadline = threading.Thread(), 0.0
+        self._failures: list[str] = []
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
         """Load the plug-ins as they are on disk, and keep the registry so for the block."""
+
+        def load() -> None:
+            try:
+                self._failures = catalog.load_plugins(self._settings.plugin_names)
+            except BaseException as error:  # a plug-in can raise anything
+                self._failures = [f"a plug-in failed to load: {error!r}"]
+
         with self._lock:
+            # Only now, since torch takes seconds and reading needs none of it; and before the
+            # clock starts, since those seconds are no plug-in's fault.
+            from stabgap.resolve import catalog, runs  # noqa: F401
+
             # Python cannot end a thread, so one that is stuck is asked again and never doubled.
-            if self._latest is None or self._latest.failures.done():
-                self._latest = _Import(self._settings)
-            self._latest.finish()
+            if not self._thread.is_alive():
+                self._deadline = time.monotonic() + self._settings.plugin_seconds
+                self._thread = threading.Thread(target=load, name="plug-ins", daemon=True)
+                self._thread.start()
+            self._wait()
             yield
 
-
-class _Import:
-    """One load of the plug-ins, in a thread of its own."""
-
-    def __init__(self, settings: Settings) -> None:
-        # Only now, since torch takes seconds and reading needs none of it; and before the clock
-        # starts, since those seconds are no plug-in's fault.
-        from stabgap.resolve import catalog, runs  # noqa: F401
-
-        def work() -> None:
-            try:
-                self.failures.set_result(catalog.load_plugins(settings.plugin_names))
-            except BaseException as error:  # a plug-in can raise anything
-                self.failures.set_result([f"a plug-in failed to load: {error!r}"])
-
-        self.failures: Future[list[str]] = Future()
-        self._seconds, self._started = settings.plugin_seconds, time.monotonic()
-        self._thread = threading.Thread(target=work, name="plug-ins", daemon=True)
-        self._thread.start()
-
-    def finish(self) -> None:
-        if not wait([self.failures], self._started + self._seconds - time.monotonic()).done:
+    def _wait(self) -> None:
+        self._thread.join(self._deadline - time.monotonic())
+        if self._thread.is_alive():
             raise SetupError(
-                f"{self._culprit()} is still being imported after {self._seconds:g} s. If it is "
-                "only slow, try again or raise STABGAP_PLUGIN_SECONDS. If it hangs, mend it or "
-                "take it out of STABGAP_PLUGINS, and restart the service."
+                f"{self._culprit()} is still being imported after "
+                f"{self._settings.plugin_seconds:g} s. If it is only slow, try again or raise "
+                "STABGAP_PLUGIN_SECONDS. If it hangs, mend it or take it out of STABGAP_PLUGINS, "
+                "and restart the service."
             )
-        if failures := self.failures.result():
-            raise SetupError(f"{'; '.join(failures)}. Mend it, or take it out of STABGAP_PLUGINS.")
+        if failures := "; ".join(self._failures):
+            raise SetupError(f"{failures}. Mend it, or take it out of STABGAP_PLUGINS.")
 
     def _culprit(self) -> str:
         frame = sys._current_frames().get(self._thread.ident or 0)

@@ -81,19 +81,19 @@ def test_a_running_service_analyses_an_imported_run_and_trains_none(sqlite_servi
 
 def test_a_terminal_gets_live_progress(sqlite_service, cli, tmp_path):
     run_id, _ = Gate(tmp_path).hold(sqlite_service)
-    ours, theirs = pty.openpty()
+    screen, terminal = pty.openpty()
     environment = sqlite_service.env | {"TERM": "xterm", "COLUMNS": "140"}
     command = [BIN / "stabgap", "watch", "--run", str(run_id)]
-    with subprocess.Popen(command, env=environment, stdout=theirs, stderr=theirs) as watcher:
-        os.close(theirs)
+    with subprocess.Popen(command, env=environment, stdout=terminal, stderr=terminal) as watcher:
+        os.close(terminal)
         shown = b""
         while b"runs have ended" not in shown:
-            shown += os.read(ours, 4096)
+            shown += os.read(screen, 4096)
         assert "cancelled" in cli("cancel", "--run", run_id)
         with suppress(OSError):  # as the terminal closes
-            while os.read(ours, 4096):
+            while os.read(screen, 4096):
                 pass
-    os.close(ours)
+    os.close(screen)
     assert watcher.returncode == 1
     assert all(words in shown for words in (b"ACC head / NMC", b"/3, epoch ", b"\x1b["))
 
@@ -110,6 +110,10 @@ def test_a_terminal_gets_live_progress(sqlite_service, cli, tmp_path):
 )
 def test_mistakes_get_a_short_message(cli, words, message):
     assert message in cli(*words, status=1)
+
+
+def test_a_classifier_for_a_rerun_is_refused_without_best(cli):
+    assert "--best" in cli("rerun", 1, "--classifier", "nmc", status=2)
 
 
 def test_the_first_start_makes_a_token_that_only_its_owner_reads(tmp_path):

@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 import zipfile
+from unittest.mock import Mock
 
 import pytest
 from sqlalchemy import update
@@ -65,7 +67,7 @@ def zipped(files, how=zipfile.ZIP_DEFLATED):
 
 def git(folder, *words):
     who = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
-    subprocess.run(["git", *who, *words], cwd=folder, check=True, capture_output=True)
+    return subprocess.check_output(["git", *who, *words], cwd=folder, text=True).strip()
 
 
 @pytest.mark.slow
@@ -141,6 +143,24 @@ def test_a_checkout_within_the_folder_is_sent_by_its_own_rules(tmp_path):
     git(tmp_path, "init"), git(tmp_path / "lib", "init")
     save(tmp_path, {"lib/.git/info/exclude": "local.py"})
     assert list(stored_code.collect(tmp_path)) == ["a.py", "lib/b.py"]
+
+
+def test_a_submodule_is_sent(tmp_path):
+    save(tmp_path, {"lab/a.py": "", "lab/lib.v2/b.py": ""})
+    (
+        git(inner := tmp_path / "lab/lib.v2", "init"),
+        git(inner, "add", "."),
+        git(inner, "commit", "-m1"),
+    )
+    git(tmp_path / "lab", "init"), git(tmp_path / "lab", "add", ".")
+    assert list(stored_code.collect(tmp_path / "lab")) == ["a.py", "lib.v2/b.py"]
+
+
+def test_the_images_beside_the_code_are_not_looked_at_one_by_one(tmp_path, monkeypatch):
+    save(tmp_path, {"a.py": "", "data/cat/1.jpg": ""})
+    monkeypatch.setattr(os, "stat", stat := Mock(wraps=os.stat))
+    assert list(stored_code.collect(tmp_path)) == ["a.py"]
+    assert "a.py" in str(stat.call_args_list) and "1.jpg" not in str(stat.call_args_list)
 
 
 def test_a_link_is_sent_only_if_it_leads_to_another_sent_file(tmp_path):
@@ -249,15 +269,11 @@ def test_a_stream_that_one_job_kept_writes_to_the_next_jobs_log():
 
 
 def test_the_commit_is_noted_and_whether_the_python_files_differ_from_it(lab):
-    def git(*words):
-        author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-        return subprocess.check_output(["git", *author, *words], cwd=lab, text=True).strip()
-
     assert stored_code.git_state(lab) == (None, None)
-    git("init", "--quiet")
+    git(lab, "init", "--quiet")
     assert stored_code.git_state(lab) == (None, None)
-    git("add", "."), git("commit", "--quiet", "--message", "First")
-    commit = git("rev-parse", "HEAD")
+    git(lab, "add", "."), git(lab, "commit", "--quiet", "--message", "First")
+    commit = git(lab, "rev-parse", "HEAD")
     assert stored_code.git_state(save(lab, {"notes.txt": "no code"})) == (commit, False)
     assert stored_code.git_state(save(lab, {"new/more.py": ""})) == (commit, True)
     assert stored_code.git_state(lab / "parts") == (commit, False)

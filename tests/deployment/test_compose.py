@@ -62,9 +62,9 @@ def test_the_services_run_an_experiment(compose, postgres, tmp_path):
         here = {"postgres:5432/stabgap": database, "ray-head:6379": ray.address}
         here |= {"=6379": f"={ray.port}", "0.0.0.0": "127.0.0.1", '"8000"': f'"{port}"'}
         here |= {":8000/": f":{port}/", '"/srv/': f'"{tmp_path}/'}
-        for theirs, ours in here.items():
-            assert theirs in text
-            text = text.replace(theirs, ours)
+        for written, local in here.items():
+            assert written in text
+            text = text.replace(written, local)
         services = json.loads(text)["services"]
 
         def start(name, *wrapper, words=None):

@@ -44,7 +44,7 @@ class Tenant:
         self.administer(
             f"CREATE ROLE {self.name} LOGIN PASSWORD 'own'",
             f'CREATE SCHEMA "{schema}" AUTHORIZATION {self.name}',
-            "CREATE SCHEMA theirs CREATE TABLE runs (secret int)",
+            "CREATE SCHEMA neighbour CREATE TABLE runs (secret int)",
         )
         url = postgres.url(self.reader.database, self.name, "own")
         self.stated = stated | {"database_url": url}
@@ -87,7 +87,7 @@ def test_a_login_with_one_schema_and_no_right_to_create_roles(postgres, opened, 
     listed = subprocess.check_output(
         [programs() / "pg_restore", "-l", tmp_path / "copy"], text=True
     )
-    assert f"TABLE DATA {schema} experiments" in listed and "theirs" not in listed
+    assert f"TABLE DATA {schema} experiments" in listed and "neighbour" not in listed
 
 
 def test_a_schema_that_is_only_lent_says_what_its_owner_must_grant(postgres, opened):

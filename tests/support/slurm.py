@@ -100,10 +100,10 @@ class Slurm:
         stack.enter_context(self._daemons)
         stack.callback(self._daemons.kill)
         until(lambda: self._alive() and (self.folder / "started").exists(), "munge")
-        ours = Path("/proc/thread-self/ns/net")
-        stack.callback(_enter, stack.enter_context(ours.open()))
-        with Path(f"/proc/{self._daemons.pid}/ns/net").open() as theirs:
-            _enter(theirs)
+        outer = Path("/proc/thread-self/ns/net")
+        stack.callback(_enter, stack.enter_context(outer.open()))
+        with Path(f"/proc/{self._daemons.pid}/ns/net").open() as inner:
+            _enter(inner)
 
     def _alive(self):
         assert self._daemons.poll() is None, self.said()

@@ -82,13 +82,13 @@ def test_a_job_gets_the_granted_gpu_and_that_share_of_its_memory(monkeypatch, gp
 
 
 @pytest.mark.parametrize(
-    ("share", "ours", "retry"), [(0.25, 95, True), (1, 40, True), (1, 95, False)]
+    ("share", "reserved", "retry"), [(0.25, 95, True), (1, 40, True), (1, 95, False)]
 )
 def test_running_out_of_gpu_memory_is_retried_where_a_neighbour_may_be_why(
-    monkeypatch, share, ours, retry
+    monkeypatch, share, reserved, retry
 ):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1, 100))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: ours)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: reserved)
     failure = work.describe_failure(torch.OutOfMemoryError("CUDA out of memory"), 512, share)
     assert failure["retry"] is retry
     assert f"training.batch_size=512 and resources.gpus={share}" in failure["reason"]

@@ -11,16 +11,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stabgap.errors import StabgapError
+from stabgap.local_server import SQLITE_FILE, home_folder, recorded_url
 
 if TYPE_CHECKING:
     from stabgap.client import Client
 
+ExperimentId = Annotated[int, typer.Argument(metavar="EXPERIMENT", help="An experiment's id.")]
 ExperimentArgument = Annotated[
     int | None, typer.Argument(metavar="[EXPERIMENT]", help="An experiment's id.")
 ]
 RunOption = Annotated[
-    int | None, typer.Option("--run", help="A run's id, in place of an experiment.")
+    int | None, typer.Option("--run", help="Take the run with this id, in place of an experiment.")
 ]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SpecArgument = Annotated[
     str, typer.Argument(help="A JSON or YAML file, a recipe's name, or - for standard input.")
@@ -33,7 +36,10 @@ SetOption = Annotated[
 ]
 CodeOption = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="Store this folder's Python files, and run that copy."),
+    typer.Option(
+        metavar="DIR",
+        help="Store this folder's Python files with the experiment, and run that copy.",
+    ),
 ]
 
 
@@ -64,7 +70,6 @@ def connected(*, dispatch: bool = False, create: bool = False) -> Iterator["Clie
     Only `dispatch` starts Ray for it, and only that or `create` makes a database that is missing.
     """
     from stabgap.client import Client
-    from stabgap.connection import SQLITE_FILE, home_folder, recorded_url
 
     if url := recorded_url():
         with Client(url) as client:
@@ -86,13 +91,12 @@ def connected(*, dispatch: bool = False, create: bool = False) -> Iterator["Clie
         yield client
 
 
-def service_is_up() -> bool:
-    from stabgap.connection import recorded_url
-
-    return recorded_url() is not None
+def count_runs(count: int) -> str:
+    return f"{count} run{'s' * (count != 1)}"
 
 
 def route(experiment: int | None, run: int | None) -> str:
+    """Return the path of the experiment or the run, whichever the command was given."""
     if (experiment is None) == (run is None):
         raise StabgapError("give an experiment's id, or --run ID; `stabgap list` shows them.")
     return f"/v1/experiments/{experiment}" if run is None else f"/v1/runs/{run}"

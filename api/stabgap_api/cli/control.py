@@ -3,21 +3,25 @@
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from stabgap.errors import StabgapError
 from stabgap.runs.events import ENDED
-from stabgap_api.cli.common import AsJson, ExperimentArgument, RunOption, connected, get, route
+from stabgap_api.cli.common import (
+    AsJson,
+    ExperimentArgument,
+    ExperimentId,
+    RunOption,
+    Yes,
+    connected,
+    count_runs,
+    get,
+    route,
+)
 from stabgap_api.cli.output import complain, print_json, say
 from stabgap_api.cli.progress import how_to_follow, runs_of
-from stabgap_api.cli.start import count_runs
-
-if TYPE_CHECKING:
-    from stabgap_service.store import schemas
-
-Required = Annotated[int, typer.Argument(metavar="EXPERIMENT", help="An experiment's id.")]
 
 
 def cancel(
@@ -36,23 +40,20 @@ def retry(
     experiment: ExperimentArgument = None, run: RunOption = None, as_json: AsJson = False
 ) -> None:
     """Resume failed and cancelled runs from their checkpoints."""
-    with connected() as client:
-        _print_queued(client.request("POST", f"{route(experiment, run)}/retry").json(), as_json)
+    _queue(f"{route(experiment, run)}/retry", None, as_json)
 
 
 def seeds(
-    experiment: Required,
-    seeds: Annotated[list[int], typer.Argument(help="Those that a variant has are skipped.")],
+    experiment: ExperimentId,
+    seeds: Annotated[list[int], typer.Argument(help="The seeds; a variant skips any that it has.")],
     as_json: AsJson = False,
 ) -> None:
     """Add seeds to every variant of an experiment."""
-    with connected() as client:
-        path = f"/v1/experiments/{experiment}/seeds"
-        _print_queued(client.request("POST", path, json={"seeds": seeds}).json(), as_json)
+    _queue(f"/v1/experiments/{experiment}/seeds", {"seeds": seeds}, as_json)
 
 
 def variants(
-    experiment: Required,
+    experiment: ExperimentId,
     stated: Annotated[
         str,
         typer.Argument(metavar="VARIANTS", help="As in a spec: '{lwf: {method: lwf}}', or a file."),
@@ -64,15 +65,10 @@ def variants(
 
     found = read(stated if ":" in stated else Path(stated))
     body = found if found.keys() == {"variants"} else {"variants": found}
-    with connected() as client:
-        path = f"/v1/experiments/{experiment}/variants"
-        _print_queued(client.request("POST", path, json=body).json(), as_json)
+    _queue(f"/v1/experiments/{experiment}/variants", body, as_json)
 
 
-def delete(
-    experiment: Required,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
-) -> None:
+def delete(experiment: ExperimentId, yes: Yes = False) -> None:
     """Remove an experiment's rows and files for good."""
     with connected() as client:
         found = client.experiment(experiment)
@@ -90,17 +86,20 @@ def analyze(
     run: RunOption = None,
     analysis: Annotated[
         list[str] | None,
-        typer.Option("--analysis", "-a", help="probe, cka or tsne; all by default."),
+        typer.Option("--analysis", "-a", help="Make only this analysis: probe, cka or tsne."),
     ] = None,
     against: Annotated[
-        int | None, typer.Option(metavar="RUN", help="CKA against this run.")
+        int | None, typer.Option(metavar="RUN", help="Compare features with this run's, by CKA.")
     ] = None,
-    against_task: Annotated[int | None, typer.Option(help="Its task; the last by default.")] = None,
+    against_task: Annotated[
+        int | None, typer.Option(help="Compare with this task's features, not the last task's.")
+    ] = None,
     options: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Of analysis_options.")
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a field of analysis_options."),
     ] = None,
     wait: Annotated[
-        bool, typer.Option(help="Wait for the end, starting a service if need be.")
+        bool, typer.Option(help="Wait for the analyses, starting a service if none is running.")
     ] = True,
     as_json: AsJson = False,
 ) -> None:
@@ -137,7 +136,9 @@ def analyze(
             raise typer.Exit(1)
 
 
-def _print_queued(found: "schemas.ExperimentDetails | schemas.RunDetails", as_json: bool) -> None:
+def _queue(path: str, body: object, as_json: bool) -> None:
+    with connected() as client:
+        found = client.request("POST", path, json=body).json()
     waiting = sum(run["status"] not in ENDED for run in runs_of(found))
     if as_json:
         print_json(found)

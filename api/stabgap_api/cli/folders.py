@@ -1,29 +1,31 @@
-"""Commands that carry run folders to and from the database: import and bundle."""
+"""Commands that carry runs to and from other places: import, bundle and sync."""
 
 import io
 import os
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from stabgap.errors import ServiceError, StabgapError
-from stabgap_api.cli.common import AsJson, connected, get
-from stabgap_api.cli.control import Required
+from stabgap.runs.events import ENDED
+from stabgap_api.cli.common import AsJson, ExperimentId, connected, count_runs, get
 from stabgap_api.cli.output import complain, print_json, say
-from stabgap_api.cli.start import count_runs
 
 if TYPE_CHECKING:
     from stabgap.client import Client
 
-Weights = Annotated[bool, typer.Option(help="With the weights of each task's end.")]
+Weights = Annotated[bool, typer.Option(help="Include the weights from each task's end.")]
 _ABOUT_THE_FOLDER = (403, 408, 409, 413, 422)
 """The HTTP statuses after which the next folder may still be taken."""
 _STORING_SECONDS = 3600
+_FOLLOW_SECONDS = 10
 
 
 def import_(
@@ -60,10 +62,9 @@ def import_(
 
 
 def bundle(
-    experiment: Required,
+    experiment: ExperimentId,
     out: Annotated[
-        Path,
-        typer.Option("--out", "-o", metavar="DIR", help="Where to write a folder for each run."),
+        Path, typer.Option("--out", "-o", metavar="DIR", help="Write each run's folder in here.")
     ],
     weights: Weights = True,
 ) -> None:
@@ -94,6 +95,45 @@ def bundle(
     if others := Counter(status for status in statuses if status not in ("succeeded", "halved")):
         listed = ", ".join(f"{count} {status}" for status, count in others.items())
         complain(f"not every run has succeeded: {listed}.", "warning")
+
+
+def sync(
+    experiment: ExperimentId,
+    tracker: Annotated[Literal["tensorboard", "mlflow", "wandb"], typer.Argument()],
+    to: Annotated[
+        str | None, typer.Option(help="Copy to this TensorBoard folder, MLflow URI or W&B project.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep copying until the experiment has ended.")
+    ] = False,
+) -> None:
+    """Copy an experiment's rows and settings to another tracker. Repeat it to update them."""
+    from stabgap_api.trackers.copying import copy
+
+    try:
+        module = import_module(f"stabgap_api.trackers.{tracker}")
+    except ImportError as error:
+        raise StabgapError(f"{error}; install it with pip install 'stabgap[{tracker}]'.") from None
+    target = getattr(module, f"{tracker.capitalize()}Tracker")(to)
+    seen: dict[int, object] = {}
+    points = 0
+    with connected(dispatch=follow) as client:
+        while True:
+            found = client.experiment(experiment)
+            for run in found["runs"]:
+                if not run["attempt"] or seen.get(run["id"]) == run:
+                    continue
+                try:
+                    points += copy(client, found, run["id"], target)
+                except StabgapError:
+                    raise
+                except Exception as error:  # each library has errors of its own
+                    raise StabgapError(f"{tracker} did not take run {run['id']}: {error}") from None
+                seen[run["id"]] = run
+            if not follow or found["status"] in ENDED:
+                break
+            time.sleep(_FOLLOW_SECONDS)
+    say(f"Copied {points:,} new points of experiment {experiment} to {tracker}.")
 
 
 def _below(top: Path) -> list[Path]:

@@ -10,16 +10,7 @@ import typer
 
 from stabgap import __version__
 from stabgap.errors import StabgapError
-from stabgap_api.cli import (
-    control,
-    folders,
-    manage,
-    read,
-    results,
-    start,
-    sync,
-    train,
-)
+from stabgap_api.cli import control, folders, manage, read, results, start, train
 from stabgap_api.cli.output import complain
 
 app = typer.Typer(
@@ -34,7 +25,7 @@ for _command in (
     *(read.list_, read.show, read.watch, read.logs),
     *(control.cancel, control.retry, control.seeds, control.variants),
     *(control.delete, control.analyze),
-    *(manage.edit, manage.du, manage.prune, sync.sync),
+    *(manage.edit, manage.du, manage.prune, folders.sync),
     *(results.report, results.plot, results.sql, results.export, results.code),
     *(read.catalog, read.recipes, manage.doctor),
 ):
@@ -53,7 +44,7 @@ def _version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, help="Print it and exit.")
+        bool, typer.Option("--version", callback=_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
     """Class-incremental learning experiments that measure the stability gap.

@@ -10,10 +10,20 @@ from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 import typer
+from rich.filesize import decimal
 
 from stabgap.errors import StabgapError
-from stabgap_api.cli.common import AsJson, SetOption, SpecArgument, connected, get, read_spec
-from stabgap_api.cli.control import Required
+from stabgap.local_server import recorded_url
+from stabgap_api.cli.common import (
+    AsJson,
+    ExperimentId,
+    SetOption,
+    SpecArgument,
+    Yes,
+    connected,
+    get,
+    read_spec,
+)
 from stabgap_api.cli.output import complain, local_time, print_json, print_table, say
 from stabgap_api.cli.start import dashboard_link
 
@@ -24,11 +34,11 @@ _STYLES = {"warning": "yellow", "stop": "red"}
 
 
 def edit(
-    experiment: Required,
-    name: Annotated[str | None, typer.Option(help="A new name.")] = None,
+    experiment: ExperimentId,
+    name: Annotated[str | None, typer.Option(help="Rename the experiment.")] = None,
     tag: Annotated[list[str] | None, typer.Option(help="Add this tag.")] = None,
     untag: Annotated[list[str] | None, typer.Option(help="Remove this tag.")] = None,
-    notes: Annotated[str | None, typer.Option(help="New notes; '' removes them.")] = None,
+    notes: Annotated[str | None, typer.Option(help="Replace the notes; '' removes them.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Change an experiment's name, tags or notes."""
@@ -52,8 +62,6 @@ def edit(
 
 def du(as_json: AsJson = False) -> None:
     """Show the disk space of each experiment's weights and checkpoints, and of the cache."""
-    from rich.filesize import decimal
-
     with connected() as client:
         answer = get(client, "/v1/disk")
     found, cache = answer["items"], answer["cache"]
@@ -70,15 +78,13 @@ def du(as_json: AsJson = False) -> None:
 
 
 def prune(
-    experiment: Required,
+    experiment: ExperimentId,
     keep: Annotated[
         Literal["last", "none"], typer.Option(help="Keep the last task's weights, or none.")
     ] = "last",
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Delete the weights of an experiment's succeeded runs. All rows stay."""
-    from rich.filesize import decimal
-
     with connected() as client:
         if not yes and sys.stdin.isatty():
             which = "all weights but the last task's" if keep == "last" else "all weights"
@@ -101,7 +107,6 @@ def show(
     """Print the service's own token, or manage named ones."""
     if context.invoked_subcommand:
         return
-    from stabgap.connection import recorded_url
     from stabgap_service.settings import load_settings
 
     value = load_settings().access_token()
@@ -118,12 +123,12 @@ def create(
     name: TokenName,
     role: Annotated[
         Literal["user", "admin", "reader"],
-        typer.Option(help="A user changes only their own experiments, and a reader none."),
+        typer.Option(help="An admin may change any experiment, a user their own, a reader none."),
     ] = "user",
     may_send_code: Annotated[
         bool,
         typer.Option(
-            "--may-send-code", help="Let it use --code, which runs with all the service's rights."
+            "--may-send-code", help="Let its holder send code, which has the service's rights."
         ),
     ] = False,
 ) -> None:
@@ -143,14 +148,10 @@ def list_(as_json: AsJson = False) -> None:
     if as_json:
         print_json(found)
     elif found:
+        rights = {True: "yes", False: "no"}
         rows = [
-            (
-                t["name"],
-                t["role"],
-                "yes" if t["may_send_code"] else "no",
-                local_time(t["created_at"]),
-            )
-            for t in found
+            (row["name"], row["role"], rights[row["may_send_code"]], local_time(row["created_at"]))
+            for row in found
         ]
         print_table(["name", "role", "may send code", "created"], rows)
     else:
@@ -159,7 +160,7 @@ def list_(as_json: AsJson = False) -> None:
 
 @token.command()
 def revoke(name: TokenName) -> None:
-    """End a named token. Its experiments go on."""
+    """Revoke a named token. Its holder's experiments go on."""
     with connected() as client:
         client.request("DELETE", f"/v1/tokens/{quote(name, safe='')}")
     say(f"Revoked the token of {name}.")
@@ -269,8 +270,8 @@ def doctor(as_json: AsJson = False) -> None:
 
 
 def worker(
-    cpus: Annotated[int | None, typer.Option(min=1, help="Offer only so many CPUs.")] = None,
-    gpus: Annotated[int | None, typer.Option(min=0, help="Offer only so many GPUs.")] = None,
+    cpus: Annotated[int | None, typer.Option(min=1, help="Offer at most this many CPUs.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=0, help="Offer at most this many GPUs.")] = None,
     leave_after: Annotated[
         int | None,
         typer.Option(min=1, metavar="SECONDS", help="Exit after this many seconds without a run."),

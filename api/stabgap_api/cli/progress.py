@@ -4,13 +4,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, cast
 
 import typer
 
 from stabgap.errors import ServiceError
+from stabgap.local_server import recorded_url
 from stabgap.runs.events import ENDED
-from stabgap_api.cli.common import connected, get, service_is_up
+from stabgap_api.cli.common import connected, get
 from stabgap_api.cli.output import complain, console, plain, say, table
 from stabgap_service.reasons import Code
 from stabgap_service.results.classifiers import shown_names
@@ -27,7 +29,7 @@ _ORDINARY_WAITS = (Code.STARTING, Code.NO_FREE_SLOT)
 
 
 def how_to_follow(experiment: int) -> str:
-    if service_is_up():
+    if recorded_url():
         return f"Follow with `stabgap watch {experiment}`."
     return (
         f"No service is running; `stabgap watch {experiment}` or `stabgap serve` starts the work."
@@ -36,7 +38,7 @@ def how_to_follow(experiment: int) -> str:
 
 def follow(client: "Client", path: str, *, silent: bool = False) -> Any:
     """Watch to the end. If the service goes away, wait for it or start one to carry on."""
-    from stabgap.connection import passes
+    from stabgap.client import may_pass
 
     with suppress(ServiceError):
         return watch(client, path, silent=silent)
@@ -48,7 +50,7 @@ def follow(client: "Client", path: str, *, silent: bool = False) -> Any:
                 since = time.monotonic()
                 return watch(again, path, silent=silent)
         except ServiceError as error:
-            if not passes(error) or time.monotonic() - since > _RECONNECT_SECONDS:
+            if not may_pass(error) or time.monotonic() - since > _RECONNECT_SECONDS:
                 raise
             time.sleep(1)
 
@@ -85,7 +87,7 @@ def watch(client: "Client", path: str, *, silent: bool = False) -> dict[str, Any
                 cluster = get(client, "/v1/cluster")
                 # A dispatcher that has only just been started is no news.
                 stuck = None if cluster["reason_code"] == Code.NO_DISPATCHER else cluster["reason"]
-            show(runs if silent else loading.told(runs), stuck)
+            show(runs if silent else loading.with_news(runs), stuck)
             if found["status"] in ENDED:
                 return dict(found)
             time.sleep(0.25 + len(runs) / 2000)
@@ -105,7 +107,7 @@ def where(run: "ListedRun") -> str:
     within = "step {step:,}" if progress["epochs"] == 1 else "epoch {epoch}/{epochs}"
     text = f"task {{task}}/{{tasks}}, {within}".format_map(progress)
     left = progress["seconds_left"]
-    return text if left is None else f"{text}, {_duration(left)} left"
+    return text if left is None else f"{text}, {timedelta(seconds=round(left))} left"
 
 
 def latest(run: "ListedRun") -> dict[str, "Latest"]:
@@ -181,7 +183,7 @@ class _Loading:
         self._cursors: dict[int, int] = {}
         self._news: dict[int, str] = {}
 
-    def told(self, runs: list["ListedRun"]) -> list["ListedRun"]:
+    def with_news(self, runs: list["ListedRun"]) -> list["ListedRun"]:
         """Return the runs, with its newest line as the reason of each that is still loading."""
         loading = [r["id"] for r in runs if r["status"] == "running" and not r["progress"]]
         for run in loading[:_MOST_ROWS]:
@@ -219,10 +221,3 @@ class _Lines:
                 figures = [acc and f"ACC {names} {acc}", sg and f"SG {names} {sg}"]
                 details = "; ".join(filter(None, [run["status"], where(run), *figures]))
                 say(f"run {run['id']} ({run['variant']}, seed {run['seed']}): {details}")
-
-
-def _duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
-    )

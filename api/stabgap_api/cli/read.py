@@ -20,12 +20,13 @@ _LATEST = ("acc", "sg", "sg_points", "ltb")
 
 
 def list_(
-    limit: Annotated[int, typer.Option(min=1, help="The newest so many.")] = 20,
+    limit: Annotated[int, typer.Option(min=1, help="List at most this many experiments.")] = 20,
     search: Annotated[
-        str | None, typer.Option(help="An id, or part of a name, tag, note, owner, method or data.")
+        str | None,
+        typer.Option(help="Find an id, or part of a name, tag, note, owner, method or data set."),
     ] = None,
-    tag: Annotated[list[str] | None, typer.Option(help="Only those with this tag.")] = None,
-    owner: Annotated[str | None, typer.Option(help="Only this person's.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(help="List only those with this tag.")] = None,
+    owner: Annotated[str | None, typer.Option(help="List only this person's experiments.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List experiments, newest first."""
@@ -39,20 +40,13 @@ def list_(
     elif not found:
         say("No experiments.")
     else:
-        owned = ["owner"] if any(e["owner"] for e in found) else []
-        rows = [
-            (
-                e["id"],
-                e["name"],
-                *(e[key] for key in owned),
-                e["status"],
-                _counts(e["counts"]),
-                ", ".join(e["tags"]),
-                local_time(e["created_at"]),
-            )
-            for e in found
-        ]
-        print_table(["id", "name", *owned, "status", "runs", "tags", "created"], rows)
+        header = ["id", "name", "owner", "status", "runs", "tags", "created"]
+        if not any(row["owner"] for row in found):
+            header.remove("owner")
+        for row in found:
+            row["runs"], row["tags"] = _counts(row["counts"]), ", ".join(row["tags"])
+            row["created"] = local_time(row["created_at"])
+        print_table(header, [[row[key] for key in header] for row in found])
 
 
 def show(
@@ -87,13 +81,9 @@ def _show_details(run: "schemas.RunDetails") -> None:
         say()
         print_table(["classifier", *(MEASURES[key].heading for key in keys)], rows, labels=1)
     say()
-    print_table(
-        ["attempt", "node", "device", "threads", "outcome", "reason"],
-        [
-            [a["number"], a["node"], a["device"], a["threads"], a["outcome"], a["reason"]]
-            for a in run["attempts"]
-        ],
-    )
+    columns = ["node", "device", "threads", "outcome", "reason"]
+    attempts = [[row["number"], *map(row.get, columns)] for row in run["attempts"]]
+    print_table(["attempt", *columns], attempts)
     for job in run["analyses"]:
         kinds = ", ".join(job["kinds"])
         say(f"Analysis {job['id']} ({kinds}): {job['status']} {job['reason'] or ''}")
@@ -130,10 +120,8 @@ def logs(
         return
     for line in lines:
         style = {"warning": "yellow", "error": "red"}.get(line["level"])
-        say(
-            f"{local_time(line['time'], seconds=True)}  run {line['run_id']}  {line['message']}",
-            style,
-        )
+        when = local_time(line["time"], seconds=True)
+        say(f"{when}  run {line['run_id']}  {line['message']}", style)
 
 
 def catalog(as_json: AsJson = False) -> None:

@@ -10,17 +10,21 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote
 
 import typer
+from rich.filesize import decimal
 
-from stabgap.errors import SpecError, some
+from stabgap.errors import some
 from stabgap_api.cli.common import (
     AsJson,
     CodeOption,
+    ExperimentId,
     KeyOption,
     SetOption,
     SpecArgument,
     connected,
+    count_runs,
     get,
     read_spec,
 )
@@ -64,7 +68,8 @@ def run(
 ) -> None:
     """Submit a spec, show its progress and print the report.
 
-    Starts a service unless one is running. Exits 0 only if every run succeeded. Ctrl-C cancels.
+    Starts a service unless one is running. Exits 0 only if every run succeeded or was halved.
+    Ctrl-C cancels the runs.
     """
     from stabgap.spec.expand import expand
 
@@ -74,17 +79,24 @@ def run(
 
 
 def rerun(
-    experiment: Annotated[int, typer.Argument(help="An experiment's id.")],
+    experiment: ExperimentId,
     overrides: SetOption = None,
     code: CodeOption = None,
     best: Annotated[
-        bool, typer.Option("--best", help="Only each sweep's best variant, for the test split.")
+        bool,
+        typer.Option(
+            "--best", help="Train only each sweep's best variant, and score it on test data."
+        ),
     ] = False,
-    classifier: Annotated[str | None, typer.Option(help="That chooses the best.")] = None,
-    wait: Annotated[bool, typer.Option(help="Follow it as `run` does, or only queue it.")] = True,
+    classifier: Annotated[
+        str | None, typer.Option(help="The classifier whose accuracy decides --best.")
+    ] = None,
+    wait: Annotated[bool, typer.Option(help="Follow the runs to their end, as `run` does.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Make a new experiment from an old one's spec and seeds, with its stored code or new."""
+    if classifier and not best:
+        raise typer.BadParameter("it only decides --best; add that.", param_hint="--classifier")
 
     def again(client: "Client") -> Any:
         return client.rerun(
@@ -101,7 +113,9 @@ def rerun(
 
 def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on, or 0 for any free one.")
+    ] = 8000,
 ) -> None:
     """Run the service and its dashboard until Ctrl-C."""
     from stabgap_api.server import serving
@@ -118,15 +132,15 @@ def serve(
 
 
 def dashboard_link(url: str, token: str) -> str:
-    from urllib.parse import quote
-
     return f"{url}/#token={quote(token, safe='')}"
 
 
 def submit(
     spec: SpecArgument,
     overrides: SetOption = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check it and list its runs.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the spec and list its runs, but queue nothing.")
+    ] = False,
     code: CodeOption = None,
     key: KeyOption = None,
     as_json: AsJson = False,
@@ -154,8 +168,6 @@ def _print_submitted(found: Any, as_json: bool) -> None:
 
 
 def _estimate(cost: "Estimate", planned: int) -> str:
-    from rich.filesize import decimal
-
     if not cost["runs"]:
         return (
             "No similar run has succeeded on this service yet, so there is no estimate. "
@@ -166,20 +178,6 @@ def _estimate(cost: "Estimate", planned: int) -> str:
     similar = f"run{'s' * (len(cost['like_runs']) > 1)} {some(map(str, cost['like_runs']))}"
     time_taken = timedelta(seconds=round(cost["seconds"]))
     return f"Going by the similar {similar}, {which} take about {time_taken} on one slot{disk}."
-
-
-def refuse_halving(document: dict[str, Any]) -> None:
-    from stabgap.spec.expand import tuning_of
-
-    if tuning_of(document).halve_after:
-        raise SpecError(
-            "tuning.halve_after",
-            "halving needs the service; use `stabgap run`, or --set tuning.halve_after=[].",
-        )
-
-
-def count_runs(count: int) -> str:
-    return f"{count} run{'s' * (count != 1)}"
 
 
 @contextmanager

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stabgap.errors import StabgapError, some
+from stabgap.errors import SpecError, StabgapError, some
 from stabgap.runs.events import Event, MetricsRow
-from stabgap_api.cli.common import SetOption, SpecArgument, read_spec
+from stabgap_api.cli.common import SetOption, SpecArgument, count_runs, read_spec
 from stabgap_api.cli.output import complain, print_table, say
 from stabgap_api.cli.progress import percent
 from stabgap_api.cli.signals import StopSignals
-from stabgap_api.cli.start import count_runs, refuse_halving
 
 if TYPE_CHECKING:
     from stabgap.runs.folder import History
     from stabgap.training.planning import PlannedRun
+    from stabgap_service.settings import Settings
 
 _LINE_SECONDS = 10
 
@@ -31,15 +31,20 @@ def train(
     spec: SpecArgument,
     out: Annotated[
         Path | None,
-        typer.Option("--out", "-o", metavar="DIR", help="Where to write a folder for each run."),
+        typer.Option("--out", "-o", metavar="DIR", help="Write each run's folder in here."),
     ] = None,
     index: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Only run N, from 0: for a job array.")
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="Train only run N, counting from 0, as in a job array."
+        ),
     ] = None,
-    count: Annotated[bool, typer.Option("--count", help="Only print how many runs.")] = False,
+    count: Annotated[
+        bool, typer.Option("--count", help="Print the number of runs, and train none.")
+    ] = False,
     overrides: SetOption = None,
     device: Annotated[
-        str | None, typer.Option(help="cpu or cuda; by default a GPU if there is one.")
+        str | None, typer.Option(help="Train on cpu or cuda; by default, on a GPU if there is one.")
     ] = None,
 ) -> None:
     """Train a spec's runs in this process, each in its own folder. Run it again to resume.
@@ -47,14 +52,18 @@ def train(
     It needs no service, so breakpoint() and print work. Exits 0 only if every run succeeded.
     On SIGUSR1 or SIGTERM it makes a checkpoint, and exits with 128 plus the signal's number.
     """
-    from stabgap.spec.expand import expand
+    from stabgap.spec.expand import expand, tuning_of
 
     if out is None and not count:
         raise typer.BadParameter("say where the run folders go.", param_hint="--out")
     document = read_spec(spec, overrides)
     variants, seeds = expand(document)
     total = len(variants) * len(seeds)
-    refuse_halving(document)
+    if tuning_of(document).halve_after:
+        raise SpecError(
+            "tuning.halve_after",
+            "halving needs the service; use `stabgap run`, or --set tuning.halve_after=[].",
+        )
     if count or out is None:
         print(total)
         return
@@ -68,15 +77,15 @@ def train(
 
     _check_device(device)
     _load_plugins()
-    out = out.expanduser()
-    planned = plan(document, out, load_settings().data_root)
+    out, settings = out.expanduser(), load_settings()
+    planned = plan(document, out, settings.data_root)
     chosen = planned if index is None else [planned[index]]
     # Every folder is looked at first, so that a refusal does not come after hours of training.
     waiting = [run for run in chosen if not ((past := run.history()) and past.finished)]
     if len(waiting) < len(chosen):
         say(f"{count_runs(len(chosen) - len(waiting))} had finished.")
     try:
-        _train_all(waiting, total, device)
+        _train_all(waiting, total, device, settings)
     except (KeyboardInterrupt, bdb.BdbQuit):
         complain("the same command resumes from the last checkpoint.", "stopped")
         raise typer.Exit(130) from None
@@ -101,11 +110,11 @@ def _load_plugins() -> None:
         raise
 
 
-def _train_all(runs: list["PlannedRun"], total: int, device: str | None) -> None:
+def _train_all(
+    runs: list["PlannedRun"], total: int, device: str | None, settings: "Settings"
+) -> None:
     from stabgap.training.run import train_in_folder
-    from stabgap_service.settings import load_settings
 
-    settings = load_settings()
     with ExitStack() as stack:
         signals, first_tasks = stack.enter_context(StopSignals()), None
         if settings.share_first_task and len({run.header.variant for run in runs}) > 1:

@@ -11,7 +11,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stabgap import __version__
-from stabgap_api.rest import disk, experiments, imports, reports, runs, system
+from stabgap_api.rest import experiments, imports, reports, runs, system
 from stabgap_api.rest.concurrency import make_limits
 from stabgap_api.rest.dependencies import Service
 from stabgap_api.rest.responses import DOCUMENTED, JsonResponse, handle_errors
@@ -42,10 +42,8 @@ def create_app(service: Service) -> FastAPI:
     handle_errors(app)
     app.add_middleware(_HeadersAndMetrics)
     app.add_middleware(_PathPrefix, prefix=service.database.settings.path_prefix)
-    for module in (experiments, runs, imports, reports, disk, system):
+    for module in (experiments, runs, imports, reports, system):
         app.include_router(module.router)
-    app.include_router(system.code_router)
-    app.include_router(system.tokens_router)
 
     @app.get("/", include_in_schema=False)
     def dashboard() -> FileResponse:

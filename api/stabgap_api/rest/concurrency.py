@@ -69,4 +69,5 @@ def _limited(kind: str) -> list[Any]:
     return [Depends(hold_turn, scope="function")]
 
 
-SQL_LIMIT, RESULTS_LIMIT, SPECS_LIMIT = map(_limited, ("sql", "results", "specs"))
+SQL_LIMIT, RESULTS_LIMIT = _limited("sql"), _limited("results")
+SPECS_LIMIT, FOLDERS_LIMIT = _limited("specs"), _limited("folders")

@@ -14,6 +14,7 @@ from sqlalchemy import Connection, select
 
 from stabgap.spec.parse import MAX_BYTES, Document, read
 from stabgap_service.artifact_store import Janitor
+from stabgap_service.background import Background
 from stabgap_service.db.database import Database
 from stabgap_service.errors import ForbiddenError
 from stabgap_service.store import tokens
@@ -37,6 +38,7 @@ class Service:
     database: Database
     submissions: Submissions
     janitor: Janitor
+    threads: Background
     token: str
     read_token: str | None
 

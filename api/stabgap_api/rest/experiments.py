@@ -1,8 +1,8 @@
-"""/v1/experiments"""
+"""The routes under /v1/experiments."""
 
 import json
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Query, Response
@@ -34,7 +34,7 @@ from stabgap_service import tables
 from stabgap_service.errors import ConflictError
 from stabgap_service.estimate import estimate
 from stabgap_service.results.makeup import Makeup, makeup_of
-from stabgap_service.store import adding, experiments, halving, jobs, runs, schemas
+from stabgap_service.store import adding, disk, experiments, halving, jobs, runs, schemas
 from stabgap_service.store.code import Source
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
@@ -60,8 +60,12 @@ class Variants(Section):
     variants: dict[Label, dict[str, Any] | None] = Field(min_length=1)
 
 
+class Prune(Section):
+    keep: Literal["last", "none"]
+
+
 class Edit(Section):
-    """What is left out stays as it is."""
+    """A field that is left out stays as it is."""
 
     name: Label | None = None
     tags: list[Label] | None = Field(None, max_length=100)
@@ -117,9 +121,9 @@ def list_experiments(
     limit: Limit = 50,
     search: _Word | None = None,
     owner: _Word | None = None,
-    tag: Annotated[list[_Word], Query(max_length=100, description="All of these.")] = [],  # noqa: B006
+    tag: Annotated[list[_Word], Query(max_length=100, description="It must have every one.")] = [],  # noqa: B006
 ) -> JsonResponse:
-    """Newest first. `search` finds an id, or part of a name, tag, note, owner, method or data."""
+    """List experiments, newest first. `search` is that of `stabgap list`."""
     with service.database.read() as conn:
         filters = experiments.filters(conn, search, owner, tag)
         return page(experiments.page(conn, cursor, limit + 1, filters), limit)
@@ -127,6 +131,7 @@ def list_experiments(
 
 @router.get("/{id}", response_model=responses.ExperimentWithRuns)
 def get_experiment(service: CurrentService, id: Id, with_runs: bool = True) -> JsonResponse:
+    """Give an experiment, with its runs unless `with_runs` is false."""
     with service.database.read() as conn:
         return JsonResponse(_whole(conn, id) if with_runs else experiments.get(conn, id))
 
@@ -134,11 +139,11 @@ def get_experiment(service: CurrentService, id: Id, with_runs: bool = True) -> J
 @router.patch(
     "/{id}",
     dependencies=EXPERIMENTS_OWNER,
-    response_model=responses.ExperimentWithRuns,
+    response_model=schemas.ExperimentDetails,
     openapi_extra=takes(Edit),
 )
 def edit_experiment(service: CurrentService, id: Id, body: Body) -> JsonResponse:
-    """Change its name, tags or notes. The spec stays as it was posted."""
+    """Change an experiment's name, tags or notes. The spec stays as it was posted."""
     values = build(Edit, body).model_dump(exclude_none=True)
     with service.database.write() as conn:
         experiments.edit(conn, id, {key: None if v == "" else v for key, v in values.items()})
@@ -149,15 +154,15 @@ def edit_experiment(service: CurrentService, id: Id, body: Body) -> JsonResponse
     "/{id}/results", dependencies=RESULTS_LIMIT, response_model=responses.Page[schemas.Result]
 )
 def results(service: CurrentService, id: Id) -> JsonResponse:
-    """Its rows of the `results` view."""
+    """Give an experiment's rows of the `results` view."""
     with service.database.read() as conn:
         experiments.require(conn, id)
         return JsonResponse({"items": runs.result_rows(conn, id), "next": None})
 
 
 @router.get("/{id}/spec", response_model=responses.PostedSpec)
-def spec_now(service: CurrentService, id: Id) -> Response:
-    """A spec that makes it again: as posted, with its present name, tags, seeds and variants."""
+def current_spec(service: CurrentService, id: Id) -> Response:
+    """Give the spec as posted, with the experiment's present name, tags, seeds and variants."""
     with service.database.read() as conn:
         old, posted = _whole(conn, id), adding.whole_spec(conn, id)
     seeds = list(dict.fromkeys(run["seed"] for run in old["runs"]))
@@ -168,7 +173,7 @@ def spec_now(service: CurrentService, id: Id) -> Response:
 
 @router.get("/{id}/settings", dependencies=RESULTS_LIMIT, response_model=Makeup)
 def settings(service: CurrentService, id: Id) -> JsonResponse:
-    """The values that each resolved setting takes in its runs, and the code that they ran."""
+    """Give the values that each setting takes in an experiment's runs, and the code they ran."""
     with service.database.read() as conn:
         return JsonResponse(makeup_of(conn, id))
 
@@ -201,14 +206,11 @@ def add_variants(service: CurrentService, id: Id, body: Body) -> JsonResponse:
     "/{id}/cancel", dependencies=EXPERIMENTS_OWNER, response_model=responses.ExperimentWithRuns
 )
 def cancel_experiment(service: CurrentService, id: Id) -> JsonResponse:
-    """Cancel its queued and running runs and analyses. Rows and checkpoints stay."""
+    """Cancel an experiment's unfinished runs and analyses. Rows and checkpoints stay."""
     in_experiment = tables.runs.c.experiment_id == id
     with service.database.write() as conn:
-        jobs.cancel(
-            conn,
-            tables.analyses,
-            tables.analyses.c.run_id.in_(select(tables.runs.c.id).where(in_experiment)),
-        )
+        run_ids = select(tables.runs.c.id).where(in_experiment)
+        jobs.cancel(conn, tables.analyses, tables.analyses.c.run_id.in_(run_ids))
         jobs.cancel(conn, tables.runs, in_experiment)
         return JsonResponse(_whole(conn, id))
 
@@ -217,7 +219,7 @@ def cancel_experiment(service: CurrentService, id: Id) -> JsonResponse:
     "/{id}/retry", dependencies=EXPERIMENTS_TRAINER, response_model=responses.ExperimentWithRuns
 )
 def retry_experiment(service: CurrentService, id: Id) -> JsonResponse:
-    """Resume its failed and cancelled runs from their checkpoints, but none that was halved."""
+    """Resume failed and cancelled runs from their checkpoints. Halved runs stay stopped."""
     with service.database.write() as conn:
         if experiments.is_imported(conn, id):
             raise ConflictError(f"experiment {id} {IMPORTED}")
@@ -225,9 +227,25 @@ def retry_experiment(service: CurrentService, id: Id) -> JsonResponse:
         return JsonResponse(_whole(conn, id))
 
 
+@router.post(
+    "/{id}/prune",
+    dependencies=EXPERIMENTS_OWNER,
+    response_model=responses.Pruned,
+    openapi_extra=takes(Prune),
+)
+def prune(service: CurrentService, id: Id, body: Body) -> JsonResponse:
+    """Delete the weights of an experiment's succeeded runs, or all but the last. Rows stay."""
+    keep = build(Prune, body).keep
+    with service.database.write() as conn:
+        sizes = disk.prune(conn, id, keep)
+    with suppress(Exception):  # what is missed now stays on the janitor's list
+        service.janitor.tidy()
+    return JsonResponse(responses.Pruned(files=len(sizes), bytes=sum(sizes)))
+
+
 @router.delete("/{id}", status_code=204, dependencies=EXPERIMENTS_OWNER)
 def delete_experiment(service: CurrentService, id: Id) -> None:
-    """Remove its rows and files, ending whatever runs."""
+    """Stop an experiment's runs, and remove its rows and files."""
     with service.database.write() as conn:
         run_ids = experiments.remove(conn, id)
     with suppress(Exception):  # what is missed now stays on the janitor's list

@@ -9,7 +9,7 @@ from typing import Annotated
 from uuid import UUID
 
 from anyio import CapacityLimiter, from_thread, move_on_after, to_thread
-from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request
+from fastapi import APIRouter, Header, HTTPException, Query, Request
 from fastapi.responses import StreamingResponse
 from sqlalchemy import select
 from starlette.requests import ClientDisconnect
@@ -17,7 +17,7 @@ from typing_extensions import TypedDict
 
 from stabgap.runs.archive import MEDIA_TYPE, Archive, ArchiveMember, check_total, unpack
 from stabgap.runs.schema import EVENTS, HEADER, FolderError, TooLargeError
-from stabgap_api.rest.concurrency import take_turn
+from stabgap_api.rest.concurrency import FOLDERS_LIMIT, take_turn
 from stabgap_api.rest.dependencies import READER, WRITER, Caller, CurrentService, Id
 from stabgap_api.rest.responses import JsonResponse
 from stabgap_service import artifact_store, tables
@@ -33,7 +33,7 @@ _SILENT_SECONDS = 60
 """An upload that sends nothing for this long is given up."""
 
 router = APIRouter(tags=["run folders"], dependencies=READER)
-Weights = Annotated[bool, Query(description="With the weights of each task's end.")]
+Weights = Annotated[bool, Query(description="Include the weights from each task's end.")]
 _TAR = {"content": {MEDIA_TYPE: {"schema": {"type": "string", "format": "binary"}}}}
 
 
@@ -97,26 +97,21 @@ def _import(database: Database, folder: Path, weights: bool, caller: Holder) -> 
 
 @router.get("/v1/imports/{uuid}", response_model=StoredFiles)
 def stored_files(service: CurrentService, uuid: UUID) -> JsonResponse:
-    """The weights files that an import of this run may leave out: they are here, or were pruned."""
+    """List the weights that an import of this run may leave out, as stored already or pruned."""
     with service.database.read() as conn:
         run = conn.execute(select(tables.runs).filter_by(uuid=str(uuid))).first()
         names = weights_ever_stored(conn, run.id) if run else set()
     return JsonResponse(StoredFiles(files=sorted(names)))
 
 
-async def _wait_for_turn(request: Request) -> AsyncIterator[None]:
-    async with take_turn(request, "folders"):
-        yield
-
-
 @router.get(
     "/v1/runs/{id}/folder",
-    dependencies=[Depends(_wait_for_turn, scope="function")],
+    dependencies=FOLDERS_LIMIT,
     response_class=StreamingResponse,
     responses={200: _TAR},
 )
 def run_folder(service: CurrentService, id: Id, weights: Weights = True) -> StreamingResponse:
-    """The run as a run folder, in the tar archive that `POST /v1/imports` takes."""
+    """Give a run as a run folder, in the tar archive that `POST /v1/imports` takes."""
     # The lines wait in a file, so that a slow download holds no connection to the database.
     events = tempfile.TemporaryFile(dir=service.database.settings.make_home())  # noqa: SIM115
     try:

@@ -19,7 +19,7 @@ from stabgap_service.db.database import describe_fault, is_lasting, is_outage
 from stabgap_service.errors import ConflictError, ForbiddenError, NotFoundError, SetupError
 from stabgap_service.estimate import Estimate
 from stabgap_service.reasons import Code
-from stabgap_service.store import schemas
+from stabgap_service.store import disk, schemas
 from stabgap_workers.text import storable
 
 log = logging.getLogger("stabgap.api")
@@ -33,7 +33,7 @@ def files_of(*media_types: str) -> dict[int | str, dict[str, Any]]:
 
 
 class JsonResponse(JSONResponse):
-    """This sends rows as they come from the store, without FastAPI's slow walk over them."""
+    """A response that sends rows as the store gives them, without FastAPI's slow walk over them."""
 
     def render(self, content: Any) -> bytes:
         return to_json(content, inf_nan_mode="null")
@@ -60,10 +60,7 @@ _SCHEMA = {
 }
 
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
-    status: {
-        "description": text,
-        "content": {MEDIA_TYPE: {"schema": _SCHEMA}},
-    }
+    status: {"description": text, "content": {MEDIA_TYPE: {"schema": _SCHEMA}}}
     for status, text in {
         "4XX": "The request was refused.",
         "422": "A field breaks a rule.",
@@ -143,6 +140,20 @@ class Artifacts(Page[schemas.Artifact]):
     root: str
 
 
+class Pruned(TypedDict):
+    files: int
+    bytes: int
+
+
+class CacheUsage(TypedDict):
+    budget_bytes: int
+    bytes: dict[str, int]
+
+
+class DiskReport(Page[disk.Usage]):
+    cache: CacheUsage
+
+
 class SqlAnswer(TypedDict):
     columns: list[str]
     rows: list[list[bool | int | float | str | None]]
@@ -159,7 +170,7 @@ class VegaLiteSpec(TypedDict):
 
 @with_config(ConfigDict(extra="allow"))
 class PostedSpec(TypedDict):
-    """Its other keys are as they were posted."""
+    """A spec, whose other keys are as they were posted."""
 
     name: str
     tags: list[str]
@@ -181,12 +192,6 @@ class Catalog(TypedDict):
     scenarios: list[CatalogEntry]
     classifiers: list[CatalogEntry]
     metrics: list[CatalogEntry]
-
-
-class RecipeEntry(TypedDict):
-    name: str
-    summary: str
-    text: str
 
 
 class Capacity(TypedDict):

@@ -1,4 +1,4 @@
-"""/v1/runs"""
+"""The routes under /v1/runs."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -51,9 +51,9 @@ _BYTES = "application/octet-stream"
 
 class Analyses(Section):
     analysis: list[Analysis] = Field(min_length=1)
-    options: dict[str, Any] = Field({}, description="Over the run's `analysis_options`.")
-    reference_run_id: int | None = Field(None, ge=1, le=MAX_ID, description="CKA against this run.")
-    reference_task: int | None = Field(None, ge=1, le=MAX_ID, description="Default: its last.")
+    options: dict[str, Any] = Field({}, description="These override `analysis_options`.")
+    reference_run_id: int | None = Field(None, ge=1, le=MAX_ID, description="The run for CKA.")
+    reference_task: int | None = Field(None, ge=1, le=MAX_ID, description="Its task for CKA.")
 
 
 @router.get("", response_model=responses.Page[schemas.ListedRun])
@@ -64,14 +64,14 @@ def list_runs(
     experiment_id: Number = None,
     status: tables.Status | None = None,
 ) -> JsonResponse:
-    """Oldest first."""
+    """List runs, oldest first."""
     with service.database.read() as conn:
         return page(runs.page(conn, cursor or 0, limit + 1, experiment_id, status), limit)
 
 
 @router.get("/{id}", response_model=schemas.RunDetails)
 def get_run(service: CurrentService, id: Id) -> JsonResponse:
-    """With its resolved spec, attempts, ended tasks and analyses."""
+    """Give a run, with its resolved spec, attempts, ended tasks and analyses."""
     with service.database.read() as conn:
         return JsonResponse(runs.get(conn, id))
 
@@ -98,7 +98,7 @@ def metrics(
     classifier: Text = None,
     cadence: Cadence | None = None,
 ) -> JsonResponse:
-    """A row for each evaluation and classifier. `classifier` is a label."""
+    """List a row for each evaluation and classifier. `classifier` is a label."""
     filters = {"classifier": classifier, "cadence": cadence}
     return _measured(service, schemas.Metrics, id, cursor, limit, **filters)
 
@@ -113,7 +113,7 @@ def scalars(
     classifier: Text = None,
     cadence: Cadence | None = None,
 ) -> JsonResponse:
-    """What `evaluation.metrics` measured, and, with no classifier, what the method logged."""
+    """List what `evaluation.metrics` measured, and, with no classifier, what the method logged."""
     filters = {"name": name, "classifier": classifier, "cadence": cadence}
     return _measured(service, schemas.Scalar, id, cursor, limit, **filters)
 
@@ -127,7 +127,7 @@ def class_metrics(
     classifier: Text = None,
     task: Number = None,
 ) -> JsonResponse:
-    """Each class's accuracy at each task's end."""
+    """List each class's accuracy at each task's end."""
     return _measured(
         service, schemas.ClassMetrics, id, cursor, limit, classifier=classifier, task=task
     )
@@ -144,7 +144,7 @@ def logs(
 
 @router.get("/{id}/artifacts", response_model=responses.Artifacts)
 def artifacts(service: CurrentService, id: Id) -> JsonResponse:
-    """Its checkpoints and weights, newest first, with paths under `root`."""
+    """List a run's checkpoints and weights, newest first, with paths under `root`."""
     with service.database.read() as conn:
         runs.require(conn, id)
         listed = files.listed(conn, id)
@@ -155,7 +155,7 @@ def artifacts(service: CurrentService, id: Id) -> JsonResponse:
 
 @router.get("/{id}/export", response_class=StreamingResponse, responses=files_of(_BYTES))
 def export(service: CurrentService, id: Id, task: Number = None) -> StreamingResponse:
-    """The model at a task's end, by default the last, as a file for `stabgap.load`."""
+    """Give the model at a task's end, by default the last, as a file for `stabgap.load`."""
     with service.database.read() as conn:
         task, path = runs.stored_weights(conn, id, task)
         has_frozen = bool(files.listed(conn, id, "frozen"))
@@ -181,7 +181,7 @@ def export(service: CurrentService, id: Id, task: Number = None) -> StreamingRes
 def events(
     service: CurrentService, id: Id, last_event_id: Annotated[int, Header(ge=0, le=MAX_ID)] = 0
 ) -> EventSourceResponse:
-    """Server-sent events: the stored ones after `Last-Event-ID`, new ones, and `end`."""
+    """Stream server-sent events: the stored ones after `Last-Event-ID`, new ones, and `end`."""
 
     def look(cursor: int) -> tuple[schemas.ListedRun, Sequence[Mapping[str, Any]]]:
         with service.database.read() as conn:
@@ -221,7 +221,7 @@ def events(
 
 @router.post("/{id}/cancel", dependencies=RUNS_OWNER, response_model=schemas.RunDetails)
 def cancel_run(service: CurrentService, id: Id) -> JsonResponse:
-    """Cancel it, or its analyses. A run that has ended is left as it is."""
+    """Cancel a run and its analyses. A run that has ended is left as it is."""
     with service.database.write() as conn:
         jobs.cancel(conn, tables.analyses, tables.analyses.c.run_id == id)
         jobs.cancel(conn, tables.runs, tables.runs.c.id == id)

@@ -1,4 +1,4 @@
-"""The routes about the service itself: catalog, cluster, monitoring, tokens and stored code."""
+"""The routes about the service itself: catalog, cluster, disk, health, tokens and stored code."""
 
 import re
 from typing import Annotated, Literal, cast
@@ -11,9 +11,10 @@ from pydantic import field_validator
 from typing_extensions import TypedDict
 
 from stabgap import __version__, stored_code
+from stabgap.data import cache
 from stabgap.errors import SpecError
 from stabgap.spec.schema import Section, build
-from stabgap_api.recipes import recipes
+from stabgap_api.recipes import Recipe, recipes
 from stabgap_api.rest import responses
 from stabgap_api.rest.concurrency import SPECS_LIMIT
 from stabgap_api.rest.dependencies import (
@@ -29,13 +30,11 @@ from stabgap_api.rest.dependencies import (
     takes,
 )
 from stabgap_api.rest.responses import JsonResponse, files_of, problem
-from stabgap_service.store import code, leader, runs, tokens
+from stabgap_service.store import code, disk, leader, runs, tokens
 from stabgap_service.store.tokens import TokenRole
 from stabgap_service.tables import RUNNING
 
 router = APIRouter(tags=["service"])
-tokens_router = APIRouter(tags=["tokens"])
-code_router = APIRouter(prefix="/v1/code", tags=["code"], dependencies=READER)
 _PROCESS = CollectorRegistry()
 REQUESTS = Counter(
     "stabgap_requests", "HTTP requests.", ["method", "route", "status"], registry=_PROCESS
@@ -52,12 +51,18 @@ def catalog(service: CurrentService) -> JsonResponse:
     return JsonResponse(service.submissions.catalog())
 
 
-@router.get(
-    "/v1/recipes", dependencies=READER, response_model=responses.Page[responses.RecipeEntry]
-)
+@router.get("/v1/recipes", dependencies=READER, response_model=responses.Page[Recipe])
 def list_recipes() -> JsonResponse:
     """List the ready specs that come with stabgap."""
-    return JsonResponse({"items": [vars(recipe) for recipe in recipes().values()], "next": None})
+    return JsonResponse({"items": list(recipes().values()), "next": None})
+
+
+@router.get("/v1/disk", dependencies=READER, response_model=responses.DiskReport)
+def disk_usage(service: CurrentService) -> JsonResponse:
+    """List each experiment that has files, the largest first, and this machine's cache."""
+    cached = responses.CacheUsage(budget_bytes=cache.budget(), bytes=cache.usage())
+    with service.database.read() as conn:
+        return JsonResponse(responses.DiskReport(items=disk.usage(conn), next=None, cache=cached))
 
 
 def _cluster(service: CurrentService) -> responses.Cluster:
@@ -114,7 +119,7 @@ class Readiness(TypedDict):
 @router.get("/healthz", response_model=Health, responses={503: {"model": Health}})
 async def health(request: Request) -> Response:
     """Say that the service answers. `down` gives the cause for each failing background thread."""
-    down = request.app.state.threads.down()
+    down = request.app.state.service.threads.down()
     # A janitor in trouble only leaves files behind, which is no reason to be restarted.
     status = 503 if "dispatcher" in down else 200
     return JsonResponse(
@@ -129,7 +134,7 @@ def ready(request: Request) -> Response:
         _, why = leader.survey(conn)
     if why is None:
         return JsonResponse(Readiness(status="ready"))
-    return problem(503, request.app.state.threads.down().get("dispatcher", why.text))
+    return problem(503, request.app.state.service.threads.down().get("dispatcher", why.text))
 
 
 _TOKEN_NAME = re.compile(r"\w[\w.@-]{0,63}")
@@ -158,13 +163,13 @@ class NewToken(Section):
         return name
 
 
-@tokens_router.get("/v1/me", response_model=Me)
+@router.get("/v1/me", response_model=Me)
 async def me(caller: Caller) -> JsonResponse:
     """Say whose token was sent, and what it may do."""
     return JsonResponse(Me(name=caller.name, role=caller.role, may_send_code=caller.may_send_code))
 
 
-@tokens_router.post(
+@router.post(
     "/v1/tokens",
     status_code=201,
     dependencies=ADMIN,
@@ -183,13 +188,13 @@ def create_token(service: CurrentService, caller: Caller, body: Body) -> JsonRes
     return JsonResponse(asked.model_dump() | {"token": token}, 201)
 
 
-@tokens_router.get("/v1/tokens", dependencies=ADMIN, response_model=responses.Page[tokens.Listed])
+@router.get("/v1/tokens", dependencies=ADMIN, response_model=responses.Page[tokens.Listed])
 def list_tokens(service: CurrentService) -> JsonResponse:
     with service.database.read() as conn:
         return JsonResponse({"items": tokens.listed(conn), "next": None})
 
 
-@tokens_router.delete("/v1/tokens/{name}", status_code=204, dependencies=ADMIN)
+@router.delete("/v1/tokens/{name}", status_code=204, dependencies=ADMIN)
 def revoke_token(service: CurrentService, name: Annotated[str, Path(pattern=NO_NUL)]) -> None:
     """Revoke a token. Its experiments go on, and belong to the next token of that name."""
     with service.database.write() as conn:
@@ -204,8 +209,8 @@ class StoredCode(TypedDict):
     files: list[str]
 
 
-@code_router.post(
-    "",
+@router.post(
+    "/v1/code",
     dependencies=CODE_SENDER,
     response_model=StoredCode,
     openapi_extra={"requestBody": {"required": True, **files_of(_ZIP)[200]}},
@@ -218,7 +223,9 @@ def store_code(service: CurrentService, body: Received) -> JsonResponse:
         return JsonResponse(StoredCode(digest=code.store(conn, files), files=sorted(files)))
 
 
-@code_router.get("/{digest}", response_class=Response, responses=files_of(_ZIP))
+@router.get(
+    "/v1/code/{digest}", dependencies=READER, response_class=Response, responses=files_of(_ZIP)
+)
 def get_code(service: CurrentService, digest: Annotated[str, Path(pattern=DIGEST)]) -> Response:
     with service.database.read() as conn:
         return Response(code.archive(conn, digest), media_type=_ZIP)

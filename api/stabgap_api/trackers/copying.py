@@ -12,20 +12,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from filelock import FileLock
 
-from stabgap.client import Client
-from stabgap.connection import Answer
+from stabgap.client import Answer, Client
 from stabgap.evaluation.metrics import COLUMNS
 from stabgap.spec.keys import flatten
 
-
-class CurvePoint(NamedTuple):
-    place: int
-    """Its index in its curve. Several points may share an update."""
-    update: int
-    value: float
-
-
-Curves = Mapping[str, list[CurvePoint]]
+Curve = Sequence[tuple[int, float]]
+"""Pairs of update and value. Several points may share an update."""
+Curves = Mapping[str, Curve]
 
 
 class HeldCurve(NamedTuple):
@@ -36,8 +29,8 @@ class HeldCurve(NamedTuple):
     """A hash of those points, or None if they cannot be known."""
 
     @classmethod
-    def of(cls, points: Sequence[tuple[int, float]]) -> "HeldCurve":
-        """Describe pairs of update and value, in the single precision that every tracker keeps."""
+    def of(cls, points: Curve) -> "HeldCurve":
+        """Describe a curve, in the single precision that every tracker keeps."""
         with np.errstate(over="ignore"):
             content = np.array(points, np.float32).tobytes()
         return cls(len(points), hashlib.sha256(content).hexdigest()[:16])
@@ -70,14 +63,14 @@ class Tracker(Protocol):
 
 def copy(client: Client, experiment: Answer, run_id: int, tracker: Tracker) -> int:
     """Make the tracker's copy of a run equal to the run. Return the number of points sent."""
-    name = f"{experiment['name']} ({experiment['id']})"
+    title = f"{experiment['name']} ({experiment['id']})"
     tracker.lock_folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(tracker.lock_folder / f".stabgap-{_hash(name, 16)}.lock"):
+    with FileLock(tracker.lock_folder / f".stabgap-{_hash(title, 16)}.lock"):
         found = client.run(run_id)
         identity = {"variant": found["variant"], "seed": found["seed"]}
         run = TrackedRun(
             key=_hash(f"{run_id} {found['created_at']}", 16),
-            experiment=name,
+            experiment=title,
             name=f"{found['variant']} seed {found['seed']}",
             status=found["status"],
             created_at=datetime.fromisoformat(found["created_at"]),
@@ -92,12 +85,8 @@ def copy(client: Client, experiment: Answer, run_id: int, tracker: Tracker) -> i
     return sum(len(curves[name]) - start[name] for name in curves)
 
 
-def describe(curve: Sequence[CurvePoint]) -> HeldCurve:
-    return HeldCurve.of([(point.update, point.value) for point in curve])
-
-
-def _starts_with(curve: list[CurvePoint], held: HeldCurve) -> bool:
-    start = describe(curve[: held.points])
+def _starts_with(curve: Curve, held: HeldCurve) -> bool:
+    start = HeldCurve.of(curve[: held.points])
     return start.points == held.points and held.digest in (None, start.digest)
 
 
@@ -108,7 +97,7 @@ def plain_name(text: str) -> str:
 
 
 def _curves(client: Client, run_id: int) -> Curves:
-    curves: dict[str, list[CurvePoint]] = defaultdict(list)
+    curves: dict[str, list[tuple[int, float]]] = defaultdict(list)
 
     def add(row: Answer, name: str, value: float | None) -> None:
         if value is None:
@@ -116,8 +105,7 @@ def _curves(client: Client, run_id: int) -> Curves:
         group = plain_name(row["classifier"] or "logged")
         if row["cadence"] == "step":
             group += ".step"
-        curve = curves[f"{group}/{plain_name(name)}"]
-        curve.append(CurvePoint(len(curve), row["step"], value))
+        curves[f"{group}/{plain_name(name)}"].append((row["step"], value))
 
     for row in client.pages(f"/v1/runs/{run_id}/metrics", limit=10_000):
         for name in ("task", *COLUMNS):

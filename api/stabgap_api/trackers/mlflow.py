@@ -40,9 +40,9 @@ class MlflowTracker:
         # MLflow drops a point that equals another in time, update and value.
         created_ms = int(1000 * run.created_at.timestamp())
         points = [
-            Metric(name, point.value, created_ms + point.place, point.update)
+            Metric(name, value, created_ms + place, update)
             for name, curve in curves.items()
-            for point in curve[start[name] :]
+            for place, (update, value) in enumerate(curve[start[name] :], start[name])
         ]
         settings = [Param(k, as_text(v)[:_LONGEST_PARAMETER]) for k, v in run.settings.items()]
         run_id = self._run_id(run)

@@ -36,8 +36,8 @@ class TensorboardTracker:
             if is_new:  # indented, so that Markdown shows it as it is
                 lines = json.dumps(run.settings, indent=1).splitlines()
                 writer.add_text("settings", "\n".join(f"    {line}" for line in lines))
-            for name, point in new:
-                writer.add_scalar(name, point.value, point.update)
+            for name, (update, value) in new:
+                writer.add_scalar(name, value, update)
 
     def remove(self, run: TrackedRun) -> None:
         shutil.rmtree(self._folder(run))

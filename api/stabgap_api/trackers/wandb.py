@@ -14,7 +14,7 @@ import wandb
 
 from stabgap.atomic import replacing
 from stabgap.formats.upgrade import wandb_record
-from stabgap_api.trackers.copying import Curves, HeldCurve, TrackedRun, describe
+from stabgap_api.trackers.copying import Curves, HeldCurve, TrackedRun
 
 
 class WandbTracker:
@@ -31,9 +31,9 @@ class WandbTracker:
     def add(self, run: TrackedRun, curves: Curves, start: Mapping[str, int]) -> None:
         rows: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
         for name, curve in curves.items():
-            for update, alike in groupby(curve[start[name] :], lambda point: point.update):
-                for repeat, point in enumerate(alike):
-                    rows[update, repeat][name] = point.value
+            for update, alike in groupby(curve[start[name] :], lambda point: point[0]):
+                for repeat, (_, value) in enumerate(alike):
+                    rows[update, repeat][name] = value
         if not rows:
             return
         # This machine's load and files have nothing to do with the run.
@@ -51,7 +51,7 @@ class WandbTracker:
             for (update, _), values in sorted(rows.items()):
                 target.log(values | {"update": update})
             record = {"id": target.id, "online_path": None if target.offline else target.path}
-        self._save(run, record | {"curves": {name: describe(curves[name]) for name in curves}})
+        self._save(run, record | {"curves": {name: HeldCurve.of(curves[name]) for name in curves}})
 
     def remove(self, run: TrackedRun) -> None:
         record = self._record(run)
