@@ -85,7 +85,7 @@ def bundle(
                 for run_id, target in targets.items():
                     (draft := Path(drafts, target.name)).mkdir()
                     chunks = client.download(f"/v1/runs/{run_id}/folder", weights=weights)
-                    unpack(chunks, draft, limited=False)
+                    unpack(chunks, draft)
                 for target in targets.values():
                     Path(drafts, target.name).rename(target)
         except OSError as error:
@@ -183,7 +183,7 @@ def _in_order(folders: list[Path]) -> list[Path]:
 
 
 def _send(client: "Client", folder: Path, *, weights: bool) -> dict[str, Any]:
-    from stabgap.runs.archive import MEDIA_TYPE, Archive, ArchiveMember, check_total
+    from stabgap.runs.archive import MEDIA_TYPE, Archive, ArchiveMember
     from stabgap.runs.folder import read
     from stabgap.runs.schema import EVENTS, HEADER, FolderError
 
@@ -196,7 +196,6 @@ def _send(client: "Client", folder: Path, *, weights: bool) -> dict[str, Any]:
                 sizes[history.locate(file)] = file["bytes"]
         members = [ArchiveMember(f.name, size, partial(io.FileIO, f)) for f, size in sizes.items()]
         archive = Archive(members)
-        check_total(archive.size, len(members))
         headers = {"Content-Type": MEDIA_TYPE, "Content-Length": str(archive.size)}
         options = {"params": {"weights": weights}, "headers": headers, "content": archive}
         response = client.request("POST", "/v1/imports", timeout=_STORING_SECONDS, **options)
@@ -206,9 +205,10 @@ def _send(client: "Client", folder: Path, *, weights: bool) -> dict[str, Any]:
 
 
 def _describe(answer: dict[str, Any]) -> str:
+    run = f"run {answer['run_id']}"
     if answer["outcome"] == "superseded":
-        return f"left out, since it did not finish, and was started again as run {answer['run_id']}"
-    return f"run {answer['run_id']}, {answer['status']} ({answer['outcome']})"
+        return f"left out, since it did not finish, and {run} has its variant and seed"
+    return f"{run}, {answer['status']} ({answer['outcome']})"
 
 
 def _sum_up(answers: list[dict[str, Any]], refused: int) -> None:

@@ -34,7 +34,7 @@ from stabgap_service import tables
 from stabgap_service.errors import ConflictError
 from stabgap_service.estimate import estimate
 from stabgap_service.results.makeup import Makeup, makeup_of
-from stabgap_service.store import adding, disk, experiments, halving, jobs, runs, schemas
+from stabgap_service.store import adding, experiments, halving, jobs, runs, schemas
 from stabgap_service.store.code import Source
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
@@ -237,7 +237,7 @@ def prune(service: CurrentService, id: Id, body: Body) -> JsonResponse:
     """Delete the weights of an experiment's succeeded runs, or all but the last. Rows stay."""
     keep = build(Prune, body).keep
     with service.database.write() as conn:
-        sizes = disk.prune(conn, id, keep)
+        sizes = experiments.prune(conn, id, keep)
     with suppress(Exception):  # what is missed now stays on the janitor's list
         service.janitor.tidy()
     return JsonResponse(responses.Pruned(files=len(sizes), bytes=sum(sizes)))

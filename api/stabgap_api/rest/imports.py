@@ -15,7 +15,7 @@ from sqlalchemy import select
 from starlette.requests import ClientDisconnect
 from typing_extensions import TypedDict
 
-from stabgap.runs.archive import MEDIA_TYPE, Archive, ArchiveMember, check_total, unpack
+from stabgap.runs.archive import MEDIA_TYPE, Archive, ArchiveMember, check_room, unpack
 from stabgap.runs.schema import EVENTS, HEADER, FolderError, TooLargeError
 from stabgap_api.rest.concurrency import FOLDERS_LIMIT, take_turn
 from stabgap_api.rest.dependencies import READER, WRITER, Caller, CurrentService, Id
@@ -23,10 +23,9 @@ from stabgap_api.rest.responses import JsonResponse
 from stabgap_service import artifact_store, tables
 from stabgap_service.db.database import Database
 from stabgap_service.errors import NotFoundError, SetupError
-from stabgap_service.importing import import_folder
+from stabgap_service.importing import ImportOutcome, import_folder, weights_ever_stored
 from stabgap_service.store import runs
 from stabgap_service.store.bundles import Bundle
-from stabgap_service.store.imports import ImportOutcome, weights_ever_stored
 from stabgap_service.store.tokens import Holder
 
 _SILENT_SECONDS = 60
@@ -68,11 +67,11 @@ async def import_run(
     # share, and takes its turn only when all of it is here.
     in_thread = partial(to_thread.run_sync, limiter=CapacityLimiter(1))
     try:
-        check_total(content_length)
+        check_room(content_length, home)
         scratch = tempfile.TemporaryDirectory(dir=home, prefix="import-")
         try:
             folder = Path(scratch.name)
-            await in_thread(partial(unpack, _chunks(request), folder, limited=True))
+            await in_thread(unpack, _chunks(request), folder)
             async with take_turn(request, "folders"):
                 answer = await in_thread(_import, service.database, folder, weights, caller)
         finally:

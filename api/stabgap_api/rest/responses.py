@@ -19,7 +19,7 @@ from stabgap_service.db.database import describe_fault, is_lasting, is_outage
 from stabgap_service.errors import ConflictError, ForbiddenError, NotFoundError, SetupError
 from stabgap_service.estimate import Estimate
 from stabgap_service.reasons import Code
-from stabgap_service.store import disk, schemas
+from stabgap_service.store import schemas
 from stabgap_workers.text import storable
 
 log = logging.getLogger("stabgap.api")
@@ -150,7 +150,7 @@ class CacheUsage(TypedDict):
     bytes: dict[str, int]
 
 
-class DiskReport(Page[disk.Usage]):
+class DiskReport(Page[schemas.Usage]):
     cache: CacheUsage
 
 

@@ -30,7 +30,7 @@ from stabgap_api.rest.dependencies import (
     takes,
 )
 from stabgap_api.rest.responses import JsonResponse, files_of, problem
-from stabgap_service.store import code, disk, leader, runs, tokens
+from stabgap_service.store import code, experiments, leader, runs, tokens
 from stabgap_service.store.tokens import TokenRole
 from stabgap_service.tables import RUNNING
 
@@ -62,7 +62,7 @@ def disk_usage(service: CurrentService) -> JsonResponse:
     """List each experiment that has files, the largest first, and this machine's cache."""
     cached = responses.CacheUsage(budget_bytes=cache.budget(), bytes=cache.usage())
     with service.database.read() as conn:
-        return JsonResponse(responses.DiskReport(items=disk.usage(conn), next=None, cache=cached))
+        return JsonResponse({"items": experiments.usage(conn), "next": None, "cache": cached})
 
 
 def _cluster(service: CurrentService) -> responses.Cluster:
