@@ -128,11 +128,6 @@ def _train_all(
         for run in runs:
             named = f"{run.header.variant}, seed {run.header.seed}"
             say(f"Run {run.header.index + 1} of {total} ({named}), in {run.path}", "bold")
-            if run.kept_settings:
-                say(
-                    "  It keeps the settings that this variant began with, which are not today's "
-                    f"defaults: {', '.join(run.kept_settings)}. For today's, use another --out."
-                )
             narrator = _Narrator()
             try:
                 for event in train_in_folder(run, settings.data_root, device, first_tasks):
