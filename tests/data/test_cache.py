@@ -45,7 +45,9 @@ def test_damage_to_any_cached_file_is_found_and_the_entry_made_again(root, cache
         data = stream(root, **settings)
         return pixels(data.train).tobytes(), pixels(data.test).tobytes(), data.content, data.notes
 
-    settings = HERE | {"loading": "prescaled" if kind == "prescaled" else "auto"}
+    settings = HERE | {
+        "loading": {"decoded": "auto", "prescaled": "prescaled", "parquet": "stream"}[kind]
+    }
     if kind == "parquet":
         parquet(root / "table", {"train": range(4), "test": range(4, 6)})
         settings["path"] = str(root / "table")
@@ -58,6 +60,28 @@ def test_damage_to_any_cached_file_is_found_and_the_entry_made_again(root, cache
         file.write_bytes(damage(sound))
         assert seen() == expected, file
         assert file.read_bytes() == sound, file
+
+
+@pytest.mark.parametrize("loading", ["hold", "prescaled"])
+def test_unpacked_files_are_checked_when_they_are_read_and_only_then(
+    root, cache, monkeypatch, loading
+):
+    def seen():
+        data = stream(root, path=str(root / "table"), loading=loading)
+        return pixels(data.train).tobytes(), pixels(data.test).tobytes(), data.source_content
+
+    def recorded(file):
+        read.append(file)
+        return blocks_of(file)
+
+    parquet(root / "table", {"train": range(4), "test": range(4, 6)})
+    expected, read, blocks_of = seen(), [], caching.blocks_of
+    monkeypatch.setattr(caching, "blocks_of", recorded)
+    assert seen() == expected
+    assert read and not [file for file in read if "-row-" in file]
+    first, second, *_ = sorted(cache.glob("parquet/**/train-row-*"))
+    first.write_bytes(second.read_bytes())
+    assert seen() == expected
 
 
 class User:

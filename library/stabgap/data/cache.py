@@ -88,7 +88,12 @@ def one_at_a_time(lock: Path) -> Iterator[None]:
 
 
 def entry(
-    kind: CacheKind, key: object, make: Callable[[Path], object], *, user: object = None
+    kind: CacheKind,
+    key: object,
+    make: Callable[[Path], object],
+    *,
+    user: object = None,
+    check: bool = True,
 ) -> Path:
     """Return a folder of files, which is made only if the cache has no sound copy of it.
 
@@ -97,13 +102,15 @@ def entry(
         key: All that its content depends on. The key's `repr` names the folder.
         make: Fills the empty folder that it is given. One process does so while the others wait.
         user: The folder is kept while this object lives, or by default until the process ends.
+        check: False spares reading the files. The caller must then ask again before it reads any.
 
     Raises:
         OSError: If the folder is needed and cannot be written.
     """
     folder = _path(kind, key)
     _mark_in_use(folder, user)
-    if not _is_sound(folder):
+    usable = _is_sound(folder) if check else (folder / _MANIFEST).is_file()
+    if not usable:
         with one_at_a_time(_lock_of(folder)):
             if not _is_sound(folder):
                 _note_written(_make(folder, make))

@@ -30,6 +30,8 @@ class Split:
     domains: Indices | None = None
     """Each image's position in `Source.domains`."""
     reading: Reading = field(default_factory=Reading)
+    verify: Callable[[], object] = lambda: None
+    """Is called before the files are read. A reader whose files lie in the cache checks them."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "labels", np.asarray(self.labels))
@@ -52,6 +54,7 @@ class Split:
             None if self.boxes is None else self.boxes[chosen],
             None if self.domains is None else self.domains[chosen],
             self.reading,
+            self.verify,
         )
 
 

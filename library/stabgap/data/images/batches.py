@@ -188,6 +188,8 @@ class StreamedImages(Images):
         crops_originals: bool,
     ) -> None:
         super().__init__(labels, pipeline)
+        if copy is None:
+            split.verify()
         self._split, self._copy = split, copy
         self._digests, self._framing, self._corruptions = digests, framing, corruptions
         self._decoding = repr((framing, split.reading, bool(copy))).encode()

@@ -117,6 +117,7 @@ def content_of_files(split: Split, threads: int) -> bytes:
         return b""
 
     def compute() -> bytes:
+        split.verify()
         return hashlib.sha256(b"".join(_in_threads(digest_of, len(split.labels), threads))).digest()
 
     def make(folder: Path) -> None:
@@ -167,6 +168,7 @@ def _hash_of_pixels(image: Image.Image) -> bytes:
 
 
 def _decode(split: Split, framing: Framing | None, threads: int, by_pixels: bool) -> Decoded:
+    split.verify()
     count = len(split.labels)
     pixels = None if framing is None else np.empty((count, *framing.shape, 3), np.uint8)
     facts = np.zeros(count, FACTS)
@@ -246,6 +248,7 @@ class Prescaled:
 
 
 def _write_copy(split: Split, frame: FrameSize, threads: int, folder: Path) -> None:
+    split.verify()
     count, offsets = len(split.labels), [0]
     raw = count * math.prod(Framing(frame).shape) <= RAW_PIXELS
     with (folder / "images").open("wb") as file:

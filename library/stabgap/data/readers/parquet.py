@@ -1,9 +1,11 @@
 """Parquet files of encoded images and their labels, as Hugging Face stores a data set."""
 
+import functools
 import json
 import re
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,7 @@ def read_parquet(path: Path, config: Any) -> Source:
     reader = tables.TableReader(config)
     splits: dict[str, list[Record]] = {}
     stated_order: dict[str, int] = {}
+    unpacked: list[tuple[Path, str]] = []
     for shard_split, shard in _shards(path, reader.notes):
         try:
             with pq.ParquetFile(shard) as parquet:
@@ -47,18 +50,27 @@ def read_parquet(path: Path, config: Any) -> Source:
                     names = _stated_names(parquet.schema_arrow, column)
                     _check_labels(table, parquet.schema_arrow.field(column), names)
                     stated_order |= {name: n for n, name in enumerate(names)}
-                files = _unpacked(parquet, image, shard) if found else []
+            files = _unpacked(shard, image, check=False) if found else []
         except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
             raise DataError(
                 f"cannot read {shard} ({error}); fetch it again, in a clone by `git lfs pull`."
             ) from None
+        if files:
+            unpacked.append((shard, image))
         for split, labels in found.items():
             splits.setdefault(split, []).extend(Record(files[n], labels[n]) for n in labels)
 
     def order(classes: Collection[str]) -> list[str]:
         return sorted(tables.in_plain_order(classes), key=lambda name: stated_order.get(name, 0))
 
-    return tables.source_of(splits, reader.notes, order)
+    @functools.cache
+    def verify() -> None:
+        """This reads every file, so a run that finds its pixels in the cache does without it."""
+        for shard, image in unpacked:
+            _unpacked(shard, image, check=True)
+
+    source = tables.source_of(splits, reader.notes, order)
+    return source.with_splits(lambda split: replace(split, verify=verify))
 
 
 def _shards(path: Path, notes: list[str]) -> list[tuple[str, Path]]:
@@ -144,13 +156,13 @@ def _check_labels(table: Table, field: pa.Field, names: list[str]) -> None:
             raise DataError(f"{table.place(row)}: {field.name} is {cell}, which is no class.")
 
 
-def _unpacked(parquet: pq.ParquetFile, column: str, shard: Path) -> list[str]:
+def _unpacked(shard: Path, column: str, *, check: bool) -> list[str]:
     """Return a cached file for each row, since Parquet cannot serve single rows in any order."""
-    rows, stat = range(parquet.metadata.num_rows), shard.stat()
+    rows, stat = range(pq.read_metadata(shard).num_rows), shard.stat()
     names = [f"{n // _ROWS_A_FOLDER}/{shard.stem}-row-{n}" for n in rows]
 
     def unpack(folder: Path) -> None:
-        batches = parquet.iter_batches(256, columns=[column])
+        batches = pq.ParquetFile(shard).iter_batches(256, columns=[column])
         cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
         for name, cell in zip(names, cells, strict=True):
             heartbeat.beat()
@@ -163,7 +175,7 @@ def _unpacked(parquet: pq.ParquetFile, column: str, shard: Path) -> list[str]:
 
     key = (str(shard.resolve()), column, stat.st_size, stat.st_mtime_ns)
     try:
-        folder = cache.entry("parquet", key, unpack)
+        folder = cache.entry("parquet", key, unpack, check=check)
     except OSError as error:
         if error.errno is None:  # pyarrow's, about the shard
             raise
