@@ -1,4 +1,4 @@
-"""Reports and figures made in the test's named process."""
+"""Reports and figures made in the test's own process."""
 
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -21,8 +21,8 @@ def pivoted(conn, *ids, rows="", columns="", metrics="", classifiers=()):
 
 
 def table(found, name):
-    (named,) = [named for named in found["tables"] if named["name"] == name]
-    return named
+    (match,) = [shown for shown in found["tables"] if shown["name"] == name]
+    return match
 
 
 def column(table, name):

@@ -210,6 +210,26 @@ def test_the_read_token_is_shown_as_such_and_can_sign_out(visit, sqlite_service)
     expect(button(page, "Submit")).to_be_disabled()
 
 
+def test_paused_halved_and_incomplete_runs_are_shown_with_what_can_be_done(visit, sqlite_service):
+    offered = {"paused": ["Cancel"], "halved": ["Retry"], "incomplete": []}
+    with sqlite_service.database.write() as conn:
+        experiment = add_experiment(conn, "states")
+        runs = {name: add_run(conn, experiment, variant=name, status=name) for name in offered}
+    page = visit(sqlite_service, f"#/experiments/{experiment}")
+    expect(page.locator("tbody .status")).to_have_text(list(offered))
+    expect(page.locator(".heading")).to_contain_text("1 paused · 1 halved · 1 incomplete")
+    ended = page.locator(".heading .bar .halved")  # or a finished sweep would look unfinished
+    expect(ended).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
+    page.get_by_label("Status").select_option("halved")
+    expect(page.locator("tbody .status")).to_have_text(["halved"])
+
+    for name, run in runs.items():
+        visit(sqlite_service, f"#/runs/{run}")
+        expect(status(page)).to_have_text(name)
+        assert [verb for verb in ("Cancel", "Retry") if button(page, verb).count()] == offered[name]
+    sqlite_service.client.cancel(experiment)
+
+
 def test_an_owner_edits_their_own_experiment_and_no_other(visit, sqlite_service):
     token = sqlite_service.http.post("/v1/tokens", json={"name": "user-1"}).json()["token"]
     with sqlite_service.database.write() as conn:

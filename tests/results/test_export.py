@@ -82,16 +82,16 @@ def test_resnet_weights_load_strictly_into_torchvision(digits, exported):
     file = exported["resnet"][1]
     weights, ours = load_file(file), stabgap.load(file)
     prototypes = weights.pop("nmc.prototypes")
-    theirs = torchvision.models.resnet18(num_classes=10).eval()
+    resnet = torchvision.models.resnet18(num_classes=10).eval()
 
-    theirs.load_state_dict(weights, strict=True)
+    resnet.load_state_dict(weights, strict=True)
 
     steps = ours.preprocessing
     small = torch.from_numpy(digits["x_test"][:8, None] / 255).float()
     large = torch.nn.functional.interpolate(small, steps["size"], mode="bilinear", antialias=True)
     inputs = (large.expand(-1, 3, -1, -1) - steps["mean"][0]) / steps["std"][0]
     with torch.no_grad():
-        np.testing.assert_allclose(theirs(inputs), ours.scores(digits["x_test"][:8]), 1e-3, 1e-3)
+        np.testing.assert_allclose(resnet(inputs), ours.scores(digits["x_test"][:8]), 1e-3, 1e-3)
     assert prototypes.shape == (10, 512)
 
 

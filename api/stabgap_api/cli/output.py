@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -109,12 +108,10 @@ def _results(shown: "TextTable") -> "Table":
     """Make a report's table. Bold cells are starred too, since a pipe or a log keeps no bold."""
     from rich.text import Text
 
-    from stabgap_service.results.render import upper_headings
-
-    header, uppers = shown["header"], upper_headings(shown)
-    if any(uppers):  # each is said over the first of its columns
-        starts = set(accumulate((span["columns"] for span in shown["spans"]), initial=0))
-        header = [f"{uppers[n] * (n in starts)}\n{lower}" for n, lower in enumerate(header)]
+    header = shown["header"]
+    if spans := shown.get("spans"):  # each is said over the first of its columns
+        uppers = [text for span in spans for text in [span["title"]] + [""] * (span["columns"] - 1)]
+        header = [f"{upper}\n{lower}" for upper, lower in zip(uppers, header, strict=True)]
     rows: list[list[Any]] = [list(row) for row in shown["rows"]]
     for row, column in shown.get("best", ()):
         rows[row][column] = Text(f"{_BEST}{rows[row][column]}", "bold")

@@ -13,14 +13,20 @@ from sqlalchemy import Connection, and_, case, func, select
 from stabgap.errors import SpecError
 from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import ListedClassifier, scored
-from stabgap_service.results.measures import STEP, Spread, averaged_in, spread
-from stabgap_service.results.reading import TASK_END, in_batches, near_zero_gaps, of_runs
+from stabgap_service.results.measures import STEP, averaged_in
+from stabgap_service.results.reading import (
+    AT_A_TASK_END,
+    MOMENT,
+    TASK_END,
+    in_batches,
+    near_zero_gaps,
+    of_runs,
+)
 from stabgap_service.results.variants import Cohort
 from stabgap_service.tables import FAILED, metrics, results, task_metrics
 
 _Values = dict[str, float | None]
 _LEAST_GAP = 0.01
-_MOMENT = ("run_id", "cadence", "classifier", "task", "epoch", "step")
 
 
 @dataclass(frozen=True)
@@ -50,9 +56,6 @@ class Frame:
     def by_seed(self, cohort: Cohort, classifier: str, measure: str) -> dict[int, float | None]:
         finals = self.finals(cohort, classifier)
         return {seed: values.get(measure) for seed, values in finals.items()}
-
-    def spread(self, cohort: Cohort, classifier: str, measure: str) -> Spread:
-        return spread(self.by_seed(cohort, classifier, measure).values())
 
     def head_share(self, cohort: Cohort, prefix: str = "") -> float | None:
         """Compare the head's mean SG with the oracle NMC's, where both cover every old task."""
@@ -103,13 +106,7 @@ def read_measures(conn: Connection, cohorts: Sequence[Cohort], measures: Sequenc
 def read_frame(conn: Connection, cohorts: Sequence[Cohort]) -> Frame:
     """Return a frame of every measure, with the flags of SGs that could mislead."""
     frame = read_measures(conn, cohorts, averaged_in("epoch"))
-    near_zero = near_zero_gaps(conn, list(frame.values))
-    ever_near_zero = {(run, classifier) for run, classifier, _ in near_zero}
-    for run, classifiers in frame.values.items():
-        for classifier, values in classifiers.items():
-            values |= _gap_flags(values, near_zero=(run, classifier, values["task"]) in near_zero)
-            values["avg_sg_near_zero"] = (run, classifier) in ever_near_zero
-            values["avg_sg_negative"] = (values["avg_sg"] or 0) < 0
+    _add_gap_flags(conn, frame.values, "epoch")
     stepped = [run.id for cohort in cohorts if cohort.setup.every_steps for run in cohort.succeeded]
     _add_step_series(conn, frame, stepped)
     return frame
@@ -131,8 +128,7 @@ def read_drops(conn: Connection, cohort: Cohort, classifier: str, series: Cadenc
     row, ids = task_metrics.c, [run.id for run in cohort.succeeded]
     keys = (row.run_id, row.task, row.eval_task)
     in_series = (row.cadence == series, row.classifier == classifier, row.acc.is_not(None))
-    ends = select(metrics.c.run_id).where(TASK_END, *(metrics.c[k] == row[k] for k in _MOMENT))
-    at_ends = select(*keys, row.acc).where(*in_series, ends.exists())
+    at_ends = select(*keys, row.acc).where(*in_series, AT_A_TASK_END)
     before = {
         (run, task + 1, old): acc for run, task, old, acc in of_runs(conn, at_ends, row.run_id, ids)
     }
@@ -144,33 +140,38 @@ def read_drops(conn: Connection, cohort: Cohort, classifier: str, series: Cadenc
     ]
 
 
-def _gap_flags(values: _Values, *, near_zero: bool) -> _Values:
-    sg, old_tasks = values["sg"], (values["task"] or 1) - 1
-    return {
-        "sg_near_zero": near_zero,
-        "sg_negative": (sg or 0) < 0,
-        "sg_partial": values["sg_tasks"] not in (None, old_tasks),
-        "whole_sg": sg if values["sg_tasks"] == old_tasks else None,
-    }
+def _add_gap_flags(conn: Connection, runs: dict[int, dict[str, _Values]], series: Cadence) -> None:
+    near_zero = near_zero_gaps(conn, list(runs), series)
+    ever_near_zero = {(run, classifier) for run, classifier, _ in near_zero}
+    for run, classifiers in runs.items():
+        for classifier, values in classifiers.items():
+            old_tasks = (values["task"] or 1) - 1
+            values["sg_near_zero"] = (run, classifier, values["task"]) in near_zero
+            values["sg_negative"] = (values["sg"] or 0) < 0
+            values["sg_partial"] = values["sg_tasks"] not in (None, old_tasks)
+            values["whole_sg"] = values["sg"] if values["sg_tasks"] == old_tasks else None
+            values["avg_sg_near_zero"] = (run, classifier) in ever_near_zero
+            values["avg_sg_negative"] = (values.get("avg_sg") or 0) < 0
 
 
 def _add_step_series(conn: Connection, frame: Frame, ids: list[int]) -> None:
     """Add where each whole step series ends, under names that start with `step_`."""
-    row = metrics.c
+    row, ends = metrics.c, defaultdict[int, dict[str, _Values]](dict)
     stored = [name.removeprefix(STEP) for name in averaged_in("step")]
     names = ["task", "sg_tasks", *(name for name in stored if name in row)]
     query = select(row.run_id, row.classifier, *(row[name] for name in names))
     query = query.where(row.cadence == "step", TASK_END).order_by(row.task)
-    last = {(run, label): rest for run, label, *rest in of_runs(conn, query, row.run_id, ids)}
-    near_zero, by_epoch = near_zero_gaps(conn, ids, "step"), _at_epochs_ends(conn, ids)
-    for (run, classifier), found in last.items():
-        values = dict(zip(names, found, strict=True))
-        values |= _gap_flags(values, near_zero=(run, classifier, values["task"]) in near_zero)
-        if (old_tasks := by_epoch.get((run, classifier))) and values["min_acc"] is not None:
-            learned, lowest = (fmean(column) for column in zip(*old_tasks, strict=True))
-            values |= {"fall": learned - values["min_acc"], "fall_by_epoch": learned - lowest}
-        if classifier in frame.values[run]:
-            frame.values[run][classifier] |= {STEP + name: values[name] for name in values}
+    for run, classifier, *found in of_runs(conn, query, row.run_id, ids):
+        ends[run][classifier] = dict(zip(names, found, strict=True))
+    _add_gap_flags(conn, ends, "step")
+    by_epoch = _at_epochs_ends(conn, ids)
+    for run, classifiers in ends.items():
+        for classifier, values in classifiers.items():
+            if (old_tasks := by_epoch.get((run, classifier))) and values["min_acc"] is not None:
+                learned, lowest = (fmean(column) for column in zip(*old_tasks, strict=True))
+                values |= {"fall": learned - values["min_acc"], "fall_by_epoch": learned - lowest}
+            if classifier in frame.values[run]:
+                frame.values[run][classifier] |= {STEP + name: values[name] for name in values}
 
 
 def _at_epochs_ends(
@@ -181,7 +182,7 @@ def _at_epochs_ends(
     Both are from the step series, since the epoch series scores other images.
     """
     found, overall, each = defaultdict(list), metrics.c, task_metrics.c
-    epoch = [overall[key] for key in _MOMENT[:-1]]
+    epoch = [overall[key] for key in MOMENT[:-1]]
     for batch in in_batches(ids):
         ends = (
             select(
@@ -198,7 +199,7 @@ def _at_epochs_ends(
         lowest = func.min(case((each.task > each.eval_task, each.acc)))
         query = select(each.run_id, each.classifier, learned, lowest)
         query = query.join_from(
-            ends, task_metrics, and_(*(each[key] == ends.c[key] for key in _MOMENT))
+            ends, task_metrics, and_(*(each[key] == ends.c[key] for key in MOMENT))
         ).group_by(each.run_id, each.classifier, each.eval_task)
         for run, label, *pair in conn.execute(query):
             if None not in pair:

@@ -1,20 +1,21 @@
 """A report as LaTeX tables that fit a two-column paper unscaled, and need only booktabs.
 
 LaTeX does the measuring: it sets each table again with its long texts wrapped more narrowly, until
-the table fits the line. This module only plans, by counting letters, which columns go on in a
-further block and which rows in a further float.
+the table fits the line. It cannot break a `tabular`, so a rough count of letters decides here which
+columns go on in a further block, and which rows in a further float.
 """
 
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple, TypeVar
 
-from stabgap_service.results.render import data_lines, remarks
+from stabgap_service.results.render import data_lines, remarks, upper_headings
 from stabgap_service.results.shapes import Report, TextTable
 
+_Item = TypeVar("_Item")
 # In letters, for the article class's two columns, which are narrower than any conference's.
 _PAGE, _COLUMN, _PADDING, _WRAPPED, _LONGEST_WORD = 94, 46, 2, 16, 10
 _MOST_LINES = 38
@@ -40,22 +41,8 @@ _TEXT = r"""
     \textbackslash ~textasciitilde ^textasciicircum <textless >textgreater |textbar
     ßss æae ÆAE œoe ŒOE øo ØO łl ŁL ıi …dots
 """
-_ACCENTS = {
-    "\u0300": "`",
-    "\u0301": "'",
-    "\u0302": "^",
-    "\u0303": "~",
-    "\u0304": "=",
-    "\u0306": "u",
-}
-_ACCENTS |= {
-    "\u0307": ".",
-    "\u0308": '"',
-    "\u030a": "r",
-    "\u030b": "H",
-    "\u030c": "v",
-    "\u0327": "c",
-}
+_COMBINING = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
+_ACCENTS = dict(zip(_COMBINING, "`'^~=u.\"rHvc", strict=True))
 _SPELLED = {char: f"\\{char}" for char in "&%$#_{}"}
 _SPELLED |= {word[0]: f"$\\{word[1:]}$" for word in _MATHS.split()}
 _SPELLED |= {word[0]: f"\\{word[1:]}{{}}" for word in _TEXT.split()}
@@ -67,50 +54,27 @@ _SPELLED |= {char: f"$^{digit}$" for digit, char in enumerate("⁰¹²³⁴⁵�
 _SPELLED |= dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))
 
 
-@dataclass(frozen=True)
-class _Column:
+class _Column(NamedTuple):
     heading: str
     cells: Sequence[str]
-    is_label: bool = False
-    bold: frozenset[int] = frozenset()
-    span: tuple[int, str] = (0, "")
+    bold: set[int]
+    span: tuple[int, str]
     """Which of the upper headings it stands under, and its text."""
-
-    @property
-    def width(self) -> int:
-        """In letters, with nothing wrapped."""
-        return max(map(_letters, (self.heading, *self.cells))) + _PADDING
-
-    @property
-    def least(self) -> int:
-        """In letters, with its words wrapped. Figures never wrap."""
-        figures = [0] if self.is_label else map(_letters, self.cells)
-        return max(min(self.width - _PADDING, _WRAPPED), *figures) + _PADDING
+    width: int
+    """In letters, with nothing wrapped."""
+    least: int
+    """In letters, with its words wrapped. Figures never wrap."""
 
 
-@dataclass(frozen=True)
-class _Block:
+class _Block(NamedTuple):
     """One `tabular`."""
 
     groups: Sequence[str]
     """For each row, a line that stands above it, or nothing."""
     labels: list[_Column]
     figures: list[_Column]
-
-    @property
-    def columns(self) -> list[_Column]:
-        return [*self.labels, *self.figures]
-
-    @property
-    def room(self) -> int:
-        """About how many letters a wrapped line will hold."""
-        wrapping = sum(column.width > column.least for column in self.columns)
-        return _WRAPPED + max(0, _PAGE - _least(self.columns)) // max(wrapping, 1)
-
-    def lines(self, *lines: Sequence[str]) -> int:
-        """Estimate the height of some lines of texts. Wrapping leaves them ragged."""
-        room, longest = self.room, (max(map(_letters, texts)) for texts in lines)
-        return sum(math.ceil(n / (0.75 * room)) if n > room else min(n, 1) for n in longest)
+    rows: list[int]
+    lines: int
 
 
 def latex(report: Report) -> str:
@@ -129,10 +93,10 @@ def _slug(text: str) -> str:
 
 
 def _floats(table: TextTable, label: str) -> Iterator[str]:
-    blocks = _blocks(table)
-    widest = max(_least(block.columns, wrapped=False) for block in blocks)
+    blocks = list(_blocks(table))
+    widest = max(sum(column.width for column in block.labels + block.figures) for block in blocks)
     kind = "table" if widest <= _COLUMN else "table*"
-    for number, parts in enumerate(_pages(blocks, len(table["rows"])), 1):
+    for number, page in enumerate(_packed(blocks, lambda block: block.lines, _MOST_LINES), 1):
         caption, name = _breakable(table["caption"], 2 * _LONGEST_WORD), label
         if number > 1:
             caption, name = f"Table~\\ref{{{label}}}, continued.", f"{label}:{number}"
@@ -140,112 +104,97 @@ def _floats(table: TextTable, label: str) -> Iterator[str]:
         # A caption is justified, and users' words may have no hyphenation.
         yield from [rf"\emergencystretch=10em \caption{{{caption}}}", rf"\label{{{name}}}"]
         yield from [r"\small\setlength{\tabcolsep}{4pt}", _FIT]
-        for place, (block, rows) in enumerate(parts):
+        for place, block in enumerate(page):
             if place:
                 yield r"\par\medskip"
-            yield from [_OPEN, *_tabular(block, rows), _CLOSE]
+            yield from [_OPEN, *_tabular(block), _CLOSE]
         yield rf"\end{{{kind}}}"
 
 
-def _pages(blocks: list[_Block], rows: int) -> list[list[tuple[_Block, list[int]]]]:
-    pages: list[list[tuple[_Block, list[int]]]] = [[]]
-    used = 0
-    for block in blocks:
-        columns = block.columns
-        heading = 2 + block.lines([c.span[1] for c in columns], [c.heading for c in columns])
-        heights = [
-            block.lines([block.groups[row]], [column.cells[row] for column in columns])
-            for row in range(rows)
-        ]
-        if used and used + heading + min(sum(heights), _MOST_LINES // 2) > _MOST_LINES:
-            pages, used = [*pages, []], 0
-        pages[-1].append((block, []))
-        used += heading
-        for row, height in enumerate(heights):
-            if used + height > _MOST_LINES and pages[-1][-1][1]:
-                pages, used = [*pages, [(block, [])]], heading
-            pages[-1][-1][1].append(row)
-            used += height
-    return pages
-
-
-def _blocks(table: TextTable) -> list[_Block]:
+def _blocks(table: TextTable) -> Iterator[_Block]:
     """Give a wide table's outer labels lines of their own, and deal its figures into blocks."""
-    columns, groups = _columns(table), [""] * len(table["rows"])
+    columns, groups = list(_columns(table)), [""] * len(table["rows"])
     labels, figures = columns[: table["labels"]], columns[table["labels"] :]
     room = max(_PAGE - _least(figures), 2 * _WRAPPED)
-    while len(labels) > 1 and _least(labels, wrapped=False) > room:
+    while len(labels) > 1 and sum(column.width for column in labels) > room:
         outer, *labels = labels
         groups = [", ".join(filter(None, pair)) for pair in zip(groups, outer.cells, strict=True)]
     room = _PAGE - _least(labels)
     # Columns under one heading stay together if they can.
-    units = _under_spans(figures or [_Column("", [""] * len(groups))])
+    units = _under_spans(figures)
     if any(_least(unit) > room for unit in units):
         units = [[column] for column in figures]
-    parts: list[list[_Column]] = [[]]
-    for unit in units:
-        if parts[-1] and _least([*parts[-1], *unit]) > room:
+    for part in _packed(units, _least, room):
+        yield from _by_rows(groups, labels, [column for unit in part for column in unit])
+
+
+def _by_rows(groups: list[str], labels: list[_Column], figures: list[_Column]) -> Iterator[_Block]:
+    """Cut some columns into blocks that are no higher than a float."""
+    columns = labels + figures
+    wrapping = sum(column.width > column.least for column in columns)
+    room = _WRAPPED + max(0, _PAGE - _least(columns)) // max(wrapping, 1)
+
+    def lines(texts: Iterable[str]) -> int:
+        letters = max(map(_letters, texts))
+        return math.ceil(letters / (0.75 * room)) if letters > room else min(letters, 1)  # ragged
+
+    header = 2 + lines(c.span[1] for c in columns) + lines(c.heading for c in columns)
+    rows = range(len(groups))
+    heights = [lines([groups[row]]) + lines(c.cells[row] for c in columns) for row in rows]
+    for part in _packed(rows, heights.__getitem__, _MOST_LINES - header):
+        yield _Block(groups, labels, figures, part, header + sum(heights[row] for row in part))
+
+
+def _packed(items: Iterable[_Item], size: Callable[[_Item], int], room: int) -> list[list[_Item]]:
+    """Deal items in order into one or more parts, starting another whenever one is full."""
+    parts: list[list[_Item]] = [[]]
+    for item in items:
+        if parts[-1] and sum(map(size, [*parts[-1], item])) > room:
             parts.append([])
-        parts[-1] += unit
-    return [_Block(groups, labels, part) for part in parts]
+        parts[-1].append(item)
+    return parts
 
 
-def _least(columns: list[_Column], *, wrapped: bool = True) -> int:
-    """Return the letters that some columns need, with the headings above them."""
-    total = 0
-    for under in _under_spans(columns):
-        above = _letters(under[0].span[1])
-        below = sum(column.least if wrapped else column.width for column in under)
-        total += max(below, (min(above, _WRAPPED) if wrapped else above) + _PADDING)
-    return total
+def _least(columns: list[_Column]) -> int:
+    return sum(column.least for column in columns)
 
 
-def _columns(table: TextTable) -> list[_Column]:
-    spans = [
-        (n, span["title"])
-        for n, span in enumerate(table.get("spans", ()))
-        for _ in range(span["columns"])
-    ]
-    columns = [
-        _Column(
-            heading,
-            [row[n] for row in table["rows"]],
-            n < table["labels"],
-            frozenset(row for row, column in table.get("best", ()) if column == n),
-            spans[n] if spans else (0, ""),
-        )
-        for n, heading in enumerate(table["header"])
-    ]
-    if not spans and table["header"][-1] == "n":  # the caption has the seeds, and those left out
-        counts = [cell.split()[0] for cell in columns.pop().cells]
-        if len(set(counts)) > 1:
-            columns.append(_Column("n", counts))
-    return columns
+def _columns(table: TextTable) -> Iterator[_Column]:
+    spans = upper_headings(table)
+    for n, heading in enumerate(table["header"]):
+        cells = [row[n] for row in table["rows"]]
+        if heading == "n" and "spans" not in table:  # the caption has the seeds, and those left out
+            cells = [cell.split()[0] for cell in cells]
+            if len(set(cells)) < 2:
+                continue
+        bold = {row for row, column in table.get("best", ()) if column == n}
+        longest = max(map(_letters, cells), default=0)
+        width = max(longest, _letters(heading))
+        least = max(min(width, _WRAPPED), 0 if n < table["labels"] else longest)
+        yield _Column(heading, cells, bold, spans[n], width + _PADDING, least + _PADDING)
 
 
 def _under_spans(columns: list[_Column]) -> list[list[_Column]]:
     return [list(under) for _, under in groupby(columns, lambda column: column.span)]
 
 
-def _tabular(block: _Block, rows: list[int]) -> Iterator[str]:
-    labels, figures = block.labels, block.figures
+def _tabular(block: _Block) -> Iterator[str]:
+    groups, labels, figures, rows, _ = block
     yield from [rf"\begin{{tabular}}{{{'l' * len(labels)}{'r' * len(figures)}}}", r"\toprule"]
     if any(column.span[1] for column in figures):
         yield from _spans(block)
-    yield _line(
-        _text(column.heading, "b", "raggedright" if column.is_label else "raggedleft")
-        for column in block.columns
-    )
-    yield r"\midrule"
-    has_groups = any(block.groups)
-    spaced = has_groups or (len(labels) > 1 and "" in labels[0].cells)
+    header = [_text(column.heading, "b", "raggedright") for column in labels]
+    header += [_text(column.heading, "b", "raggedleft") for column in figures]
+    yield from [_line(header), r"\midrule"]
+    outermost = groups if any(groups) else labels[0].cells
+    spaced = any(groups) or (len(labels) > 1 and "" in outermost)
     for row in rows:
         opens = row == rows[0]
-        if spaced and not opens and (block.groups if has_groups else labels[0].cells)[row]:
+        if spaced and not opens and outermost[row]:
             yield r"\addlinespace[3pt]"
-        if group := _filled(block.groups, row) if opens else block.groups[row]:
+        if group := _filled(groups, row) if opens else groups[row]:
             text = _text(group, "t", "raggedright")
-            yield _line([rf"\multicolumn{{{len(block.columns)}}}{{l}}{{\itshape {text}}}"])
+            yield _line([rf"\multicolumn{{{len(header)}}}{{l}}{{\itshape {text}}}"])
         words = [_filled(column.cells, row) if opens else column.cells[row] for column in labels]
         cells = [_text(word, "t", "raggedright") for word in words]
         yield _line([*cells, *(_figure(column, row) for column in figures)])

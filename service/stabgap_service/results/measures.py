@@ -6,6 +6,7 @@ CSV and JSON, and can be pivoted.
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from typing_extensions import TypedDict
@@ -42,24 +43,15 @@ class Measure(NamedTuple):
     heading: str
     better: int
     note: str | None = None
-    timed: bool = False
-    """Whether it depends on how often a run is evaluated, as a minimum does."""
     level: str | None = None
     """For a loss of accuracy, the measure of what is left. Who has little to lose loses little."""
     gap: str | None = None
     """The SG whose faults, such as dividing by an accuracy near 0, put this measure in doubt."""
+    timed: bool = False
+    """Whether it depends on how often a run is evaluated, as a minimum does."""
 
 
-def _timed(
-    heading: str,
-    better: int,
-    note: str | None = None,
-    level: str | None = None,
-    gap: str | None = None,
-) -> Measure:
-    return Measure(heading, better, note, timed=True, level=level, gap=gap)
-
-
+_timed = partial(Measure, timed=True)
 # The order is that of the CSV's columns, so a new measure goes at the end of its series.
 MEASURES = {
     "acc": Measure("ACC", HIGHER),

@@ -12,11 +12,11 @@ from stabgap.errors import SpecError, some, suggest
 from stabgap_service.results import tables
 from stabgap_service.results.labels import in_a_row, plain_numbers, qualified, value_text
 from stabgap_service.results.measures import MEASURES, measure_named, series_of
-from stabgap_service.results.reading import Setting, read_settings, setting_values
+from stabgap_service.results.reading import SettingValue, read_settings, setting_values
 from stabgap_service.results.shapes import HeadingSpan, NumberTable, SummaryRow, spread_of
 from stabgap_service.results.tables import Findings, Layout
 
-_Place = tuple[Setting, ...]
+_Place = tuple[SettingValue, ...]
 """A row's or a column's value for each of its keys."""
 _MeasureColumn = tuple[_Place, str]
 
@@ -110,7 +110,7 @@ class Pivot:
 
     def numbers(self) -> NumberTable:
         names = list(self.axes.rows)
-        rows: list[list[Setting | bool]] = [list(place) for place in self.rows]
+        rows: list[list[SettingValue | bool]] = [list(place) for place in self.rows]
         for place, measure in self._columns():
             where = (f"{k}={_text(v)}" for k, v in zip(self.axes.columns, place, strict=True))
             stem, best = " ".join([*where, measure]), self._best((place, measure))
@@ -238,7 +238,7 @@ def _only(conn: Connection, rivals: list[SummaryRow], firsts: dict[str, int]) ->
 
 def _settings(
     conn: Connection, findings: Findings, firsts: dict[str, int], keys: list[str]
-) -> dict[int, dict[str, Setting]]:
+) -> dict[int, dict[str, SettingValue]]:
     ids = list(firsts.values())
     stored = read_settings(conn, ids, list(map(_stored, keys)))
     found = {run: plain_numbers(stored[run]) for run in ids}
@@ -284,5 +284,5 @@ def _stored(key: str) -> str:
     return _SHORT.get(key, key)
 
 
-def _text(value: Setting) -> str:
+def _text(value: SettingValue) -> str:
     return "none" if value is None else value_text(value)

@@ -4,15 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, func, literal_column, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, exists, func, literal_column, select
 
 from stabgap.runs.events import Cadence
 from stabgap_service.results.measures import NEAR_ZERO
 from stabgap_service.tables import metrics, run_params, task_metrics
 
-Setting = str | float | None
+SettingValue = str | float | None
 TASK_END: ColumnElement[bool] = literal_column("task_end")
 """It stands bare, since SQLite would not match `task_end = 1` with its partial index."""
+MOMENT = ("run_id", "cadence", "classifier", "task", "epoch", "step")
+"""The columns that name one evaluation."""
+AT_A_TASK_END = exists().where(TASK_END, *(metrics.c[key] == task_metrics.c[key] for key in MOMENT))
+"""A condition on the rows of `task_metrics`."""
 _IDS_AT_ONCE = 5000
 
 
@@ -31,16 +35,16 @@ def of_runs(
 
 def read_settings(
     conn: Connection, ids: list[int], keys: Sequence[str]
-) -> dict[int, dict[str, Setting]]:
+) -> dict[int, dict[str, SettingValue]]:
     """Return each run's values of some settings, by their dotted keys."""
-    param, found = run_params.c, defaultdict[int, dict[str, Setting]](dict)
+    param, found = run_params.c, defaultdict[int, dict[str, SettingValue]](dict)
     query = select(param.run_id, param.key, param.value, param.number).where(param.key.in_(keys))
     for run, key, text, number in of_runs(conn, query, param.run_id, ids):
         found[run][key] = text if number is None else number
     return found
 
 
-def setting_values(conn: Connection, ids: list[int]) -> dict[str, set[Setting]]:
+def setting_values(conn: Connection, ids: list[int]) -> dict[str, set[SettingValue]]:
     """Return every setting that some of the runs have, with all of its values."""
     param, found = run_params.c, defaultdict(set)
     query = select(param.key, param.value, param.number).distinct()
@@ -54,12 +58,11 @@ def near_zero_gaps(
 ) -> set[tuple[int, str, int]]:
     """Return the runs, classifiers and tasks whose SG divides by an accuracy near 0."""
     ended, before = metrics.alias("ended"), metrics.alias("earlier")
-    series = ("run_id", "cadence", "classifier")
     lowest = select(func.min(task_metrics.c.acc)).where(
-        *(before.c[key] == ended.c[key] for key in series),
+        *(before.c[key] == ended.c[key] for key in ("run_id", "cadence", "classifier")),
         before.c.task == ended.c.task - 1,
         literal_column("earlier.task_end"),
-        *(task_metrics.c[key] == before.c[key] for key in (*series, "task", "epoch", "step")),
+        *(task_metrics.c[key] == before.c[key] for key in MOMENT),
         task_metrics.c.acc > 0,  # SG leaves out a task at 0
     )
     query = select(ended.c.run_id, ended.c.classifier, ended.c.task).where(

@@ -46,10 +46,10 @@ def remarks(report: Report) -> list[str]:
     return [remark for remark in (report["verdict"], *report["notes"], *warnings) if remark]
 
 
-def upper_headings(table: TextTable) -> list[str]:
-    """Return, for each column, the heading that spans it, or nothing."""
+def upper_headings(table: TextTable) -> list[tuple[int, str]]:
+    """Return, for each column, the number and the text of the heading that spans it."""
     spans = table.get("spans") or [{"title": "", "columns": len(table["header"])}]
-    return [span["title"] for span in spans for _ in range(span["columns"])]
+    return [(n, span["title"]) for n, span in enumerate(spans) for _ in range(span["columns"])]
 
 
 def summary_csv(report: Report) -> str:
@@ -76,9 +76,10 @@ def _markdown_table(table: TextTable) -> str:
     labels, rows = table["labels"], [list(map(_markdown, row)) for row in table["rows"]]
     for row, column in table.get("best", ()):
         rows[row][column] = f"**{rows[row][column]}**"
+    uppers = [title for _, title in upper_headings(table)]
     header = [
-        _markdown(f"{upper}: {lower}" if upper and n >= labels else lower)
-        for n, (upper, lower) in enumerate(zip(upper_headings(table), table["header"], strict=True))
+        _markdown(f"{uppers[n]}: {lower}" if uppers[n] and n >= labels else lower)
+        for n, lower in enumerate(table["header"])
     ]
     rule = [":--" if n < labels else "--:" for n in range(len(header))]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))

@@ -66,6 +66,11 @@ def tips(*names: str) -> list[Spec]:
     return [channel(name, "nominal", name.replace("_", " ")) for name in names]
 
 
+def tooltip_fields(rows: Sequence[Point], *names: str) -> tuple[str, ...]:
+    """Put the variant first, if there are several."""
+    return ("variant", *names) if len(distinct(rows, "variant")) > 1 else names
+
+
 def counting_axis(name: str, title: str, rows: Sequence[Point]) -> Spec:
     """Return an axis of whole numbers, from the first to the last."""
     values = sorted(distinct(rows, name))

@@ -1,14 +1,17 @@
-"""Figures that follow training through every task: by task, by epoch or by update."""
+"""Figures that follow training through the tasks: by task, by epoch or by update."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Self
 
+import numpy as np
 from sqlalchemy import ColumnElement, Table, func, select
 
 from stabgap.errors import SpecError, suggest
 from stabgap.runs.events import Cadence
+from stabgap_service.results.classifiers import scored
 from stabgap_service.results.figures.chart import (
     Chart,
     Spec,
@@ -18,7 +21,9 @@ from stabgap_service.results.figures.chart import (
     classifier_pens,
     counting_axis,
     distinct,
+    has_too_many_classifiers,
     pens_by,
+    tooltip_fields,
     uprights,
     variant_pens,
 )
@@ -26,13 +31,16 @@ from stabgap_service.results.figures.subject import (
     ANY,
     MOST_POINTS,
     Bounds,
+    Floats,
     Point,
     Subject,
+    band,
+    extremes,
     near_zero_notes,
     over_seeds,
     thin,
 )
-from stabgap_service.results.figures.updates import averaged, read_stretches
+from stabgap_service.results.labels import counted
 from stabgap_service.results.variants import Cohort
 from stabgap_service.tables import losses, metrics, run_classes, task_metrics
 from stabgap_service.tables import scalars as scalar_rows
@@ -42,17 +50,111 @@ _MOST_SCALARS = 12
 _LOGGED = "logged by the method"
 _BY_CLASSES = (None, "class", "task")
 """The scenarios in which a task is its new classes. A user's own loop names none."""
+_LEAD = 5
+"""Evaluations shown before a switch."""
+_MOST_LINEAR = 50
+"""Updates. On a longer linear axis the drop would be one upright stroke."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """One run's values during one task, as arrays, since there may be tens of thousands."""
+
+    updates: Floats
+    """Counted from the task's start, since seeds' tasks can differ in length."""
+    values: Floats
+    ended: bool
+
+    def at(self, updates: Floats) -> Floats:
+        """A task that has ended keeps its last value; one under way has none beyond it."""
+        right = None if self.ended else np.nan
+        return np.interp(updates, self.updates, self.values, right=right)
+
+    def after(self, before: Self) -> "Stretch":
+        """Add the end of the task before as update 0."""
+        return Stretch(np.r_[0, self.updates], np.r_[before.values[-1], self.values], self.ended)
+
+    def until(self, update: float) -> "Stretch":
+        kept = self.updates <= update
+        return Stretch(self.updates[kept], self.values[kept], self.ended and bool(kept.all()))
+
+
+Stretches = dict[str, dict[int, dict[int, Stretch]]]
+"""By classifier, then task, then run."""
+
+
+def read_stretches(
+    subject: Subject,
+    cohort: Cohort,
+    table: Table,
+    value: ColumnElement[Any],
+    *where: ColumnElement[bool],
+) -> Stretches:
+    """Read the mean of `value` at each evaluation. Classifiers have their shown names."""
+    row, keys = table.c, (table.c.run_id, table.c.classifier, table.c.task)
+    ended = select(metrics.c.run_id, metrics.c.task, metrics.c.step).where(
+        metrics.c.run_id.in_(cohort.ids), metrics.c.cadence == "epoch", metrics.c.task_end
+    )
+    ends = {(run, task): step for run, task, step in subject.conn.execute(ended)}
+    moment = (*keys, row.epoch, row.step)
+    query = select(*keys, row.step, func.avg(value)).group_by(*moment).order_by(*moment)
+    query = query.where(row.run_id.in_(cohort.ids), row.cadence == "step", value.is_not(None))
+    query = query.where(*where, *subject.only_chosen(row.classifier))
+    pairs: dict[tuple[int, str, int], list[tuple[int, float]]] = defaultdict(list)
+    for run, label, task, step, mean in subject.conn.execute(query).all():
+        pairs[run, label, task].append((step, mean))
+    found: Stretches = {
+        subject.name(entry.label): {}
+        for entry in scored(cohort.setup.classifiers, (label for _, label, _ in pairs))
+    }
+    for run, label, task in sorted(pairs, key=lambda key: key[2]):
+        steps, values = np.array(pairs[run, label, task], dtype=float).T
+        stretch = Stretch(steps - ends.get((run, task - 1), 0), values, (run, task) in ends)
+        found[subject.name(label)].setdefault(task, {})[run] = stretch
+    return found
+
+
+def from_switch(cohort: Cohort, stretch: Stretch, before: Stretch) -> Stretch:
+    """Return the values from update 0, for as long as the series has no hole."""
+    whole = stretch.after(before)
+    return whole if cohort.setup.every_steps else whole.until(cohort.setup.first_steps)
+
+
+def mean_of(stretches: Sequence[Stretch]) -> Stretch:
+    updates, values = _aligned(stretches)
+    return Stretch(updates, np.nanmean(values, axis=0), all(stretch.ended for stretch in stretches))
+
+
+def averaged(
+    seeds: Sequence[Stretch], most: int, bounds: Bounds, *, log: bool = False
+) -> list[Point]:
+    """Return the mean and its band at each `update`, thinned. `log` suits a logarithmic axis."""
+    updates, values = _aligned(seeds)
+    counts, means = np.isfinite(values).sum(axis=0), np.nanmean(values, axis=0)
+    stds = np.sqrt(np.nansum((values - means) ** 2, axis=0) / np.maximum(counts - 1, 1))
+    x = np.sign(updates) * np.log1p(np.abs(updates)) if log else updates
+    return [
+        band(float(means[n]), float(stds[n]), bounds)
+        | {"update": int(updates[n]), "seeds": int(counts[n])}
+        for n in extremes(x, means, most)
+    ]
+
+
+def _aligned(stretches: Sequence[Stretch]) -> tuple[Floats, Floats]:
+    """Return every update at which any was evaluated, and a row of values for each."""
+    updates = np.unique(np.concatenate([stretch.updates for stretch in stretches]))
+    return updates, np.array([stretch.at(updates) for stretch in stretches])
 
 
 def accuracy(subject: Subject) -> Chart:
     task = subject.task or 1
-    title = f"{'Task-aware accuracy' if subject.task_aware else 'Accuracy'} on task {task}"
+    title = subject.titled(f"accuracy on task {task}")
     value, of_task = subject.accuracy(task_metrics), task_metrics.c.eval_task == task
     return _percentages(subject, title, "Accuracy (%)", task_metrics, value, of_task)
 
 
 def average(subject: Subject) -> Chart:
-    title = f"Average {'task-aware ' * subject.task_aware}accuracy over the tasks seen"
+    title = subject.titled("average accuracy over the tasks seen")
     return _percentages(subject, title, "ACC (%)", metrics, subject.accuracy(metrics))
 
 
@@ -150,15 +252,14 @@ def _curves(
 ) -> list[Point]:
     """Return a thinned curve for each classifier, with an `x` on which a task is one unit long."""
     if cadence == "step":
-        return list(_by_update(subject, cohort, table, value, *where, bounds=bounds))
+        stretches = read_stretches(subject, cohort, table, value, *where)
+        return list(_by_update(cohort, stretches, bounds))
     keys, where = ("classifier", "task", "epoch"), (table.c.cadence == "epoch", *where)
     points = over_seeds(subject, cohort, table, value, keys, *where, bounds=bounds)
     return _by_epoch(points, cohort, "classifier")
 
 
-def _by_epoch(
-    points: list[Point], cohort: Cohort, series: Literal["classifier", "term"]
-) -> list[Point]:
+def _by_epoch(points: list[Point], cohort: Cohort, series: str) -> list[Point]:
     lengths: dict[int, int] = defaultdict(int)
     for progress in (run.progress for run in cohort.shown if run.progress):
         lengths[progress["task"]] = progress.get("epochs", 0)  # of a task that is under way
@@ -171,15 +272,8 @@ def _by_epoch(
     return [point for curve in curves.values() for point in thin(curve, MOST_POINTS)]
 
 
-def _by_update(
-    subject: Subject,
-    cohort: Cohort,
-    table: Table,
-    value: ColumnElement[Any],
-    *where: ColumnElement[bool],
-    bounds: Bounds,
-) -> Iterator[Point]:
-    for classifier, tasks in read_stretches(subject, cohort, table, value, *where).items():
+def _by_update(cohort: Cohort, stretches: Stretches, bounds: Bounds) -> Iterator[Point]:
+    for classifier, tasks in stretches.items():
         length = 0
         for task, runs in tasks.items():
             # Task by task, so that each keeps its own lowest point and its end.
@@ -214,7 +308,7 @@ def _task_layers(
     dots = len(distinct(rows, "x")) <= max(_MOST_DOTS, len(distinct(rows, "task")))
     detail = {"detail": channel("task", "nominal")} if restarts else {}
     within = "update" if rows and "update" in rows[0] else "epoch"
-    told = ("variant",) * (len(subject.cohorts) > 1) + (series, "task", within)
+    told = tooltip_fields(rows, series, "task", within)
     lines = banded(x, y_title, pens, told, dots=dots, **detail)
     return [uprights(x, f"sequence(1, {tasks})"), *lines]
 
@@ -230,14 +324,13 @@ def seen(subject: Subject) -> Chart:
             if point["task"] in classes:
                 point["classes"] = classes[point["task"]]
             rows.append(point)
-    by_classes = all("classes" in row for row in rows)
-    x = counting_axis(
-        *(("classes", "Classes seen") if by_classes else ("task", "After task")), rows
-    )
+    if all("classes" in row for row in rows):
+        unit, x = "classes", counting_axis("classes", "Classes seen", rows)
+    else:
+        unit, x = "tasks", counting_axis("task", "After task", rows)
     pens, panel = by_classifier(subject, rows)
-    told = ("variant",) * (len(subject.cohorts) > 1) + ("classifier", "task")
-    title = "Task-aware accuracy" if subject.task_aware else "Accuracy"
-    title += f" over the {'classes' if by_classes else 'tasks'} seen, after each task"
+    told = tooltip_fields(rows, "classifier", "task")
+    title = subject.titled(f"accuracy over the {unit} seen, after each task")
     return Chart(title, rows, banded(x, "Accuracy (%)", pens, told, dots=True), panel)
 
 
@@ -248,3 +341,92 @@ def _classes_so_far(subject: Subject, cohort: Cohort) -> dict[int, int]:
     query = select(task, func.count()).where(run_classes.c.run_id == cohort.ids[0])
     new = dict(subject.conn.execute(query.group_by(task).order_by(task)).all())
     return dict(zip(new, accumulate(new.values()), strict=True))
+
+
+def steps(subject: Subject) -> Chart:
+    """Draw an old task's accuracy during each later task. Update 0 is the switch."""
+    shown = subject.task or 1
+    rows = [point for cohort in subject.cohorts for point in _later(subject, cohort, shown)]
+    pens = classifier_pens(subject, rows)
+    columns = len(distinct(rows, "task")) if len(subject.cohorts) > 1 else None
+    rows.sort(key=lambda row: (subject.variants.index(row["variant"]), row["task"]))
+    if has_too_many_classifiers(rows):
+        rows.sort(key=lambda row: row["task"])
+        for row in rows:
+            row["panel"] = f"{row['classifier']}, task {row['task']}"
+        pens, columns = variant_pens(subject, rows), None
+    x = _update_axis("Updates into the task", rows)
+    layers = banded(x, "Accuracy (%)", pens, ("classifier", "task", "update"), dots=False)
+    title = subject.titled(f"accuracy on task {shown}, update by update")
+    return Chart(title, rows, layers, "panel", columns, cadence="step")
+
+
+def boundary(subject: Subject) -> Chart:
+    """Draw all switches aligned. Each run's are averaged first, so the band is over seeds."""
+    rows = [point for cohort in subject.cohorts for point in _around(subject, cohort)]
+    pens, panel = by_classifier(subject, rows)
+    x = _update_axis("Updates since the switch", rows)
+    told = tooltip_fields(rows, "classifier", "update")
+    x["scale"]["domain"] = [pick(distinct(rows, "update"), default=0) for pick in (min, max)]
+    layers = [uprights(x, "[0]"), *banded(x, "Change (points)", pens, told, dots=False)]
+    when = f"the switch to task {subject.task}" if subject.task else "a task switch"
+    title = subject.titled(f"old tasks' accuracy around {when}")
+    most = max(distinct(rows, "switches"), default=1)
+    notes = [f"mean of {counted(most, 'switch', 'switches')}"] if most > 1 else []
+    return Chart(title, rows, layers, panel, notes=notes, cadence="step")
+
+
+def _later(subject: Subject, cohort: Cohort, shown: int) -> Iterator[Point]:
+    value, of_task = 100 * subject.accuracy(task_metrics), task_metrics.c.eval_task == shown
+    for classifier, tasks in read_stretches(subject, cohort, task_metrics, value, of_task).items():
+        for task, runs in tasks.items():
+            before = tasks.get(task - 1, {})
+            seeds = [from_switch(cohort, runs[run], before[run]) for run in runs if run in before]
+            if any(len(seed.updates) > 1 for seed in seeds):
+                where: Point = {"variant": cohort.label, "classifier": classifier, "task": task}
+                where["panel"] = subject.panel(cohort, f"during task {task}")
+                yield from (where | p for p in averaged(seeds, MOST_POINTS, (0, 100), log=True))
+
+
+def _around(subject: Subject, cohort: Cohort) -> Iterator[Point]:
+    row = task_metrics.c
+    where = [row.eval_task < row.task, *([row.task == subject.task] if subject.task else [])]
+    value = 100 * subject.accuracy(task_metrics)
+    old = read_stretches(subject, cohort, task_metrics, value, *where)
+    # Until the switch, the tasks that it makes old are all the tasks.
+    seen = read_stretches(subject, cohort, metrics, 100 * subject.accuracy(metrics))
+    for classifier, tasks in old.items():
+        by_run: dict[int, list[Stretch]] = defaultdict(list)
+        for task, runs in tasks.items():
+            for run, before in seen.get(classifier, {}).get(task - 1, {}).items():
+                if run in runs and (switch := _switch(cohort, runs[run], before)):
+                    by_run[run].append(switch)
+        if by_run:
+            whose: Point = {"variant": cohort.label, "classifier": classifier}
+            whose["switches"] = max(map(len, by_run.values()))
+            seeds = [mean_of(switches) for switches in by_run.values()]
+            yield from (whose | point for point in averaged(seeds, MOST_POINTS, ANY, log=True))
+
+
+def _switch(cohort: Cohort, during: Stretch, before: Stretch) -> Stretch | None:
+    """Return the change from the switch, or None if no update after it was evaluated."""
+    after = from_switch(cohort, during, before)
+    if len(after.updates) < 2:
+        return None
+    lead = slice(-_LEAD - 1, -1) if cohort.setup.every_steps else slice(0)
+    updates = np.r_[before.updates[lead] - before.updates[-1], after.updates]
+    values = np.r_[before.values[lead], after.values] - before.values[-1]
+    return Stretch(updates, values, after.ended)
+
+
+def _update_axis(title: str, rows: list[Point]) -> Spec:
+    updates = distinct(rows, "update")
+    if max(updates, default=0) <= _MOST_LINEAR:
+        return counting_axis("update", title, rows)
+    # Linear up to the first evaluation, before which there is nothing to spread out.
+    spacing = min(update for update in updates if update > 0)
+    powers = [10**n for n in range(len(str(max(updates)))) if 10**n >= spacing]
+    ticks = [-tick for tick in reversed(powers) if -tick >= min(updates)] + [0, *powers]
+    scale = {"type": "symlog", "constant": spacing, "nice": False}
+    axis = {"values": ticks, "labelExpr": "datum.value", "grid": False, "labelOverlap": "greedy"}
+    return channel("update", "quantitative", f"{title} (log scale)", scale=scale, axis=axis)

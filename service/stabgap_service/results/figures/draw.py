@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from stabgap.errors import SpecError
 from stabgap_service.errors import ConflictError
 from stabgap_service.results.conditions import evaluation_text, regimes
-from stabgap_service.results.figures import analyses, curves, finals, updates
+from stabgap_service.results.figures import analyses, curves, finals
 from stabgap_service.results.figures.chart import (
     Chart,
     Spec,
@@ -30,6 +30,7 @@ _OWN_CLASSES = "in a scenario whose tasks have classes of their own"
 _STEPS = "it needs evaluation.first_steps or evaluation.every_steps"
 _SCORED, _FOLLOWED = ("classifier",), ("classifier", "cadence")
 _GALLERY_WIDTH = 820
+_NOT_IN_XML = "[\x00-\x1f\ud800-\udfff\ufffe\uffff]"
 _INHERITED = {
     *("constructor", "hasOwnProperty", "isPrototypeOf", "propertyIsEnumerable", "toLocaleString"),
     *("toString", "valueOf", "__proto__", "__defineGetter__", "__defineSetter__"),
@@ -68,8 +69,8 @@ KINDS = {
     "scalars": Kind(
         curves.scalars, "it needs evaluation.metrics, or a method that logs", _FOLLOWED
     ),
-    "steps": Kind(updates.steps, f"{_STEPS}, and a task after the one shown", _SCORED),
-    "boundary": Kind(updates.boundary, f"{_STEPS}, and a task after the first", _SCORED),
+    "steps": Kind(curves.steps, f"{_STEPS}, and a task after the one shown", _SCORED),
+    "boundary": Kind(curves.boundary, f"{_STEPS}, and a task after the first", _SCORED),
     "confusion": Kind(finals.confusion, f"it needs that task's end, {_OWN_CLASSES}", _SCORED),
     "sweep": Kind(finals.sweep, "it needs a sweep or a key, and a run that has succeeded", _SCORED),
     "probe": Kind(analyses.probe, _analysis("probe")),
@@ -100,7 +101,8 @@ def draw(
     chart = KINDS[kind].make(subject)
     if not chart.rows:
         choices["empty"] = f"{KINDS[kind].why_empty}."
-    spec: Spec = _safe_names(arrange(chart, width, height) | {"datasets": {"rows": chart.rows}})
+    spec = arrange(chart, width, height) | {"datasets": {"rows": chart.rows}}
+    spec = _with_texts(spec, _safe_name)
     spec |= {"data": {"name": "rows"}, "config": config(chart, width, theme), "usermeta": choices}
     if titled:
         spec["title"] = heading(chart.title, _notes(kind, subject, chart) + left_out, width)
@@ -124,7 +126,10 @@ def gallery(
 def render(spec: Spec, format: Format) -> bytes:
     if why := spec["usermeta"].get("empty"):
         raise ConflictError(f"there is nothing to draw: {why}")
-    return convert(_for_paper(spec), format)
+    spec = _with_texts(spec, lambda text: re.sub(_NOT_IN_XML, " ", text))
+    panel = spec.get("spec", spec)
+    panel["layer"] = [layer for layer in panel["layer"] if not _only_catches_the_pointer(layer)]
+    return convert(spec, format)
 
 
 def _check(kind: str, subject: Subject) -> None:
@@ -142,13 +147,13 @@ def _check(kind: str, subject: Subject) -> None:
 
 
 def _choices(kind: str, subject: Subject) -> Spec:
-    takes, whole = KINDS[kind].takes, all(cohort.setup.every_steps for cohort in subject.cohorts)
+    takes = KINDS[kind].takes
     return {
         "variants": subject.variants,
         "swept": subject.swept,
         "scalars": curves.scalar_names(subject) if kind == "scalars" else [],
         "classifiers": list(subject.names.values()) if "classifier" in takes else [],
-        "cadences": ["step", "epoch"] if "cadence" in takes and whole else [],
+        "cadences": ["step", "epoch"] if "cadence" in takes and subject.has_step_series else [],
     }
 
 
@@ -175,26 +180,19 @@ def _notes(kind: str, subject: Subject, chart: Chart) -> list[str]:
     return notes + chart.notes
 
 
-def _safe_names(part: Any) -> Any:
+def _with_texts(part: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of a spec, with `change` applied to each of its texts."""
+    if isinstance(part, str):
+        return change(part)
+    if isinstance(part, dict):
+        return {key: _with_texts(value, change) for key, value in part.items()}
+    return [_with_texts(item, change) for item in part] if isinstance(part, list) else part
+
+
+def _safe_name(text: str) -> str:
     """Add a space to names such as `constructor`, since Vega uses values as keys of objects."""
-    if isinstance(part, str):
-        return f"{part} " if part in _INHERITED else part
-    if isinstance(part, dict):
-        return {key: _safe_names(value) for key, value in part.items()}
-    return list(map(_safe_names, part)) if isinstance(part, list) else part
+    return f"{text} " if text in _INHERITED else text
 
 
-def _for_paper(part: Any) -> Any:
-    """Remove the unseen marks that catch a pointer, and characters that XML cannot hold."""
-    if isinstance(part, str):
-        return re.sub("[\x00-\x1f\ud800-\udfff\ufffe\uffff]", " ", part)
-    if isinstance(part, dict):
-        return {key: _for_paper(value) for key, value in part.items()}
-    if isinstance(part, list):
-        return [_for_paper(item) for item in part if not _is_unseen(item)]
-    return part
-
-
-def _is_unseen(layer: Any) -> bool:
-    mark = layer.get("mark") if isinstance(layer, dict) else None
-    return isinstance(mark, dict) and mark.get("opacity") == 0
+def _only_catches_the_pointer(layer: Spec) -> bool:
+    return isinstance(layer["mark"], dict) and layer["mark"].get("opacity") == 0

@@ -18,6 +18,7 @@ from stabgap_service.results.figures.chart import (
     distinct,
     ranged,
     tips,
+    tooltip_fields,
 )
 from stabgap_service.results.figures.subject import (
     ANY,
@@ -31,7 +32,8 @@ from stabgap_service.results.figures.subject import (
 )
 from stabgap_service.results.frame import read_measures
 from stabgap_service.results.labels import qualified, swept_label, value_text, variant_label
-from stabgap_service.results.reading import read_settings, setting_values
+from stabgap_service.results.measures import spread
+from stabgap_service.results.reading import AT_A_TASK_END, read_settings, setting_values
 from stabgap_service.results.variants import Cohort
 from stabgap_service.tables import metrics
 
@@ -44,8 +46,7 @@ def matrix(subject: Subject) -> Chart:
     rows = [cell for cohort in subject.cohorts for cell in _accuracies(subject, cohort)]
     shade = channel("mean", "quantitative", "Accuracy (%)")
     layers = _grid(rows, ("eval_task", "Tested on task"), ("task", "After task"), shade)
-    title = f"{'Task-aware accuracy' if subject.task_aware else 'Accuracy'} on each task after each"
-    columns = _columns(subject, rows)
+    title, columns = subject.titled("accuracy on each task after each"), _columns(subject, rows)
     return Chart(title, rows, layers, "panel", columns, square=True, spread=False)
 
 
@@ -84,10 +85,8 @@ def _grid(rows: list[Point], x: tuple[str, str], y: tuple[str, str], value: Spec
 
 
 def _accuracies(subject: Subject, cohort: Cohort) -> list[Point]:
-    table, ends = tables.task_metrics, tables.metrics
-    moment = ("run_id", "cadence", "classifier", "task", "epoch", "step")
-    ended = ends.select().where(ends.c.task_end, *(ends.c[k] == table.c[k] for k in moment))
-    keys, where = ("classifier", "task", "eval_task"), (table.c.cadence == "epoch", ended.exists())
+    table = tables.task_metrics
+    keys, where = ("classifier", "task", "eval_task"), (table.c.cadence == "epoch", AT_A_TASK_END)
     cells = over_seeds(subject, cohort, table, 100 * subject.accuracy(table), keys, *where)
     return [cell | {"panel": subject.panel(cohort, cell["classifier"])} for cell in cells]
 
@@ -99,21 +98,14 @@ def _shares(subject: Subject, cohort: Cohort) -> list[Point]:
     cells = over_seeds(subject, cohort, table, 1.0 * table.c.images, keys, at, bounds=ANY)
     totals: dict[tuple[str, int], float] = defaultdict(float)
     for cell in cells:
-        totals[cell["classifier"], cell["true_task"]] += cell["mean"] * cell["seeds"]
+        cell["share"] = cell.pop("mean") * cell["seeds"]
+        totals[cell["classifier"], cell["true_task"]] += cell["share"]
     seeds = max((cell["seeds"] for cell in cells), default=0)
-    return [
-        {
-            "classifier": cell["classifier"],
-            "true_task": cell["true_task"],
-            "predicted_task": cell["predicted_task"],
-            "variant": cohort.label,
-            "seeds": seeds,
-            "share": 100
-            * (cell["mean"] * cell["seeds"] / totals[cell["classifier"], cell["true_task"]]),
-            "panel": subject.panel(cohort, cell["classifier"]),
-        }
-        for cell in cells
-    ]
+    for cell in cells:
+        del cell["low"], cell["high"]
+        cell["share"] = 100 * (cell["share"] / totals[cell["classifier"], cell["true_task"]])
+        cell |= {"seeds": seeds, "panel": subject.panel(cohort, cell["classifier"])}
+    return cells
 
 
 def layers(subject: Subject) -> Chart:
@@ -129,13 +121,9 @@ def layers(subject: Subject) -> Chart:
     )
     pens = classifier_pens(subject, rows, "series")
     curves = banded(x, "SG (%)", pens, ("classifier", "depth"), dots=True)
-    marks = [
-        *(
-            _only("!isValid(datum.depth)", mark)
-            for mark in _level(pens, curves[1]["encoding"]["y"])
-        ),
-        *(_only("isValid(datum.depth)", mark) for mark in curves),
-    ]
+    level = _level(pens, curves[1]["encoding"]["y"])
+    marks = [mark | {"transform": [{"filter": "!isValid(datum.depth)"}]} for mark in level]
+    marks += [mark | {"transform": [{"filter": "isValid(datum.depth)"}]} for mark in curves]
     tasks = distinct(rows, "task")
     when = f"task {tasks[0]}" if len(tasks) == 1 else "the last task"
     notes = near_zero_notes(subject, rows)
@@ -161,10 +149,8 @@ def _by_depth(subject: Subject, cohort: Cohort) -> Iterator[Point]:
         if entry.is_head:
             yield point | {"series": point["classifier"]}
         elif entry.rule in rules:
-            yield point | {
-                "series": _rule_name(entry.rule, rules),
-                "depth": str(entry.layer or _FINAL),
-            }
+            depth = str(entry.layer or _FINAL)
+            yield point | {"series": _rule_name(entry.rule, rules), "depth": depth}
 
 
 def _rule_name(rule: Rule, rules: list[Rule]) -> str:
@@ -185,25 +171,12 @@ def _rule_name(rule: Rule, rules: list[Rule]) -> str:
 def _level(pens: Spec, y: Spec) -> list[Spec]:
     """The head reads only the final features, so it is a line across, in its band."""
     tooltip = [*tips("classifier"), channel("mean", "quantitative", "SG (%)", format=".3~f")]
+    around = {"color": pens["color"], "y": y | {"field": "low"}, "y2": {"field": "high"}}
+    line = {"color": pens["color"], "strokeDash": pens["strokeDash"], "y": y, "tooltip": tooltip}
     return [
-        {
-            "mark": {"type": "rect", "opacity": 0.1},
-            "encoding": {
-                "color": pens["color"],
-                "y": y | {"field": "low"},
-                "y2": {"field": "high"},
-            },
-        },
-        {
-            "mark": {"type": "rule", "strokeWidth": 1.8},
-            "encoding": {"color": pens["color"], "strokeDash": pens["strokeDash"]}
-            | {"y": y, "tooltip": tooltip},
-        },
+        {"mark": {"type": "rect", "opacity": 0.1}, "encoding": around},
+        {"mark": {"type": "rule", "strokeWidth": 1.8}, "encoding": line},
     ]
-
-
-def _only(test: str, mark: Spec) -> Spec:
-    return mark | {"transform": [{"filter": test}]}
 
 
 def sweep(subject: Subject) -> Chart:
@@ -216,23 +189,23 @@ def sweep(subject: Subject) -> Chart:
     rows: list[Point] = []
     for cohort in (cohort for cohort in subject.everything if cohort.label in settings):
         for entry in frame.classifiers(cohort):
-            if subject.chosen and entry.label not in subject.chosen:
+            found = spread(frame.by_seed(cohort, entry.label, measure).values())
+            if found["mean"] is None or (subject.chosen and entry.label not in subject.chosen):
                 continue
-            found = frame.spread(cohort, entry.label, measure)
             point: Point = {"variant": lines[cohort.label], "classifier": subject.name(entry.label)}
             point |= {"seeds": found["n"], "value": settings[cohort.label]}
-            rows.append(point | band(100 * (found["mean"] or 0), 100 * (found["std"] or 0)))
+            rows.append(point | band(100 * found["mean"], 100 * (found["std"] or 0)))
     names, notes = distinct(rows, "variant"), []
     if len(names) > MOST_VARIANTS:
         rows = [row for row in rows if row["variant"] in names[:MOST_VARIANTS]]
         notes = [f"the first {MOST_VARIANTS} of {len(names)} lines"]
     places = {lines[cohort.label]: cohort.place for cohort in reversed(subject.everything)}
     pens, panel = by_classifier(subject, rows, places)
-    told = ("variant",) * (len(names) > 1) + ("classifier", "value")
+    told = tooltip_fields(rows, "classifier", "value")
     x = _setting_axis(key, rows)
     marks = ranged if x["type"] == "nominal" else partial(banded, dots=True)
     layers = marks(x, "Final ACC (%)", pens, told)
-    title = f"Final {'task-aware ' * subject.task_aware}accuracy against {key}"
+    title = f"{subject.titled('final accuracy')} against {key}"
     return Chart(title, rows, layers, panel, notes=notes)
 
 

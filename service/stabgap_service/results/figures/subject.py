@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self, TypedDict, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,50 +18,15 @@ from stabgap_service.results.reading import near_zero_gaps
 from stabgap_service.results.variants import Cohort, experiment_names, picked, read_cohorts
 from stabgap_service.store import runs as run_store
 
+Point = dict[str, Any]
+"""A row of a figure's dataset, such as a variant, a classifier, `x`, `mean`, `low` and `high`."""
+Bounds = tuple[float, float]
+Floats = NDArray[np.float64]
+ANY: Bounds = (-math.inf, math.inf)
 MOST_VARIANTS = 10
 """As many as can be told apart by colour."""
-
-Bounds = tuple[float, float]
-Numbers = NDArray[np.float64]
 MOST_POINTS = 600
 """In one curve."""
-ANY: Bounds = (-math.inf, math.inf)
-
-
-class Point(TypedDict, total=False):
-    """A row of a figure's dataset. Each kind of figure fills the fields that it draws."""
-
-    variant: str
-    classifier: str
-    panel: str
-    series: str
-    seeds: int
-    mean: float
-    low: float
-    high: float
-    x: float
-    y: float
-    task: int
-    epoch: int
-    step: int
-    update: int
-    switches: int
-    classes: int
-    term: str
-    name: str
-    eval_task: int
-    true_task: int
-    predicted_task: int
-    share: float
-    value: str | float
-    depth: str
-    branch: str
-    layer: str
-    layer_index: int
-    run_id: int
-    image: int
-    class_name: str
-    stage: str
 
 
 @dataclass(frozen=True)
@@ -98,10 +63,13 @@ class Subject:
         return labels_of(self.classifiers, self.names) if self.everything else []
 
     @property
+    def has_step_series(self) -> bool:
+        return all(cohort.setup.every_steps for cohort in self.cohorts)
+
+    @property
     def series(self) -> Cadence:
         """The one that was asked for, or else the step series if every variant's is whole."""
-        whole = all(cohort.setup.every_steps for cohort in self.cohorts)
-        return self.cadence or ("step" if whole else "epoch")
+        return self.cadence or ("step" if self.has_step_series else "epoch")
 
     @property
     def swept(self) -> list[str]:
@@ -116,6 +84,11 @@ class Subject:
 
     def accuracy(self, table: Table) -> ColumnElement[Any]:
         return table.c.acc_task_aware if self.task_aware else table.c.acc
+
+    def titled(self, words: str) -> str:
+        """Return a title in which `accuracy` is said to be task-aware, if it is."""
+        words = words.replace("accuracy", "task-aware accuracy") if self.task_aware else words
+        return words[0].upper() + words[1:]
 
     def panel(self, cohort: Cohort, name: str) -> str:
         return f"{cohort.label}, {name}" if len(self.cohorts) > 1 else name
@@ -164,8 +137,7 @@ def over_seeds(
         query = query.where(*subject.only_chosen(table.c.classifier))
     for *key, mean, square, n in subject.conn.execute(query.group_by(*columns).order_by(*columns)):
         variance = max(float(square) - float(mean) ** 2, 0) * n / (n - 1) if n > 1 else 0
-        point = cast("Point", dict(zip(keys, key, strict=True)))
-        point |= {"variant": cohort.label, "seeds": n}
+        point = dict(zip(keys, key, strict=True), variant=cohort.label, seeds=n)
         points.append(point | band(float(mean), math.sqrt(variance), bounds))
     if "classifier" in keys:
         listed = scored(cohort.setup.classifiers, (point["classifier"] for point in points))
@@ -210,7 +182,7 @@ def thin(curve: list[Point], most: int) -> list[Point]:
     return [curve[n] for n in extremes(np.arange(len(curve), dtype=float), means, most)]
 
 
-def extremes(x: Numbers, y: Numbers, most: int) -> list[int]:
+def extremes(x: Floats, y: Floats, most: int) -> list[int]:
     """Keep both ends, and the lowest and highest point of each stretch, so no dip is lost."""
     if len(y) <= most:
         return list(range(len(y)))
