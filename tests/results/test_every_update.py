@@ -5,7 +5,7 @@ import pytest
 from results.shown import column, drawn, points, report, table
 from results.written import add_experiment, add_trained, resolved
 from stabgap.errors import SpecError
-from stabgap_service.results.figures.subject import MOST_POINTS
+from stabgap_service.results.figures.curves import MOST_POINTS
 
 # Epochs are two updates long, so an evaluation per epoch sees every second item.
 HEAD = [

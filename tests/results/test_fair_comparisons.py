@@ -133,6 +133,22 @@ def test_a_lead_within_the_seeds_spread_or_of_one_seed_is_not_bold(study):
     assert study.bold() == study.bold(rows="variant", metrics="acc,sg") == {("wild", "ACC")}
 
 
+@pytest.mark.parametrize(("epochs", "bold"), [(2, set()), (3, {("good", "SG")})])
+def test_a_gap_is_not_bold_if_a_task_ends_before_its_first_evaluation(study, epochs, bold):
+    spec = resolved(classifiers=["head"], every_epochs=2) | {"training": {"epochs": epochs}}
+    study.seeds("good", {"sg": 0.1}, {"sg": 0.1}, spec=spec)
+    study.seeds("poor", {"sg": 0.9}, {"sg": 0.9}, spec=spec)
+    assert study.bold() == bold
+
+
+def test_a_sweep_draws_no_point_for_an_accuracy_that_was_not_measured(study):
+    for total, accuracy in ((10, 0.8), (20, None)):
+        spec = resolved(classifiers=["head"]) | {"memory": {"total": total}}
+        study.seeds(f"m{total}", {"acc_task_aware": accuracy}, spec=spec)
+    rows = study.figure("sweep", key="memory.total", task_aware=True).json()["datasets"]["rows"]
+    assert [(row["value"], row["mean"]) for row in rows] == [(10, 80)]
+
+
 @pytest.mark.parametrize("left", [0.02, 0.2])
 def test_a_variant_with_little_left_to_lose_is_not_bold_for_losing_little(study, left):
     forgot = {"sg": 0.05, "sg_points": 0.01, "min_acc_in_task": left - 0.01, "min_acc": 0.01}

@@ -11,8 +11,8 @@ from results.shown import SVG, drawn
 from results.written import HOSTILE, add_curve, add_experiment, add_run
 from stabgap_api.figure_kinds import FigureKind
 from stabgap_service.results.figures.converter import convert
+from stabgap_service.results.figures.curves import MOST_POINTS, thin
 from stabgap_service.results.figures.draw import KINDS, render
-from stabgap_service.results.figures.subject import MOST_POINTS, thin
 from support.processes import until
 from support.runs import tiny
 

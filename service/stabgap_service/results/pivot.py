@@ -1,24 +1,29 @@
 """A report's means, arranged by any settings. A cell is one cohort, never a mean of several."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Self
+from typing import NamedTuple, Self
 
 from sqlalchemy import Connection
 
 from stabgap.errors import SpecError, some, suggest
 from stabgap_service.results import tables
 from stabgap_service.results.labels import in_a_row, plain_numbers, qualified, value_text
-from stabgap_service.results.measures import MEASURES, measure_named, series_of
+from stabgap_service.results.measures import MEASURES, measure_named, series_of, spread
 from stabgap_service.results.reading import SettingValue, read_settings, setting_values
-from stabgap_service.results.shapes import HeadingSpan, NumberTable, SummaryRow, spread_of
+from stabgap_service.results.shapes import (
+    HeadingSpan,
+    NumberTable,
+    SummaryRow,
+    TextTable,
+    spread_of,
+)
 from stabgap_service.results.tables import Findings, Layout
 
 _Place = tuple[SettingValue, ...]
 """A row's or a column's value for each of its keys."""
-_MeasureColumn = tuple[_Place, str]
 
 _OTHER_KEYS = ("experiment", "variant", "classifier", "conditions", "evaluated")
 """The keys that are no settings."""
@@ -56,109 +61,13 @@ class Axes:
         return (*self.rows, *self.columns)
 
 
-@dataclass(frozen=True)
-class Pivot:
-    findings: Findings
-    axes: Axes
-    rows: list[_Place]
-    places: list[_Place]
-    """Of the columns. Each has a column for every measure."""
-    cells: dict[tuple[_Place, _Place], SummaryRow]
-    classifier: str | None
-    """The one that every cell is of, unless it is a key."""
-    notes: list[str]
+class _Figures(NamedTuple):
+    """One column of figures. Its cells, and those that are bold, go by the row's number."""
 
-    def layout(self) -> Layout:
-        axes, headings, summary = self.axes, self._headings(), list(self.cells.values())
-        seeds = max((row["n"] for row in summary), default=0)
-        figures = [
-            [
-                tables.figure(found, measure, seeds)
-                if (found := self.cells.get((row, place)))
-                else tables.MISSING
-                for place, measure in self._columns()
-            ]
-            for row in self.rows
-        ]
-        title = in_a_row(list(headings.values()))
-        title += f" of the classifier {self.classifier}" if self.classifier else ""
-        title += f" by {in_a_row(axes.keys)}, {tables.units(self.findings.summary)}"
-        best = [
-            (row, number)
-            for number, column in enumerate(self._columns(), len(axes.rows))
-            for row in self._best(column)
-        ]
-        caption = tables.caption(self.findings, title, summary, axes.measures, figures)
-        spans, header = self._header(headings)
-        rows = [[*words, *cells] for words, cells in zip(self._labels(), figures, strict=True)]
-        return Layout(
-            [
-                {
-                    "name": " ".join([*axes.keys, *axes.measures, self.classifier or ""]),
-                    "title": title,
-                    "caption": f"{caption} {_BOLD}" if best else caption,
-                    "spans": spans,
-                    "header": [*axes.rows, *header],
-                    "labels": len(axes.rows),
-                    "rows": rows,
-                    "best": best,
-                }
-            ],
-            tables.notes_on(axes.measures) + self.notes,
-            list(tables.explained_marks(summary, axes.measures)),
-        )
-
-    def numbers(self) -> NumberTable:
-        names = list(self.axes.rows)
-        rows: list[list[SettingValue | bool]] = [list(place) for place in self.rows]
-        for place, measure in self._columns():
-            where = (f"{k}={_text(v)}" for k, v in zip(self.axes.columns, place, strict=True))
-            stem, best = " ".join([*where, measure]), self._best((place, measure))
-            names += [f"{stem}_{part}" for part in ("mean", "std", "n", "best")]
-            for number, row in enumerate(self.rows):
-                if summary := self.cells.get((row, place)):
-                    found = spread_of(summary, measure)
-                    rows[number] += [found["mean"], found["std"], found["n"], number in best]
-                else:
-                    rows[number] += [None, None, 0, False]
-        return {"columns": names, "rows": rows}
-
-    def _columns(self) -> list[_MeasureColumn]:
-        return list(product(self.places, self.axes.measures))
-
-    def _best(self, column: _MeasureColumn) -> list[int]:
-        place, measure = column
-        found = {number: self.cells.get((row, place)) for number, row in enumerate(self.rows)}
-        return tables.leaders(self.findings, {n: row for n, row in found.items() if row}, measure)
-
-    def _headings(self) -> dict[str, str]:
-        """Two measures that would read alike, such as both kinds of min-ACC, keep their names."""
-        short = {
-            name: ("step " if series_of(name) == "step" else "") + MEASURES[name].heading
-            for name in self.axes.measures
-        }
-        headings = list(short.values())
-        return {name: text if headings.count(text) == 1 else name for name, text in short.items()}
-
-    def _header(self, headings: dict[str, str]) -> tuple[list[HeadingSpan], list[str]]:
-        """Return the upper line, which may be empty, and the figures' part of the lower."""
-        keys, labels = ", ".join(self.axes.columns), len(self.axes.rows)
-        places = [", ".join(map(_text, place)) for place in self.places]
-        lower = list(headings.values()) * len(places)
-        if not (keys and places):
-            return [], lower
-        if len(headings) == 1:
-            spans, lower = [("", labels), (keys, len(places))], places
-        else:
-            spans = [(keys, labels), *((place, len(headings)) for place in places)]
-        return [HeadingSpan(title=title, columns=columns) for title, columns in spans], lower
-
-    def _labels(self) -> Iterator[list[str]]:
-        """What a row shares with the one above is left blank."""
-        above: _Place = ()
-        for place in self.rows:
-            yield ["" if place[:n] == above[:n] else _text(v) for n, v in enumerate(place, 1)]
-            above = place
+    place: _Place
+    measure: str
+    cells: dict[int, SummaryRow]
+    best: list[int]
 
 
 def pivot_of(
@@ -166,12 +75,11 @@ def pivot_of(
     findings: Findings,
     axes: Axes,
     experiments: Mapping[int, str],
-    *,
-    every_classifier: bool,
-) -> Pivot:
-    """Arrange a report's rows. Each variant's deciding classifier stands for it, by default."""
+    classifiers: Sequence[str],
+) -> Layout:
+    """Arrange a report's rows. Unless `classifiers` are chosen, the deciding one is shown."""
     cohorts, summary = findings.cohorts, findings.done
-    if not (every_classifier or "classifier" in axes.keys):
+    if not (classifiers or "classifier" in axes.keys):
         summary = _deciding_rows(findings)
     firsts = {row["label"]: cohorts[row["label"]].first.id for row in summary}
     settings = _settings(conn, findings, firsts, [k for k in axes.keys if k not in _OTHER_KEYS])
@@ -180,7 +88,7 @@ def pivot_of(
     for row in summary:
         cohort = cohorts[row["label"]]
         name = qualified(cohort.origin.name, cohort.qualifier)
-        cadences = (cohort.cadence(series).removeprefix("evaluated ") for series in timed)
+        cadences = (cohort.cadences[series].removeprefix("evaluated ") for series in timed)
         described.append(
             {
                 "experiment": experiments[row["experiment_id"]],
@@ -204,13 +112,91 @@ def pivot_of(
     if (size := len(rows) * len(places) * len(axes.measures)) > MOST_CELLS:
         raise SpecError("columns", f"{size:,} cells pass the limit of {MOST_CELLS:,}; use fewer.")
     cells = {cell: _only(conn, found, firsts) for cell, found in rivals.items()}
-    notes = []
+    notes = tables.notes_on(axes.measures)
     if "variant" not in axes.keys and (others := _differing(conn, firsts.values(), axes.keys)):
         notes.append(f"The variants also differ in {some(others)}.")
-    classifier = None
+    columns = []
+    for place, measure in product(places, axes.measures):
+        found = {n: cells[row, place] for n, row in enumerate(rows) if (row, place) in cells}
+        columns.append(_Figures(place, measure, found, tables.leaders(findings, found, measure)))
+    table = _text_table(findings, axes, rows, columns, list(cells.values()))
+    warnings = list(tables.explained_marks(summary, axes.measures))
+    return Layout([table], notes, warnings, _number_table(axes, rows, columns))
+
+
+def _text_table(
+    findings: Findings,
+    axes: Axes,
+    rows: list[_Place],
+    columns: list[_Figures],
+    summary: list[SummaryRow],
+) -> TextTable:
+    seeds = max((row["n"] for row in summary), default=0)
+    lines = []
+    for number, (place, above) in enumerate(zip(rows, [(), *rows], strict=False)):
+        # What a row shares with the one above is left blank.
+        line = ["" if place[:n] == above[:n] else _text(value) for n, value in enumerate(place, 1)]
+        for column in columns:
+            row = column.cells.get(number)
+            line.append(tables.figure(row, column.measure, seeds) if row else tables.MISSING)
+        lines.append(line)
+    headings, labels = _headings(axes.measures), len(axes.rows)
+    title, classifier = in_a_row(headings), ""
     if summary and "classifier" not in axes.keys:
         classifier = findings.names[summary[0]["classifier"]]
-    return Pivot(findings, axes, rows, places, cells, classifier, notes)
+        title += f" of the classifier {classifier}"
+    title += f" by {in_a_row(axes.keys)}, {tables.units(findings.summary)}"
+    figures = (line[labels:] for line in lines)
+    caption = tables.caption(findings, title, summary, axes.measures, figures)
+    best = [(row, n) for n, column in enumerate(columns, labels) for row in column.best]
+    spans, header = _header(axes, [column.place for column in columns[:: len(headings)]], headings)
+    return {
+        "name": " ".join([*axes.keys, *axes.measures, classifier]),
+        "title": title,
+        "caption": f"{caption} {_BOLD}" if best else caption,
+        "spans": spans,
+        "header": [*axes.rows, *header],
+        "labels": labels,
+        "rows": lines,
+        "best": best,
+    }
+
+
+def _number_table(axes: Axes, places: list[_Place], columns: list[_Figures]) -> NumberTable:
+    names = list(axes.rows)
+    rows: list[list[SettingValue | bool]] = [list(place) for place in places]
+    for place, measure, cells, best in columns:
+        where = [f"{key}={_text(value)}" for key, value in zip(axes.columns, place, strict=True)]
+        names += [" ".join([*where, f"{measure}_{part}"]) for part in ("mean", "std", "n", "best")]
+        for number, row in enumerate(rows):
+            found = spread_of(cells[number], measure) if number in cells else spread([])
+            row += [found["mean"], found["std"], found["n"], number in best]
+    return {"columns": names, "rows": rows}
+
+
+def _headings(measures: Sequence[str]) -> list[str]:
+    """Two measures that would read alike, such as both kinds of min-ACC, keep their names."""
+    short = {
+        name: ("step " if series_of(name) == "step" else "") + MEASURES[name].heading
+        for name in measures
+    }
+    uses = Counter(short.values())
+    return [heading if uses[heading] == 1 else name for name, heading in short.items()]
+
+
+def _header(
+    axes: Axes, places: list[_Place], headings: list[str]
+) -> tuple[list[HeadingSpan], list[str]]:
+    """Return the upper line, which may be empty, and the figures' part of the lower."""
+    keys, labels = ", ".join(axes.columns), len(axes.rows)
+    titles, lower = [", ".join(map(_text, place)) for place in places], headings * len(places)
+    if not (keys and places):
+        return [], lower
+    if len(headings) == 1:
+        spans, lower = [("", labels), (keys, len(places))], titles
+    else:
+        spans = [(keys, labels), *((title, len(headings)) for title in titles)]
+    return [HeadingSpan(title=title, columns=columns) for title, columns in spans], lower
 
 
 def _deciding_rows(findings: Findings) -> list[SummaryRow]:

@@ -85,8 +85,8 @@ def build_report(
         minima,
         unequal_tasks=_has_unequal_tasks(conn, cohorts),
     )
-    pivot = pivot_of(conn, findings, axes, names, every_classifier=bool(chosen)) if axes else None
-    layout = lay_out(findings, pivot.layout() if pivot else None)
+    layout = lay_out(findings, pivot_of(conn, findings, axes, names, chosen) if axes else None)
+    overrides = {cohort.origin.label: cohort.origin.overrides for cohort in cohorts}
     shown = [experiments.require(conn, number) for number in names]
     return {
         "experiments": [{"id": row["id"], "name": row["name"]} for row in shown],
@@ -101,13 +101,13 @@ def build_report(
             *_comparison_warnings(cohorts),
             *_run_warnings(frame, cohorts, known),
         ],
-        "best": _distinct_overrides(cohorts) if best else None,
+        "best": list(overrides.values()) if best else None,
         "data": findings.data,
         "evaluated": findings.evaluated(cohorts),
         "title": ", ".join(f"{row['name']} (experiment {row['id']})" for row in shown),
         "tables": layout.tables,
         "notes": layout.notes,
-        "pivot": pivot.numbers() if pivot else None,
+        "pivot": layout.numbers,
     }
 
 
@@ -119,11 +119,6 @@ def specs_of(conn: Connection, ids: Sequence[int]) -> list[tuple[str, Any]]:
     resolved = {row.id: row.spec for row in of_runs(conn, query, runs.c.id, list(labels))}
     found = [(f"{names[n]}, as posted", experiments.require(conn, n)["spec"]) for n in names]
     return found + [(f"{labels[run]}, as run {run} resolved it", resolved[run]) for run in labels]
-
-
-def _distinct_overrides(cohorts: list[Cohort]) -> list[Any]:
-    origins = {cohort.origin.label: cohort.origin for cohort in cohorts}
-    return [origin.overrides for origin in origins.values()]
 
 
 def _summary(frame: Frame, cohort: Cohort) -> Iterator[SummaryRow]:
@@ -202,7 +197,7 @@ def _named(cohorts: list[Cohort], name: str) -> Cohort:
 def _difference(frame: Frame, first: _Side, second: _Side, minima: Minima) -> Difference:
     found: dict[str, Any] = {"first": first[0].label, "first_classifier": first[1]}
     found |= {"second": second[0].label, "second_classifier": second[1]}
-    one_cadence = first[0].cadence("epoch") == second[0].cadence("epoch")
+    one_cadence = first[0].cadences["epoch"] == second[0].cadences["epoch"]
     for measure in headline(minima):
         if one_cadence or not MEASURES[measure].timed:
             found[measure] = paired(frame.by_seed(*first, measure), frame.by_seed(*second, measure))
@@ -218,7 +213,7 @@ def _closing_sentences(conn: Connection, frame: Frame, cohorts: list[Cohort]) ->
     by_cadence = defaultdict(list)
     for cohort in done:
         first = cohort.setup.from_task
-        when = [cohort.cadence(series), f"from task {first}" if first > 2 else ""]
+        when = [cohort.cadences[series], f"from task {first}" if first > 2 else ""]
         by_cadence[", ".join(filter(None, when))].append(cohort)
 
     def falls(classifiers: list[tuple[Cohort, str | None]]) -> list[str]:
@@ -277,7 +272,7 @@ def _comparison_warnings(cohorts: list[Cohort]) -> Iterator[str]:
             f"these variants differ in {some(conditions.differences(data), 5)}; only those with "
             "the same data and tasks are ranked or paired."
         )
-    if len({cohort.cadence("epoch") for cohort in done}) > 1:
+    if len({cohort.cadences["epoch"] for cohort in done}) > 1:
         yield (
             "these runs were evaluated at different cadences, and more evaluations find lower "
             "minima; SG and minima are compared only within one cadence."

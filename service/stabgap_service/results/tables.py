@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import shown_names
-from stabgap_service.results.conditions import AT_TASK_ENDS, evaluation_text
+from stabgap_service.results.conditions import evaluation_text
 from stabgap_service.results.frame import Frame
 from stabgap_service.results.labels import counted, in_a_row
 from stabgap_service.results.measures import (
@@ -25,6 +25,7 @@ from stabgap_service.results.shapes import (
     DataUsed,
     Difference,
     Minima,
+    NumberTable,
     SummaryRow,
     TextTable,
     spread_of,
@@ -68,16 +69,13 @@ class Findings:
     def has_variants(self) -> bool:
         return set(self.cohorts) != {"default"}
 
-    def cadence(self, row: SummaryRow, series: Cadence) -> str:
-        return self.cohorts[row["label"]].cadence(series)
-
     def by_cadence(self, rows: list[SummaryRow], series: Cadence) -> dict[str, list[SummaryRow]]:
         """Group rows by how they were evaluated. One with no result joins the first group."""
-        known = dict.fromkeys(self.cadence(row, series) for row in rows if row["n"]) or {"": None}
+        cadences = {label: cohort.cadences[series] for label, cohort in self.cohorts.items()}
+        known = list(dict.fromkeys(cadences[row["label"]] for row in rows if row["n"])) or [""]
         groups: dict[str, list[SummaryRow]] = {cadence: [] for cadence in known}
         for row in rows:
-            cadence = self.cadence(row, series)
-            groups[cadence if cadence in known else next(iter(known))].append(row)
+            groups.get(cadences[row["label"]], groups[known[0]]).append(row)
         return groups
 
     @staticmethod
@@ -93,26 +91,13 @@ class Layout(NamedTuple):
     tables: list[TextTable]
     notes: list[str]
     warnings: list[str]
-
-
-class _Means(NamedTuple):
-    """The plan of one table of means."""
-
-    name: str
-    title: str
-    rows: list[SummaryRow]
-    measures: list[str]
+    numbers: NumberTable | None = None
+    """A pivoted table, unrounded."""
 
 
 def lay_out(findings: Findings, pivoted: Layout | None) -> Layout:
     """Return the usual tables, or else the pivoted one, and then any table of differences."""
-    if pivoted:
-        tables, notes, warnings = pivoted
-    else:
-        plans = list(_plans(findings))
-        tables = [_table_of_means(findings, plan) for plan in plans]
-        measures = [measure for plan in plans for measure in plan.measures]
-        notes, warnings = notes_on(measures), list(explained_marks(findings.done, measures))
+    layout = pivoted or _usual_tables(findings)
     # Unasked, a difference is worth its lines only once it has an interval.
     pairs = [
         pair
@@ -121,55 +106,57 @@ def lay_out(findings: Findings, pivoted: Layout | None) -> Layout:
     ]
     by_cadence = defaultdict(list)
     for pair in pairs:
-        by_cadence[findings.cohorts[pair["first"]].cadence("epoch")].append(pair)
+        by_cadence[findings.cohorts[pair["first"]].cadences["epoch"]].append(pair)
     for cadence, alike in by_cadence.items():
         said = cadence if len(by_cadence) > 1 else ""
-        tables = [*tables, _table_of_differences(findings, alike, said)]
-    return Layout(tables, notes if findings.done else ["No run has succeeded."], warnings)
+        layout.tables.append(_table_of_differences(findings, alike, said))
+    return layout if findings.done else layout._replace(notes=["No run has succeeded."])
 
 
-def _plans(findings: Findings) -> Iterator[_Means]:
-    """Plan several tables, since one would not fit a page, and each cadence's minima apart."""
-    done = findings.done
+def _usual_tables(findings: Findings) -> Layout:
+    """Make several tables, since one would not fit a page, and keep each cadence's minima apart."""
+    done, tables, shown = findings.done, [], []
 
-    def plan(name: str, title: str, rows: list[SummaryRow], measures: Sequence[str]) -> _Means:
+    def add(name: str, title: str, rows: list[SummaryRow], measures: Sequence[str]) -> None:
         title = f"{title}, {units(rows or findings.summary)}"
-        return _Means(name, title, rows, _with_values(rows, measures) or ["acc"])
+        measures = _with_values(rows, measures) or ["acc"]
+        tables.append(_table_of_means(findings, name, title, rows, measures))
+        shown.extend(measures)
 
-    def timed(
-        name: str, title: str, rows: list[SummaryRow], measures: Sequence[str]
-    ) -> Iterator[_Means]:
+    def add_timed(name: str, title: str, rows: list[SummaryRow], measures: Sequence[str]) -> None:
         series = series_of(measures[0])
         groups = findings.by_cadence(rows, series)
         for cadence, alike in groups.items():
             said = f"{title}, {cadence}" if len(groups) > 1 or series == "step" else title
-            yield plan(f"{name} {cadence}" if len(groups) > 1 else name, said, alike, measures)
+            add(f"{name} {cadence}" if len(groups) > 1 else name, said, alike, measures)
 
     name = "final" if findings.minima == "in_task" else "final-whole-run"
-    first = [*headline(findings.minima), "ltb"]
-    yield from timed(name, "At the end of training", findings.summary, first)
+    add_timed(name, "At the end of training", findings.summary, [*headline(findings.minima), "ltb"])
     pooled, probed = ["acc_pooled"] if findings.unequal_tasks else [], _with_values(done, _PROBED)
     if pooled or "probe_delta" in probed:
-        yield plan("overall", "Over all images and tasks", done, [*pooled, "avg_inc_acc", *probed])
+        add("overall", "Over all images and tasks", done, [*pooled, "avg_inc_acc", *probed])
     shares = _with_values(done, ["head_share"]) if findings.has_variants else []
     adds = (row["sg_points_n"] or row["avg_sg_mean"] not in (None, row["sg_mean"]) for row in done)
     if shares or any(adds):
-        yield from timed("gap", "The stability gap", done, ["sg", "sg_points", "avg_sg", *shares])
+        add_timed("gap", "The stability gap", done, ["sg", "sg_points", "avg_sg", *shares])
     if stepped := [row for row in done if row["step_acc_n"]]:
-        yield from timed("steps", "At the end of training", stepped, _DE_LANGE)
+        add_timed("steps", "At the end of training", stepped, _DE_LANGE)
         if _with_values(stepped, _STEP_GAP):
-            yield from timed("step-gap", "The stability gap", stepped, _STEP_GAP)
+            add_timed("step-gap", "The stability gap", stepped, _STEP_GAP)
+    return Layout(tables, notes_on(shown), list(explained_marks(done, shown)))
 
 
-def _table_of_means(findings: Findings, plan: _Means) -> TextTable:
+def _table_of_means(
+    findings: Findings, name: str, title: str, summary: list[SummaryRow], measures: Sequence[str]
+) -> TextTable:
     labels = ["classifier"]
-    if len({row["split"] for row in plan.rows}) > 1:
+    if len({row["split"] for row in summary}) > 1:
         labels.insert(0, "split")
     if findings.has_variants:
         labels.insert(0, "variant")
     rows, previous = [], None
     by_classifier: dict[str, dict[int, SummaryRow]] = defaultdict(dict)
-    for number, row in enumerate(plan.rows):
+    for number, row in enumerate(summary):
         by_classifier[row["classifier"]][number] = row
         first, previous = row["label"] != previous, row["label"]
         said = {"variant": row["label"] if first else "", "split": row["split"] if first else ""}
@@ -177,23 +164,23 @@ def _table_of_means(findings: Findings, plan: _Means) -> TextTable:
         # A probe scores the features, so it is the same for every classifier.
         figures = [
             figure(row, measure, row["n"]) if first or measure not in _PROBED else ""
-            for measure in plan.measures
+            for measure in measures
         ]
         missing = ", ".join(f"{row[why]} {why}" for why in LEFT_OUT if row[why])
         count = f"{row['n']} ({missing})" if missing and first else str(row["n"])
         rows.append([*(said[label] for label in labels), *figures, count])
     cells = (row[len(labels) :] for row in rows)
     return {
-        "name": plan.name,
-        "title": plan.title,
-        "caption": caption(findings, plan.title, plan.rows, plan.measures, cells),
-        "header": [*labels, *(MEASURES[measure].heading for measure in plan.measures), "n"],
+        "name": name,
+        "title": title,
+        "caption": caption(findings, title, summary, measures, cells),
+        "header": [*labels, *(MEASURES[measure].heading for measure in measures), "n"],
         "labels": len(labels),
         "rows": rows,
         "ahead": [
             (number, column)
             for rivals in by_classifier.values()
-            for column, measure in enumerate(plan.measures, len(labels))
+            for column, measure in enumerate(measures, len(labels))
             for number in leaders(findings, rivals, measure)
         ],
     }
@@ -205,15 +192,14 @@ def leaders(findings: Findings, rows: Mapping[int, SummaryRow], measure: str) ->
     for key, row in rows.items():
         if MEASURES[measure].better and spread_of(row, measure)["mean"] is not None:
             cohort = findings.cohorts[row["label"]]
-            cadence = cohort.cadence(series_of(measure)) if MEASURES[measure].timed else ""
+            cadence = cohort.cadences[series_of(measure)] if MEASURES[measure].timed else ""
             comparable[cohort.data_group, cadence][key] = row
     found = []
-    for (_, cadence), rivals in comparable.items():
+    for rivals in comparable.values():
         best = max(rivals, key=lambda k: MEASURES[measure].better * rows[k][f"{measure}_mean"])
         row = rivals.pop(best)
-        sees_minima = not cadence.endswith(AT_TASK_ENDS)
         clear = all(_clearly_beats(row, rival, measure) for rival in rivals.values())
-        if rivals and sees_minima and clear and _is_sound(findings, row, measure):
+        if rivals and clear and _is_sound(findings, row, measure):
             found.append(best)
     return found
 
@@ -233,11 +219,13 @@ def _clearly_beats(row: SummaryRow, rival: SummaryRow, measure: str) -> bool:
 
 
 def _is_sound(findings: Findings, row: SummaryRow, measure: str) -> bool:
-    """Tell whether a mean is of every seed that ended, and rests on no SG that could mislead."""
+    """Tell whether a mean is of every seed that ended, and rests on nothing that could mislead."""
+    cohort = findings.cohorts[row["label"]]
     if row["failed"] or row[f"{measure}_n"] < row["n"]:
         return False
+    if MEASURES[measure].timed and series_of(measure) == "epoch" and cohort.sees_only_task_ends:
+        return False
     if gap := MEASURES[measure].gap:
-        cohort = findings.cohorts[row["label"]]
         partial = gap.removeprefix("avg_") + "_partial"
         leaves_out_tasks = findings.frame.by_seed(cohort, row["classifier"], partial).values()
         return not (_marks(row, gap) or any(leaves_out_tasks))

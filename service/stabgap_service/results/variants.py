@@ -97,12 +97,21 @@ class Cohort:
         chosen = asked[0] if asked else self.origin.tuned_by
         return deciding_classifier(self.setup.classifiers, chosen)
 
-    def cadence(self, series: Cadence) -> str:
-        """Say how a series was evaluated. Minima are compared only where these words agree."""
-        stated = conditions.evaluation_text([self.setup], series)
-        if stated is None and "evaluated" in self.facts:
-            return f"evaluated {self.facts['evaluated']}"
-        return stated or ""
+    @cached_property
+    def cadences(self) -> dict[Cadence, str]:
+        """How each series was evaluated. Minima are compared only where these words agree."""
+        observed = f"evaluated {self.facts['evaluated']}" if "evaluated" in self.facts else ""
+        return {
+            "epoch": conditions.evaluation_text([self.setup], "epoch") or observed,
+            "step": conditions.evaluation_text([self.setup], "step") or "",
+        }
+
+    @property
+    def sees_only_task_ends(self) -> bool:
+        """Whether the epoch series has no evaluation within a task, and so no real minimum."""
+        epochs, every = self.facts.get("training.epochs"), self.facts.get("evaluation.every_epochs")
+        too_short = bool(epochs and every and epochs <= every)
+        return too_short or self.cadences["epoch"].endswith(conditions.AT_TASK_ENDS)
 
 
 def experiment_names(conn: Connection, ids: Sequence[int]) -> dict[int, str]:
@@ -130,16 +139,11 @@ def read_cohorts(
     origins = _origins(conn, names, [members[0] for members in by_variant.values()])
     places = {key: place for place, key in enumerate(by_variant)}
     if only_run is not None:
-        by_variant = {
-            key: [run]
-            for key, members in by_variant.items()
-            for run in members
-            if run.id == only_run
-        }
+        by_variant = {key: [r for r in by_variant[key] if r.id == only_run] for key in places}
     setups, facts = _conditions(conn, list(by_variant.values()))
     found, data_groups, unused_place = [], list[Facts](), len(places)
     for key, origin in origins.items():
-        for number, cohort in enumerate(_cohorts(origin, by_variant.get(key, []), setups, facts)):
+        for number, cohort in enumerate(_cohorts(origin, by_variant[key], setups, facts)):
             if only_run is not None:
                 cohort.shown = cohort.runs
             cohort.place = unused_place if number else places[key]

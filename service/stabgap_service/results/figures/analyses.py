@@ -63,9 +63,7 @@ def tsne(subject: Subject) -> Chart:
         first = select(func.min(table.c.run_id)).where(table.c.run_id.in_(cohort.ids))
         query = select(table).where(table.c.run_id == first.scalar_subquery())
         for row in subject.conn.execute(query.order_by(table.c.task, table.c.class_name)):
-            point: Point = {"run_id": row.run_id, "task": row.task, "image": row.image}
-            point |= {"class_name": row.class_name, "x": row.x, "y": row.y}
-            rows.append(point | {"variant": cohort.label, "stage": f"after task {row.task}"})
+            rows.append(dict(row._asdict(), variant=cohort.label, stage=f"after task {row.task}"))
     place: Spec = {"axis": None, "scale": {"zero": False, "nice": False, "padding": 12}}
     shapes = {"domain": distinct(rows, "stage"), "range": ["circle", _X_MARK]}
     grey = {"symbolStrokeColor": "#7f8a99", "symbolStrokeWidth": 1.4}

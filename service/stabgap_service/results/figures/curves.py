@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from sqlalchemy import ColumnElement, Table, func, select
 
 from stabgap.errors import SpecError, suggest
@@ -29,22 +30,21 @@ from stabgap_service.results.figures.chart import (
 )
 from stabgap_service.results.figures.subject import (
     ANY,
-    MOST_POINTS,
     Bounds,
-    Floats,
     Point,
     Subject,
     band,
-    extremes,
     near_zero_notes,
     over_seeds,
-    thin,
 )
 from stabgap_service.results.labels import counted
 from stabgap_service.results.variants import Cohort
 from stabgap_service.tables import losses, metrics, run_classes, task_metrics
 from stabgap_service.tables import scalars as scalar_rows
 
+Floats = NDArray[np.float64]
+MOST_POINTS = 600
+"""In one curve."""
 _MOST_DOTS = 12
 _MOST_SCALARS = 12
 _LOGGED = "logged by the method"
@@ -69,14 +69,6 @@ class Stretch:
         """A task that has ended keeps its last value; one under way has none beyond it."""
         right = None if self.ended else np.nan
         return np.interp(updates, self.updates, self.values, right=right)
-
-    def after(self, before: Self) -> "Stretch":
-        """Add the end of the task before as update 0."""
-        return Stretch(np.r_[0, self.updates], np.r_[before.values[-1], self.values], self.ended)
-
-    def until(self, update: float) -> "Stretch":
-        kept = self.updates <= update
-        return Stretch(self.updates[kept], self.values[kept], self.ended and bool(kept.all()))
 
 
 Stretches = dict[str, dict[int, dict[int, Stretch]]]
@@ -115,9 +107,10 @@ def read_stretches(
 
 
 def from_switch(cohort: Cohort, stretch: Stretch, before: Stretch) -> Stretch:
-    """Return the values from update 0, for as long as the series has no hole."""
-    whole = stretch.after(before)
-    return whole if cohort.setup.every_steps else whole.until(cohort.setup.first_steps)
+    """Return the values from the end of the task before, as update 0, up to any hole."""
+    updates, values = np.r_[0, stretch.updates], np.r_[before.values[-1], stretch.values]
+    kept = updates <= (np.inf if cohort.setup.every_steps else cohort.setup.first_steps)
+    return Stretch(updates[kept], values[kept], stretch.ended and bool(kept.all()))
 
 
 def mean_of(stretches: Sequence[Stretch]) -> Stretch:
@@ -144,6 +137,23 @@ def _aligned(stretches: Sequence[Stretch]) -> tuple[Floats, Floats]:
     """Return every update at which any was evaluated, and a row of values for each."""
     updates = np.unique(np.concatenate([stretch.updates for stretch in stretches]))
     return updates, np.array([stretch.at(updates) for stretch in stretches])
+
+
+def thin(curve: list[Point], most: int) -> list[Point]:
+    means = np.array([point["mean"] for point in curve])
+    return [curve[n] for n in extremes(np.arange(len(curve), dtype=float), means, most)]
+
+
+def extremes(x: Floats, y: Floats, most: int) -> list[int]:
+    """Keep both ends, and the lowest and highest point of each stretch, so no dip is lost."""
+    if len(y) <= most:
+        return list(range(len(y)))
+    edges = np.linspace(x[0], x[-1], max(most // 2, 2))[:-1]
+    starts = np.unique(np.searchsorted(x, edges))
+    kept = {0, len(y) - 1}
+    for start, stretch in zip(starts, np.split(y, starts[1:]), strict=True):
+        kept |= {int(start + stretch.argmin()), int(start + stretch.argmax())}
+    return sorted(kept)
 
 
 def accuracy(subject: Subject) -> Chart:
@@ -201,9 +211,9 @@ def scalars(subject: Subject) -> Chart:
             row["panel"] += f", {row['classifier']}"
     alone = shown[0] if len(shown) == 1 else None
     layers = _task_layers(subject, rows, alone, pens, "classifier", restarts=False)
-    notes = (
-        [f"the first {len(shown)} of {len(names)} scalars"] if 1 < len(shown) < len(names) else []
-    )
+    notes = []
+    if 1 < len(shown) < len(names):
+        notes.append(f"the first {len(shown)} of {len(names)} scalars")
     title = f"{alone or 'Scalars'} through training"
     return Chart(title, rows, layers, "panel", notes=notes, unshared=("y",), cadence=cadence)
 
@@ -281,7 +291,7 @@ def _by_update(cohort: Cohort, stretches: Stretches, bounds: Bounds) -> Iterator
             # A task that is under way is taken to be as long as the one before.
             under_way = not any(run.ended for run in runs.values())
             length = max(points[-1]["update"], length * under_way)
-            whose: Point = {"variant": cohort.label, "classifier": classifier, "task": task}
+            whose = {"variant": cohort.label, "classifier": classifier, "task": task}
             yield from (whose | p | {"x": _x(task, p["update"], length)} for p in points)
 
 
@@ -383,7 +393,7 @@ def _later(subject: Subject, cohort: Cohort, shown: int) -> Iterator[Point]:
             before = tasks.get(task - 1, {})
             seeds = [from_switch(cohort, runs[run], before[run]) for run in runs if run in before]
             if any(len(seed.updates) > 1 for seed in seeds):
-                where: Point = {"variant": cohort.label, "classifier": classifier, "task": task}
+                where = {"variant": cohort.label, "classifier": classifier, "task": task}
                 where["panel"] = subject.panel(cohort, f"during task {task}")
                 yield from (where | p for p in averaged(seeds, MOST_POINTS, (0, 100), log=True))
 
@@ -402,8 +412,8 @@ def _around(subject: Subject, cohort: Cohort) -> Iterator[Point]:
                 if run in runs and (switch := _switch(cohort, runs[run], before)):
                     by_run[run].append(switch)
         if by_run:
-            whose: Point = {"variant": cohort.label, "classifier": classifier}
-            whose["switches"] = max(map(len, by_run.values()))
+            most = max(map(len, by_run.values()))
+            whose = {"variant": cohort.label, "classifier": classifier, "switches": most}
             seeds = [mean_of(switches) for switches in by_run.values()]
             yield from (whose | point for point in averaged(seeds, MOST_POINTS, ANY, log=True))
 

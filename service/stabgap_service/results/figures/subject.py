@@ -1,4 +1,4 @@
-"""What a figure is asked to show, and its points: averaged over seeds, and thinned."""
+"""What a figure is asked to show, and its points, averaged over seeds."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from sqlalchemy import ColumnElement, Connection, Table, func, select
 
 from stabgap.errors import SpecError, some
@@ -21,12 +19,9 @@ from stabgap_service.store import runs as run_store
 Point = dict[str, Any]
 """A row of a figure's dataset, such as a variant, a classifier, `x`, `mean`, `low` and `high`."""
 Bounds = tuple[float, float]
-Floats = NDArray[np.float64]
 ANY: Bounds = (-math.inf, math.inf)
 MOST_VARIANTS = 10
 """As many as can be told apart by colour."""
-MOST_POINTS = 600
-"""In one curve."""
 
 
 @dataclass(frozen=True)
@@ -95,9 +90,9 @@ class Subject:
 
     def at_one_cadence(self, series: Cadence) -> tuple[Self, list[str]]:
         """For a figure of minima: keep those evaluated as the first was, and note the others."""
-        first = next((c.cadence(series) for c in self.everything if c.cadence(series)), "")
-        kept = [cohort for cohort in self.everything if cohort.cadence(series) in (first, "")]
-        others = [c.label for c in self.everything if c.cadence(series) not in (first, "")]
+        first = next(filter(None, (cohort.cadences[series] for cohort in self.everything)), "")
+        kept = [cohort for cohort in self.everything if cohort.cadences[series] in (first, "")]
+        others = [c.label for c in self.everything if c.cadences[series] not in (first, "")]
         notes = [f"without {some(others, 3)}, evaluated at another cadence"] if others else []
         return replace(self, everything=kept), notes
 
@@ -175,20 +170,3 @@ def near_zero_notes(
     if shown.isdisjoint(doubtful):
         return []
     return [f"some SGs rest on accuracy under {NEAR_ZERO:.0%}"]
-
-
-def thin(curve: list[Point], most: int) -> list[Point]:
-    means = np.array([point["mean"] for point in curve])
-    return [curve[n] for n in extremes(np.arange(len(curve), dtype=float), means, most)]
-
-
-def extremes(x: Floats, y: Floats, most: int) -> list[int]:
-    """Keep both ends, and the lowest and highest point of each stretch, so no dip is lost."""
-    if len(y) <= most:
-        return list(range(len(y)))
-    edges = np.linspace(x[0], x[-1], max(most // 2, 2))[:-1]
-    starts = np.unique(np.searchsorted(x, edges))
-    kept = {0, len(y) - 1}
-    for start, stretch in zip(starts, np.split(y, starts[1:]), strict=True):
-        kept |= {int(start + stretch.argmin()), int(start + stretch.argmax())}
-    return sorted(kept)
