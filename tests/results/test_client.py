@@ -39,7 +39,9 @@ def test_reports_and_figures_come_as_a_frame_text_and_a_file(sqlite_service, sql
     assert list(pivot["memory.per_class"]) == [1, 4]
     assert list(pivot.acc_mean) == pytest.approx(list(means))
     assert list(whole.query("classifier == 'head'").acc_mean) == list(pivot.acc_mean)
-    assert r"\textbf" in client.report(sqlite_swept, format="latex", **asked)
+    source = client.report(sqlite_swept, format="latex", **asked)
+    assert all(f"{100 * mean:.1f} $\\pm$" in source for mean in means)
+    assert source.count(r"\textbf") == pivot.acc_best.sum() + pivot.sg_best.sum()
     figure = client.figure(run=sqlite_swept["runs"][0], kind="matrix", classifier="nmc")
     assert b"Tested on task" in figure
     with pytest.raises(SpecError, match="did you mean classifier"):

@@ -99,6 +99,17 @@ def test_a_narrow_table_takes_one_column_and_its_caption_says_how_it_was_measure
     ) in source.replace(r"\allowbreak{}", "")
 
 
+def test_a_clear_lead_is_bold(sqlite_conn):
+    experiment = add_experiment(sqlite_conn)
+    for (variant, acc), seed in product({"good": 0.9, "poor": 0.2}.items(), (0, 1)):
+        add_run(sqlite_conn, experiment, {"head": {"acc": acc}}, variant=variant, seed=seed)
+
+    source = latex(pivoted(sqlite_conn, experiment, rows="variant"))
+
+    assert r"good & \textbf{\boldmath 90.0 $\pm$ 0.0} \\" in source
+    assert r"poor & 20.0 $\pm$ 0.0 \\" in source
+
+
 def test_characters_are_spelled_or_else_numbered():
     assert escaped("LwF λ=3 & 50%") == r"LwF $\lambda$=3 \& 50\%"
     assert escaped("nai\u0308ve 漢") == r"na\"{i}ve {[}U+6F22{]}"

@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,11 +14,11 @@ from stabgap_api.cli.common import AsJson, RunOption, connected, get
 from stabgap_api.cli.output import print_report, print_table, say, write
 from stabgap_api.figure_kinds import FigureKind
 
-Output = Annotated[
+OutputOption = Annotated[
     Path | None, typer.Option("--output", "-o", help="A file; its ending sets the format.")
 ]
-Classifiers = Annotated[list[str] | None, typer.Option(help="Only these classifiers.")]
-Variants = Annotated[list[str] | None, typer.Option(help="Only these variants.")]
+ClassifierOption = Annotated[list[str] | None, typer.Option(help="Only these classifiers.")]
+VariantOption = Annotated[list[str] | None, typer.Option(help="Only these variants.")]
 
 
 def report(
@@ -43,26 +43,20 @@ def report(
     metrics: Annotated[
         list[str] | None, typer.Option(metavar="NAMES", help="The pivot's measures: acc,sg.")
     ] = None,
-    classifier: Classifiers = None,
-    variant: Variants = None,
+    classifier: ClassifierOption = None,
+    variant: VariantOption = None,
     best: Annotated[
         bool, typer.Option("--best", help="Show each sweep's best variant on validation data.")
     ] = False,
-    output: Output = None,
+    output: OutputOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Print the results table: mean ± std over seeds, for each variant and classifier."""
-    endings = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
-    endings[".html"] = "html"
-    chosen = "json" if as_json else format or _format_of(output, endings, "terminal")
-    asked: dict[str, Any] = {
-        "also": experiments[1:],
-        "minima": minima,
-        "compare": list(compare or ()),
-        "variant": variant,
-        "best": best,
-    }
-    asked |= {"rows": rows, "columns": columns, "metrics": metrics, "classifier": classifier}
+    endings = (".md", ".tex", ".csv", ".json", ".html")
+    chosen = "json" if as_json else format or _format_of(output, endings) or "terminal"
+    asked: dict[str, Any] = {"also": experiments[1:], "variant": variant, "classifier": classifier}
+    asked |= {"minima": minima, "compare": list(compare or ()), "best": best}
+    asked |= {"rows": rows, "columns": columns, "metrics": metrics}
     path = f"/v1/experiments/{experiments[0]}/report"
     if chosen == "terminal" and output:
         raise StabgapError("the terminal format is not for files; choose another --format.")
@@ -86,8 +80,8 @@ def plot(
     key: Annotated[
         str | None, typer.Option(help="The sweep figure's setting, or the scalars figure's name.")
     ] = None,
-    variant: Variants = None,
-    classifier: Classifiers = None,
+    variant: VariantOption = None,
+    classifier: ClassifierOption = None,
     cadence: Annotated[
         Literal["epoch", "step"] | None,
         typer.Option(help="The series that a curve follows; step, if that covers the run."),
@@ -98,13 +92,11 @@ def plot(
     width: Annotated[int, typer.Option(help="The figure's width, in points.")] = 780,
     height: Annotated[int | None, typer.Option(help="Each panel's height, in points.")] = None,
     title: Annotated[bool, typer.Option(help="Leave it out where a caption says it.")] = True,
-    output: Output = None,
+    output: OutputOption = None,
 ) -> None:
     """Draw a figure as SVG, PNG or PDF, with bands over seeds."""
     output = output or Path(f"{kind}.svg")
-    format = _format_of(
-        output, {".svg": "svg", ".png": "png", ".pdf": "pdf", ".json": "json"}, "svg"
-    )
+    format = _format_of(output, (".svg", ".png", ".pdf", ".json"))
     asked: dict[str, Any] = {"experiment": experiments, "run": run, "variant": variant}
     asked |= {"task": task, "task_aware": task_aware, "key": key, "reference_run": reference_run}
     asked |= {"classifier": classifier, "cadence": cadence}
@@ -118,12 +110,12 @@ def sql(
     format: Annotated[
         Literal["table", "csv", "json", "parquet"] | None, typer.Option("--format", "-f")
     ] = None,
-    output: Output = None,
+    output: OutputOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a read-only query."""
-    endings = {".csv": "csv", ".json": "json", ".parquet": "parquet"}
-    chosen = "json" if as_json else format or _format_of(output, endings, "table")
+    endings = (".csv", ".json", ".parquet")
+    chosen = "json" if as_json else format or _format_of(output, endings) or "table"
     if chosen == "parquet" and output is None:
         raise StabgapError("Parquet is not text; add --output FILE.")
     if chosen == "table" and output:
@@ -159,12 +151,12 @@ def export(
     write(content, output / name if output and output.is_dir() else output or Path(name))
 
 
-def _format_of(output: Path | None, endings: Mapping[str, str], default: str) -> str:
+def _format_of(output: Path | None, endings: Sequence[str]) -> str | None:
     if output is None:
-        return default
-    if output.suffix.lower() not in endings:
+        return None
+    if (ending := output.suffix.lower()) not in endings:
         raise StabgapError(f"--output {output} has no known ending; use {', '.join(endings)}.")
-    return endings[output.suffix.lower()]
+    return {".md": "markdown", ".tex": "latex"}.get(ending, ending[1:])
 
 
 def _parquet(columns: list[str], rows: list[list[Any]]) -> bytes:
@@ -179,9 +171,8 @@ def _parquet(columns: list[str], rows: list[list[Any]]) -> bytes:
         try:
             arrays.append(pyarrow.array(values))
         except pyarrow.ArrowException:  # SQLite lets a column mix text and numbers
-            arrays.append(
-                pyarrow.array([None if value is None else str(value) for value in values])
-            )
+            texts = [None if value is None else str(value) for value in values]
+            arrays.append(pyarrow.array(texts))
     buffer = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(arrays, names=columns), buffer)
     return buffer.getvalue()

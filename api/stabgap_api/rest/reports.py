@@ -42,8 +42,8 @@ _WRITERS = {
     "csv": (summary_csv, "text/csv"),
 }
 Words = list[Annotated[str, Field(max_length=1000, pattern=NO_NUL)]]
-Classifiers = Annotated[list[str], Query(description="Show only these classifiers.")]
-Variants = Annotated[list[str], Query(description="Show only these variants.")]
+ClassifierQuery = Annotated[list[str], Query(description="Show only these classifiers.")]
+VariantQuery = Annotated[list[str], Query(description="Show only these variants.")]
 
 
 class Sql(Section):
@@ -96,8 +96,8 @@ def report(
     rows: Annotated[Words, Query(description="Settings to pivot by.")] = [],  # noqa: B006
     columns: Annotated[Words, Query(description="Settings to pivot by, across.")] = [],  # noqa: B006
     metrics: Annotated[Words, Query(description="A pivot's measures.")] = [],  # noqa: B006
-    classifier: Classifiers = [],  # noqa: B006
-    variant: Variants = [],  # noqa: B006
+    classifier: ClassifierQuery = [],  # noqa: B006
+    variant: VariantQuery = [],  # noqa: B006
     best: Annotated[bool, Query(description="Only each group's best variant.")] = False,
 ) -> Response:
     """Report means over seeds. `rows`, `columns` or `metrics` give one pivoted table instead."""
@@ -136,14 +136,14 @@ def figure(
     kind: FigureKind,
     experiment: Annotated[Ids, Query(max_length=100)] = [],  # noqa: B006
     run: Number = None,
-    variant: Variants = [],  # noqa: B006
+    variant: VariantQuery = [],  # noqa: B006
     task: Number = None,
     task_aware: bool = False,
     key: Annotated[
         str | None,
         Query(pattern=NO_NUL, description="The setting of `sweep`, or a name in `scalars`."),
     ] = None,
-    classifier: Classifiers = [],  # noqa: B006
+    classifier: ClassifierQuery = [],  # noqa: B006
     cadence: Annotated[
         Cadence | None, Query(description="The series that a curve follows.")
     ] = None,

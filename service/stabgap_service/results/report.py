@@ -35,7 +35,7 @@ from stabgap_service.tables import (
 _UNEQUAL_IMAGES = 1.25
 _MOST_IN_A_SENTENCE = 6
 _AVERAGED = {series: averaged_in(series) for series in FLAGS}
-_Side = tuple[Cohort, str]
+_Compared = tuple[Cohort, str]
 """A cohort and one of its classifiers."""
 
 
@@ -150,7 +150,7 @@ def _summary(frame: Frame, cohort: Cohort) -> Iterator[SummaryRow]:
         yield row
 
 
-def _against_the_head(frame: Frame, cohorts: list[Cohort]) -> list[tuple[_Side, _Side]]:
+def _against_the_head(frame: Frame, cohorts: list[Cohort]) -> list[tuple[_Compared, _Compared]]:
     """Pair every classifier with the head, but for the oracle NMC, which is no real rival."""
     return [
         ((cohort, entry.label), (cohort, head))
@@ -163,7 +163,7 @@ def _against_the_head(frame: Frame, cohorts: list[Cohort]) -> list[tuple[_Side, 
 
 def _two_variants(
     frame: Frame, cohorts: list[Cohort], compare: Sequence[str]
-) -> list[tuple[_Side, _Side]]:
+) -> list[tuple[_Compared, _Compared]]:
     """Pair two variants under each classifier that both have."""
     if len(compare) != 2:
         raise SpecError("compare", "name exactly two variants.")
@@ -194,7 +194,7 @@ def _named(cohorts: list[Cohort], name: str) -> Cohort:
     return found[0]
 
 
-def _difference(frame: Frame, first: _Side, second: _Side, minima: Minima) -> Difference:
+def _difference(frame: Frame, first: _Compared, second: _Compared, minima: Minima) -> Difference:
     found: dict[str, Any] = {"first": first[0].label, "first_classifier": first[1]}
     found |= {"second": second[0].label, "second_classifier": second[1]}
     one_cadence = first[0].cadences["epoch"] == second[0].cadences["epoch"]
