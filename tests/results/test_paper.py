@@ -113,3 +113,4 @@ def test_a_clear_lead_is_bold(sqlite_conn):
 def test_characters_are_spelled_or_else_numbered():
     assert escaped("LwF λ=3 & 50%") == r"LwF $\lambda$=3 \& 50\%"
     assert escaped("nai\u0308ve 漢") == r"na\"{i}ve {[}U+6F22{]}"
+    assert escaped("-6.1 [-14.7, 2.4] é-1") == r"$-$6.1 {[}$-$14.7, 2.4{]} \'{e}-1"

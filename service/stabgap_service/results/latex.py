@@ -241,8 +241,8 @@ def _letters(text: str) -> int:
 
 def escaped(text: str) -> str:
     """Return any text as source. A character with no glyph is numbered, as in `[U+6F22]`."""
-    source = "".join(map(_character, _settable(text)))
-    return re.sub(r"(?<![\w=.}-])-(?=\d)", "$-$", source)
+    with_minuses = re.sub(r"(?<![\w=.-])-(?=\d)", "−", text)
+    return "".join(map(_character, _settable(with_minuses)))
 
 
 def _breakable(text: str, longest: int) -> str:

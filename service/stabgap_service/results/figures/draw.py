@@ -101,8 +101,9 @@ def draw(
     chart = KINDS[kind].make(subject)
     if not chart.rows:
         choices["empty"] = f"{KINDS[kind].why_empty}."
-    spec = arrange(chart, width, height) | {"datasets": {"rows": chart.rows}}
-    spec = _with_texts(spec, _safe_name)
+    spec: Spec = arrange(chart, width, height) | {"datasets": {"rows": chart.rows}}
+    if any(not _INHERITED.isdisjoint(row.values()) for row in chart.rows):
+        spec = _with_texts(spec, _safe_name)
     spec |= {"data": {"name": "rows"}, "config": config(chart, width, theme), "usermeta": choices}
     if titled:
         spec["title"] = heading(chart.title, _notes(kind, subject, chart) + left_out, width)
