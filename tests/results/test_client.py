@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from stabgap import Client, ServiceError, SpecError
-from stabgap.connection import recorded_url
+from stabgap.local_server import recorded_url
 from support.processes import free_port, until
 from support.runs import Gate, tiny
 
