@@ -20,8 +20,8 @@ from typing import BinaryIO
 import fsspec
 from sqlalchemy import Connection, delete, select, text, update
 
-from stabgap.connection import SQLITE_FILE
 from stabgap.errors import DataError
+from stabgap.local_server import SQLITE_FILE
 from stabgap_service.db.database import Database, clock
 from stabgap_service.errors import NotFoundError, SetupError
 from stabgap_service.store import files

@@ -65,11 +65,7 @@ def check_room(size: int, folder: Path) -> None:
         )
 
 
-def check_total(size: int, files: int = 0) -> None:  # MOVED
-    pass
-
-
-def unpack(chunks: Iterable[bytes], folder: Path, *, limited: bool = True) -> None:
+def unpack(chunks: Iterable[bytes], folder: Path) -> None:
     """Write the files that a run folder may have into an empty one, and pass over the rest."""
     source = io.BufferedReader(_ChunkReader(chunks), _CHUNK)
     try:

@@ -28,7 +28,7 @@ from sqlalchemy import (
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-from stabgap.connection import SQLITE_FILE
+from stabgap.local_server import SQLITE_FILE
 from stabgap_service import tables
 from stabgap_service.db.query_process import sqrt
 from stabgap_service.errors import SetupError
