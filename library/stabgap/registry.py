@@ -115,7 +115,9 @@ def name_of(kind: str, component: type[Component]) -> str:
     for entry in entries(kind):
         if entry.component is component:
             return entry.name
-    raise StabgapError(f"{component!r} is no registered {kind}; decorate it with stabgap.register.")
+    raise StabgapError(
+        f"{component!r} is not a registered {kind}; decorate it with stabgap.register."
+    )
 
 
 @contextmanager
