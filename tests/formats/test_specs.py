@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from stabgap import Client
+from stabgap import Client, SpecError
 from stabgap.resolve.runs import resolve_stored
 from stabgap.spec.keys import flatten
 from stabgap.spec.rewrite import narrowed
@@ -32,7 +32,7 @@ def settings_by_variant(client, experiment):
     return found
 
 
-@pytest.mark.parametrize("experiment", range(1, 11))
+@pytest.mark.parametrize("experiment", range(1, 13))
 def test_a_rerun_has_the_same_variants_with_the_same_settings(client, experiment):
     again = client.rerun(experiment)
     assert settings_by_variant(client, again) == settings_by_variant(client, experiment)
@@ -58,6 +58,11 @@ def test_one_point_of_a_sweep_that_was_written_out_can_be_trained_again(client):
     spec = client.request("GET", "/v1/experiments/4/spec").json()
     (run,) = client.check(narrowed(spec, [{"name": None, "sweep": {"method": "derpp"}}]))["runs"]
     assert (run["variant"], run["spec"]["memory"]["total"]) == ("method=derpp", 500)
+
+
+def test_a_rerun_that_would_halve_other_groups_is_refused(client):
+    with pytest.raises(SpecError, match="same groups for halving"):
+        client.rerun(13)
 
 
 def test_an_added_variant_is_read_by_todays_rules_and_the_old_ones_keep_theirs(client):

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from stabgap.spec.expand import Variant, expand
+from stabgap.errors import SpecError
+from stabgap.spec.expand import Variant, expand, tuning_of
 from stabgap.spec.keys import MEMORY_SIZES, Settings, as_mapping, flatten, nest, tidy_keys
 from stabgap.spec.parse import Document
 from stabgap.spec.schema import SECTIONS
@@ -67,12 +68,18 @@ def posted_spec(document: Document, resolved: Mapping[str, Document]) -> Documen
         if variant.label in stored:
             by_name[variant.overrides["name"] or ""].append(former[variant.label])
     alike = all(values == listed[0] for listed in by_name.values() for values in listed)
-    swept = any(former[v.label].keys() & flatten(v.overrides["sweep"]).keys() for v in variants)
+    swept = any(_is_swept(key, v) for v in variants for key in former[v.label])
     if alike and not swept:
         bodies |= {name: bodies[name] | listed[0] for name, listed in by_name.items()}
         return top if bodies == {"": {}} else top | {"variants": bodies}
 
     # A sweep cannot give each of its points other values, so each point becomes a variant.
+    if len(bodies) > 1 and tuning_of(top).halve_after:
+        raise SpecError(
+            "tuning.halve_after",
+            "this spec relies on defaults that have changed, and cannot be rewritten with the same "
+            "groups for halving; state the memory in it, and submit it as a new experiment.",
+        )
     written_out = {}
     for variant in variants:
         body = bodies[variant.overrides["name"] or ""]
@@ -81,6 +88,11 @@ def posted_spec(document: Document, resolved: Mapping[str, Document]) -> Documen
             body | flatten(variant.overrides["sweep"]) | former[variant.label]
         )
     return {key: value for key, value in top.items() if key != "sweep"} | {"variants": written_out}
+
+
+def _is_swept(key: str, variant: Variant) -> bool:
+    """Return whether the variant's sweep sets this key, or its whole section."""
+    return not variant.overrides["sweep"].keys().isdisjoint({key, key.partition(".")[0]})
 
 
 def _replacing_sections(body: Any, stated_sections: set[str], shared_grid: Settings) -> Document:
