@@ -2,6 +2,8 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from sqlalchemy import insert, text
@@ -50,7 +52,9 @@ def test_prune_frees_what_du_counts_and_keeps_every_row(service):
     prune, rows = f"/v1/experiments/{number}/prune", service.client.metrics(run)
 
     def on_disk():
-        return sum(f.stat().st_size for f in service.home.glob(f"**/run-{run}/**/*.safetensors"))
+        folder = Path(service.database.artifact_root, f"run-{run}")
+        with suppress(FileNotFoundError):  # the janitor is at work, so look again
+            return sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
 
     def counted():
         usage = service.client.pages("/v1/disk")
