@@ -53,7 +53,7 @@ class Submissions:
         document: Document,
         key: str | None,
         owner: str | None = None,
-        source: code.Source = code.NONE,
+        source: code.CodeOrigin = code.NONE,
     ) -> int:
         def earlier() -> int | None:
             with self.database.read() as conn:

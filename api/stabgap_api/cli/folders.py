@@ -21,7 +21,7 @@ from stabgap_api.cli.output import complain, print_json, say
 if TYPE_CHECKING:
     from stabgap.client import Client
 
-Weights = Annotated[bool, typer.Option(help="Include the weights from each task's end.")]
+WeightsOption = Annotated[bool, typer.Option(help="Include the weights from each task's end.")]
 _ABOUT_THE_FOLDER = (403, 408, 409, 413, 422)
 """The HTTP statuses after which the next folder may still be taken."""
 _STORING_SECONDS = 3600
@@ -32,7 +32,7 @@ def import_(
     folders: Annotated[
         list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders that hold some.")
     ],
-    weights: Weights = True,
+    weights: WeightsOption = True,
     as_json: AsJson = False,
 ) -> None:
     """Store every run folder found below DIR. Importing again adds only what is new.
@@ -66,7 +66,7 @@ def bundle(
     out: Annotated[
         Path, typer.Option("--out", "-o", metavar="DIR", help="Write each run's folder in here.")
     ],
-    weights: Weights = True,
+    weights: WeightsOption = True,
 ) -> None:
     """Write an experiment as run folders, which `stabgap import` stores anywhere else."""
     from stabgap.runs.archive import unpack

@@ -35,7 +35,7 @@ from stabgap_service.errors import ConflictError
 from stabgap_service.estimate import estimate
 from stabgap_service.results.makeup import Makeup, makeup_of
 from stabgap_service.store import adding, experiments, halving, jobs, runs, schemas
-from stabgap_service.store.code import Source
+from stabgap_service.store.code import CodeOrigin
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
 _Word = Annotated[str, Field(max_length=200, pattern=NO_NUL)]
@@ -106,7 +106,7 @@ def submit(
         with service.database.read() as conn:
             cost = estimate(conn, plan.variants, len(plan.seeds))
         return JsonResponse(responses.DryRun(id=None, status="valid", runs=planned, estimate=cost))
-    source = Source(code, git_commit, git_dirty)
+    source = CodeOrigin(code, git_commit, git_dirty)
     created = service.submissions.submit(document, idempotency_key, caller.name, source)
     with service.database.read() as conn:
         answer = _whole(conn, created)

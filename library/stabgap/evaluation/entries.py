@@ -10,7 +10,7 @@ from stabgap.errors import SpecError
 from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.evaluation.score_metrics import Metric
 from stabgap.spec.keys import tidy_keys
-from stabgap.spec.schema import FIRST_CLASSIFIERS, MAX_ENTRIES, Entry, Section, build
+from stabgap.spec.schema import FIRST_CLASSIFIERS, MAX_ENTRIES, NameOrOptions, Section, build
 
 StatedEntries = Iterable[str | Mapping[str, Any]]
 
@@ -48,7 +48,7 @@ def build_metrics(stated: StatedEntries) -> list[Metric]:
     return [registry.find("metric", c.name).component(c) for c in metric_entries(stated)]
 
 
-def as_stored(config: Classifier.Config | Metric.Config) -> Entry:
+def as_stored(config: Classifier.Config | Metric.Config) -> NameOrOptions:
     """Return an entry as a resolved spec holds it: a bare name only if that says everything."""
     values = config.model_dump(mode="json")
     if isinstance(config, Metric.Config):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from stabgap.errors import SpecError
 from stabgap.spec.expand import Variant, expand, tuning_of
-from stabgap.spec.keys import MEMORY_SIZES, Settings, as_mapping, flatten, nest, tidy_keys
+from stabgap.spec.keys import MEMORY_SIZES, FlatSpec, as_mapping, flatten, nest, tidy_keys
 from stabgap.spec.parse import Document
 from stabgap.spec.schema import SECTIONS
 
@@ -63,7 +63,7 @@ def posted_spec(document: Document, resolved: Mapping[str, Document]) -> Documen
     changed = {key for v in variants for key in _changed_defaults(v, stored.get(v.label, {}))}
     former = {v.label: _former_values(v, stored.get(v.label, {}), changed) for v in variants}
 
-    by_name: dict[str, list[Settings]] = defaultdict(list)
+    by_name: dict[str, list[FlatSpec]] = defaultdict(list)
     for variant in variants:
         if variant.label in stored:
             by_name[variant.overrides["name"] or ""].append(former[variant.label])
@@ -95,7 +95,7 @@ def _is_swept(key: str, variant: Variant) -> bool:
     return not variant.overrides["sweep"].keys().isdisjoint({key, key.partition(".")[0]})
 
 
-def _replacing_sections(body: Any, stated_sections: set[str], shared_grid: Settings) -> Document:
+def _replacing_sections(body: Any, stated_sections: set[str], shared_grid: FlatSpec) -> Document:
     """Rewrite a variant so that its sections, and the swept ones, start from the defaults."""
     changes = tidy_keys(as_mapping(body, "variants"), "variants")
     grid = shared_grid | tidy_keys(as_mapping(changes.get("sweep"), "sweep"), "sweep")
@@ -107,7 +107,7 @@ def _replacing_sections(body: Any, stated_sections: set[str], shared_grid: Setti
     return changes
 
 
-def _changed_defaults(variant: Variant, stored: Settings) -> set[str]:
+def _changed_defaults(variant: Variant, stored: FlatSpec) -> set[str]:
     """Return the keys that today's defaults might fill in otherwise than this run has them."""
     keys = {"data.class_sort"} & stored.keys()
     if stored.get("method.name") in _HAD_ANOTHER_MEMORY:
@@ -122,7 +122,7 @@ def _changed_defaults(variant: Variant, stored: Settings) -> set[str]:
     return keys
 
 
-def _former_values(variant: Variant, stored: Settings, keys: set[str]) -> Settings:
+def _former_values(variant: Variant, stored: FlatSpec, keys: set[str]) -> FlatSpec:
     """Return the stored values of those keys, where the variant does not state them."""
     values = {key: stored[key] for key in sorted(keys) if stored.get(key) is not None}
     return {

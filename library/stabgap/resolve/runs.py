@@ -16,7 +16,7 @@ from stabgap.resolve import catalog  # noqa: F401 (it registers the built-ins)
 from stabgap.resolve.checks import check_method as check_method
 from stabgap.resolve.checks import check_run, check_support, outline
 from stabgap.spec.expand import Overrides, check_size, expand
-from stabgap.spec.keys import KIND_OF, MEMORY_SIZES, Settings, flatten, nest
+from stabgap.spec.keys import KIND_OF, MEMORY_SIZES, FlatSpec, flatten, nest
 from stabgap.spec.parse import Document
 from stabgap.spec.schema import SECTIONS, Evaluation, RunSpec, Section, Training, build
 
@@ -76,7 +76,7 @@ def resolve_stored(spec: Document) -> RunSpec:
     return _resolve(flatten(upgrade.resolved_spec(spec)), None)
 
 
-def _resolve(stated: Settings, root: Path | None) -> RunSpec:
+def _resolve(stated: FlatSpec, root: Path | None) -> RunSpec:
     settings = dict(stated)
     if "data.name" not in settings:
         if not (path := settings.get("data.path")):
@@ -131,7 +131,7 @@ def _resolve(stated: Settings, root: Path | None) -> RunSpec:
     return spec
 
 
-def _find(kind: str, settings: Settings) -> Any:
+def _find(kind: str, settings: FlatSpec) -> Any:
     """Look a component up, and write its name back in the registry's spelling."""
     field = registry.NAME_FIELDS[kind]
     if not isinstance(name := settings[field], str):
@@ -141,7 +141,7 @@ def _find(kind: str, settings: Settings) -> Any:
     return entry.component
 
 
-def _settle(settings: Settings, key: str, section: type[Section]) -> Any:
+def _settle(settings: FlatSpec, key: str, section: type[Section]) -> Any:
     """Read a yes or no before defaults depend on it, since "false" is true to Python."""
     option = key.partition(".")[2]
     if key in settings and section.model_fields[option].annotation is bool:
@@ -150,7 +150,7 @@ def _settle(settings: Settings, key: str, section: type[Section]) -> Any:
     return settings.get(key)
 
 
-def _fill(settings: Settings, defaults: Mapping[str, Any]) -> None:
+def _fill(settings: FlatSpec, defaults: Mapping[str, Any]) -> None:
     sized = any(settings.get(key) is not None for key in MEMORY_SIZES)
     for key, value in defaults.items():
         if key not in MEMORY_SIZES:

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from stabgap.errors import SpecError
 from stabgap.spec.keys import (
-    Settings,
+    FlatSpec,
     as_mapping,
     as_text,
     flatten,
@@ -104,16 +104,16 @@ class Overrides(TypedDict):
 
     name: str | None
     """Its key in `variants`."""
-    sweep: Settings
+    sweep: FlatSpec
     """Its point of the grid, under the keys as stated: one may be a whole section."""
-    set: Settings
+    set: FlatSpec
     """What it states in `variants`."""
 
 
 @dataclass(frozen=True)
 class Variant:
     label: str
-    settings: Settings
+    settings: FlatSpec
     overrides: Overrides
 
 
@@ -159,7 +159,7 @@ def groups_of(variants: Sequence[Overrides]) -> list[str | None]:
     return [variant["name"] if swept else None for variant in variants]
 
 
-def label_of(name: str, point: Settings) -> str:
+def label_of(name: str, point: FlatSpec) -> str:
     """Return the label of a named variant at one point of its sweep."""
     words = [name, *(f"{key}={as_text(value)}" for key, value in point.items())]
     return " ".join(words).strip() or "default"

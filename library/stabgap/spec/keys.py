@@ -30,7 +30,7 @@ _NOT_FOR_EVERY_COMPONENT = {
     "scenario.sizes",
     "scenario.first_task_classes",
 }
-Settings = dict[str, Any]
+FlatSpec = dict[str, Any]
 """Dotted keys, such as `training.lr`, to their values."""
 
 
@@ -42,7 +42,7 @@ def without_tuning(document: Document) -> tuple[Document, Document]:
     return top, stated | {key.removeprefix("tuning."): top.pop(key) for key in dotted}
 
 
-def nest(settings: Settings) -> Document:
+def nest(settings: FlatSpec) -> Document:
     document: Document = {}
     for key, value in settings.items():
         section, dot, name = key.partition(".")
@@ -53,7 +53,7 @@ def nest(settings: Settings) -> Document:
     return document
 
 
-def flatten(document: Document) -> Settings:
+def flatten(document: Document) -> FlatSpec:
     return overridden({}, document)
 
 
@@ -64,9 +64,9 @@ def as_text(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
-def overridden(base: Settings, changes: Mapping[str, Any]) -> Settings:
+def overridden(base: FlatSpec, changes: Mapping[str, Any]) -> FlatSpec:
     """Return the settings that result when `changes`, dotted or nested, are laid over `base`."""
-    stated: Settings = {}
+    stated: FlatSpec = {}
     displaced: set[str] = set()
     # Sections go first, so that a dotted key beside its section wins.
     for key, value in sorted(changes.items(), key=lambda change: "." in change[0]):
@@ -84,14 +84,14 @@ def overridden(base: Settings, changes: Mapping[str, Any]) -> Settings:
     return {key: value for key, value in base.items() if key not in displaced} | stated
 
 
-def _section_settings(section: str, value: Any) -> Settings:
+def _section_settings(section: str, value: Any) -> FlatSpec:
     if isinstance(value, str) and section in KIND_OF:
         return {registry.NAME_FIELDS[KIND_OF[section]]: value}
     fields = tidy_keys(as_mapping(value, section), section)
     return {f"{section}.{name}": item for name, item in fields.items()}
 
 
-def _displaced(before: Settings, section: str, stated: Settings) -> set[str]:
+def _displaced(before: FlatSpec, section: str, stated: FlatSpec) -> set[str]:
     """Return the earlier keys of a section that do not outlast what is now stated in it."""
     earlier = {key for key in before if key.startswith(f"{section}.")}
     if not stated:
@@ -103,7 +103,7 @@ def _displaced(before: Settings, section: str, stated: Settings) -> set[str]:
     return displaced
 
 
-def _former_options(before: Settings, section: str, stated: Settings, keys: set[str]) -> set[str]:
+def _former_options(before: FlatSpec, section: str, stated: FlatSpec, keys: set[str]) -> set[str]:
     """Return those of `keys` that belong to a component which `stated` replaces by another."""
     kind = KIND_OF[section]
     name_key = registry.NAME_FIELDS[kind]

@@ -8,7 +8,7 @@ from stabgap.registry import NAME_FIELDS
 from stabgap.spec.expand import Overrides, label_of
 from stabgap.spec.keys import (
     KIND_OF,
-    Settings,
+    FlatSpec,
     as_mapping,
     flatten,
     nest,
@@ -99,7 +99,7 @@ class _Override:
         self.key, self.value, self.section = key, value, key.partition(".")[0]
         self.settings = flatten({key: value})
 
-    def in_variant(self, stated: Document, before: Settings) -> Document:
+    def in_variant(self, stated: Document, before: FlatSpec) -> Document:
         """Return what is left of a variant's body, which gave the settings `before`."""
         undone = self._undone(before)
         kept = {name: item for name, item in stated.items() if name not in undone}
@@ -108,7 +108,7 @@ class _Override:
         # What is left of the section may still reset it, or name another component.
         return kept | self.settings if self.section in kept else kept
 
-    def in_sweep(self, grid: Any, field: str, variants: list[Settings]) -> Document:
+    def in_sweep(self, grid: Any, field: str, variants: list[FlatSpec]) -> Document:
         """Return what is left of a sweep over variants that had these settings."""
         stated, section = tidy_keys(as_mapping(grid, field), field), self.section
         name_key = NAME_FIELDS.get(KIND_OF.get(section, ""))
@@ -136,7 +136,7 @@ class _Override:
         kept[section] = list({repr(body): body for body in left}.values())
         return kept | {key: [value] for key, value in self.settings.items()}
 
-    def _undone(self, before: Settings) -> set[str]:
+    def _undone(self, before: FlatSpec) -> set[str]:
         """Return the keys that this sets, and those of `before` that it displaces."""
         after = overridden(before, {self.key: self.value})
         return self.settings.keys() | (before.keys() - after.keys())

@@ -118,7 +118,7 @@ Seed = Annotated[int, Field(ge=0, le=2**63 - 1)]
 Label = Annotated[str, Field(min_length=1, max_length=200)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
-Entry = str | dict[str, Any]
+NameOrOptions = str | dict[str, Any]
 """A classifier or metric: its name, or a mapping of its name and options."""
 Analysis = Literal["probe", "cka", "tsne"]
 Corruption = Literal["none", "gaussian_noise", "contrast", "pixelate", "impulse_noise", "blur"]
@@ -479,13 +479,13 @@ class Training(Section):
 
 
 class Evaluation(Section):
-    classifiers: list[Entry] = Field(
+    classifiers: list[NameOrOptions] = Field(
         list(FIRST_CLASSIFIERS),
         min_length=1,
         description="The classifiers to evaluate: each a name, or a mapping of a name and its "
         "options.",
     )
-    metrics: list[Entry] = Field(
+    metrics: list[NameOrOptions] = Field(
         [],
         description="Further metrics of every classifier's scores, each a name or a mapping with "
         "options.",

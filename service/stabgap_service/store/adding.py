@@ -48,7 +48,7 @@ def create(
     seeds: Sequence[int],
     key: str | None = None,
     owner: str | None = None,
-    source: code.Source = code.NONE,
+    source: code.CodeOrigin = code.NONE,
 ) -> int:
     if source.code:
         code.hold(conn, source.code)

@@ -15,7 +15,7 @@ _UNCLAIMED_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Source:
+class CodeOrigin:
     """An experiment's columns that say what code it runs."""
 
     code: str | None = None
@@ -23,7 +23,7 @@ class Source:
     git_dirty: bool | None = None
 
 
-NONE = Source()
+NONE = CodeOrigin()
 
 
 def store(conn: Connection, files: stored_code.Files) -> str:
