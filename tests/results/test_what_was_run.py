@@ -39,6 +39,13 @@ def test_every_format_states_the_classes_the_counts_and_the_notes(conn, capsys):
         assert (shown.count(text), shown.count(DUPLICATES)) == (1, 1)
 
 
+def test_a_run_that_stops_early_is_not_said_to_have_used_all_the_data(sqlite_conn):
+    experiment, spec = add_experiment(sqlite_conn), {"scenario": {"stop_after_task": 2}}
+    add_run(sqlite_conn, experiment, {"head": {}}, (1, 1), spec=spec)
+    (data,) = report(sqlite_conn, experiment)["data"]
+    assert "2 tasks, where the run stops. All tasks, later ones included, have" in data["text"]
+
+
 def test_data_that_differs_by_variant_or_seed_is_told_apart(sqlite_conn):
     conn, experiment = sqlite_conn, add_experiment(sqlite_conn)
     add_run(conn, experiment, {"head": {}}, (1, 1), variant="old", spec={"scenario": {"tasks": 2}})

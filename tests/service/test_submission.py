@@ -108,7 +108,9 @@ def test_ctrl_c_while_run_submits_cancels_the_runs(start_service, tmp_path):
     )
     service = start_service()
     words = [BIN / "stabgap", "run", "demo", "--code", code, "--set", "resources.cpus=99"]
-    with subprocess.Popen(words, env=service.env, stderr=subprocess.PIPE, text=True) as command:
+    # A shell's background job ignores SIGINT, and would pass that on.
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), "text": True}
+    with subprocess.Popen(words, env=service.env, stderr=subprocess.PIPE, **options) as command:
         until(reached.exists, "the service to check the code")
         command.send_signal(signal.SIGINT)
         command.stderr.readline()

@@ -73,7 +73,11 @@ def _entry(
     tasks = counted(data.tasks, "task") if data.tasks else None
     setting = ", ".join(filter(None, [dataset, data.regime, tasks]))
     amounts = [f"{counted(counts.classes, 'class', 'classes')} ({', '.join(names)}{more})"]
-    text = ": ".join(filter(None, [setting, in_a_row([*amounts, *_images(counts, data.split)])]))
+    totals = in_a_row([*amounts, *_images(counts, data.split)])
+    if users[run].setup.settings.get("scenario.stop_after_task"):
+        text = f"{setting}, where the run stops. All tasks, later ones included, have {totals}"
+    else:
+        text = ": ".join(filter(None, [setting, totals]))
     text += f". That is run {run}; other seeds have other classes or counts." if uneven else "."
     return {
         "labels": labels,
