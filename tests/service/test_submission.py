@@ -105,17 +105,21 @@ def test_ctrl_c_while_run_submits_cancels_the_runs(start_service, tmp_path):
     (code / "slow.py").write_text(
         f"import os, time\nopen({str(reached)!r}, 'w').close()\n"
         f"while not os.path.exists({str(gate)!r}):\n    time.sleep(0.05)\n"
+        "import stabgap\n@stabgap.register('slow')\nclass Slow(stabgap.Method): ...\n"
     )
     service = start_service()
     words = [BIN / "stabgap", "run", "demo", "--code", code, "--set", "resources.cpus=99"]
     # A shell's background job ignores SIGINT, and would pass that on.
     options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), "text": True}
     with subprocess.Popen(words, env=service.env, stderr=subprocess.PIPE, **options) as command:
-        until(reached.exists, "the service to check the code")
-        command.send_signal(signal.SIGINT)
-        command.stderr.readline()
-        gate.touch()
-        command.communicate()
+        try:
+            until(reached.exists, "the service to check the code")
+            command.send_signal(signal.SIGINT)
+            command.stderr.readline()
+            gate.touch()
+            command.communicate(timeout=120)
+        finally:
+            command.kill()
     until(lambda: service.rows("SELECT 1 FROM runs"), "the submission")
     assert command.returncode == 130
     assert service.rows("SELECT status FROM runs") == [{"status": "cancelled"}]
