@@ -102,7 +102,7 @@ def test_a_worker_that_lacks_a_plugin_says_so(start_service, cluster, tmp_path):
     )
     environment = cluster.secret | {"PYTHONPATH": str(tmp_path)}
     service = start_service(
-        environment=environment, ray_address=cluster.address, plugins="only_here"
+        environment=environment, ray_address=cluster.address, plugins="only_here", fake_gpus=True
     )
     (run,) = service.finish(tiny(method="local"))["runs"]
     assert (run["status"], run["attempt"]) == ("failed", 1)

@@ -211,7 +211,7 @@ def test_pretrained_resnet18_trains_through_the_service_with_and_without_slow_le
     folder = split_folders(sqlite_service.folder / "photographs", "abcd", **options)
     experiment = sqlite_service.finish(
         {
-            "data": {"path": folder.name},
+            "data": {"path": folder.name, "interpolation": "bilinear"},
             "model": {"backbone": "resnet18", "pretrained": hub_model},
             "memory": {"per_class": 3},
             # Enough to leave chance, where the CPU's rounding decides whether the loss falls.

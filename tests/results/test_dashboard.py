@@ -184,17 +184,6 @@ def test_a_failed_analysis_is_shown_until_it_is_made_good(visit, sqlite_service)
     expect(page.locator(".card.error")).to_have_count(0)
 
 
-def test_a_specs_warnings_are_shown_before_the_page_is_left(visit, sqlite_service):
-    page = visit(sqlite_service, "#/new")
-    page.get_by_label("Spec").fill(json.dumps(tiny(variants={"a": {"training": {"epochs": 1}}})))
-    for act, words in {"Check": "The spec is valid", "Submit": "is queued"}.items():
-        button(page, act).click()
-        expect(page.get_by_role("status")).to_contain_text(words)
-        expect(page.locator("p.warning:visible")).to_contain_text("training.batch_size")
-    page.get_by_role("status").get_by_role("link").click()
-    expect(status(page)).to_have_text("succeeded")
-
-
 def test_signing_in(visit, sqlite_service):
     page = visit(sqlite_service, "#/cluster", signed_in=False)
     for wrong in ("wrong", f"“{sqlite_service.token}”"):

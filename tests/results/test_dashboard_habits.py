@@ -131,18 +131,26 @@ def test_the_place_in_a_list_and_the_search_are_kept(visit, sqlite_service):
 
 def test_a_second_click_on_submit_makes_no_second_experiment(visit, sqlite_service):
     page = visit(sqlite_service, "#/new")
-    warned = tiny(name="clicked", variants={"a": {"training": {"epochs": 1}}})  # so the page stays
+    spec, made = tiny(name="clicked"), []
+
+    def lose_the_answer(route):  # so the page stays
+        made.append(route.fetch().json()["id"])
+        route.fulfill(status=409, json={"detail": "the answer was lost"})
 
     def submit():
-        with page.expect_response("**/v1/experiments*") as answer:
+        with page.expect_response("**/v1/experiments*"):
             button(page, "Submit").dblclick()
-        return answer.value.json()["id"]
+        expect(button(page, "Submit")).to_be_enabled()
+        return made[-1]
 
-    page.get_by_label("Spec").fill(json.dumps(warned))
+    page.route("**/v1/experiments*", lose_the_answer)
+    page.get_by_label("Spec").fill(json.dumps(spec))
     first = submit()
     assert submit() == first
-    page.get_by_label("Spec").fill(json.dumps(warned | {"seeds": [1]}))
+    page.get_by_label("Spec").fill(json.dumps(spec | {"seeds": [1]}))
     assert submit() != first
+    assert all("409" in error for error in visit.errors)
+    visit.errors.clear()
     assert len(sqlite_service.rows("SELECT id FROM experiments WHERE name = 'clicked'")) == 2
 
 

@@ -122,8 +122,9 @@ def shrunk(name):
     """A few classes and epochs, and a tiny network unless it is the subject."""
     first = specs(name)[0]
     words = ["seeds=[0]", "resources.cpus=1", "data.download=false", "model.pretrained=false"]
-    by_class = first.scenario.name == "class"
-    words += ["scenario={tasks: 3, classes: 6}" if by_class else "scenario.classes=6"]
+    if first.scenario.name == "class":
+        words += ["scenario={}", "scenario.tasks=3"]
+    words += ["scenario.classes=6"]
     if not first.training.online:
         words += ["training.epochs=2", "training.first_task_epochs=2"]
     if name.startswith("pretrained-"):

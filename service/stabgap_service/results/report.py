@@ -259,7 +259,9 @@ def _comparison_warnings(cohorts: list[Cohort]) -> Iterator[str]:
         by_variant[cohort.origin.label].append(cohort.facts)
     for label, groups in by_variant.items():
         if len(groups) > 1:
-            differing = some(conditions.differences(groups), 5)
+            # Only a plug-in's fact has a space in its name, as in `method mine`.
+            names = conditions.differences(groups)
+            differing = some((f"the code of the plug-in {n}" if " " in n else n for n in names), 5)
             yield f"{_runs_of(label)} differ in {differing}, so they are not averaged together."
     if len(found := conditions.regimes(cohort.setup for cohort in cohorts)) > 1:
         yield (
