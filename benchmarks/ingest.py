@@ -54,6 +54,9 @@ class Pool:
     def answer(self, call):
         return call()
 
+    def workers(self):
+        return {}
+
     def nodes(self):
         return [{"id": "node", "host": "simulated", "cpus": RUNS, "gpus": 0}]
 
