@@ -8,10 +8,10 @@ from timm.models import VisionTransformer, register_model
 import stabgap
 from data import miniatures
 from stabgap.data.sets.imagenet import CMC_CLASSES
+from stabgap.recipes import recipes
 from stabgap.resolve.checks import outline
 from stabgap.spec.parse import read
 from stabgap.spec.rewrite import with_overrides
-from stabgap_api.recipes import recipes
 from support.inputs import last, runs, tables
 
 RECIPES = recipes()

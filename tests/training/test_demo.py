@@ -3,8 +3,8 @@
 import pytest
 
 import stabgap
+from stabgap.recipes import recipes
 from stabgap.spec.parse import read
-from stabgap_api.recipes import recipes
 from support.tiny_runs import rows
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3, 4))]

@@ -107,9 +107,9 @@ def get(client: "Client", path: str, **parameters: Any) -> Any:
 
 
 def read_spec(spec: str, overrides: list[str] | None) -> dict[str, Any]:
+    from stabgap.recipes import recipes
     from stabgap.spec.parse import MAX_BYTES, read
     from stabgap.spec.rewrite import with_overrides
-    from stabgap_api.recipes import recipes
 
     if spec == "-":
         document = read(sys.stdin.buffer.read(MAX_BYTES + 1))

@@ -142,7 +142,7 @@ def recipes(
     as_json: AsJson = False,
 ) -> None:
     """List ready specs for the tables and figures of both papers. `run NAME` runs one."""
-    from stabgap_api import recipes as shipped
+    from stabgap import recipes as shipped
 
     known = shipped.recipes()
     if name is not None and name not in known:

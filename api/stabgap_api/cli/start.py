@@ -38,9 +38,9 @@ if TYPE_CHECKING:
 
 def demo(overrides: SetOption = None) -> None:
     """See the stability gap in under a minute, offline."""
+    from stabgap.recipes import recipes
     from stabgap.spec.parse import read
     from stabgap.spec.rewrite import with_overrides
-    from stabgap_api.recipes import recipes
 
     say("Training a small network on handwritten digits: five tasks of two classes, with replay.")
     document = with_overrides(read(recipes()["demo"].text), overrides or [])
