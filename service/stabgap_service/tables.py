@@ -261,6 +261,20 @@ class_metrics = _of_a_run(
     *(_key("classifier", Text), _key("task"), _key("class_name", Text)),
     Column("acc", Double),
 )
+switches = _of_a_run(
+    "switches",
+    *(_key("classifier", Text), _key("cadence", Text), _key("task")),
+    *(_required(name, Double) for name in ("before", "lowest", "after")),
+    _required("lowest_step", Integer),
+    Column("recovery_steps", Integer),
+)
+drop_parts = _of_a_run(
+    "drop_parts",
+    _key("cadence", Text),
+    *map(_key, ("task", "epoch", "step")),
+    *(_key("view", Text), _key("part", Text)),
+    _required("value", Double),
+)
 _SCALAR_KEY = ("run_id", "task", "epoch", "step", "cadence", "name")
 scalars = Table(
     "scalars",
@@ -365,6 +379,6 @@ results = table(
 READABLE = (
     *("experiments", "runs", "run_params", "run_classes", "attempts", "analyses", "artifacts"),
     *("metrics", "task_metrics", "confusion", "losses", "stages", "probes", "cka", "tsne"),
-    *("scalars", "class_metrics", "results", "summary", "head_vs_nmc"),
+    *("scalars", "class_metrics", "switches", "drop_parts", "results", "summary", "head_vs_nmc"),
 )
 """What a user's SQL may select."""

@@ -12,6 +12,7 @@ Cadence = Literal["epoch", "step"]
 Precision = Literal["fp32", "tf32", "bf16"]
 Level = Literal["info", "warning", "error"]
 ArtifactKind = Literal["weights", "checkpoint", "frozen"]
+DropView = Literal["repair", "cause"]
 
 
 class EvaluationKey(TypedDict):
@@ -73,6 +74,34 @@ class ClassMetricsRow(TypedDict):
     task: int
     class_name: str
     acc: float | None
+
+
+class SwitchRow(TypedDict):
+    """Old accuracy, the mean over the tasks before `task`, from that task's start to its end."""
+
+    classifier: str
+    cadence: Cadence
+    task: int
+    before: float
+    lowest: float
+    """`before` counts too, so the drop is never negative."""
+    after: float
+    lowest_step: int
+    """In updates from the switch, like `recovery_steps`."""
+    recovery_steps: int | None
+    """None if no evaluation after the lowest is back within a tenth of the drop."""
+
+
+class DropPartRow(TypedDict):
+    """A part of the fall in the head's old accuracy since the end of the task before."""
+
+    cadence: Cadence
+    task: int
+    epoch: int
+    step: int
+    view: DropView
+    part: str
+    value: float
 
 
 class ScalarRow(TypedDict):
@@ -180,6 +209,8 @@ class EvaluationData(TypedDict):
     confusion: list[ConfusionRow]
     class_metrics: NotRequired[list[ClassMetricsRow]]
     scalars: NotRequired[list[ScalarRow]]
+    switches: NotRequired[list[SwitchRow]]
+    drop_parts: NotRequired[list[DropPartRow]]
 
 
 class LossesData(TypedDict):

@@ -39,6 +39,7 @@ def upgrade() -> None:
         analyses.drop_constraint(op.f("fk_analyses_reference_run_id"), type_="foreignkey")
     with _altering("cka", sqlite_with_rowid=False) as cka:
         cka.drop_constraint(op.f("fk_cka_reference_run_id"), type_="foreignkey")
+    _add_tables()
     _name_states()
     _fill_halving_groups()
     if op.get_bind().dialect.name == "sqlite":
@@ -57,6 +58,35 @@ def _add_columns() -> None:
     )
     op.add_column("runs", sa.Column("halving_group", sa.Text()))
     op.add_column("attempts", sa.Column("source", sa.Text()))
+
+
+def _add_tables() -> None:
+    def create(name: str, key: dict[str, Any], *values: sa.Column[Any]) -> None:
+        op.create_table(
+            name,
+            sa.Column("run_id", sa.Integer(), nullable=False),
+            *(sa.Column(c, kind, autoincrement=False, nullable=False) for c, kind in key.items()),
+            *values,
+            sa.ForeignKeyConstraint(
+                ["run_id"], ["runs.id"], name=op.f(f"fk_{name}_run_id"), ondelete="CASCADE"
+            ),
+            sa.PrimaryKeyConstraint("run_id", *key, name=op.f(f"pk_{name}")),
+            sqlite_with_rowid=False,
+        )
+
+    create(
+        "switches",
+        {"classifier": sa.Text(), "cadence": sa.Text(), "task": sa.Integer()},
+        *(sa.Column(name, sa.Double(), nullable=False) for name in ("before", "lowest", "after")),
+        sa.Column("lowest_step", sa.Integer(), nullable=False),
+        sa.Column("recovery_steps", sa.Integer()),
+    )
+    moment = dict.fromkeys(("task", "epoch", "step"), sa.Integer())
+    create(
+        "drop_parts",
+        {"cadence": sa.Text(), **moment, "view": sa.Text(), "part": sa.Text()},
+        sa.Column("value", sa.Double(), nullable=False),
+    )
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from stabgap_service.store.jobs import Claim, ClaimLostError
 from stabgap_service.tables import attempts, run_classes, runs, stages
 from stabgap_workers.actor import NumberedEvent
 
-_BY_EPOCH = (tables.metrics, tables.task_metrics, tables.losses, tables.scalars)
-_BY_TASK = (tables.confusion, tables.class_metrics, stages)
+_BY_EPOCH = (tables.metrics, tables.task_metrics, tables.losses, tables.scalars, tables.drop_parts)
+_BY_TASK = (tables.confusion, tables.class_metrics, tables.switches, stages)
 _ANALYSES = (tables.probes, tables.cka, tables.tsne)
 _ANALYSIS_KEYS = {
     "probes": ["task"],
