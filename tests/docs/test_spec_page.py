@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from stabgap.spec import expand, parse, schema
+from stabgap.spec.extends import load
 from support.inputs import refusal, runs
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -15,7 +16,7 @@ EXAMPLES = re.findall(r"```yaml\n(.*?)```", SPEC + GLOSSARY, re.DOTALL)
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
 def test_every_example_resolves(example):
-    assert runs(example)
+    assert runs(load(example))
 
 
 def test_every_section_has_its_table_of_fields():

@@ -108,13 +108,14 @@ def get(client: "Client", path: str, **parameters: Any) -> Any:
 
 def read_spec(spec: str, overrides: list[str] | None) -> dict[str, Any]:
     from stabgap.recipes import recipes
-    from stabgap.spec.parse import MAX_BYTES, read
+    from stabgap.spec.extends import load
+    from stabgap.spec.parse import MAX_BYTES
     from stabgap.spec.rewrite import with_overrides
 
     if spec == "-":
-        document = read(sys.stdin.buffer.read(MAX_BYTES + 1))
+        document = load(sys.stdin.buffer.read(MAX_BYTES + 1))
     elif spec in recipes() and not Path(spec).is_file():
-        document = read(recipes()[spec].text)
+        document = load(recipes()[spec].text)
     else:
-        document = read(Path(spec))
+        document = load(Path(spec))
     return with_overrides(document, overrides or [])

@@ -143,7 +143,10 @@ def _nearest(key: str) -> str:
     for section, model in SECTIONS.items():
         if key in model.model_fields:
             return f"did you mean {section}.{key}?"
-    return suggest(key.partition(".")[0], [*RunSpec.model_fields, "variants", "sweep", "tuning"])
+    if key == "extends":
+        return "`extends` stands only at the top of a spec's text."
+    known = [*RunSpec.model_fields, "variants", "sweep", "tuning", "extends"]
+    return suggest(key.partition(".")[0], known)
 
 
 def tidy_keys(mapping: Mapping[str, Any], field: str) -> dict[str, Any]:

@@ -58,14 +58,18 @@ for _tag, _pattern in {
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
 
 
-def read(spec: SpecLike) -> Document:
-    """Read a spec that is given as a mapping, as JSON or YAML content, or as a path."""
+def file_of(spec: SpecLike) -> Path | None:
+    """Return the spec's file, if it is given as a path and not as content."""
     if isinstance(spec, str) and re.fullmatch(r"[^\n{]+\.(ya?ml|json)", spec) and ": " not in spec:
         spec = Path(spec)
-    if isinstance(spec, Path):
-        path = spec
+    return spec.expanduser() if isinstance(spec, Path) else None
+
+
+def read(spec: SpecLike) -> Document:
+    """Read a spec that is given as a mapping, as JSON or YAML content, or as a path."""
+    if path := file_of(spec):
         try:
-            with path.expanduser().open("rb") as file:
+            with path.open("rb") as file:
                 spec = file.read(MAX_BYTES + 1)
         except OSError as error:
             raise SpecError("", f"cannot read the spec {path}: {error.strerror}.") from None
