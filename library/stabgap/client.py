@@ -167,10 +167,10 @@ class Client:
         return dict(zip(_CODE, (stored["digest"], *stored_code.git_state(folder)), strict=True))
 
     def _post(self, spec: "SpecLike", parameters: Answer, key: str | None = None) -> Answer:
-        from stabgap.spec.parse import read
+        from stabgap.spec.extends import load
 
         sent = {"params": parameters, "headers": {"Idempotency-Key": key or str(uuid.uuid4())}}
-        return self._json("POST", "/v1/experiments", json=read(spec), **sent)
+        return self._json("POST", "/v1/experiments", json=load(spec), **sent)
 
     def check(self, spec: "SpecLike", *, code: str | Path | None = None) -> Answer:
         """Return the `runs` that `submit` would queue with these arguments, and an `estimate`."""

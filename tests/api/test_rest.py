@@ -51,6 +51,8 @@ BOMB = "a: &a [x, x]\n" + "".join(
     ("body", "field", "words"),
     [
         ("data: digits\ntrainig: {}", "trainig", "did you mean training?"),
+        ("extends: demo\nmethod: lwff", "method.name", "did you mean lwf?"),
+        ("extends: lab.yaml", "extends", "cannot read your files"),
         ("data: digits\nmethod: lwff", "method.name", "did you mean lwf?"),
         ("data: digits\nscenario: {tasks: 11}", "scenario.tasks", "10"),
         ("data: digits\nmemory: {total: 20, per_class: 2}", "memory", "per_class"),

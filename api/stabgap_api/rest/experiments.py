@@ -10,6 +10,7 @@ from pydantic import Field
 from sqlalchemy import Connection, select
 
 from stabgap.spec.expand import check_seeds
+from stabgap.spec.extends import written_out
 from stabgap.spec.schema import SECTIONS, Label, Section, Seed, build
 from stabgap_api.rest import responses
 from stabgap_api.rest.concurrency import RESULTS_LIMIT, SPECS_LIMIT
@@ -47,7 +48,6 @@ _SPEC: dict[str, Any] = {
         name: {"anyOf": [{"type": "string"}, model.model_json_schema()]}
         for name, model in SECTIONS.items()
     },
-    "required": ["data"],
     "examples": [{"data": "digits", "seeds": [0, 1, 2]}],
 }
 
@@ -96,6 +96,7 @@ def submit(
     idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
 ) -> JsonResponse:
     """Validate a spec, expand it into runs and queue them. A dry run only returns the runs."""
+    document = written_out(document)
     if dry_run:
         plan = service.submissions.plan(document, code)
         planned = [

@@ -24,7 +24,8 @@ from stabgap.runtime import (
     run_settings,
     set_random_state,
 )
-from stabgap.spec.parse import SpecLike, read
+from stabgap.spec.extends import load
+from stabgap.spec.parse import SpecLike
 from stabgap.spec.schema import RunSpec
 from stabgap.training.attempt import Attempt
 from stabgap.training.job import Job
@@ -52,7 +53,7 @@ def train(
         device: Such as "cpu" or "cuda". It overrides `resources.gpus`.
     """
     require_plugins()
-    document, root = read(spec), data_root_of(data_root)
+    document, root = load(spec), data_root_of(data_root)
     if out is None:
         job = _local_job(resolve_one(document, root), root, device)
         return _train_without_folder(job, artifacts)
