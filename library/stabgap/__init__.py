@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from stabgap.nets.adapters.lora import LowRank
     from stabgap.nets.adapters.vit import Prompted, Prompts, check_vit
     from stabgap.nets.net import Backbone, Output
+    from stabgap.optimizers import Optimizer
     from stabgap.registry import register
     from stabgap.runs.events import Event
     from stabgap.scenarios.scenario import Scenario
@@ -43,6 +44,7 @@ __all__ = [
     "Method",
     "Metric",
     "Monitor",
+    "Optimizer",
     "Output",
     "Part",
     "Phase",
@@ -78,6 +80,7 @@ _HOMES = {
     "nets.adapters.lora": ["LowRank"],
     "nets.adapters.vit": ["Prompted", "Prompts", "check_vit"],
     "nets.net": ["Backbone", "Output"],
+    "optimizers": ["Optimizer"],
     "registry": ["register"],
     "runs.events": ["Event"],
     "scenarios.scenario": ["Scenario"],

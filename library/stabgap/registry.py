@@ -20,7 +20,7 @@ NAME_FIELDS = {
     "scenario": "scenario.name",
 }
 LIST_FIELDS = {"classifier": "evaluation.classifiers", "metric": "evaluation.metrics"}
-_FIELDS = NAME_FIELDS | LIST_FIELDS
+_FIELDS = NAME_FIELDS | LIST_FIELDS | {"optimizer": "training.optimizer"}
 
 log = logging.getLogger(__name__)
 
@@ -180,8 +180,8 @@ def _check_shape(component: Any) -> None:
     bases = [base for base in getattr(component, "__mro__", ()) if "kind" in vars(base)]
     if not bases or not issubclass(component, Component):
         raise StabgapError(
-            f"{component!r} must subclass stabgap.Method, Dataset, Backbone, Classifier, Metric "
-            "or Scenario."
+            f"{component!r} must subclass stabgap.Method, Dataset, Backbone, Classifier, Metric, "
+            "Optimizer or Scenario."
         )
     if not issubclass(config, bases[-1].Config):
         raise StabgapError(

@@ -15,7 +15,7 @@ from stabgap_service.results.measures import MEASURES
 if TYPE_CHECKING:
     from stabgap_service.store import schemas
 
-_CATALOG = ("methods", "scenarios", "datasets", "backbones", "classifiers", "metrics")
+_CATALOG = ("methods", "scenarios", "datasets", "backbones", "classifiers", "metrics", "optimizers")
 _LATEST = ("acc", "sg", "sg_points", "ltb")
 
 

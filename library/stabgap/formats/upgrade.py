@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 SPEC_FORMAT = 2
 """Of a posted spec. In format 1, sections did not merge and some defaults were others."""
 _HAD_ANOTHER_MEMORY = {"lwf", "ewc", "si", "mas", "er", "er_ace", "mir", "derpp", "agem"}
+_NAMED_NO_PHASE = {
+    *("agem", "aper", "coda_prompt", "derpp", "dualprompt", "er", "er_ace", "ewc", "exploit"),
+    *("fetril", "finetune", "gdumb", "gem", "icarl", "inflora", "joint", "l2p", "lucir", "lwf"),
+    *("mas", "mir", "pass", "ranpac", "retrain", "sgm", "si", "simplecil", "slca", "ssil", "wa"),
+}
+"""The methods whose batches are the same under either `training.seed_by`."""
 _FILE_READERS = ("image_folder", "image_list", "parquet")
 _NAMED_SETS = {
     *("aircraft", "cars", "cifar10", "cifar100", "cub200", "digits", "domainnet", "fashion_mnist"),
@@ -32,6 +38,8 @@ def resolved_spec(spec: Document) -> Document:
         return spec
     settings.setdefault("training.softmax", "seen")
     settings.setdefault("data.interpolation", "bilinear")
+    if settings.get("method.name") not in _NAMED_NO_PHASE:
+        settings.setdefault("training.seed_by", "phase")
     settings["data.keep_overlap"] = True
     dataset = settings.get("data.name")
     settings["data.legacy_reading"] = dataset not in _NAMED_SETS
@@ -109,7 +117,7 @@ def _replacing_sections(body: Any, stated_sections: set[str], shared_grid: FlatS
 
 def _changed_defaults(variant: Variant, stored: FlatSpec) -> set[str]:
     """Return the keys that today's defaults might fill in otherwise than this run has them."""
-    keys = {"data.class_sort"} & stored.keys()
+    keys = {"data.class_sort", "training.seed_by"} & stored.keys()
     if stored.get("method.name") in _HAD_ANOTHER_MEMORY:
         keys.update(MEMORY_SIZES)
     if stored.get("model.pretrained"):

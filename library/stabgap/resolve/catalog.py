@@ -15,6 +15,7 @@ from stabgap import registry
 from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.evaluation.entries import classifier_entries, metric_entries
 from stabgap.evaluation.score_metrics import Metric
+from stabgap.optimizers import Optimizer, optimizer_config
 from stabgap.resolve.plugins import load_plugins as load_plugins
 from stabgap.resolve.plugins import require_plugins as require_plugins
 from stabgap.spec.keys import KIND_OF
@@ -30,6 +31,7 @@ def plugin_digests(spec: RunSpec) -> dict[str, str]:
     names = [(kind, attrgetter(field)(spec)) for kind, field in registry.NAME_FIELDS.items()]
     names += [("classifier", c.name) for c in classifier_entries(spec.evaluation.classifiers)]
     names += [("metric", c.name) for c in metric_entries(spec.evaluation.metrics)]
+    names.append(("optimizer", optimizer_config(spec.training.optimizer).name))
     used = [(kind, registry.find(kind, name)) for kind, name in names]
     return {f"{kind} {entry.name}": entry.digest for kind, entry in used if entry.digest}
 
@@ -38,6 +40,7 @@ def describe() -> dict[str, list[dict[str, Any]]]:
     """Return the catalog: each component's name, summary, options and defaults, by kind."""
     shared = {kind: SECTIONS[section] for section, kind in KIND_OF.items()}
     shared |= {"classifier": Classifier.Config, "metric": Metric.Config}
+    shared["optimizer"] = Optimizer.Config
     return {
         f"{kind}s": [_describe(entry, model.model_fields) for entry in registry.entries(kind)]
         for kind, model in shared.items()

@@ -21,6 +21,9 @@ _ONLINE = {
     "warmup_epochs": ((0,), "keeps one learning rate"),
     "head_warmup_epochs": ((0,), _BOUNDARY),
     "softmax": (("seen",), _BOUNDARY),
+    "optimizer_state": (("keep",), _BOUNDARY),
+    "shrink": ((1,), _BOUNDARY),
+    "perturb": ((0,), _BOUNDARY),
 }
 _NEEDS: dict[Support, tuple[str, str]] = {
     "task_labels": ("scenario.name", "keep an image's loss to the classes of its own task"),
@@ -45,6 +48,11 @@ def check_run(spec: RunSpec) -> None:
         raise SpecError("model.pretrained", f"{model.backbone} has no such weights; remove this.")
     if model.pretrained and getattr(model, "stem", None) == "cifar":
         raise SpecError("model.stem", "pretrained weights fit the imagenet stem; remove this.")
+    for saving in ("micro_batch_size", "activation_checkpointing"):
+        if spec.training.compile and getattr(spec.training, saving):
+            raise SpecError(
+                f"training.{saving}", "this cannot go with training.compile; remove one of them."
+            )
     _check_scenario(spec)
     check_method(spec, outline(spec, dataset.classes))
 

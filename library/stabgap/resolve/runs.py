@@ -12,6 +12,7 @@ from stabgap.errors import SpecError
 from stabgap.evaluation.entries import as_stored, classifier_entries, metric_entries
 from stabgap.formats import upgrade
 from stabgap.methods.softmax import refuse_one_class_tasks
+from stabgap.optimizers import optimizer_config, resolved_optimizer
 from stabgap.resolve import catalog  # noqa: F401 (it registers the built-ins)
 from stabgap.resolve.checks import check_method as check_method
 from stabgap.resolve.checks import check_run, check_support, outline
@@ -20,7 +21,11 @@ from stabgap.spec.keys import KIND_OF, MEMORY_SIZES, FlatSpec, flatten, nest
 from stabgap.spec.parse import Document
 from stabgap.spec.schema import SECTIONS, Evaluation, RunSpec, Section, Training, build
 
-_ONLINE_DEFAULTS = {"training.epochs": 1, "training.schedule": "constant"}
+_ONLINE_DEFAULTS = {
+    "training.epochs": 1,
+    "training.schedule": "constant",
+    "training.optimizer_state": "keep",
+}
 _YES_OR_NO = dict.fromkeys(("true", "yes", "on", "1"), True)
 _YES_OR_NO |= dict.fromkeys(("false", "no", "off", "0", "none", ""), False)
 
@@ -126,6 +131,9 @@ def _resolve(stated: FlatSpec, root: Path | None) -> RunSpec:
     if problems:
         raise SpecError(*problems[0], *problems[1:])
     document["evaluation"] = _with_full_entries(document["evaluation"])
+    training, usual_optimizer = document["training"], published.get("training.optimizer")
+    optimizer = resolved_optimizer(optimizer_config(training.optimizer, usual=usual_optimizer))
+    document["training"] = training.model_copy(update={"optimizer": optimizer})
     spec = build(RunSpec, document)
     check_run(spec)
     return spec

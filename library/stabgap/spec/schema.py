@@ -119,7 +119,7 @@ Label = Annotated[str, Field(min_length=1, max_length=200)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 NameOrOptions = str | dict[str, Any]
-"""A classifier or metric: its name, or a mapping of its name and options."""
+"""A classifier, metric or optimiser: its name, or a mapping of its name and options."""
 Analysis = Literal["probe", "cka", "tsne"]
 Corruption = Literal["none", "gaussian_noise", "contrast", "pixelate", "impulse_noise", "blur"]
 Schedule = Literal[
@@ -407,8 +407,15 @@ class Training(Section):
         description="Updates on each batch, each with new augmentation and a new draw of "
         "exemplars. Each counts as a step.",
     )
-    optimizer: Literal["sgd", "adam", "adamw"] = Field(
-        "sgd", description="`sgd`, `adam` or `adamw`, made anew for every phase of every task."
+    optimizer: NameOrOptions = Field(
+        "sgd",
+        description="`sgd`, `nesterov`, `adam`, `adamw`, `sam` or a plug-in's: a name, or a mapping "
+        "with options, as in `{name: sam, rho: 0.1}`.",
+    )
+    optimizer_state: Literal["reset", "keep"] = Field(
+        "reset",
+        description="Whether momentum and Adam's averages start again at a task switch, or go on: "
+        "`reset` or `keep`. Online runs keep them.",
     )
     lr: Positive = Field(0.05, description="Peak learning rate.")
     momentum: float = Field(0.9, ge=0, lt=1, description="The momentum of SGD.")
@@ -445,6 +452,18 @@ class Training(Section):
         "epochs and steps.",
     )
     head_warmup_lr: Positive = Field(0.1, description="The learning rate of `head_warmup_epochs`.")
+    shrink: float = Field(
+        1.0,
+        gt=0,
+        le=1,
+        description="Shrink-and-perturb: each task but the first starts by multiplying the weights "
+        "that it trains by this.",
+    )
+    perturb: float = Field(
+        0.0,
+        ge=0,
+        description="The standard deviation of the Gaussian noise that is then added to them.",
+    )
     clip_norm: Positive | None = Field(None, description="Clip the gradient's norm to this.")
     clip_value: Positive | None = Field(
         None, description="Clip each element of the gradient to this."
@@ -455,6 +474,22 @@ class Training(Section):
         "`new`: an image of the new task is scored among the new classes only, and a "
         "replayed one among all. Some methods default to `new` when there is no "
         "memory, and some refuse it.",
+    )
+    seed_by: Literal["epoch", "phase"] = Field(
+        "epoch",
+        description="What seeds an epoch's order and augmentation. `epoch`: its number in the "
+        "task, so that variants of one seed are paired. `phase`: its phase's name and its number "
+        "there, so that adding a phase leaves the other phases' batches as they were.",
+    )
+    micro_batch_size: Annotated[int, Field(ge=2, le=1_000_000)] | None = Field(
+        None,
+        description="Accumulate each batch's gradient from pieces of this many images, to save "
+        "memory. BatchNorm then normalises each piece alone, which changes the result.",
+    )
+    activation_checkpointing: bool = Field(
+        False,
+        description="Compute each block's activations again in the backward pass, to save memory. "
+        "The result stays the same.",
     )
     precision: Literal["auto", "fp32", "tf32", "bf16"] = Field(
         "auto",
