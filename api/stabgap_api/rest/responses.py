@@ -192,6 +192,7 @@ class Catalog(TypedDict):
     scenarios: list[CatalogEntry]
     classifiers: list[CatalogEntry]
     metrics: list[CatalogEntry]
+    optimizers: list[CatalogEntry]
 
 
 class Capacity(TypedDict):
