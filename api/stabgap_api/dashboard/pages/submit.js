@@ -77,6 +77,7 @@ export async function submit(page) {
     backbones: "Backbones",
     classifiers: "Classifiers",
     metrics: "Metrics",
+    optimizers: "Optimisers",
   });
   page.show(
     "New experiment",
