@@ -56,8 +56,15 @@ def test_a_phase_yielded_again_goes_on_and_no_two_epochs_share_random_keys(first
     epochs = schedule(run.method, run.task)
     assert [epoch.number for epoch in epochs] == numbers
     assert len({epoch.optimiser for epoch in epochs}) == numbers.count(0)
-    name = first.get("name", "train")
-    assert [epoch.purpose for epoch in epochs] == [(name, n) for n in range(len(numbers))]
+    assert [epoch.purpose for epoch in epochs] == [("train", n) for n in range(len(numbers))]
+
+
+@pytest.mark.parametrize("seed_by", ["epoch", "phase"])
+def test_naming_a_phase_changes_its_batches_only_if_they_are_seeded_by_phase(seed_by):
+    register(phases=lambda self, task: [task.phase(self.trainable(task), name="main")])
+    settings = {"training.seed_by": seed_by, "data.augment": "crop_flip", "data.pad": 1}
+    named, plain = (weights(Run(name, settings).through(2).net) for name in ("mine", "finetune"))
+    assert bool(changed(named, plain)) == (seed_by == "phase")
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +79,7 @@ def begun():
         ({"lr": -1}, "task.phase.lr: -1 is not allowed"),
         ({"lr": float("nan")}, "task.phase.lr: nan is not allowed"),
         ({"epochs": 1.5}, "task.phase.epochs: 1.5 is not allowed"),
-        ({"optimizer": "lion"}, "task.phase.optimizer: 'lion' is not allowed.*adamw"),
+        ({"optimizer": "lion"}, "task.phase.optimizer: no optimizer named 'lion'.*adamw"),
         ({"precision": "bf16"}, "one phase cannot change this; set training.precision"),
     ],
     ids=str,

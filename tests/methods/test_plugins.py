@@ -125,6 +125,15 @@ class KeepsStateInAnAttribute(stabgap.Method):
         return {"ce": super().loss(batch, out)["ce"] * (1 + 1 / self.steps)}
 
 
+class SetsAnAttributeLater(stabgap.Method):
+    def end_task(self, task):
+        self.centre = task.features(task.data).mean(0)
+
+    def loss(self, batch, out):
+        pull = 0 if self.task.first else (out.features @ self.centre).mean()
+        return {"ce": super().loss(batch, out)["ce"] + 1e-3 * pull}
+
+
 class PlansByItsWeights(stabgap.Method):
     def phases(self, task):
         (phase,) = super().phases(task)
@@ -155,8 +164,9 @@ FAULTS = {
     MakesACpuTensor: "was given a tensor on the CPU",
     PeeksAtOldImages: "task 2 reads 80 training images",
     CountsEvaluations: "calls differs between two runs",
-    KeepsStateInAnAttribute: "a resume from phase 'train' of task 1 changes",
-    PlansByItsWeights: "a resume from phase 'train' of task 1 changes",
+    KeepsStateInAnAttribute: "of task 1 changes .*; training sets self.steps, which no checkpoint",
+    SetsAnAttributeLater: r"task 2 fails .*sets self.centre, which .*self.centre = torch.nn.Buffer",
+    PlansByItsWeights: "a resume from phase 'train' of task 1 changes [^;]*; keep whatever",
     GrowsWithData: "a resume from phase 'train' of task 1 fails",
     RebuildsOtherwise: "head.extra differs in the rebuilt network",
 }

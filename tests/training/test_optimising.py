@@ -39,8 +39,12 @@ def test_schedules(settings, factors):
     [
         ({}, lambda p: torch.optim.SGD(p, 0.05, momentum=0.9, weight_decay=5e-4)),
         ({"training.optimizer": "adamw"}, lambda p: torch.optim.AdamW(p, 0.05, weight_decay=5e-4)),
+        (
+            {"training.optimizer": "nesterov"},
+            lambda p: torch.optim.SGD(p, 0.05, momentum=0.9, weight_decay=5e-4, nesterov=True),
+        ),
     ],
-    ids=["sgd", "adamw"],
+    ids=["sgd", "adamw", "nesterov"],
 )
 def test_the_loop_equals_a_textbook_loop_on_the_same_batches(settings, make):
     batches, settings = [], settings | {"training.clip_norm": 0.5}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from stabgap.errors import StabgapError, suggest
 from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Net, Output
+from stabgap.nets.passes import keeping_statistics, training_pass
 from stabgap.registry import Component
 from stabgap.runtime import float64_device
 from stabgap.spec.schema import MethodConfig, RunSpec, Training
@@ -55,7 +56,9 @@ class Method(nn.Module, Component):
     uses_teacher: ClassVar[bool] = False
     """Have the loop fill `Output.teacher` from the second task on."""
     uses_maps: ClassVar[bool] = True
-    """False lets a compiled step leave `Output.maps` empty, which saves their gradients."""
+    """False lets a step that is compiled, or that saves memory, leave `Output.maps` empty."""
+    batch_views: int = 1
+    """How many separately augmented copies of each batch the loop puts in `Batch.views`."""
     needs_memory: ClassVar[bool] = False
     """Refuse a spec without exemplars."""
     fills_memory: ClassVar[bool] = False
@@ -145,6 +148,15 @@ class Method(nn.Module, Component):
 
     def end_task(self, task: Task) -> None:
         """Make the last changes of `task`. Its last evaluation follows, then the memory update."""
+
+    def second_pass(self, x: Tensor) -> Output:
+        """Run the inputs `x` through the network as the step does, but change no statistics."""
+        with keeping_statistics(self.net):
+            return self.training_pass(self.net, x)
+
+    def training_pass(self, net: Net, x: Tensor) -> Output:
+        """Run the inputs `x` through `net`, saving memory as the spec asks."""
+        return training_pass(net, x, training=self.task.spec.training, maps=self.uses_maps)
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record the number `value` under `name`. An epoch's mean goes to the `scalars` table."""

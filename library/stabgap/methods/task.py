@@ -18,6 +18,7 @@ from stabgap.evaluation.features import embed
 from stabgap.methods.losses import cross_entropy_new
 from stabgap.methods.memory import Memory, Offer
 from stabgap.nets.net import Net, Output
+from stabgap.optimizers import optimizer_config, resolved_optimizer
 from stabgap.runtime import sent
 from stabgap.schedules import shuffled_batches
 from stabgap.spec.schema import Count, RunSpec, Training, Whole, build
@@ -28,7 +29,8 @@ HEAD_WARMUP = "head_warmup"
 """The name of the phase that the loop adds for `training.head_warmup_epochs`. It calls no hooks."""
 _FIXED_FOR_A_RUN = (
     *("first_task_epochs", "head_warmup_epochs", "head_warmup_lr", "softmax", "precision"),
-    *("deterministic", "compile", "speedups", "checkpoint_seconds"),
+    *("deterministic", "compile", "speedups", "checkpoint_seconds", "optimizer_state", "seed_by"),
+    *("shrink", "perturb", "micro_batch_size", "activation_checkpointing"),
 )
 
 
@@ -66,6 +68,8 @@ class Batch:
     """For the method's own random choices; keyed by the epoch, so a resume repeats them."""
     parts: Mapping[str, int] = field(default_factory=dict)
     offer: Offer | None = None
+    views: Sequence[Tensor] = ()
+    """The same examples under each of `Method.batch_views` augmentations. The first is `x`."""
 
     def split(self, rows: Tensor) -> dict[str, Tensor]:
         """Cut `rows`, which has a row for each image, into the batch's named parts.
@@ -140,6 +144,14 @@ class Task:
         self.gives_task = registry.find("scenario", spec.scenario.name).component.gives_task
         self.selected: Indices | None = None
         """The memory that this task will leave, once it is chosen."""
+        self.optimizer: torch.optim.Optimizer | None = None
+        """The present phase's optimiser; in `end_task`, the last phase's. None before a phase."""
+        self.lr = 0.0
+        """The present learning rate, before `training.backbone_lr_factor`."""
+        self.epoch = 0
+        """The present epoch of this task, from 1, as the run's rows count it."""
+        self.step = 0
+        """How many updates this task has finished, not counting those of uncounted phases."""
 
     @property
     def replay(self) -> Indices:
@@ -198,16 +210,23 @@ class Task:
         return Phase(name, plan, parameters, settings)
 
     def batches(
-        self, draws: Sequence[Draw], *purpose: int | str, start: int = 0
+        self, draws: Sequence[Draw], *purpose: int | str, start: int = 0, views: int = 1
     ) -> Iterator[Batch]:
-        """Yield the augmented batch of each draw from `start` on. `purpose` seeds them."""
+        """Yield the augmented batch of each draw.
+
+        Args:
+            draws: The steps' images.
+            purpose: Seeds the augmentation and `Batch.rng`.
+            start: How many draws to skip.
+            views: How many times each batch is augmented. The first view is the same for any.
+        """
         method_rng = self.rng(*purpose, "method")
-        inputs = self.images.batches(
-            (draw.indices for draw in draws), self.rng(*purpose, "augment"), start
-        )
-        for draw, x in zip(draws[start:], inputs, strict=True):
-            y = sent(self.images.labels[draw.indices], x.device)
-            yield Batch(x, y, draw.note, method_rng, draw.parts, draw.offer)
+        rngs = [self.rng(*purpose, "augment")]
+        rngs += [self.rng(*purpose, "augment", view) for view in range(1, views)]
+        streams = [self.images.batches((d.indices for d in draws), rng, start) for rng in rngs]
+        for draw, inputs in zip(draws[start:], zip(*streams, strict=True), strict=True):
+            y = sent(self.images.labels[draw.indices], inputs[0].device)
+            yield Batch(inputs[0], y, draw.note, method_rng, draw.parts, draw.offer, inputs)
 
     def cross_entropy(self, logits: Tensor, y: Tensor) -> Tensor:
         """Score `logits` against labels `y`, as the scenario and `training.softmax` ask."""
@@ -263,6 +282,9 @@ def _phase_training(base: Training, options: Mapping[str, Any]) -> Training:
     """Return the spec's `training` section with a phase's own options, once validated."""
     valid = build(_PhaseOptions, options, "task.phase")
     changes = {name: getattr(valid, name) for name in valid.model_fields_set}
+    if "optimizer" in changes:
+        config = optimizer_config(valid.optimizer, "task.phase.optimizer")
+        changes["optimizer"] = resolved_optimizer(config)
     for name in _FIXED_FOR_A_RUN:
         if changes.get(name, getattr(base, name)) != getattr(base, name):
             raise SpecError(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from numbers import Number
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from stabgap import registry
 from stabgap.data.inputs import Indices, Inputs, InputsView
 from stabgap.data.task_stream import TaskStream, prepare
+from stabgap.errors import some
 from stabgap.methods.base import Method
 from stabgap.methods.memory import Memory
 from stabgap.methods.task import Batch, Phase
@@ -65,9 +67,10 @@ def check_method(method: str | type[Method], settings: Mapping[str, Any] | None 
     with torch.random.fork_rng([]), run_settings(threads=1, strict=False):
         whole = _Run(spec, data).finish()
         _check_learning(whole)
-        _check_steps(whole)
         _check_evaluation_and_reading(whole)
+        # Before the steps, which also lack whatever a checkpoint lacks, but would not say so.
         _check_resuming(whole)
+        _check_steps(whole)
         _check_rebuilding(whole)
 
 
@@ -97,7 +100,8 @@ class _Run(Trainer):
         self.method = self.learner.method
         self.events: list[Event] = []
         self.checkpoints: dict[_PhaseKey, list[_Kept]] = {}
-        self.batches: dict[_PhaseKey, tuple[Batch, Memory]] = {}
+        self.batches: dict[_PhaseKey, tuple[Batch, Memory, int, int]] = {}
+        """Each with the memory, the epoch and the step that it met."""
         self.memories = [self.learner.memory.indices]
         self._phase_key: _PhaseKey
         self._resumed = checkpoint is not None
@@ -121,7 +125,8 @@ class _Run(Trainer):
 
     def step(self, phase: Phase, optimiser: PhaseOptimizer, batch: Batch) -> dict[str, Tensor]:
         self._phase_key = (self.place.task, optimiser.name)
-        self.batches[self._phase_key] = (replace(batch), replace(self.learner.memory))
+        task, memory = self.method.task, replace(self.learner.memory)
+        self.batches[self._phase_key] = (replace(batch), memory, task.epoch, task.step)
         return super().step(phase, optimiser, batch)
 
     def _is_time_to_pause(self) -> bool:
@@ -168,20 +173,26 @@ def _check_steps(run: _Run) -> None:
     for number in range(1, run.tasks + 1):
         task = learner.enter(number)
         task.selected = run.memories[number]  # herding needs values
-        for (batch_task, name), (batch, memory) in run.batches.items():
+        for (batch_task, name), (batch, memory, epoch, step) in run.batches.items():
             if batch_task != number:
                 continue
             task.memory = learner.memory = deepcopy(memory)
-            phase = next(
-                epoch.phase for epoch in schedule(learner.method, task) if epoch.optimiser == name
-            )
+            phase = next(e.phase for e in schedule(learner.method, task) if e.optimiser == name)
             optimiser = PhaseOptimizer(name, learner.method, phase)
             optimiser.begin_epoch(0)
             train_only(learner.method, optimiser.parameters)
-            batch = replace(batch, x=batch.x.to(_META), y=batch.y.to(_META), rng=task.rng("check"))
+            task.optimizer, task.lr = optimiser.inner, optimiser.lr
+            task.epoch, task.step = epoch, step
+            x, y, views = batch.x.to(_META), batch.y.to(_META), [v.to(_META) for v in batch.views]
+            batch = replace(batch, x=x, y=y, views=views, rng=task.rng("check"))
             try:
                 with _OneDevice():  # type: ignore[no-untyped-call]
                     learner.step(phase, optimiser, batch, None)
+            except AttributeError as error:
+                raise AssertionError(
+                    f"a step of phase {name!r} in task {number} fails in a method that was only "
+                    f"made and grown ({error}); {_advice_on_state(run)}"
+                ) from error
             except (RuntimeError, TypeError) as error:
                 raise AssertionError(
                     f"a step of phase {name!r} in task {number} would wait for a GPU, or mix "
@@ -232,17 +243,59 @@ def _check_resuming(whole: _Run) -> None:
         candidates = [saved for saved in pauses if saved.inside_epoch] or pauses
         saved = candidates[(len(candidates) - 1) // 2]
         where = f"a resume from phase {phase!r} of task {number}"
-        advice = (
-            "keep whatever outlives a step in a buffer or submodule, made in __init__ or grow, "
-            "and let no plan read the weights that its phase trains"
-        )
         try:
             run = _Run(whole.spec, whole.data, saved.checkpoint).finish()
         except Exception as error:  # a method can raise anything
-            raise AssertionError(f"{where} fails ({error!r}); {advice}.") from error
+            raise AssertionError(f"{where} fails ({error!r}); {_advice_on_state(whole)}") from error
         name = _difference(whole.method, run.method)
         if name or run.events != whole.events[saved.events_before :]:
-            raise AssertionError(f"{where} changes {name or 'the rows'}; {advice}.")
+            raise AssertionError(f"{where} changes {name or 'the rows'}; {_advice_on_state(whole)}")
+
+
+def _advice_on_state(whole: _Run) -> str:
+    """Name the attributes that training set or changed, and that no checkpoint holds."""
+    learner = Learner(whole.spec, whole.data, _CPU)
+    for number in range(1, whole.tasks + 1):
+        learner.enter(number)
+    grown = _plain_attributes(learner.method)
+    unsaved = [
+        f"self.{name}"
+        for name, value in _plain_attributes(whole.method).items()
+        if name not in grown or not _same(value, grown[name])
+    ]
+    rule = "whatever outlives a step in a buffer or submodule, made in __init__ or grow"
+    if not unsaved:
+        return f"keep {rule}, and let no plan read the weights that its phase trains."
+    return (
+        f"training sets {some(unsaved)}, which no checkpoint holds, since a plain attribute is not "
+        f"in state_dict(). Keep {rule}, as in {unsaved[0]} = torch.nn.Buffer(torch.zeros(...))."
+    )
+
+
+def _plain_attributes(method: Method) -> dict[str, Any]:
+    """Return by name what the method and its submodules hold outside `state_dict()`."""
+    of_the_loop = {*vars(torch.nn.Module()), "task", "logbook"}
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in method.named_modules()
+        for name, value in vars(module).items()
+        if name not in of_the_loop
+    }
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Compare numbers, arrays and their containers. Other objects count as the same."""
+    (ones, shape), (others, other_shape) = tree_flatten(first), tree_flatten(second)
+    if shape != other_shape:
+        return False
+    for one, other in zip(ones, others, strict=True):
+        if type(one) is not type(other):
+            return False
+        if isinstance(one, Tensor) and not torch.equal(one, other):
+            return False
+        if isinstance(one, np.ndarray | Number | str | set) and not np.array_equal(one, other):
+            return False
+    return True
 
 
 def _check_rebuilding(run: _Run) -> None:

@@ -15,7 +15,10 @@ from stabgap.training.step import SELECTED
 from stabgap.training.trainer import Pause, Trainer
 
 _IRRELEVANT = {"name", "tags", "priority", "resources", "analysis", "analysis_options", "memory"}
-_ACT_LATER = ("checkpoint_seconds", "head_warmup_epochs", "head_warmup_lr", "softmax")
+_ACT_LATER = (
+    *("checkpoint_seconds", "head_warmup_epochs", "head_warmup_lr", "softmax"),
+    *("shrink", "perturb"),
+)
 
 
 def first_task(

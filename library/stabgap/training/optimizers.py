@@ -4,19 +4,26 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from stabgap import registry
+from stabgap.errors import StabgapError
 from stabgap.methods.base import Method
 from stabgap.methods.task import Phase
+from stabgap.optimizers import Optimizer, optimizer_config
 from stabgap.schedules import lr_factor
+from stabgap.spec.schema import Training
 from stabgap.state_dicts import Tensors, under
 
-_KINDS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 _CARRIED = "#carried"
+_GROUP = "group"
+_NUMBERS = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
+"""A checkpoint holds a Python number as a tensor, with its type after a colon in its name."""
+_States = dict[nn.Parameter, Tensors]
 
 
 class PhaseOptimizer:
-    """One of torch's optimisers with a phase's schedule and clipping."""
+    """The optimiser that a phase names, with the phase's schedule and clipping."""
 
     def __init__(self, name: str, method: Method, phase: Phase) -> None:
         self.name = name
@@ -25,15 +32,27 @@ class PhaseOptimizer:
         in_backbone = [p for p in self.parameters if p in backbone]
         others = [p for p in self.parameters if p not in backbone]
         peaks = [(in_backbone, training.lr * training.backbone_lr_factor), (others, training.lr)]
-        groups = [{"params": group, "peak": peak} for group, peak in peaks if group]
-        options: dict[str, Any] = {"weight_decay": training.weight_decay, "foreach": True}
-        if training.optimizer == "sgd":
-            options["momentum"] = training.momentum
-        self.inner = _KINDS[training.optimizer](groups, **options)
+        config = optimizer_config(training.optimizer)
+        self.rule: Optimizer = registry.find("optimizer", config.name).component(config, training)
+        self.inner = self.rule.build([{"params": ps, "lr": peak} for ps, peak in peaks if ps])
+        if not isinstance(self.inner, torch.optim.Optimizer):
+            raise StabgapError(
+                f"the optimizer {config.name} built a {type(self.inner).__name__}; its `build` "
+                "must return a torch.optim.Optimizer."
+            )
+        self._as_built = [dict(group) for group in self.inner.param_groups]
+        self.lr = training.lr
+        """The present rate, before `backbone_lr_factor`."""
+
+    @property
+    def revises_gradients(self) -> bool:
+        return type(self.rule).revise_gradients is not Optimizer.revise_gradients
 
     def begin_epoch(self, epoch: int) -> None:
-        for group in self.inner.param_groups:
-            group["lr"] = group["peak"] * lr_factor(self.training, epoch)
+        factor = lr_factor(self.training, epoch)
+        self.lr = self.training.lr * factor
+        for group, built in zip(self.inner.param_groups, self._as_built, strict=True):
+            group["lr"] = built["lr"] * factor
 
     def step(self) -> None:
         if self.training.clip_value:
@@ -43,71 +62,138 @@ class PhaseOptimizer:
         self.inner.step()
         self.inner.zero_grad()
 
-    def state_dict(self) -> Tensors:
-        return {
-            f"{n}.{name}": value
-            for n, parameter in enumerate(self.parameters)
-            for name, value in self.inner.state.get(parameter, {}).items()
-            if value is not None
-        }
+    def states(self) -> _States:
+        """Return what the optimiser has gathered about each parameter."""
+        return {p: self._as_tensors(self.inner.state.get(p, {})) for p in self.parameters}
 
-    def load_state_dict(self, state: Tensors) -> None:
-        for key, value in state.items():
-            number, name = key.split(".")
-            parameter = self.parameters[int(number)]
-            # The parameter's own strides: other layouts take kernels that round otherwise.
-            restored = value if name == "step" else torch.empty_like(parameter).copy_(value)
-            self.inner.state[parameter][name] = restored
+    def load_states(self, states: _States) -> None:
+        for parameter, state in states.items():
+            if state:
+                self.inner.state[parameter].update(_restored(state, parameter))
+
+    def state_dict(self) -> Tensors:
+        states = {str(n): state for n, state in enumerate(self.states().values())}
+        # Some optimisers count their steps, or estimate a rate, in their groups.
+        for n, built in enumerate(self._as_built):
+            changed = {
+                name: value
+                for name, value in self.inner.param_groups[n].items()
+                if name != "lr" and (value is not built.get(name) or isinstance(value, Tensor))
+            }
+            states[f"{_GROUP}{n}"] = self._as_tensors(changed)
+        return _joined(states)
+
+    def load_state_dict(self, tensors: Tensors) -> None:
+        for owner, state in _split(tensors).items():
+            if owner.startswith(_GROUP):
+                group = self.inner.param_groups[int(owner.removeprefix(_GROUP))]
+                group.update(_restored(state, group["params"][0]))
+            else:
+                self.load_states({self.parameters[int(owner)]: state})
+
+    def _as_tensors(self, state: Mapping[str, Any]) -> Tensors:
+        tensors = {}
+        for name, value in state.items():
+            kind = type(value).__name__
+            if isinstance(value, Tensor):
+                tensors[name] = value
+            elif kind in _NUMBERS:
+                tensors[f"{name}:{kind}"] = torch.tensor(value, dtype=_NUMBERS[kind])
+            elif value is not None:
+                raise StabgapError(
+                    f"the optimizer {self.rule.config.name} keeps a {kind} as {name!r}, which a "
+                    "checkpoint cannot hold; keep each tensor or number under a name of its own."
+                )
+        return tensors
 
 
 class Optimizers:
-    """The optimisers of one task, by name. Each is made when its phase first runs."""
+    """The optimisers of one task, by name. Each is made when its phase first runs.
 
-    def __init__(self) -> None:
+    With `training.optimizer_state: keep`, a parameter starts a task with the state that it last had
+    under the same kind of optimiser. Uncounted phases neither take state nor leave any.
+    """
+
+    def __init__(self, method: Method, training: Training) -> None:
+        self._method, self._training = method, training
         self._made: dict[str, PhaseOptimizer] = {}
         self._loaded: dict[str, Tensors] = {}
         """States from a checkpoint, until their optimisers are made again."""
+        self._carried: dict[str, _States] = {}
+        """States from earlier tasks, for each kind of optimiser, until a phase takes them."""
 
-    def get(self, name: str, method: Method, phase: Phase) -> PhaseOptimizer:
+    def get(self, name: str, phase: Phase) -> PhaseOptimizer:
         """Return the optimiser of that name, with any state that was loaded or carried over."""
         if name not in self._made:
-            self._made[name] = PhaseOptimizer(name, method, phase)
-            carried, names = self._loaded.pop(_CARRIED, {}), _names(method)
-            numbers = {names.get(p): n for n, p in enumerate(phase.parameters)}
-            self._made[name].load_state_dict(self._loaded.pop(name, _renamed(carried, numbers)))
+            optimizer = self._made[name] = PhaseOptimizer(name, self._method, phase)
+            if phase.counted:
+                carried = self._carried.get(self._kind(optimizer), {})
+                optimizer.load_states({p: carried.pop(p, {}) for p in phase.parameters})
+            optimizer.load_state_dict(self._loaded.pop(name, {}))
         return self._made[name]
 
-    def end_task(self, method: Method, *, carry: bool) -> None:
-        """Drop the optimisers. With `carry`, the next task's first keeps the last one's state."""
-        made, self._made, self._loaded = self._made, {}, {}
-        if carry and made:
-            last, names = list(made.values())[-1], _names(method)
-            # By name, since the parameters' order changes as the head grows.
-            keys = {str(n): names.get(p) for n, p in enumerate(last.parameters)}
-            self._loaded[_CARRIED] = _renamed(last.state_dict(), keys)
+    def end_task(self, phases: Mapping[str, Phase]) -> None:
+        """Drop the optimisers, and carry their state over if the spec keeps it.
+
+        `phases` has the phase of each optimiser's name, in order. Those that ended before a resume
+        have not been made again yet.
+        """
+        if self._training.optimizer_state == "keep":
+            counted = [self.get(name, phase) for name, phase in phases.items() if phase.counted]
+            for optimizer in counted:
+                self._carried.setdefault(self._kind(optimizer), {}).update(optimizer.states())
+        self._made, self._loaded = {}, {}
 
     def state_dict(self) -> Tensors:
         states = self._loaded | {name: made.state_dict() for name, made in self._made.items()}
+        names = {parameter: name for name, parameter in self._method.named_parameters()}
+        for kind, carried in self._carried.items():
+            states[kind] = _joined({names[p]: state for p, state in carried.items() if p in names})
         return {key: t for name, state in states.items() for key, t in under(name, state).items()}
 
     def load_state_dict(self, tensors: Tensors) -> None:
+        """Restore the states, once the method has grown to what it was when they were saved."""
         for key, tensor in tensors.items():
             name, _, entry = key.rpartition("/")
             self._loaded.setdefault(name, {})[entry] = tensor
+        parameters = dict(self._method.named_parameters())
+        for kind in [name for name in self._loaded if name.startswith(_CARRIED)]:
+            states = _split(self._loaded.pop(kind))
+            self._carried[kind] = {parameters[n]: states[n] for n in states if n in parameters}
+
+    def _kind(self, optimizer: PhaseOptimizer) -> str:
+        """Return the name in a checkpoint of the carried states that this optimiser can use."""
+        usual = optimizer.training.optimizer == self._training.optimizer
+        return _CARRIED if usual else f"{_CARRIED} by {optimizer.rule.config.name}"
 
 
-def _names(method: Method) -> dict[nn.Parameter, str]:
-    return {parameter: name for name, parameter in method.named_parameters()}
+def _joined(states: Mapping[str, Tensors]) -> Tensors:
+    return {f"{owner}.{name}": t for owner, state in states.items() for name, t in state.items()}
 
 
-def _renamed(state: Tensors, new_keys: Mapping[Any, object]) -> Tensors:
-    """Return the state of the parameters that have a new key, under that key."""
-    renamed = {}
+def _split(tensors: Tensors) -> dict[str, Tensors]:
+    states: dict[str, Tensors] = {}
+    for key, tensor in tensors.items():
+        owner, _, name = key.rpartition(".")
+        states.setdefault(owner, {})[name] = tensor
+    return states
+
+
+def _restored(state: Tensors, parameter: Tensor) -> dict[str, Any]:
+    """Return a stored state in the form that torch's optimisers keep it in, beside a parameter."""
+    restored: dict[str, Any] = {}
     for key, tensor in state.items():
-        parameter, _, entry = key.rpartition(".")
-        if new_keys.get(parameter) is not None:
-            renamed[f"{new_keys[parameter]}.{entry}"] = tensor
-    return renamed
+        name, _, number_type = key.partition(":")
+        if number_type:
+            restored[name] = tensor.item()
+        elif name == "step":  # torch counts on the CPU
+            restored[name] = tensor.clone()
+        elif tensor.shape == parameter.shape:
+            # The parameter's own strides: other layouts take kernels that round otherwise.
+            restored[name] = torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+        else:
+            restored[name] = tensor.to(parameter.device, copy=True)
+    return restored
 
 
 def train_only(method: nn.Module, parameters: list[nn.Parameter]) -> None:

@@ -6,7 +6,7 @@ and `Learner.step` prepares the batch before it and updates the memory after it.
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from functools import cache, partial, reduce
 
@@ -19,8 +19,10 @@ from stabgap.data.task_stream import TaskStream
 from stabgap.methods.base import Method
 from stabgap.methods.memory import Memory
 from stabgap.methods.task import HEAD_WARMUP, Batch, Draw, Phase, Task
+from stabgap.nets.adapters.lora import LowRank
 from stabgap.nets.net import Features, Net, Output
-from stabgap.runtime import precision_on
+from stabgap.nets.passes import keeping_statistics
+from stabgap.runtime import precision_on, sent
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
 from stabgap.training.optimizers import PhaseOptimizer, train_only
@@ -29,6 +31,7 @@ SELECTED = "exemplars"
 """In a checkpoint: the next memory, where a method chose it before the task's end."""
 # Each phase, teacher and DER branch is a variant, and torch gives up after eight by default.
 _MOST_COMPILED_VARIANTS = 256
+Forward = Callable[[Net, Tensor], Output]
 
 
 def update(
@@ -37,7 +40,7 @@ def update(
     phase: Phase,
     optimizer: PhaseOptimizer,
     batch: Batch,
-    forward: Callable[[Net, Tensor], Output],
+    forward: Forward,
 ) -> dict[str, Tensor]:
     """Update the weights once, and return the loss's terms. Nothing here waits for the device."""
     out = forward(method.net, batch.x)
@@ -46,6 +49,8 @@ def update(
             out.teacher = forward(teacher, batch.x)
     terms = (phase.loss or method.loss)(batch, out)
     reduce(torch.add, terms.values()).backward()
+    if optimizer.revises_gradients:
+        _revise_gradients(method, phase, optimizer, batch, out.teacher)
     if phase.name == HEAD_WARMUP:
         optimizer.step()
     else:
@@ -54,6 +59,33 @@ def update(
         with torch.no_grad():
             method.after_step(batch, out)
     return {name: term.detach() for name, term in terms.items()}
+
+
+def _revise_gradients(
+    method: Method, phase: Phase, optimizer: PhaseOptimizer, batch: Batch, teacher: Output | None
+) -> None:
+    """Let an optimiser such as SAM take the batch's gradient again, at weights of its choice."""
+    # LoRA's factors reach the network through hooks, which run only once in a step.
+    adapters = [m for m in method.modules() if isinstance(m, LowRank) and m.up.requires_grad]
+
+    def backward_again() -> Tensor:
+        method.zero_grad()
+        for adapter in adapters:
+            adapter.after_update()
+        with torch.enable_grad(), keeping_statistics(method), method.logbook.ignoring():
+            out = method.training_pass(method.net, batch.x)
+            out.teacher = teacher
+            loss = reduce(torch.add, (phase.loss or method.loss)(batch, out).values())
+            loss.backward()
+            for adapter in adapters:
+                adapter.after_backward()
+        return loss.detach()
+
+    for adapter in adapters:
+        adapter.after_backward()
+    optimizer.rule.revise_gradients(optimizer.parameters, backward_again)
+    for adapter in adapters:
+        adapter.after_update()
 
 
 class Learner:
@@ -89,6 +121,17 @@ class Learner:
         task.data, task.origins = self._data.train_of(number), self._data.train_tasks
         return task
 
+    @torch.no_grad()
+    def shrink_and_perturb(self, task: Task, phases: Iterable[Phase]) -> None:
+        """Multiply what these phases train by `training.shrink`, and add Gaussian noise."""
+        shrink, deviation = self._spec.training.shrink, self._spec.training.perturb
+        if task.first or (shrink == 1 and deviation == 0):
+            return
+        rng = task.rng("perturb")
+        for weight in dict.fromkeys(p for phase in phases for p in phase.parameters):
+            noise = sent(rng.standard_normal(weight.numel(), np.float32), weight.device)
+            weight.mul_(shrink).add_(noise.view(weight.shape), alpha=deviation)
+
     def step(
         self, phase: Phase, optimizer: PhaseOptimizer, batch: Batch, compiled_size: int | None
     ) -> dict[str, Tensor]:
@@ -99,7 +142,7 @@ class Learner:
         method = self.method
         if phase.name != HEAD_WARMUP:
             method.before_step(batch)
-        forward: Callable[[Net, Tensor], Output] = Net.__call__
+        forward: Forward = method.training_pass
         if len(batch.x) == compiled_size:
             # The last step's CUDA graph outputs may now be overwritten.
             torch.compiler.cudagraph_mark_step_begin()

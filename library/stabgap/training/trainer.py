@@ -47,7 +47,7 @@ class Epoch:
     number: int
     """From 0, among that optimiser's epochs."""
     purpose: tuple[str, int]
-    """What keys its randomness: the phase's name, and how many epochs had that name before."""
+    """What keys its randomness: a name for its series of epochs, and its number there."""
 
 
 class Trainer:
@@ -81,7 +81,7 @@ class Trainer:
         self.progress = Progress(task_costs(spec, data, self.learner.method, self.tasks), data)
         self.epoch_state: EpochState | None = None
         """None between epochs."""
-        self._optimizers = Optimizers()
+        self._optimizers = Optimizers(self.learner.method, spec.training)
         self._compiled_size: int | None = None
 
     @property
@@ -95,6 +95,8 @@ class Trainer:
         task = method.task if resumed else self.begin_task(number)
         with self._replaying(resumed):
             epochs = schedule(method, task)
+        if not resumed:
+            self.learner.shrink_and_perturb(task, [e.phase for e in epochs if e.phase.counted])
         counted = [epoch.phase.name for epoch in epochs if epoch.phase.counted]
         finished = self.place.epochs_run - 1 if self.epoch_state else self.place.epochs_run
 
@@ -108,7 +110,7 @@ class Trainer:
                     yield self._evaluate(epoch.phase.name)
                 yield Pause()
 
-        self._optimizers.end_task(method, carry=self.spec.training.online)
+        self._optimizers.end_task({epoch.optimiser: epoch.phase for epoch in epochs})
         with self.progress.timing("train"):
             self.learner.end_task(task)
         if scalars := self._logged_scalars():
@@ -120,14 +122,16 @@ class Trainer:
         phase, progress, evaluator = epoch.phase, self.progress, self.evaluator
         optimizer, draws, state = self._begin_epoch(task, epoch)
         last_epoch = self.place.epoch == epochs
+        views = self.learner.method.batch_views
 
-        for batch in task.batches(draws, *epoch.purpose, start=state.done):
+        for batch in task.batches(draws, *epoch.purpose, start=state.done, views=views):
             state.restore_randomness(batch)
             state.add(self.step(phase, optimizer, batch))
             left = len(draws) - state.done
             last_step = last_epoch and not left
             if phase.counted:
                 progress.count_step()
+                task.step = self.place.steps_in_task
                 if not last_step and evaluator.is_step_due(task.number, self.place.steps_in_task):
                     with progress.timing("eval"):
                         yield from evaluator.evaluate_step(self.snapshot(phase.name))
@@ -224,14 +228,20 @@ class Trainer:
     ) -> tuple[PhaseOptimizer, Sequence[Draw], "EpochState"]:
         phase, method, resumed = epoch.phase, self.learner.method, self.epoch_state is not None
         torch.manual_seed(seeds.key(self.spec.seed, task.number, *epoch.purpose))
+        # The epoch's `plan` must read the same counts when a resume calls it again.
+        done = self.epoch_state.done if self.epoch_state and phase.counted else 0
+        task.epoch = self.place.epoch + (phase.counted and not resumed)
+        task.step, task.optimizer, task.lr = self.place.steps_in_task - done, None, 0.0
         if phase.begin and epoch.number == 0 and not resumed:
             phase.begin()
-        optimizer = self._optimizers.get(epoch.optimiser, method, phase)
+        optimizer = self._optimizers.get(epoch.optimiser, phase)
         optimizer.begin_epoch(epoch.number)
+        task.optimizer, task.lr = optimizer.inner, optimizer.lr
         if self.epoch_state is None:
             self.epoch_state = EpochState(replace(task.memory, indices=task.memory.indices.copy()))
         with self._replaying(resumed):
             draws = phase.plan(task.rng(*epoch.purpose, "order"))
+        task.step = self.place.steps_in_task
         if not draws:
             raise StabgapError(
                 f"the phase {phase.name!r} of {self.spec.method.name} has no images in task "
@@ -366,20 +376,26 @@ def schedule(method: Method, task: Task) -> list[Epoch]:
     """List a task's epochs in order: the head's warm-up, then the method's phases."""
     optimisers: dict[Hashable, str] = {}
     by_optimiser: Counter[str] = Counter()
-    by_name: Counter[str] = Counter()
+    by_series: Counter[str] = Counter()
     epochs: list[Epoch] = []
     for phase in (*_head_warmup(method, task), *method.phases(task)):
         for _ in range(phase.span or phase.training.epochs):
             if (identity := _identity(phase)) not in optimisers:
                 taken = phase.name in by_optimiser
                 optimisers[identity] = f"{phase.name}#{len(epochs)}" if taken else phase.name
-            optimiser = optimisers[identity]
-            epochs.append(
-                Epoch(phase, optimiser, by_optimiser[optimiser], (phase.name, by_name[phase.name]))
-            )
+            optimiser, series = optimisers[identity], _series(phase, task)
+            purpose = (series, by_series[series])
+            epochs.append(Epoch(phase, optimiser, by_optimiser[optimiser], purpose))
             by_optimiser[optimiser] += 1
-            by_name[phase.name] += 1
+            by_series[series] += 1
     return epochs
+
+
+def _series(phase: Phase, task: Task) -> str:
+    """Name the epochs among which a phase's are numbered, to seed their order and augmentation."""
+    if task.spec.training.seed_by == "phase" or phase.name == HEAD_WARMUP:
+        return phase.name
+    return UNNAMED if phase.counted else "uncounted"
 
 
 def _identity(phase: Phase) -> Hashable:
