@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -67,6 +67,10 @@ class Method(nn.Module, Component):
     """The values of `model.head` that the method works with."""
     least_stages: ClassVar[int] = 1
     """The fewest stages that its backbone may have."""
+    needs_images: ClassVar[bool] = False
+    """Refuse vectors and text."""
+    image_options: ClassVar[Mapping[str, Any]] = {}
+    """Its options that are about images, each with the value that it has on vectors and text."""
     ignores_softmax: ClassVar[str | None] = None
     """Why `training.softmax: new` would change nothing, as in "trains on NCA". It is refused."""
     resizes_batches: ClassVar[bool] = False

@@ -61,6 +61,7 @@ class Sums(nn.Module):
 class RanPAC(ComputedHead):
     """Adapts on the first task; then a ridge head on 10,000 fixed random features."""
 
+    image_options = {"adapter_width": None}
     supports = ("task_labels", "shared_classes")
     defaults = ADAPTING
 

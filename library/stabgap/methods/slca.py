@@ -22,6 +22,7 @@ class SLCA(FromPretrained):
     """Fine-tunes the backbone at a hundredth of the head's rate; read the `aligned` classifier."""
 
     uses_maps = False
+    image_options = {"reset_norm": False}
     supports = frozenset({"task_labels"})
     defaults = NO_MEMORY | {
         "training.softmax": "new",
