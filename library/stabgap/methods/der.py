@@ -111,7 +111,7 @@ class PartialDER(DER):
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        stages = registry.find("backbone", spec.model.backbone).component.stages
+        stages = registry.find("backbone", spec.model.backbone).component(spec.model).stages
         if cast(PartialDER.Config, spec.method).branch_point > stages:
             raise SpecError(
                 "method.branch_point",

@@ -21,6 +21,7 @@ class GDumb(Method):
 
     needs_memory = True
     uses_maps = False
+    image_options = {"cutmix": 0}
     supports = frozenset({"shared_classes"})
     defaults = {
         "memory.selection": "first",

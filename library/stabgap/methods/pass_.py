@@ -27,7 +27,7 @@ TURNS = 4
 class PASS(Method):
     """Learns turned images as further classes, and rehearses old classes from noisy means."""
 
-    uses_teacher = True
+    uses_teacher = needs_images = True
     heads = ("linear",)
     resizes_batches = True
     ignores_softmax = "always covers all classes and their turns"

@@ -2,7 +2,7 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -24,7 +24,9 @@ class Backbone(Component):
     """What a spec's `model.backbone` names. Subclass it, write `build`, and register it."""
 
     kind = "backbone"
-    stages: ClassVar[int] = 1
+    inputs: ClassVar[Collection[str]] = ("images",)
+    """Which of images, vectors and text it takes."""
+    stages: int = 1
     """How many modules `build` returns. Methods that work on stages need two or more."""
     ends_before_relu: ClassVar[bool] = False
     """The last stage leaves its ReLU out, so that a cosine head can do without it."""
@@ -43,12 +45,22 @@ class Backbone(Component):
     def __init__(self, config: Any) -> None:
         self.config = config
 
+    @classmethod
+    def first_defaults(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the defaults that come before the method's, which may depend on them."""
+        return {}
+
+    @property
+    def layers(self) -> int:
+        """How many outputs a classifier's `layer` chooses among: usually one for each stage."""
+        return self.stages
+
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         """Return new stages, run in order. The last gives vectors, or maps that are then averaged.
 
         Args:
-            channels: The number of channels of an input image.
-            size: Its height and width.
+            channels: The number of channels of an input image, or the length of another input.
+            size: An image's height and width. It is empty for other inputs.
         """
         raise NotImplementedError
 
@@ -132,8 +144,9 @@ def kernels(module: nn.Module) -> dict[str, nn.Parameter]:
 def _through(stages: nn.Module, x: Tensor) -> list[Tensor]:
     maps = []
     for stage in stages.children():
-        x = stage(x)
-        maps.append(x)
+        output = stage(x)  # a stage that cannot be taken apart lists its layers' outputs
+        maps += output if isinstance(output, list) else [output]
+        x = maps[-1]
     return maps
 
 
@@ -176,7 +189,7 @@ class Net(nn.Module):
         """
         super().__init__()
         self.backbone: Backbone = registry.find("backbone", config.backbone).component(config)
-        if min(size) < self.backbone.least_size:
+        if any(side < self.backbone.least_size for side in size):
             least = self.backbone.least_size
             raise SpecError("data.size", f"{config.backbone} needs {least} pixels or more; set it.")
         self.channels, self.size = self.backbone.channels or channels, size
@@ -194,12 +207,12 @@ class Net(nn.Module):
         cls, config: ModelConfig, shape: Sequence[int], device: torch.device, **options: bool
     ) -> "Net":
         """Build the network for examples of this shape. The options are the constructor's."""
-        channels, height, width = shape
-        return cls(config, channels, (height, width), device, **options)
+        size: Any = tuple(shape[1:])
+        return cls(config, shape[0], size, device, **options)
 
     def embed(self, x: Tensor, plain: Tensor | None = None) -> Features:
         """Return a batch's features and maps. Known features of `extractor.plain()` save a pass."""
-        if x.shape[1] != self.channels:
+        if x.ndim == 4 and x.shape[1] != self.channels:
             x = x.expand(-1, self.channels, -1, -1).contiguous(memory_format=torch.channels_last)
         with torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext():
             features: Features = self.extractor(x) if plain is None else self.extractor(x, plain)

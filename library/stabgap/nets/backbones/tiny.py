@@ -1,5 +1,6 @@
 """Networks for tiny images, quick on one CPU core."""
 
+import math
 from collections.abc import Sequence
 
 from pydantic import Field
@@ -52,16 +53,24 @@ class LeNet(Backbone):
 class Mlp(Backbone):
     """Fully connected layers with ReLU; 784-400-400 on MNIST."""
 
+    inputs = ("images", "vectors")
     ends_before_relu, cpus = True, 1
     defaults = {"training.lr": 0.01}
 
     class Config(Backbone.Config):
         hidden: int = Field(400, ge=1, le=8192, description="Units in each hidden layer.")
         depth: int = Field(2, ge=1, le=16, description="Number of hidden layers.")
+        staged: bool = Field(False, description="Make each hidden layer a stage, as on vectors.")
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.stages = config.depth if config.staged else 1
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         hidden = self.config.hidden
-        layers = nn.Sequential(nn.Flatten(), nn.Linear(channels * size[0] * size[1], hidden))
+        stages = [nn.Sequential(nn.Flatten(), nn.Linear(channels * math.prod(size), hidden))]
         for _ in range(self.config.depth - 1):
-            layers.extend([nn.ReLU(), nn.Linear(hidden, hidden)])
-        return [layers]
+            stages.append(nn.Sequential(nn.ReLU(), nn.Linear(hidden, hidden)))
+        if self.config.staged:
+            return stages
+        return [nn.Sequential(*(layer for stage in stages for layer in stage))]
