@@ -167,9 +167,17 @@ class DataConfig(Section):
         description="Fixes which images are held out for validation and testing, and the "
         "corruptions' noise, whatever the run's seed.",
     )
-    augment: Literal["none", "crop_flip", "resized_crop"] = Field(
+    augment: Literal["none", "crop", "crop_flip", "resized_crop"] = Field(
         "none",
-        description="How training images are augmented: `none`, `crop_flip` or `resized_crop`.",
+        description="How training images are augmented: `none`, `crop`, `crop_flip` or "
+        "`resized_crop`, which also flips.",
+    )
+    brightness: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="Also multiply each training image's pixels by a random factor, which differs "
+        "from 1 by at most this.",
     )
     randaugment: bool = Field(False, description="Also apply RandAugment to training images.")
     interpolation: Literal["bilinear", "bicubic"] = Field(
@@ -183,6 +191,13 @@ class DataConfig(Section):
     )
     pad: int = Field(
         0, ge=0, le=4096, description="Black pixels added on each side before a training crop."
+    )
+    border: int = Field(
+        0,
+        ge=0,
+        le=4096,
+        description="Black pixels added on each side of every input, beyond `size`. With 2, "
+        "MNIST's digits are 32×32.",
     )
     resize: Side | tuple[Side, Side] | None = Field(
         None,
@@ -297,8 +312,21 @@ class ModelConfig(Section):
         "features and class weights) or `lsc` (PODNet's local similarity classifier, "
         "LSC).",
     )
-    head_init: Literal["random", "zeros"] = Field(
-        "random", description="How a linear head's weights start: `random` or `zeros`."
+    init: Literal["usual", "torch", "xavier"] = Field(
+        "usual",
+        description="How the convolutions and linear layers of a backbone without pretrained "
+        "weights start: as is `usual` for it, by `torch`'s default for each layer, or `xavier` "
+        "(uniform, with zero biases).",
+    )
+    head_init: Literal["random", "zeros", "xavier", "lecun"] = Field(
+        "random",
+        description="How a linear head's weights start: `random` (torch's default), `zeros`, or "
+        "uniform with zero biases, by the rule of `xavier` or `lecun`.",
+    )
+    head_classes: Literal["seen", "all"] = Field(
+        "seen",
+        description="`seen`: the head gains rows with each task. `all`: it has every class's row "
+        "from the start, and the loss covers them. Predictions are among the classes seen.",
     )
     head_bias: bool = Field(True, description="Whether a linear head has a bias.")
     head_scale: Positive | None = Field(
@@ -334,6 +362,12 @@ class ModelConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _starts_one_way(self) -> Self:
+        if self.pretrained and self.init != "usual":
+            raise ValueError(f"init: {self.init} would discard the pretrained weights; remove it.")
+        return self
+
+    @model_validator(mode="after")
     def _has_direction(self) -> Self:
         if self.head != "linear" and self.head_init == "zeros":
             raise ValueError(f"a {self.head} head cannot start at zero; use head_init: random.")
@@ -359,11 +393,16 @@ class MemoryConfig(Section):
         "run's classes. With neither size set, a method that replays keeps 20. Setting "
         "both is refused.",
     )
-    selection: Literal["random", "herding", "first", "reservoir", "balanced"] = Field(
+    selection: Literal["random", "herding", "first", "by_task", "reservoir", "balanced"] = Field(
         "random",
         description="How exemplars are chosen: `random`, `herding` or `first` (in file order), "
-        "which choose at a task's end; or `reservoir` or `balanced`, which take images "
-        "as they come.",
+        "which choose for each class at a task's end; `by_task`, an equal random share of every "
+        "task; or `reservoir` or `balanced`, which take images as they come.",
+    )
+    oversample: bool = Field(
+        False,
+        description="Where exemplars are shuffled among the task's images, repeat them until they "
+        "are about as many as those.",
     )
     rounding: Literal["floor", "ceil"] = Field(
         "floor",
@@ -375,6 +414,8 @@ class MemoryConfig(Section):
     def _one_kind(self) -> Self:
         if self.total is not None and self.per_class is not None:
             raise ValueError("total and per_class cannot both be set; remove one.")
+        if self.selection == "by_task" and self.per_class == "all":
+            raise ValueError("by_task shares out a fixed size; remove it, or give a number.")
         if self.streams and (self.empty or self.per_class == "all"):
             raise ValueError(
                 "a reservoir has a fixed size; set memory.total or memory.per_class to a number "
@@ -396,6 +437,12 @@ class Training(Section):
     epochs: Epochs = Field(20, description="Epochs of each task.")
     first_task_epochs: Epochs | None = Field(
         None, description="Epochs of the first task, if they differ."
+    )
+    first_task_milestones: list[Count] | None = Field(
+        None, description="The `milestones` of the first task, if they differ."
+    )
+    first_task_weight_decay: Annotated[float, Field(ge=0)] | None = Field(
+        None, description="The `weight_decay` of the first task, if it differs."
     )
     batch_size: int = Field(128, ge=2, le=1_000_000, description="Images in a batch.")
     online: bool = Field(
@@ -440,6 +487,11 @@ class Training(Section):
         0.1, gt=0, le=1, description="The rate is multiplied by this at each milestone."
     )
     power: Positive = Field(0.9, description="Exponent of the `polynomial` schedule.")
+    finish_restarts: bool = Field(
+        True,
+        description="Stretch the last cosine of the `restarts` schedule to end with the epochs. "
+        "`false` cuts it off, unless they are a power of two.",
+    )
     backbone_lr_factor: Positive = Field(
         1.0,
         description="The backbone's learning rate as a share of the head's, as in the Slow Learner "
@@ -474,6 +526,11 @@ class Training(Section):
         "`new`: an image of the new task is scored among the new classes only, and a "
         "replayed one among all. Some methods default to `new` when there is no "
         "memory, and some refuse it.",
+    )
+    freeze_old_rows: bool = Field(
+        True,
+        description="Under `softmax: new` without a memory, freeze the head's rows of earlier "
+        "tasks. `false` lets weight decay shrink them.",
     )
     seed_by: Literal["epoch", "phase"] = Field(
         "epoch",
@@ -519,6 +576,11 @@ class Evaluation(Section):
         min_length=1,
         description="The classifiers to evaluate: each a name, or a mapping of a name and its "
         "options.",
+    )
+    predictor: Label | None = Field(
+        None,
+        description="The classifier by which the method predicts, and by which reports and tuning "
+        "rank it: a label in `classifiers`, or a name, which is added to them. Null: the head.",
     )
     metrics: list[NameOrOptions] = Field(
         [],
