@@ -38,10 +38,10 @@ _PATIENCE_SECONDS = 120
 """How long a client keeps trying a service that is busy or restarting."""
 _CODE = ("code", "git_commit", "git_dirty")
 _PIVOT_OPTIONS = ("rows", "columns", "metrics")
-_REPORT_OPTIONS = ("minima", "compare", "classifier", "variant", "best", *_PIVOT_OPTIONS)
+_REPORT_OPTIONS = ("minima", "compare", "against", "classifier", "variant", "best", *_PIVOT_OPTIONS)
 _FIGURE_OPTIONS = (
     *("run", "variant", "classifier", "task", "task_aware", "key", "cadence", "reference_run"),
-    *("width", "height", "title", "theme"),
+    *("view", "width", "height", "title", "theme"),
 )
 
 
@@ -244,6 +244,17 @@ class Client:
     def class_metrics(self, run: int | Answer) -> "pandas.DataFrame":
         """Return a row for each class, classifier and task's end."""
         return self._measured(run, "class_metrics", events.ClassMetricsRow)
+
+    def switches(self, run: int | Answer) -> "pandas.DataFrame":
+        """Return how far accuracy on the old tasks fell in each later task, and when it came back.
+
+        There is a row for each ended task from the second, classifier and cadence.
+        """
+        return self._measured(run, "switches", events.SwitchRow)
+
+    def drop_parts(self, run: int | Answer) -> "pandas.DataFrame":
+        """Return the parts of the head's fall: a row for each evaluation, view and part."""
+        return self._measured(run, "drop_parts", events.DropPartRow)
 
     def sql(self, query: str) -> "pandas.DataFrame":
         """Run one SELECT, and return all of its rows.

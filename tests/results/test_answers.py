@@ -51,6 +51,8 @@ class Checked:
         for run in self("GET", "/v1/runs", params={"experiment_id": experiment["id"]})["items"][:2]:
             for tail in ("", "/metrics", "/scalars", "/class_metrics", "/logs", "/artifacts"):
                 self("GET", "/v1/runs/{id}" + tail, run["id"], params={"limit": 20})
+            for tail in ("/switches", "/drop_parts"):
+                self("GET", "/v1/runs/{id}" + tail, run["id"], params={"limit": 20})
 
 
 def answers(document):

@@ -38,8 +38,8 @@ def test_every_table_view_and_column_is_documented(database):
     assert set(schema.get_view_names()) == set(VIEWS)
 
 
-def test_the_ten_queries_give_rows(service, study):
-    assert len(QUERIES) == 10
+def test_the_queries_give_rows(service, study):
+    assert len(QUERIES) == 12
     for query in QUERIES:
         asked = query.replace("experiment_id = 1", f"experiment_id = {study['id']}")
         frame = service.client.sql(

@@ -141,9 +141,11 @@ def test_a_run_is_followed_and_a_second_copy_doubles_nothing(
     series, settings = read(tmp_path)
     heads = service.client.metrics(run).query("classifier == 'head'")
     errors = service.client.scalars(run).query("classifier == 'nmc' and name == 'ece'")
+    parts = service.client.drop_parts(run).query("part == 'competition'")
     for name, rows in {
-        "head/acc": heads[["step", "acc"]],
-        "nmc/ece": errors[["step", "value"]],
+        "head/acc": heads.query("cadence == 'epoch'")[["step", "acc"]],
+        "nmc/ece": errors.query("cadence == 'epoch'")[["step", "value"]],
+        "drop.repair.step/competition": parts.query("cadence == 'step'")[["step", "value"]],
     }.items():
         assert len(rows) and series[name] == [pytest.approx(tuple(row)) for row in rows.values]
     assert (settings["method.name"], settings["variant"]) == ("gated", "../a b")

@@ -16,6 +16,7 @@ from support.runs import tiny
 
 SPEC = tiny("training.epochs=2", "evaluation.metrics=[ece]", "evaluation.first_steps=1")
 RESULTS = ("metrics", "task_metrics", "confusion", "class_metrics", "scalars", "losses")
+RESULTS += ("switches", "drop_parts")
 EVERYTHING = (*RESULTS, "stages", "run_classes", "run_params", "probes", "cka", "tsne")
 
 

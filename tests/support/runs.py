@@ -19,6 +19,7 @@ from support.processes import until
 from support.service import PLUGIN
 
 TABLES = ("metrics", "task_metrics", "confusion", "losses", "class_metrics", "scalars")
+TABLES += ("switches", "drop_parts")
 TINY = {
     "data": {"name": "digits", "train_per_class": 32, "test_per_class": 10},
     "scenario": {"tasks": 3},

@@ -11,7 +11,7 @@ from pydantic import Field
 from pydantic_core import to_json
 from sse_starlette import EventSourceResponse
 
-from stabgap.runs.events import ENDED, Cadence
+from stabgap.runs.events import ENDED, Cadence, DropView
 from stabgap.spec.schema import Analysis, Section, build
 from stabgap_api.rest import responses
 from stabgap_api.rest.concurrency import SPECS_LIMIT
@@ -131,6 +131,36 @@ def class_metrics(
     return _measured(
         service, schemas.ClassMetrics, id, cursor, limit, classifier=classifier, task=task
     )
+
+
+@router.get("/{id}/switches", response_model=responses.Page[schemas.Switch])
+def switches(
+    service: CurrentService,
+    id: Id,
+    cursor: Cursor = None,
+    limit: Many = 2000,
+    classifier: Text = None,
+    cadence: Cadence | None = None,
+    task: Number = None,
+) -> JsonResponse:
+    """List how far accuracy on the old tasks fell in each later task, and when it came back."""
+    filters: dict[str, Any] = {"classifier": classifier, "cadence": cadence, "task": task}
+    return _measured(service, schemas.Switch, id, cursor, limit, **filters)
+
+
+@router.get("/{id}/drop_parts", response_model=responses.Page[schemas.DropPart])
+def drop_parts(
+    service: CurrentService,
+    id: Id,
+    cursor: Cursor = None,
+    limit: Many = 2000,
+    view: DropView | None = None,
+    cadence: Cadence | None = None,
+    task: Number = None,
+) -> JsonResponse:
+    """List the parts of the fall in the head's accuracy on the old tasks, at each evaluation."""
+    filters: dict[str, Any] = {"view": view, "cadence": cadence, "task": task}
+    return _measured(service, schemas.DropPart, id, cursor, limit, **filters)
 
 
 @router.get("/{id}/logs", response_model=responses.Page[schemas.LogLine])

@@ -99,19 +99,20 @@ def plain_name(text: str) -> str:
 def _curves(client: Client, run_id: int) -> Curves:
     curves: dict[str, list[tuple[int, float]]] = defaultdict(list)
 
-    def add(row: Answer, name: str, value: float | None) -> None:
+    def add(row: Answer, group: str, name: str, value: float | None) -> None:
         if value is None:
             return
-        group = plain_name(row["classifier"] or "logged")
         if row["cadence"] == "step":
             group += ".step"
         curves[f"{group}/{plain_name(name)}"].append((row["step"], value))
 
     for row in client.pages(f"/v1/runs/{run_id}/metrics", limit=10_000):
         for name in ("task", *COLUMNS):
-            add(row, name, row[name])
+            add(row, plain_name(row["classifier"]), name, row[name])
     for row in client.pages(f"/v1/runs/{run_id}/scalars", limit=10_000):
-        add(row, row["name"], row["value"])
+        add(row, plain_name(row["classifier"] or "logged"), row["name"], row["value"])
+    for row in client.pages(f"/v1/runs/{run_id}/drop_parts", limit=10_000):
+        add(row, f"drop.{row['view']}", row["part"], row["value"])
     return dict(curves)
 
 

@@ -26,7 +26,7 @@ class EvaluationKey(TypedDict):
 class MetricValues(TypedDict):
     acc: float
     acc_pooled: float
-    acc_task_aware: float
+    acc_task_aware: float | None
     min_acc: float | None
     wc_acc: float | None
     min_acc_in_task: float | None
@@ -53,7 +53,7 @@ class MetricsRow(EvaluationKey, MetricValues):
 class TaskValues(TypedDict):
     eval_task: int
     acc: float
-    acc_task_aware: float
+    acc_task_aware: float | None
     sg: float | None
 
 
@@ -284,6 +284,7 @@ ENDED = ("succeeded", "failed", "cancelled", "halved", "incomplete")
 
 EventKind = Literal[
     "started",
+    "classes",
     "progress",
     "evaluation",
     "losses",
@@ -298,10 +299,11 @@ EventKind = Literal[
     "status",
     "rollback",
 ]
-FolderKind = Literal["classes", "halved"]
-"""The kinds that only a run folder holds."""
+FolderKind = Literal["halved"]
+"""The kind that only a run folder holds."""
 DATA: dict[EventKind, type] = {
     "started": StartedData,
+    "classes": ClassesData,
     "progress": ProgressData,
     "evaluation": EvaluationData,
     "losses": LossesData,
@@ -332,6 +334,8 @@ class Event:
 
 @overload
 def typed(kind: Literal["started"], data: StartedData) -> Event: ...
+@overload
+def typed(kind: Literal["classes"], data: ClassesData) -> Event: ...
 @overload
 def typed(kind: Literal["progress"], data: ProgressData) -> Event: ...
 @overload

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -15,7 +16,16 @@ from filelock import FileLock, Timeout
 
 from stabgap.atomic import replacing
 from stabgap.errors import StabgapError
-from stabgap.runs.events import ArtifactData, ClassRow, Event, FailedData, MetricsRow, StartedData
+from stabgap.runs.events import (
+    ArtifactData,
+    ClassRow,
+    DropPartRow,
+    Event,
+    FailedData,
+    MetricsRow,
+    StartedData,
+    SwitchRow,
+)
 from stabgap.runs.schema import (
     EVENTS,
     FILE_NAME,
@@ -32,6 +42,7 @@ from stabgap.runs.schema import (
     split,
 )
 from stabgap.runs.state import RunEnding, RunState, UnknownCheckpointError
+from stabgap.runs.switches import switches_from_rows
 
 LOCK = ".lock"
 MAX_ATTEMPTS = 10_000
@@ -111,6 +122,32 @@ class History:
             attempt.last_at = line.time
             attempt.status, attempt.failure = self.state.status, self.failure
         self.lines, self.size, self.until = line.number, line.end, line.time
+
+    @property
+    def switches(self) -> list[SwitchRow]:
+        """The rows of `switches` that count. The lines are read again for them."""
+        if self.header.format > 1:
+            return self._rows("switches")
+        return switches_from_rows(self._rows("metrics"), self._rows("task_metrics"))
+
+    @property
+    def drop_parts(self) -> list[DropPartRow]:
+        """The rows of `drop_parts` that count. The lines are read again for them."""
+        return self._rows("drop_parts")
+
+    def _rows(self, table: str) -> list[Any]:
+        """Return the evaluations' rows of one table, without those that a resume rolled back."""
+        rows: list[Any] = []
+        rows_before: dict[str | None, int] = {None: 0}
+        for line in islice(read_lines(self.path, self.header, checked=True), self.lines):
+            match line.event:
+                case Event("evaluation", data):
+                    rows += data.get(table, ())
+                case Event("artifact", data):
+                    rows_before[data["path"]] = len(rows)
+                case Event("started", data):
+                    del rows[rows_before[data["checkpoint"]] :]
+        return rows
 
     def locate(self, artifact: ArtifactData) -> Path:
         """Return a file's path, if it is there in full."""

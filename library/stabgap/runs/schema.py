@@ -26,7 +26,7 @@ from pydantic_core import to_json
 
 from stabgap.errors import SpecError, StabgapError, suggest
 from stabgap.formats.upgrade import SPEC_FORMAT, format_1_header, format_1_lines
-from stabgap.runs.events import DATA, ClassesData, Event, HalvedData
+from stabgap.runs.events import DATA, Event, HalvedData
 from stabgap.spec import parse
 from stabgap.spec.expand import MAX_LABEL
 from stabgap.spec.keys import flatten
@@ -38,7 +38,6 @@ FILE_NAME = re.compile(r"\w[\w.-]{0,150}-([0-9a-f]{16})\.safetensors", re.ASCII)
 """Weights and checkpoints lie beside the header, named by the start of their SHA-256."""
 LINE_DATA: dict[str, type] = {
     **{k: v for k, v in DATA.items() if k not in ("progress", "waiting", "status", "rollback")},
-    "classes": ClassesData,
     "halved": HalvedData,
 }
 """The kinds of event that a folder holds, and the shape of each one's data."""
@@ -51,7 +50,7 @@ MAX_NAME_BYTES = 1000
 _ROWS_PER_LINE = 10_000
 _ROW_KINDS = ("evaluation", "losses", "analysis")
 _64_BIT_COLUMNS = ("parameters", "bytes")
-_ACCURACIES = ("acc", "acc_pooled", "acc_task_aware")
+_ACCURACIES = ("acc", "acc_pooled", "acc_task_aware", "before", "lowest", "after")
 
 
 class FolderError(StabgapError):

@@ -1,8 +1,10 @@
 """A row of `switches`: how far old accuracy fell when a task began, and when it came back."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from statistics import fmean
 
-from stabgap.runs.events import Cadence, SwitchRow
+from stabgap.runs.events import Cadence, MetricsRow, SwitchRow, TaskMetricsRow
 
 _RECOVERED_WITHIN = 0.1
 """As a share of the drop."""
@@ -35,11 +37,11 @@ def switch_row(
         lowest, lowest_step = so_far["lowest"], so_far["lowest_step"]
         recovery_steps, after = so_far["recovery_steps"], so_far["after"]
     for updates, after in curve:
+        is_back = before - after <= _RECOVERED_WITHIN * (before - lowest) + _ROUNDING
         if after < lowest - _ROUNDING:
             lowest_step, recovery_steps = updates, None
-        elif recovery_steps is None:
-            if before - after <= _RECOVERED_WITHIN * (before - lowest) + _ROUNDING:
-                recovery_steps = updates
+        elif is_back and recovery_steps is None:
+            recovery_steps = updates
         lowest = min(lowest, after)
     return SwitchRow(
         classifier=classifier,
@@ -51,3 +53,28 @@ def switch_row(
         lowest_step=lowest_step,
         recovery_steps=recovery_steps,
     )
+
+
+def switches_from_rows(
+    metrics: Iterable[MetricsRow], task_metrics: Iterable[TaskMetricsRow]
+) -> list[SwitchRow]:
+    """Describe the switches of a run that stored none, as a run of an earlier release did.
+
+    Args:
+        metrics: At least the rows that end each of the tasks, and the task before it.
+        task_metrics: The rows of the tasks that are to be described, in any order.
+    """
+    ends = {(r["classifier"], r["cadence"], r["task"]): r for r in metrics if r["task_end"]}
+    scored: dict[tuple[str, Cadence, int], dict[tuple[int, int], list[float]]]
+    scored = defaultdict(lambda: defaultdict(list))
+    for row in task_metrics:
+        if row["eval_task"] < row["task"]:
+            switch = row["classifier"], row["cadence"], row["task"]
+            scored[switch][row["step"], row["epoch"]].append(row["acc"])
+    rows = []
+    for (classifier, cadence, task), moments in scored.items():
+        start = ends.get((classifier, cadence, task - 1))
+        if start and (classifier, cadence, task) in ends:
+            curve = [(at[0] - start["step"], fmean(moments[at])) for at in sorted(moments)]
+            rows.append(switch_row(classifier, cadence, task, start["acc"], curve))
+    return rows

@@ -1,10 +1,12 @@
-"""Real run states, halving groups, CKA that outlives its reference, and means of like runs."""
+"""Run states, halving groups, switches and drop parts, lasting CKA, and means of like runs."""
 
 import json
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
@@ -27,6 +29,8 @@ _MEASURES = (
 )
 _SECTIONS = ("data", "scenario", "model", "method", "memory", "training", "evaluation")
 _WITHOUT_EFFECT = ("data.path", "training.checkpoint_seconds")
+_RUNS_AT_ONCE = 200
+_ROUNDING = 1e-12
 
 
 def upgrade() -> None:
@@ -42,11 +46,16 @@ def upgrade() -> None:
     _add_tables()
     _name_states()
     _fill_halving_groups()
-    if op.get_bind().dialect.name == "sqlite":
-        op.execute("DROP VIEW summary")
-        op.execute(f"CREATE VIEW summary AS {_summary(sqlite=True)}")
-    else:  # replacing keeps grants and users' own views, and needs new columns to come last
-        op.execute(f"CREATE OR REPLACE VIEW summary AS {_summary(sqlite=False)}")
+    _fill_switches()
+    sqlite = op.get_bind().dialect.name == "sqlite"
+    for name, query in {"summary": _summary(sqlite=sqlite), "head_vs_nmc": _head_vs_nmc()}.items():
+        if sqlite:
+            op.execute(f"DROP VIEW {name}")
+            op.execute(f"CREATE VIEW {name} AS {query}")
+        else:  # replacing keeps grants and users' own views, and needs new columns to come last
+            op.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
+    if not sqlite:
+        _extend_grants()
 
 
 def _add_columns() -> None:
@@ -156,6 +165,88 @@ def _fill_halving_groups() -> None:
         swept = any(overrides["sweep"] for overrides in members.values())
         for run_id, overrides in members.items():
             conn.execute(fill, {"id": run_id, "name": (overrides["name"] or "") if swept else ""})
+
+
+def _fill_switches() -> None:
+    """Describe each stored switch, in one pass over `task_metrics` in the order of its key."""
+    conn = op.get_bind()
+    series, of_runs = "run_id, cadence, classifier, task", "run_id BETWEEN :first AND :last"
+    task_ends = sa.text(f"SELECT {series}, step, acc FROM metrics WHERE {of_runs} AND task_end")
+    old_accuracies = sa.text(
+        f"SELECT {series}, step, avg(acc) FROM task_metrics WHERE {of_runs} AND eval_task < task "
+        f"GROUP BY {series}, epoch, step ORDER BY {series}, epoch, step"
+    ).execution_options(yield_per=10_000)
+    add = sa.text(
+        "INSERT INTO switches VALUES (:run_id, :classifier, :cadence, :task, :before, :lowest, "
+        ":after, :lowest_step, :recovery_steps)"
+    )
+    ids = conn.scalars(sa.text("SELECT id FROM runs ORDER BY id")).all()
+    for start in range(0, len(ids), _RUNS_AT_ONCE):
+        page = {"first": ids[start], "last": ids[start : start + _RUNS_AT_ONCE][-1]}
+        ends = {row[:4]: row[4:] for row in conn.execute(task_ends, page)}
+        rows = []
+        for key, points in groupby(conn.execute(old_accuracies, page), itemgetter(0, 1, 2, 3)):
+            run_id, cadence, classifier, task = key
+            if key in ends and (earlier := ends.get((run_id, cadence, classifier, task - 1))):
+                switch_step, before = earlier
+                curve = [(0, before), *((point[4] - switch_step, point[5]) for point in points)]
+                where = {"run_id": run_id, "classifier": classifier, "cadence": cadence}
+                rows.append(where | {"task": task} | _switch(curve))
+        if rows:
+            conn.execute(add, rows)
+
+
+def _switch(curve: list[tuple[int, float]]) -> dict[str, Any]:
+    """Describe old accuracy by the updates since a switch. The first point is the switch itself."""
+    before, lowest = curve[0][1], min(acc for _, acc in curve)
+    trough = next(n for n, (_, acc) in enumerate(curve) if acc <= lowest + _ROUNDING)
+    enough = before - (before - lowest) / 10 - _ROUNDING
+    return {
+        "before": before,
+        "lowest": lowest,
+        "after": curve[-1][1],
+        "lowest_step": curve[trough][0],
+        "recovery_steps": next((step for step, acc in curve[trough + 1 :] if acc >= enough), None),
+    }
+
+
+def _extend_grants() -> None:
+    """Whoever may select `metrics` may select the new result tables."""
+    readers = sa.text(
+        "SELECT DISTINCT CAST(CAST(grantee AS regrole) AS text) FROM pg_class, aclexplode(relacl) "
+        "WHERE oid = CAST('metrics' AS regclass) AND privilege_type = 'SELECT' AND grantee <> 0"
+    )
+    for quoted in op.get_bind().scalars(readers).all():
+        op.execute(f"GRANT SELECT ON switches, drop_parts TO {quoted}")
+
+
+def _head_vs_nmc() -> str:
+    """The usual classifiers side by side. A task ends once, unless a step series was asked for."""
+
+    def of(classifier: str, column: str) -> str:
+        return f"max(CASE WHEN m.classifier = '{classifier}' THEN m.{column} END)"
+
+    columns = ",\n       ".join(
+        f"{of(classifier, column)} AS {classifier}_{column}"
+        for column in ("acc", "sg", "ltb")
+        for classifier in ("head", "nmc", "nmc_oracle")
+    )
+    keys = "m.run_id, r.experiment_id, r.variant, r.seed, "
+    keys += "m.cadence, m.task, m.phase, m.epoch, m.step, m.task_end"
+    return f"""
+SELECT {keys},
+       {columns},
+       CASE WHEN {of("head", "sg")} >= 0.01
+             AND {of("head", "sg_tasks")} = m.task - 1
+             AND {of("nmc_oracle", "sg_tasks")} = m.task - 1
+            THEN 1 - {of("nmc_oracle", "sg")} / {of("head", "sg")} END AS head_share
+FROM metrics m
+JOIN runs r ON r.id = m.run_id
+WHERE m.cadence = 'epoch' OR NOT m.task_end OR EXISTS (
+  SELECT 1 FROM run_params p
+  WHERE p.run_id = m.run_id AND p.number > 0
+    AND p.key IN ('evaluation.first_steps', 'evaluation.every_steps'))
+GROUP BY {keys}"""
 
 
 def _summary(*, sqlite: bool) -> str:

@@ -107,12 +107,13 @@ class Bundle:
         if (losses := of(tables.losses, events.LossRow)) or logged:
             yield Event("losses", {"losses": losses, "scalars": logged})
         moments: dict[tuple[int, int], dict[str, Any]] = defaultdict(
-            lambda: {"metrics": [], "task_metrics": [], "confusion": [], "scalars": []}
+            lambda: defaultdict(list, metrics=[], task_metrics=[], confusion=[])
         )
         for name, rows in {
             "metrics": sorted(of(tables.metrics, events.MetricsRow), key=self._place),
             "task_metrics": of(tables.task_metrics, events.TaskMetricsRow),
             "scalars": [row for row in scalars if row["classifier"] is not None],
+            "drop_parts": of(tables.drop_parts, events.DropPartRow),
         }.items():
             for row in rows:
                 moments[row["step"], row["epoch"]][name].append(row)
@@ -120,6 +121,7 @@ class Bundle:
         if evaluations:
             evaluations[-1]["confusion"] = of(tables.confusion, events.ConfusionRow)
             evaluations[-1]["class_metrics"] = of(tables.class_metrics, events.ClassMetricsRow)
+            evaluations[-1]["switches"] = of(tables.switches, events.SwitchRow)
         yield from (Event("evaluation", data) for data in evaluations)
         if ended := of(tables.stages, events.StageRow):
             yield Event("stage", {"stages": ended})

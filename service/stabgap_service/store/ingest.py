@@ -4,14 +4,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, and_, delete, or_, true, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Table,
+    and_,
+    delete,
+    func,
+    or_,
+    select,
+    true,
+    update,
+)
 
-from stabgap.runs.events import Event, RollbackData, StartedData, typed
+from stabgap.runs.events import ClassRow, Event, RollbackData, StartedData, typed
 from stabgap_service import tables
 from stabgap_service.db.database import insert_rows
 from stabgap_service.reasons import Code, Reason, columns
 from stabgap_service.settings import Settings
-from stabgap_service.store import files, jobs, stream
+from stabgap_service.store import files, jobs, stream, switches
 from stabgap_service.store.jobs import Claim, ClaimLostError
 from stabgap_service.tables import attempts, run_classes, runs, stages
 from stabgap_workers.actor import NumberedEvent
@@ -100,6 +111,8 @@ class _EventBatch:
                     return
                 self.flush()
                 self._started(data)
+            case "classes":
+                self._add_classes(data["classes"])
             case "evaluation" | "losses" | "stage":
                 for name, rows in data.items():
                     self.rows[_TRAINING[name]] += [row | {"run_id": self.run_id} for row in rows]
@@ -124,6 +137,8 @@ class _EventBatch:
         for table, rows in self.rows.items():
             if rows:
                 insert_rows(self.conn, table, rows)
+        if ended := [row["task"] for row in self.rows.get(stages, ())]:
+            switches.fill_missing(self.conn, self.run_id, ended)
         stream.append(self.conn, self.run_id, self.stream)
         self.rows.clear()
         self.stream.clear()
@@ -134,10 +149,16 @@ class _EventBatch:
         this = (attempts.c.run_id == run_id, attempts.c.number == self.attempt)
         conn.execute(update(attempts).where(*this).values(facts))
         conn.execute(delete(run_classes).where(run_classes.c.run_id == run_id))
-        labelled = enumerate(data["classes"])
-        self.rows[run_classes] += [{**row, "run_id": run_id, "label": n} for n, row in labelled]
+        self._add_classes(data["classes"])
         if self.attempt > 1:
             self._roll_back(files.apply(conn, run_id, typed("started", data)).resume_point)
+
+    def _add_classes(self, classes: list[ClassRow]) -> None:
+        """Label classes in the order in which they come."""
+        count = select(func.count()).where(run_classes.c.run_id == self.run_id)
+        labelled = enumerate(classes, self.conn.execute(count).scalar_one())
+        rows = [{**row, "run_id": self.run_id, "label": n} for n, row in labelled]
+        insert_rows(self.conn, run_classes, rows)
 
     def _roll_back(self, at: RollbackData) -> None:
         """Delete the rows that were stored after the checkpoint that this attempt loaded."""

@@ -19,11 +19,13 @@ from stabgap_service.tables import (
     analyses,
     attempts,
     class_metrics,
+    drop_parts,
     metrics,
     results,
     runs,
     scalars,
     stages,
+    switches,
 )
 
 T = TypeVar("T")
@@ -44,6 +46,8 @@ _PAGED: dict[type, tuple[Table, tuple[str, ...]]] = {
     schemas.Metrics: (metrics, ("step", "task", "epoch", "cadence", "classifier")),
     schemas.Scalar: (scalars, ("task", "epoch", "step", "cadence", "name", "classifier")),
     schemas.ClassMetrics: (class_metrics, ("task", "classifier", "class_name")),
+    schemas.Switch: (switches, ("task", "cadence", "classifier")),
+    schemas.DropPart: (drop_parts, ("task", "step", "epoch", "cadence", "view", "part")),
 }
 """Each table's order puts new rows last, so that a run can be paged while it trains."""
 
@@ -103,7 +107,7 @@ def measured_page(
     limit: int,
     filters: Mapping[str, str | int | None],
 ) -> list[T]:
-    """Return a run's rows of `metrics`, `scalars` or `class_metrics`. A filter of None is unset."""
+    """Return a run's rows of the table that has this shape. A filter of None is unset."""
     require(conn, run_id)
     table, names = _PAGED[shape]
     wanted = (table.c[key] == value for key, value in filters.items() if value is not None)

@@ -163,6 +163,14 @@ class ClassMetrics(_OfARun, events.ClassMetricsRow):
     pass
 
 
+class Switch(_OfARun, events.SwitchRow):
+    pass
+
+
+class DropPart(_OfARun, events.DropPartRow):
+    pass
+
+
 class Result(_OfARun, events.MetricValues):
     experiment_id: int
     experiment: str
