@@ -1,12 +1,12 @@
 """The entries of `evaluation.classifiers` and `evaluation.metrics`, with their defaults."""
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from stabgap import registry
-from stabgap.errors import SpecError
+from stabgap.errors import SpecError, suggest
 from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.evaluation.score_metrics import Metric
 from stabgap.spec.keys import tidy_keys
@@ -34,6 +34,26 @@ def classifier_entries(stated: StatedEntries) -> list[Classifier.Config]:
                 "this key has no value; give one, or remove the key for its default.",
             )
     return configs
+
+
+def with_predictor(
+    stated: Sequence[NameOrOptions], predictor: str | None
+) -> tuple[list[Classifier.Config], str | None]:
+    """Return the listed classifiers, with the predictor added if they lack it, and its label."""
+    configs = classifier_entries(stated)
+    labels = [config.label for config in configs]
+    if predictor is None or predictor in labels:
+        return configs, predictor
+    try:
+        (added,) = classifier_entries([predictor])
+    except SpecError:
+        known = [*labels, *(entry.name for entry in registry.entries("classifier"))]
+        raise SpecError(
+            "evaluation.predictor",
+            f"{predictor!r} is not a listed classifier, or one that needs no options; "
+            f"{suggest(predictor, dict.fromkeys(known))}",
+        ) from None
+    return configs if added.label in labels else [*configs, added], added.label
 
 
 def metric_entries(stated: StatedEntries) -> list[Metric.Config]:

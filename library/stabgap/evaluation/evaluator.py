@@ -55,6 +55,8 @@ class Snapshot:
     """The memory's training examples of earlier tasks."""
     method_parameters: Sequence[Tensor] = ()
     """Those outside the network. They can reach its features through a hook, as prompts do."""
+    next_exemplars: Indices | None = None
+    """At a task's end, the memory that it leaves, for an evaluator that `reads_memory`."""
 
     def feature_tensors(self, weights: str) -> list[Tensor]:
         """Return every tensor that the features of one network depend on."""
@@ -85,6 +87,7 @@ class Evaluator:
         scorer = self._scorer = Scorer(entries, metrics, config.from_task, stride)
         self.keeps_means = keeps_means or plain_nmc in entries
         self._exported = Fitter(plain_nmc)
+        self.reads_memory = any(entry.fit_on == "memory" for entry in entries)
 
         self.weights = ["live", "ema"] if any(e.weights == "ema" for e in entries) else ["live"]
         """The networks that a snapshot must have."""
@@ -295,6 +298,9 @@ class Evaluator:
             before = {w: _rows(h, whole, examples["drift"]) for w, h in self._before.items()}
             drift = replace(now, features=before), now
         at, available, seen = snapshot.at, samples.get("available"), samples.get("seen")
+        if available and snapshot.next_exemplars is not None:
+            in_memory = np.isin(examples["available"], snapshot.next_exemplars)
+            available = replace(available, in_memory=in_memory)
         layout = self._layouts[at.task - 1]
         # A tensor's extremes are NaN if any of its values is.
         finite = torch.stack([end for h in outputs for end in h.aminmax()]).isfinite().all()

@@ -95,6 +95,8 @@ class Sample:
     labels: Labels
     tasks: Labels | None = None
     """Each example's task, from 0. It may be None where labels imply it, or all tasks share it."""
+    in_memory: NDArray[np.bool_] | None = None
+    """At a task's end, which of the examples the memory keeps, if a classifier asks."""
 
     def where(self, chosen: NDArray[np.bool_]) -> "Sample":
         rows = np.flatnonzero(chosen)
@@ -102,7 +104,14 @@ class Sample:
             weights: {layer: h[sent(rows, h.device)] for layer, h in by_layer.items()}
             for weights, by_layer in self.features.items()
         }
-        return Sample(features, self.labels[rows], None if self.tasks is None else self.tasks[rows])
+        tasks, in_memory = (None if a is None else a[rows] for a in (self.tasks, self.in_memory))
+        return Sample(features, self.labels[rows], tasks, in_memory)
+
+    def exemplars(self) -> "Sample":
+        """Keep only the exemplars of each class that has some, and all examples of any other."""
+        if self.in_memory is None:
+            return self
+        return self.where(self.in_memory | ~np.isin(self.labels, self.labels[self.in_memory]))
 
 
 @dataclass(frozen=True)
@@ -131,6 +140,8 @@ class Observation:
         """Pick out what one classifier is fitted on."""
         sample = self.seen if fitter.source == "seen" else self.available
         assert sample is not None
+        if fitter.config.fit_on == "memory":
+            sample = sample.exemplars()
         weights, layer = fitter.config.weights, fitter.config.layer
         device, drift = float64_device(self.device), None
         if fitter.classifier.follows_drift and self.drift:

@@ -16,7 +16,7 @@ from stabgap.runtime import seeded, sent
 from stabgap.spec.schema import Section
 
 T = TypeVar("T")
-FitOn = Literal["available", "seen", "stored"]
+FitOn = Literal["available", "memory", "seen", "stored"]
 Drift = tuple[Tensor, Tensor]
 """Features of the current task's training examples: before the task began, and now."""
 
@@ -189,7 +189,7 @@ class Fitter:
         self.config = config
         self.classifier: Classifier = registry.find("classifier", config.name).component(config)
         self.source: Literal["available", "seen"] | None = (
-            "available" if config.fit_on == "stored" else config.fit_on
+            "available" if config.fit_on == "memory" or config.fit_on == "stored" else config.fit_on
         )
         """The training examples whose features it needs. With none, it scores the head's logits."""
         self._stored: dict[str, Tensor] = {}
