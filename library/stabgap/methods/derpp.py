@@ -1,7 +1,7 @@
 """DER++: Dark Experience Replay (Buzzega et al., 2020).
 
-Departures: the head grows, so stored logits are compared on the classes that they cover, and the
-three batches of a step go through the network together.
+The head has every class's row from the start, so that an exemplar also holds targets for the
+classes that come after it. Departure: a step's three batches go through the network together.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from stabgap.errors import SpecError
-from stabgap.methods.base import Method
-from stabgap.methods.er import ER
+from stabgap.methods.er import ER, ReplayConfig
 from stabgap.methods.memory import reservoir_size
 from stabgap.methods.task import Batch, Task
 from stabgap.nets.net import Output
@@ -27,12 +26,13 @@ class DERPlusPlus(ER):
     """Dark Experience Replay++: replays labels and stored logits. Unrelated to der."""
 
     supports = ("task_labels", "shared_classes", "online")
+    defaults = {"model.head_classes": "all", **ER.defaults}
     replay_parts = ("dark", "replay")
     logits: Tensor
     covered: Tensor
-    """For each slot, 1 at the classes that existed when its logits were stored."""
+    """For each slot, 1 at the classes that had rows when its logits were stored."""
 
-    class Config(Method.Config):
+    class Config(ReplayConfig):
         alpha: float = Field(0.3, ge=0, description="Weight of matching the stored logits.")
         beta: float = Field(0.5, ge=0, description="Weight of the replayed labels.")
 
@@ -49,8 +49,9 @@ class DERPlusPlus(ER):
             slots = reservoir_size(task.spec.memory, task.total_classes)
             self.logits = nn.Buffer(torch.zeros(slots, 0))
             self.covered = nn.Buffer(torch.zeros_like(self.logits))
-        self.logits = F.pad(self.logits, (0, len(task.new)))
-        self.covered = F.pad(self.covered, (0, len(task.new)))
+        classes = task.total_classes if self.net.head.future else len(task.seen)
+        self.logits = F.pad(self.logits, (0, classes - self.logits.shape[1]))
+        self.covered = F.pad(self.covered, (0, classes - self.covered.shape[1]))
 
     def before_step(self, batch: Batch) -> None:
         """Send the slots that the step reads, and those that it writes, to the device."""

@@ -15,7 +15,13 @@ from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
-from stabgap.spec.schema import RunSpec, Share, Training
+from stabgap.spec.schema import BatchSize, RunSpec, Share, Training
+
+
+class ReplayConfig(Method.Config):
+    replay_batch_size: BatchSize | None = Field(
+        None, description="Exemplars in a replayed batch. Null: as many as there are new images."
+    )
 
 
 @register("er")
@@ -31,7 +37,7 @@ class ER(Method):
     replay_parts: ClassVar[Sequence[str]] = ("replay",)
     """The parts of a batch besides its stream. Each is a separate sample of the memory."""
 
-    class Config(Method.Config):
+    class Config(ReplayConfig):
         stream_weight: Share | None = Field(
             None, description="Weight of the new images' loss, against replay's. Null: one loss."
         )
@@ -64,14 +70,15 @@ class ER(Method):
 
     def replay_size(self, fresh: int) -> int:
         """Return how many exemplars a part has, beside so many images of the stream."""
-        return fresh
+        # A subclass's Config need not derive from this one.
+        stated = self.config.replay_batch_size if isinstance(self.config, ReplayConfig) else None
+        return stated or fresh
 
     def images_drawn(self, training: Training, fresh: int, held: int) -> int:
         size = training.batch_size
         return fresh + fresh * len(self.replay_parts) * min(self.replay_size(size), held) // size
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
-        # A subclass's Config need not derive from this one.
         weight = self.config.stream_weight if isinstance(self.config, ER.Config) else None
         if weight is None:
             return super().loss(batch, out)

@@ -76,7 +76,7 @@ class FeTrIL(Method):
         if self.task.first:
             return super().loss(batch, out)
         features, labels = self.pseudo_features(batch, out)
-        logits = torch.cat([out.logits, self.net.head(features)])
+        logits = torch.cat([out.logits, self.net.head.training_logits(features)])
         return {"ce": F.cross_entropy(logits, torch.cat([batch.y, labels]))}
 
     def pseudo_features(self, batch: Batch, out: Output) -> tuple[Tensor, Tensor]:

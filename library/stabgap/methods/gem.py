@@ -1,7 +1,7 @@
 """GEM: Gradient Episodic Memory (Lopez-Paz and Ranzato, 2017).
 
 Its quadratic program is solved on the host, so each step waits for the device once. Departures:
-the memory is balanced by class, and the passes over it run in eval mode.
+by default the memory is balanced by class, and the passes over it run in eval mode.
 """
 
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from stabgap.methods.base import FirstTask, Method
-from stabgap.methods.gradients import gradient_of, set_step_gradient, step_gradient, trained
+from stabgap.methods.gradients import gradients_by_batch, set_step_gradient, step_gradient, trained
 from stabgap.methods.reference_batches import keep_stream, references, with_references
 from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.net import Output, evaluating
@@ -39,9 +39,13 @@ class GEM(Method):
     class Config(Method.Config):
         margin: float = Field(0.5, ge=0, description="Least weight of each old task's gradient.")
         reference_size: BatchSize = Field(256, description="Most exemplars of a task in a step.")
+        replay: bool = Field(
+            False, description="Also train on the exemplars, as the code of Hsu et al. does."
+        )
 
     def phases(self, task: Task) -> Iterable[Phase]:
-        stream, held = task.phase(self.trainable(task), task.data), task.replay
+        stream = task.phase(self.trainable(task), None if self.config.replay else task.data)
+        held = task.replay
         by_task = {f"task {t}": held[task.origins[held] == t] for t in range(1, task.number)}
         yield with_references(stream, by_task, self.config.reference_size)
 
@@ -54,8 +58,7 @@ class GEM(Method):
             return
         weights = trained(self)
         with evaluating(self):
-            losses = (self.task.cross_entropy(self.net(x).logits, y) for x, y in batch.note)
-            old = torch.stack([gradient_of(loss, weights) for loss in losses])
+            old = gradients_by_batch(self.net, batch.note, self.task.cross_entropy, weights)
         gradient = step_gradient(weights)
         self.log("projected", (old @ gradient < 0).any())
         set_step_gradient(weights, project(gradient, old, self.config.margin))

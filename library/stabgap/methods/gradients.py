@@ -1,9 +1,15 @@
 """Parameters and their gradients as one vector, for the methods that do geometry on them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
+
+from stabgap.nets.heads import LinearHead
+from stabgap.nets.net import Chain, Net
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
+"""From logits and labels to a loss."""
 
 
 def flat(tensors: Iterable[Tensor]) -> Tensor:
@@ -28,3 +34,93 @@ def set_step_gradient(parameters: Sequence[Tensor], gradient: Tensor) -> None:
     for p, part in zip(parameters, gradient.split([p.numel() for p in parameters]), strict=True):
         if p.grad is not None:
             p.grad.copy_(part.view(p.shape))
+
+
+def gradients_by_batch(
+    net: Net,
+    batches: Sequence[tuple[Tensor, Tensor]],
+    loss: Criterion,
+    parameters: Sequence[Tensor],
+) -> Tensor:
+    """Return a row for each batch of inputs and labels: the gradient of its `loss`."""
+    if not _is_dense(net, parameters):
+        return torch.stack([gradient_of(loss(net(x).logits, y), parameters) for x, y in batches])
+    sizes = [len(y) for _, y in batches]
+
+    def total(logits: Tensor) -> Tensor:
+        pairs = zip(logits.split(sizes), batches, strict=True)
+        return torch.stack([loss(part, y) for part, (_, y) in pairs]).sum()
+
+    factors = _factors(net, torch.cat([x for x, _ in batches]), total)
+    rows = parameters[0].new_empty(len(sizes), sum(p.numel() for p in parameters))
+    for p, block in zip(parameters, rows.split([p.numel() for p in parameters], 1), strict=True):
+        slopes, inputs = factors[p]
+        pieces = zip(slopes.T.split(sizes, 1), inputs.split(sizes), strict=True)
+        for (left, right), row in zip(pieces, block.unflatten(1, (len(p), -1)), strict=True):
+            torch.mm(left, right, out=row)
+    return rows
+
+
+def squared_gradients(
+    net: Net, x: Tensor, y: Tensor, losses: Criterion, parameters: Sequence[Tensor]
+) -> Tensor:
+    """Return the sum of the squares of each example's gradient. `losses` gives one for each."""
+    if _is_dense(net, parameters):
+        factors = _factors(net, x, lambda logits: losses(logits, y).sum())
+        pairs = (factors[p] for p in parameters)
+        return flat(slopes.square().T @ inputs.square() for slopes, inputs in pairs)
+    total = torch.zeros_like(flat(parameters))
+    for one, label in zip(x.split(1), y.split(1), strict=True):
+        total += gradient_of(losses(net(one).logits, label).sum(), parameters).square()
+    return total
+
+
+# In a network of linear layers, an example's gradient for a layer is an outer product: of the
+# loss's slope at the layer's output, and the layer's input. So one pass gives every example's.
+
+
+def _is_dense(net: Net, parameters: Sequence[Tensor]) -> bool:
+    """Tell whether the network is a plain MLP in float32, in which `parameters` all train."""
+    plain = (Chain, nn.ModuleList, nn.Sequential, nn.Flatten, nn.ReLU, nn.Linear)
+    layers = [layer for _, layer in net.extractor.named_modules(remove_duplicate=False)]
+    return (
+        not net.bf16
+        and type(net.head) is LinearHead
+        and not net.head.corrections
+        and all(type(layer) in plain for layer in layers)
+        and [type(layer) for layer in layers if not any(layer.children())][:1] == [nn.Flatten]
+        and len(set(layers)) == len(layers)
+        and not any(getattr(layer, "inplace", False) for layer in layers)
+        and all(p.requires_grad for p in net.extractor.parameters())
+        and set(parameters) <= set(net.parameters())
+    )
+
+
+def _factors(
+    net: Net, x: Tensor, loss: Callable[[Tensor], Tensor]
+) -> dict[Tensor, tuple[Tensor, Tensor]]:
+    """Return each parameter's slopes and inputs, with a row for each example."""
+    passed: list[tuple[nn.Linear, Tensor, Tensor]] = []
+    hooks = [
+        layer.register_forward_hook(lambda linear, given, out: passed.append((linear, *given, out)))
+        for layer in net.extractor.modules()
+        if isinstance(layer, nn.Linear)
+    ]
+    try:
+        out = net(x)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    outputs = [output for _, _, output in passed]
+    *slopes, of_logits = torch.autograd.grad(loss(out.logits), [*outputs, out.logits])
+
+    ones, factors = of_logits.new_ones(len(x), 1), {}
+    for (linear, inputs, _), slope in zip(passed, slopes, strict=True):
+        factors |= {linear.weight: (slope, inputs.detach()), linear.bias: (slope, ones)}
+    head, start = net.head, 0
+    biases = list(head.biases) or [None] * len(head.weights)
+    blocks: list[Sequence[Tensor | None]] = list(zip(head.weights, biases, strict=True))
+    for rows, *bias in [*blocks, list(head.future.values())] if head.future else blocks:
+        slope, start = of_logits[:, start : start + len(rows)], start + len(rows)
+        factors |= {rows: (slope, out.features.detach())} | dict.fromkeys(bias, (slope, ones))
+    return factors

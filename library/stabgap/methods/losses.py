@@ -40,8 +40,8 @@ def cross_entropy_within(
 
 def cross_entropy_new(logits: Tensor, y: Tensor, new: range) -> Tensor:
     """An image of a `new` class is scored among those alone, and any other among all classes."""
-    old_columns = torch.arange(logits.shape[1], device=logits.device) < new.start
-    hidden = (y >= new.start)[:, None] & old_columns
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    hidden = (y >= new.start)[:, None] & ((columns < new.start) | (columns >= new.stop))
     return F.cross_entropy(logits.masked_fill(hidden, -torch.inf), y)
 
 

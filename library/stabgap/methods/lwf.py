@@ -22,6 +22,9 @@ class LwF(ExemplarFree):
     class Config(Method.Config):
         strength: float = Field(1.0, ge=0, description="Weight of the distillation.")
         temperature: float = Field(2.0, gt=0, description="Temperature of the distillation.")
+        by_task: bool = Field(
+            True, description="A softmax for each old task. False takes one over all old classes."
+        )
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         return super().loss(batch, out) | distil_tasks(self, out)
@@ -31,6 +34,7 @@ def distil_tasks(method: Method, out: Output) -> dict[str, Tensor]:
     """Return LwF's term, with the method's `strength` and `temperature`, if there is a teacher."""
     if out.teacher is None:
         return {}
-    tasks, config = filter(None, method.task.earlier), method.config
+    task, config = method.task, method.config
+    tasks = list(filter(None, task.earlier)) if getattr(config, "by_task", True) else [task.old]
     kd = taskwise_distillation(out.logits, out.teacher.logits, tasks, config.temperature)
     return {"kd": config.strength * kd}

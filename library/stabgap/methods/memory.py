@@ -72,6 +72,9 @@ class Memory:
         A class below its quota is kept whole. One that several tasks had shares its quota evenly
         among them, by each image's task in `origins`.
         """
+        if self.config.selection == "by_task":
+            share = reservoir_size(self.config, self.classes) // origins.max()
+            return np.concatenate([self.indices, rng.permutation(fresh)[:share]])
         most = quota(self.config, new.stop)
         if most == 0:
             return self.indices
@@ -85,6 +88,12 @@ class Memory:
             images = np.concatenate([self.indices[held_labels == label], images[:most]])
             kept.append(_by_turns(images, origins[images], label)[:most])
         return np.concatenate(kept)
+
+    def mixed_with(self, fresh: Indices, exemplars: Indices) -> Indices:
+        """Return an epoch's images: a task's `fresh` ones, then these exemplars."""
+        oversampled = self.config.oversample and 0 < len(exemplars) < len(fresh)
+        repeats = len(fresh) // len(exemplars) if oversampled else 1
+        return np.concatenate([fresh, np.tile(exemplars, repeats)])
 
     def offer(self, images: Indices, rng: np.random.Generator) -> Offer:
         """Reservoir sampling: the nth image takes a uniform slot with probability total ÷ n."""

@@ -1,4 +1,4 @@
-"""SI: Synaptic Intelligence (Zenke et al., 2017), on the backbone, as in FACIL.
+"""SI: Synaptic Intelligence (Zenke et al., 2017).
 
 Departures: importance has a floor of 0, since a negative one would push a weight away without
 bound, and the pull has a cap.
@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.methods.base import FirstTask, Method
+from stabgap.methods.base import FirstTask
 from stabgap.methods.gradients import step_gradient
 from stabgap.methods.importance_penalty import ImportancePenalty
 from stabgap.methods.task import Batch, Task
@@ -19,14 +19,16 @@ from stabgap.spec.schema import Positive
 
 @register("si")
 class SI(ImportancePenalty):
-    """Holds each backbone weight in proportion to how much its moves have lowered the loss."""
+    """Holds each weight in proportion to how much its moves have lowered the loss."""
 
     supports = ("task_labels", "shared_classes")
-    first_task = FirstTask("cross-entropy, with a path integral", options=("damping",))
+    first_task = FirstTask(
+        "cross-entropy, with a path integral", options=("damping", "anchor_head")
+    )
     _departure: tuple[Tensor, Tensor]
     """Within a step: the weights before the update, and the cross-entropy's gradient there."""
 
-    class Config(Method.Config):
+    class Config(ImportancePenalty.Config):
         strength: float = Field(0.1, ge=0, description="Weight of the penalty.")
         damping: Positive = Field(0.1, description="Added to a weight's squared move in a task.")
 
@@ -36,14 +38,14 @@ class SI(ImportancePenalty):
 
     @torch.no_grad()
     def after_backward(self, batch: Batch, out: Output) -> None:
-        start, slope = self.position(), step_gradient(self.net.extractor.parameters())
+        start, slope = self.position(), step_gradient(self.anchored())
         if not self.task.first:  # taking the penalty's gradient out spares a second backward pass
-            slope -= 2 * self.stiffness() * (start - self.anchor)
+            slope.addcmul_(self.stiffness(), start - self.anchor, value=-2)
         self._departure = start, slope
 
     def after_step(self, batch: Batch, out: Output) -> None:
         start, slope = self._departure
-        self.path.addcmul_(slope, start - self.position())
+        self.path.addcmul_(slope, start.sub_(self.position()))
 
     @torch.no_grad()
     def end_task(self, task: Task) -> None:

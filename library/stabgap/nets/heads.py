@@ -15,20 +15,51 @@ class Head(nn.Module):
         self.config, self.dim = config, dim
         self.weights = nn.ParameterList()
         self.biases = nn.ParameterList()
+        self.future = nn.ParameterDict()
+        """Under `model.head_classes: all`, the rows and biases of the classes still to come."""
+        self._outputs = 0
+        """How many classes the head will have in the end."""
 
-    def grow(self, classes: int, device: torch.device) -> None:
-        rows = torch.empty(classes * self.rows_per_class, self.dim, device=device)
-        self.weights.append(self._initialise(rows))
-        if self.config.head == "linear" and self.config.head_bias:
-            self.biases.append(self._initialise(rows.new_empty(classes)))
+    def grow(
+        self, classes: int, device: torch.device, later: int = 0, *, ahead: bool = False
+    ) -> None:
+        """Add the rows of so many classes. With `ahead`, it may make those of `later` ones too."""
+        self._outputs = self._outputs or classes + later
+        parts = list(self.future.values())
+        if not parts:
+            made = classes + later if ahead and self.config.head_classes == "all" else classes
+            rows = torch.empty(made * self.rows_per_class, self.dim, device=device)
+            parts = [self._initialise(rows)]
+            if self.config.head == "linear" and self.config.head_bias:
+                parts.append(self._initialise(rows.new_empty(made)))
+        self.future.clear()
+        count = classes * self.rows_per_class
+        for name, part in zip(("weights", "biases"), parts, strict=False):
+            getattr(self, name).append(part.detach()[:count].clone())
+            if len(part) > count:
+                # Its name changes with its shape, since optimisers keep their state by name.
+                self.future[f"{name}{len(self.weights)}"] = part.detach()[count:].clone()
+
+    def training_logits(self, features: Tensor) -> Tensor:
+        """Score the classes seen, and after them those still to come, while their rows train."""
+        logits: Tensor = self(features)
+        future = list(self.future.values())
+        if future and future[0].requires_grad:
+            return torch.cat([logits, self.score(features, *future)], 1)
+        return logits
+
+    def score(self, features: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
 
     def widen(self, extra: int) -> None:
         """Take `extra` more features, to which the present rows give no weight."""
         self.dim += extra
         self.weights = nn.ParameterList(F.pad(rows.detach(), (0, extra)) for rows in self.weights)
+        for name, rows in list(self.future.items())[:1]:
+            self.future[name] = F.pad(rows.detach(), (0, extra))
 
     def reset(self) -> None:
-        for parameter in (*self.weights, *self.biases):
+        for parameter in (*self.weights, *self.biases, *self.future.values()):
             self._initialise(parameter.data)
 
     @torch.no_grad()
@@ -60,10 +91,12 @@ class Head(nn.Module):
         self.weights[-1].mul_(self.old_norm() / self.weights[-1].norm(dim=1).mean())
 
     def _initialise(self, values: Tensor) -> Tensor:
-        if self.config.head_init == "zeros":
+        rule = self.config.head_init
+        if rule == "zeros" or (rule != "random" and values.ndim == 1):
             return values.zero_()
+        fans = {"random": self.dim, "xavier": (self.dim + self._outputs) / 6, "lecun": self.dim / 3}
+        bound = fans[rule] ** -0.5
         # Drawn on the CPU, so that a seed starts alike on any device.
-        bound = self.dim**-0.5
         return values.copy_(torch.empty(values.shape, device="cpu").uniform_(-bound, bound))
 
 
@@ -74,12 +107,15 @@ class LinearHead(Head):
         """Optionally a gain and an offset for each task's logits."""
 
     def forward(self, features: Tensor) -> Tensor:
-        bias = torch.cat(list(self.biases)) if self.biases else None
-        logits = F.linear(features, torch.cat(list(self.weights)), bias)
+        bias = _joined(self.biases) if self.biases else None
+        logits = self.score(features, _joined(self.weights), bias)
         if not self.corrections:
             return logits
         parts = logits.split([len(rows) for rows in self.weights], dim=1)
         return torch.cat([z * c[0] + c[1] for z, c in zip(parts, self.corrections, strict=True)], 1)
+
+    def score(self, features: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(features, rows, bias)
 
 
 class CosineHead(Head):
@@ -88,12 +124,15 @@ class CosineHead(Head):
         fixed = config.head_scale
         self.scale = nn.Buffer(torch.tensor(fixed)) if fixed else nn.Parameter(torch.tensor(1.0))
 
-    def similarity(self, features: Tensor) -> Tensor:
-        rows = torch.cat(list(self.weights))
+    def similarity(self, features: Tensor, rows: Tensor | None = None) -> Tensor:
+        rows = _joined(self.weights) if rows is None else rows
         return F.linear(F.normalize(features, dim=1), F.normalize(rows, dim=1))
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.scale * self.similarity(features)
+        return self.score(features, _joined(self.weights))
+
+    def score(self, features: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.scale * self.similarity(features, rows)
 
 
 class LscHead(CosineHead):
@@ -103,9 +142,9 @@ class LscHead(CosineHead):
         super().__init__(config, dim)
         self.rows_per_class = config.proxies
 
-    def similarity(self, features: Tensor) -> Tensor:
+    def similarity(self, features: Tensor, rows: Tensor | None = None) -> Tensor:
         # Minus the squared distance of unit vectors, as in PODNet's code.
-        near = (2 * super().similarity(features) - 2).unflatten(1, (-1, self.rows_per_class))
+        near = (2 * super().similarity(features, rows) - 2).unflatten(1, (-1, self.rows_per_class))
         scores: Tensor = (near.softmax(2) * near).sum(2)
         return scores
 
@@ -126,9 +165,11 @@ class RandomHead(Head):
         self.interim = usual if trains else None
         self.assigned = nn.Buffer(torch.tensor(False))
 
-    def grow(self, classes: int, device: torch.device) -> None:
+    def grow(
+        self, classes: int, device: torch.device, later: int = 0, *, ahead: bool = False
+    ) -> None:
         if self.interim is not None:
-            self.interim.grow(classes, device)
+            self.interim.grow(classes, device, later)
         self.weights.append(torch.zeros(classes, self.width, device=device))
 
     def assign(self, rows: Tensor) -> None:
@@ -144,6 +185,11 @@ class RandomHead(Head):
             return scores
         # Not an `if`, which would make every step wait for the device.
         return torch.where(self.assigned, scores, self.interim(features))
+
+
+def _joined(parts: nn.ParameterList) -> Tensor:
+    # Indexing a ParameterList is slow enough to show in the step of a small network.
+    return torch.cat(list(parts.parameters(recurse=False)))
 
 
 HEADS: dict[str, type[Head]] = {"linear": LinearHead, "cosine": CosineHead, "lsc": LscHead}

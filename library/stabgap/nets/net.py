@@ -158,7 +158,7 @@ class Output:
     """One forward pass."""
 
     logits: Tensor
-    """The head's scores for every class seen so far."""
+    """The head's scores for every class seen so far, then any that `model.head_classes` adds."""
     features: Tensor
     maps: list[Tensor]
     """Each stage's output, before its last ReLU."""
@@ -220,7 +220,7 @@ class Net(nn.Module):
 
     def forward(self, x: Tensor) -> Output:
         features, maps = self.embed(x)
-        return Output(self.head(features), features, maps)
+        return Output(self.head.training_logits(features), features, maps)
 
     def features(self, batches: Iterable[Tensor]) -> Tensor:
         """Embed in eval mode, changing nothing."""
@@ -290,12 +290,26 @@ class Net(nn.Module):
         backbone = self.backbone
         relu = backbone.ends_before_relu and backbone.config.head == "linear"
         chain = Chain(_named_apart(backbone.build(self.channels, self.size)), final_relu=relu)
+        _initialise(chain, backbone.config.init)
         example = torch.zeros(2, self.channels, *self.size)
         with evaluating(chain), torch.no_grad():
             if self.speedups:
                 speed_up(chain, example)
             dim = chain(example)[0].shape[1]
         return chain.to(memory_format=torch.channels_last), dim
+
+
+def _initialise(chain: Chain, rule: str) -> None:
+    """Draw the convolutions' and linear layers' weights again, as `model.init` asks."""
+    for layer in chain.modules():
+        if rule == "usual" or not isinstance(layer, nn.Conv2d | nn.Linear):
+            continue
+        if rule == "torch":
+            layer.reset_parameters()
+            continue
+        nn.init.xavier_uniform_(layer.weight)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
 
 
 def _named_apart(stages: Sequence[nn.Module]) -> Sequence[nn.Module]:

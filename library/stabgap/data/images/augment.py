@@ -73,7 +73,11 @@ class Pipeline:
         self.stored_channels, self.frame = channels, frame
         self.channels = max(channels, len(config.mean), len(config.std))
         self.size = (config.size, config.size) if config.size else stored
+        self.input_size = tuple(side + 2 * config.border for side in self.size)
         self.window = _window(config, stored)
+        self.augments = config.augment != "none" or config.randaugment or config.brightness > 0
+        self.draws = DRAWS + RANDAUGMENT_DRAWS * config.randaugment + (config.brightness > 0)
+        """Uniform numbers for one training image: its box's, RandAugment's and its brightness."""
         self.waited_seconds = 0.0
         """The time spent so far waiting for threads to read images."""
         self._cubic = config.interpolation == "bicubic"
@@ -81,7 +85,7 @@ class Pipeline:
         mean, std = (torch.tensor(v).expand(self.channels) for v in (config.mean, config.std))
         gain, offset = 1 / (255 * std), -mean / std
         if self.channels > 1:  # A CPU vectorises a whole row, and not three channels.
-            gain, offset = gain.repeat(self.size[1], 1), offset.repeat(self.size[1], 1)
+            gain, offset = (row.repeat(self.input_size[1], 1) for row in (gain, offset))
         self._gain, self._offset = gain.to(device), offset.to(device)
 
     def describe(self) -> dict[str, Any]:
@@ -90,7 +94,7 @@ class Pipeline:
             "stored": self.stored,
             "stored_channels": self.stored_channels,
             "crop": self.window,
-            "size": self.size,
+            "size": self.input_size,
             "channels": self.channels,
             "mean": self.config.mean,
             "std": self.config.std,
@@ -101,19 +105,36 @@ class Pipeline:
         if self.config.augment == "none":
             return self._centres(len(draws))
         if self.config.augment == "resized_crop":
-            return np.array([resized_crop_box(row, height, width, pad) for row in draws], np.int64)
+            return np.array(
+                [resized_crop_box(row, height, width, pad) for row in draws[:, :DRAWS]], np.int64
+            )
         top = np.floor(draws[:, 0] * (height + 2 * pad - h + 1)) - pad
         left = np.floor(draws[:, 1] * (width + 2 * pad - w + 1)) - pad
-        columns = np.broadcast_arrays(top, left, h, w, draws[:, 2] < 0.5)
+        flip = (draws[:, 2] < 0.5) & (self.config.augment == "crop_flip")
+        columns = np.broadcast_arrays(top, left, h, w, flip)
         return np.stack(columns, 1).astype(np.int64)
 
     def filters(self, draws: np.ndarray) -> Filters:
         boxes = sent(self.boxes(draws), self.device)
-        return box_filters(boxes, self.stored, self.size, self.config.pad, cubic=self._cubic)
+        rows, columns = box_filters(
+            boxes, self.stored, self.size, self.config.pad, cubic=self._cubic
+        )
+        if self.config.brightness:  # a filter is linear, so it can carry the factor
+            rows = rows * sent(self._brightness(draws), self.device)[:, None, None]
+        return rows, columns
 
     def augmented(self, pixels: Tensor, filters: Filters) -> Tensor:
         scale = filtered_as_pillow if self._cubic else filtered
-        return self.normalised(scale(pixels, *filters))
+        scaled = scale(pixels, *filters)
+        return self.normalised(scaled.clamp_(max=255) if self.config.brightness else scaled)
+
+    def recoloured(self, pixels: Pixels, draws: np.ndarray) -> Pixels:
+        """Augment one image that is already cropped, on the host."""
+        if self.config.randaugment:
+            pixels = randaugment(pixels, draws[DRAWS : DRAWS + RANDAUGMENT_DRAWS])
+        if self.config.brightness:
+            pixels = (pixels * self._brightness(draws)).round().clip(max=255).astype(np.uint8)
+        return pixels
 
     def plain(self, pixels: Tensor) -> Tensor:
         if self._cubic:
@@ -126,9 +147,14 @@ class Pipeline:
 
     def normalised(self, pixels: Tensor) -> Tensor:
         """The permuted view is channels-last, which is the fast layout for convolutions."""
+        if border := self.config.border:
+            pixels = F.pad(pixels, (0, 0, border, border, border, border))
         values = pixels.float()
         spare = None if values is pixels or self.channels > self.stored_channels else values
         return torch.addcmul(self._offset, values, self._gain, out=spare).permute(0, 3, 1, 2)
+
+    def _brightness(self, draws: np.ndarray) -> np.ndarray:
+        return np.asarray(1 + self.config.brightness * (2 * draws[..., -1] - 1), np.float32)
 
     def _centres(self, count: int) -> Boxes:
         (height, width), (h, w) = self.stored, self.window

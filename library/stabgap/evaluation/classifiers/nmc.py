@@ -1,6 +1,7 @@
 """The nearest-mean classifiers of the stability-gap paper.
 
-`nmc` and its oracle follow the paper's code, and `nmc_euclidean` its equation 1.
+`nmc` and its oracle follow the paper's code, and `nmc_euclidean` its equation 1. `nme` is the
+rule of iCaRL and PyCIL, which differs in whose features make a new class's mean.
 """
 
 from typing import Literal
@@ -33,6 +34,14 @@ class OracleNMC(NMC):
 
     class Config(NMC.Config):
         fit_on: Literal["seen"] = Field("seen", description="For any other, use nmc.")
+
+
+@register("nme")
+class NME(NMC):
+    """iCaRL's nearest mean of exemplars: NMC, with the new classes' means from exemplars too."""
+
+    class Config(NMC.Config):
+        fit_on: Literal["memory"] = Field("memory", description="For any other, use nmc.")
 
 
 @register("nmc_euclidean")

@@ -84,17 +84,33 @@ class ResNet50(_ResNet):
     """ResNet-50 as torchvision builds it."""
 
 
+class PaddedShortcut(nn.Module):
+    """Halves the maps by taking every other pixel, and doubles the channels with zeros."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, x.shape[1]))
+
+
 @register("resnet32")
 class ResNet32(Backbone):
-    """The CIFAR ResNet-32: three stages of five blocks, with projection shortcuts."""
+    """The CIFAR ResNet-32: three stages of five blocks."""
 
     stages, ends_before_relu, channels = 3, True, 3
+
+    class Config(Backbone.Config):
+        shortcut: Literal["projection", "zeros"] = Field(
+            "projection",
+            description="Where a stage widens: a 1×1 `projection`, or padding with `zeros`, as in "
+            "PyCIL.",
+        )
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         layers = []
         for inputs, width in ((16, 16), (16, 32), (32, 64)):
             stride = width // inputs
-            shortcut = nn.Sequential(_he_conv(inputs, width, 1, stride), nn.BatchNorm2d(width))
+            shortcut: nn.Module = PaddedShortcut()
+            if self.config.shortcut == "projection":
+                shortcut = nn.Sequential(_he_conv(inputs, width, 1, stride), nn.BatchNorm2d(width))
             blocks = [BasicBlock(inputs, width, stride, shortcut if stride > 1 else None)]
             blocks += [BasicBlock(width, width) for _ in range(4)]
             for block in blocks:
