@@ -22,6 +22,7 @@ _NAMED_NO_PHASE = {
     *("mas", "mir", "pass", "ranpac", "retrain", "sgm", "si", "simplecil", "slca", "ssil", "wa"),
 }
 """The methods whose batches are the same under either `training.seed_by`."""
+_FORMER_PREDICTORS = {"icarl": "nmc", "slca": "aligned"}
 _FILE_READERS = ("image_folder", "image_list", "parquet")
 _NAMED_SETS = {
     *("aircraft", "cars", "cifar10", "cifar100", "cub200", "digits", "domainnet", "fashion_mnist"),
@@ -40,6 +41,7 @@ def resolved_spec(spec: Document) -> Document:
     settings.setdefault("data.interpolation", "bilinear")
     if settings.get("method.name") not in _NAMED_NO_PHASE:
         settings.setdefault("training.seed_by", "phase")
+    settings |= _former_baselines(settings)
     settings["data.keep_overlap"] = True
     dataset = settings.get("data.name")
     settings["data.legacy_reading"] = dataset not in _NAMED_SETS
@@ -50,6 +52,27 @@ def resolved_spec(spec: Document) -> Document:
     if str(settings.get("model.backbone")).startswith("timm/"):
         settings["model.strict"] = False
     return nest(settings)
+
+
+def _former_baselines(settings: FlatSpec) -> FlatSpec:
+    """Return the settings under which today's methods compute what a stored run's did."""
+    method = settings.get("method.name")
+    former: FlatSpec = {}
+    if method == "derpp":
+        former["model.head_classes"] = "seen"
+    if method in ("ewc", "si", "mas"):
+        former["method.anchor_head"] = False
+    if settings.get("training.softmax") == "new":
+        former["training.freeze_old_rows"] = False
+    if settings.get("training.schedule") == "restarts":
+        former["training.finish_restarts"] = False
+    if method in _FORMER_PREDICTORS:
+        # It must be one that the run scores already.
+        listed = settings["evaluation.classifiers"]
+        labels = [entry if isinstance(entry, str) else entry["label"] for entry in listed]
+        wanted = _FORMER_PREDICTORS[method]
+        former["evaluation.predictor"] = wanted if wanted in labels else labels[0]
+    return former
 
 
 def posted_spec(document: Document, resolved: Mapping[str, Document]) -> Document:
@@ -120,6 +143,9 @@ def _changed_defaults(variant: Variant, stored: FlatSpec) -> set[str]:
     keys = {"data.class_sort", "training.seed_by"} & stored.keys()
     if stored.get("method.name") in _HAD_ANOTHER_MEMORY:
         keys.update(MEMORY_SIZES)
+    keys.update(_former_baselines(stored))
+    if stored.get("method.name") == "er_ace":
+        keys |= {"model.head", "method.stream_weight"}
     if stored.get("model.pretrained"):
         keys |= {"data.interpolation", "model.strict"} & stored.keys()
     if stored.get("data.name") in _FILE_READERS:

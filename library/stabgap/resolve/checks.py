@@ -16,6 +16,8 @@ _ONE_PASS, _BOUNDARY = "makes one pass", "makes no use of where a task starts"
 _ONLINE = {
     "epochs": ((1,), _ONE_PASS),
     "first_task_epochs": ((None, 1), _ONE_PASS),
+    "first_task_milestones": ((None,), "keeps one learning rate"),
+    "first_task_weight_decay": ((None,), _BOUNDARY),
     "milestones": ((None,), "keeps one learning rate"),
     "schedule": (("constant",), "keeps one learning rate"),
     "warmup_epochs": ((0,), "keeps one learning rate"),
@@ -110,6 +112,12 @@ def _check_classifiers(spec: RunSpec, sizes: Sequence[int] | None) -> None:
                 "Lower it, or remove it for the final features.",
             )
         copes = all_at_hand or registry.find("classifier", config.name).component.keeps_classes
+        if config.fit_on == "memory" and spec.memory.empty:
+            raise SpecError(
+                f"{field}.fit_on",
+                f"{config.label} is fitted on the exemplars, and this run keeps none; "
+                "give it a memory, or use nmc.",
+            )
         if config.fit_on == "available" and spec.memory.empty and not copes:
             raise SpecError(
                 f"{field}.fit_on",

@@ -9,7 +9,7 @@ from typing import Any
 from stabgap import registry
 from stabgap.data.readers import reader_for
 from stabgap.errors import SpecError
-from stabgap.evaluation.entries import as_stored, classifier_entries, metric_entries
+from stabgap.evaluation.entries import as_stored, metric_entries, with_predictor
 from stabgap.formats import upgrade
 from stabgap.methods.softmax import refuse_one_class_tasks
 from stabgap.optimizers import optimizer_config, resolved_optimizer
@@ -92,7 +92,8 @@ def _resolve(stated: FlatSpec, root: Path | None) -> RunSpec:
     # Any other text names weights, and the defaults below already depend on which it is.
     if (word := str(settings.get("model.pretrained", "unstated")).lower()) in _YES_OR_NO:
         settings["model.pretrained"] = _YES_OR_NO[word]
-    if settings.get("training.milestones"):  # any other schedule would ignore them
+    if settings.get("training.milestones") or settings.get("training.first_task_milestones"):
+        # Any other schedule would ignore them.
         settings.setdefault("training.schedule", "step")
     dataset, method, scenario = (
         _find(kind, settings) for kind in ("dataset", "method", "scenario")
@@ -169,6 +170,8 @@ def _fill(settings: FlatSpec, defaults: Mapping[str, Any]) -> None:
 
 def _with_full_entries(evaluation: Evaluation) -> Evaluation:
     """Return the section with the defaults of every classifier and metric filled in."""
-    classifiers = [as_stored(config) for config in classifier_entries(evaluation.classifiers)]
+    entries, predictor = with_predictor(evaluation.classifiers, evaluation.predictor)
+    classifiers = [as_stored(config) for config in entries]
     metrics = [as_stored(config) for config in metric_entries(evaluation.metrics)]
-    return evaluation.model_copy(update={"classifiers": classifiers, "metrics": metrics})
+    filled = {"classifiers": classifiers, "predictor": predictor, "metrics": metrics}
+    return evaluation.model_copy(update=filled)
