@@ -43,8 +43,11 @@ def lr_factor(training: Training, epoch: int) -> float:
             # GDumb's: one gentle epoch, then cosines of 1, 2, 4, … epochs down to a hundredth.
             if epoch == 0:
                 return 0.1
-            period = 1 << (epoch.bit_length() - 1)
-            return 0.01 + 0.99 * _half_cosine((epoch - period) / period)
+            start = length = 1 << (epoch.bit_length() - 1)
+            last_start = 1 << max(epochs.bit_length() - 2, 0)
+            if training.finish_restarts and epoch >= last_start:
+                start, length = last_start, epochs - last_start
+            return 0.01 + 0.99 * _half_cosine((epoch - start) / length)
 
 
 def _half_cosine(progress: float) -> float:

@@ -124,14 +124,16 @@ class Method(nn.Module, Component):
     def grow(self, task: Task) -> None:
         """Change the structure for `task`. This is replayed without data to load a network."""
         if task.new:
-            self.net.head.grow(len(task.new), self.net.device)
+            later = task.total_classes - len(task.seen)
+            # Where the task is given, no loss would reach the rows of later classes.
+            self.net.head.grow(len(task.new), self.net.device, later, ahead=not task.gives_task)
 
     def begin_task(self, task: Task) -> None:
         """Make one-off changes to values before `task` trains, such as imprinting or a reset."""
 
     def trainable(self, task: Task) -> list[nn.Parameter]:
-        """Return the parameters that the default phase of `task` trains: all of them."""
-        return list(self.parameters())
+        """Return the parameters that the default phase of `task` trains: all but idle rows."""
+        return self.all_but(task.idle_rows)
 
     def phases(self, task: Task) -> Iterable[Phase]:
         """Yield what `task` trains, if anything. Change nothing, since a resume asks again."""

@@ -31,6 +31,7 @@ _FIXED_FOR_A_RUN = (
     *("first_task_epochs", "head_warmup_epochs", "head_warmup_lr", "softmax", "precision"),
     *("deterministic", "compile", "speedups", "checkpoint_seconds", "optimizer_state", "seed_by"),
     *("shrink", "perturb", "micro_batch_size", "activation_checkpointing"),
+    *("first_task_milestones", "first_task_weight_decay", "freeze_old_rows"),
 )
 
 
@@ -164,6 +165,13 @@ class Task:
         """This task's training images, then the exemplars of earlier tasks."""
         return np.concatenate([self.data, self.replay])
 
+    @property
+    def idle_rows(self) -> list[nn.Parameter]:
+        """The head's rows that no label reaches, and which weight decay would only shrink."""
+        training = self.spec.training
+        idle = training.softmax == "new" and training.freeze_old_rows and self.spec.memory.empty
+        return self._net.head.older() if idle else []
+
     def select_exemplars(self) -> Indices:
         """Choose the memory that this task will leave, once. Herding uses the present weights."""
         if self.selected is None:
@@ -199,9 +207,10 @@ class Task:
             training: Overrides of the spec's `training` section, which are validated as it is.
         """
         base = self.spec.training
-        epochs = (self.first and base.first_task_epochs) or base.epochs
-        settings = _phase_training(base, {"epochs": epochs} | training)
-        chosen = self.with_replay if indices is None else indices
+        settings = _phase_training(
+            base, (_first_task_options(base) if self.first else {}) | training
+        )
+        chosen = self.memory.mixed_with(self.data, self.replay) if indices is None else indices
 
         def plan(rng: np.random.Generator) -> list[Draw]:
             draws = shuffled(chosen, settings.batch_size, rng)
@@ -276,6 +285,13 @@ class _PhaseOptions(Training):
     lr: float = Field(0, ge=0)
     backbone_lr_factor: float = Field(1, ge=0)
     milestones: list[NonNegativeFloat] | None = None  # type: ignore[assignment]
+
+
+def _first_task_options(training: Training) -> dict[str, Any]:
+    """Return the options that the spec's `training` section states apart for the first task."""
+    names = ("epochs", "milestones", "weight_decay")
+    stated = {name: getattr(training, f"first_task_{name}") for name in names}
+    return {name: value for name, value in stated.items() if value is not None}
 
 
 def _phase_training(base: Training, options: Mapping[str, Any]) -> Training:

@@ -17,7 +17,7 @@ from stabgap.training.trainer import Pause, Trainer
 _IRRELEVANT = {"name", "tags", "priority", "resources", "analysis", "analysis_options", "memory"}
 _ACT_LATER = (
     *("checkpoint_seconds", "head_warmup_epochs", "head_warmup_lr", "softmax"),
-    *("shrink", "perturb"),
+    *("shrink", "perturb", "freeze_old_rows"),
 )
 
 
@@ -67,8 +67,12 @@ def first_task_key(trainer: Trainer, code: bytes | None = None) -> str | None:
         return None
     settings = spec.model_dump(mode="json", exclude=_IRRELEVANT)
     settings["method"], settings["keep_weights"] = declared, trainer.evaluator.keeps_means
+    if trainer.evaluator.reads_memory:
+        settings["memory"] = spec.memory.model_dump(mode="json"), data.layout.sizes
     for later in _ACT_LATER:
         del settings["training"][later]
+    if spec.model.head_classes == "all" or spec.model.head_init == "xavier":
+        settings["classes"] = sum(data.layout.sizes)
     names = data.class_names[: data.layout.classes_through(1)]
     weights = [tensor_digest(tensor) for tensor in method.state_dict().values()]
     facts = [settings, names, weights, plugin_digests(spec), _library_digest()]

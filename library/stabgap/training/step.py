@@ -204,7 +204,7 @@ def compiled_forward(net: Net, x: Tensor, *, maps: bool) -> Output:
     """
     with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED_VARIANTS):
         features, stages = _compiled(x.is_cuda and may_record_graphs())(net, x, maps)
-    return Output(net.head(features), features, stages)
+    return Output(net.head.training_logits(features), features, stages)
 
 
 def may_record_graphs() -> bool:

@@ -266,7 +266,12 @@ class Trainer:
 
     def _evaluate(self, phase: str, *, task_end: bool = False) -> Event:
         with self.progress.timing("eval"):
-            return self.evaluator.evaluate(self.snapshot(phase, task_end=task_end))
+            snapshot = self.snapshot(phase, task_end=task_end)
+            if task_end and self.evaluator.reads_memory:
+                task = self.learner.method.task
+                kept = task.memory.indices if self.spec.memory.streams else task.exemplars
+                snapshot = replace(snapshot, next_exemplars=kept)
+            return self.evaluator.evaluate(snapshot)
 
     def _wait_for_device(self, state: "EpochState", phase: Phase) -> Iterator[Event]:
         """Fetch the step series' rows and the losses, and fail if training has diverged."""
