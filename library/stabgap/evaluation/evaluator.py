@@ -1,5 +1,6 @@
 """Evaluating a snapshot of a run: which examples are embedded, and through which weights."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,8 +15,10 @@ from stabgap.data.inputs import Indices
 from stabgap.data.source import first_of_each_class
 from stabgap.data.task_stream import TaskStream
 from stabgap.errors import DivergedError, StabgapError
+from stabgap.evaluation import step_schedule
 from stabgap.evaluation.classifiers.base import Fitter
 from stabgap.evaluation.entries import build_metrics, classifier_entries
+from stabgap.evaluation.explainer import Explainer, Network, Split
 from stabgap.evaluation.features import Embedder
 from stabgap.evaluation.scoring import (
     ByLayer,
@@ -27,15 +30,17 @@ from stabgap.evaluation.scoring import (
     Scorer,
 )
 from stabgap.nets.net import Net, evaluating
-from stabgap.runs.events import Event, typed
+from stabgap.runs.events import Event, log, typed
 from stabgap.runtime import float64_device, sent, separate_randomness
-from stabgap.spec.schema import FIRST_CLASSIFIERS, RunSpec
+from stabgap.spec.schema import FIRST_CLASSIFIERS, Evaluation, RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
 
 Examples = dict[Role, Indices]
 """Sorted indices, for each role that is needed."""
 
 _TRAINING_ROLES: tuple[Role, ...] = ("available", "seen", "drift")
+_EXPLAINER = "explainer"
+"""In a checkpoint. No series has this name, since each has a slash in its own."""
 _MOST_QUEUED = 256
 """Evaluations of the step series that are made before the host waits for the device."""
 
@@ -63,6 +68,18 @@ class Snapshot:
         extractor = self.nets[weights].extractor
         return [*extractor.parameters(), *extractor.buffers(), *self.method_parameters]
 
+    def network(self) -> Network:
+        """Return the live network, in the form that an `Explainer` takes."""
+        net = self.nets["live"]
+        hooked = any(m._forward_hooks or m._forward_pre_hooks for m in net.extractor.modules())
+        return Network(
+            net,
+            net.head,
+            features=lambda x: net.embed(x)[0],
+            logits=lambda features, classes: net.head(features)[:, :classes],
+            outside=self.method_parameters if hooked else (),
+        )
+
     @cached_property
     def features_train(self) -> bool:
         """Whether the next update will change the features."""
@@ -83,7 +100,11 @@ class Evaluator:
         config = spec.evaluation
         entries, (plain_nmc,) = classifier_entries(config.classifiers), classifier_entries(["nmc"])
         entries.sort(key=lambda entry: (*FIRST_CLASSIFIERS, entry.label).index(entry.label))
-        metrics, stride = build_metrics(config.metrics), max(config.every_steps, 1)
+        self._online, self._has_steps = spec.training.online, step_schedule.has_step_series(config)
+        self._default_schedule = config.first_steps == "auto"
+        # The default schedule runs through each task, however unevenly, so it has no hole.
+        stride = math.inf if self._default_schedule else max(config.every_steps, 1)
+        metrics = build_metrics(config.metrics)
         scorer = self._scorer = Scorer(entries, metrics, config.from_task, stride)
         self.keeps_means = keeps_means or plain_nmc in entries
         self._exported = Fitter(plain_nmc)
@@ -112,6 +133,13 @@ class Evaluator:
         self._unchecked: list[tuple[Moment, Tensor]] = []
         """Each queued evaluation, and on the device whether the network's output was finite."""
         self._layouts = [ClassLayout.after(data.layout, t + 1) for t in range(data.layout.tasks)]
+        self._per_class = _examples_per_class(config, data)
+        self._last_task = spec.scenario.stop_after_task or data.layout.tasks
+        self._explainer = None
+        if getattr(config, "explain", False):
+            training = spec.training
+            self._explainer = Explainer(entries, training.micro_batch_size or training.batch_size)
+        self._notes: list[Event] = []
 
     @property
     def means(self) -> Tensor:
@@ -121,21 +149,33 @@ class Evaluator:
     # The epoch series
 
     def evaluate(self, snapshot: Snapshot) -> Event:
-        """Score all test examples so far. A task's end is a point of the step series too."""
+        """Score all test examples so far, and the step series' examples where it has a point.
+
+        That is at a task's end, and under the default schedule wherever it has not just had one.
+        """
         at, needs = snapshot.at, self._needs
+        unscored = self._default_schedule and self._scorer.last_step("step") < at.step
+        with_steps = at.task_end or unscored
         if at.task_end:
             self.look_ahead(snapshot, min(at.task + 1, self._data.layout.tasks))
         if at.task_end and self.keeps_means:
             needs = needs | {"available": [*{"live", *needs.get("available", ())}]}
         with self._reading(snapshot):
             examples = {role: self._examples(snapshot, role) for role in needs}
-            observations = self._observations(snapshot, examples, needs, with_steps=at.task_end)
+            observations = self._observations(snapshot, examples, needs, with_steps=with_steps)
+            if with_steps or not self._has_steps:
+                observations[-1] = self._explained(snapshot, observations[-1])
             tables = self._scorer.score(observations, self._data.class_names)
             if at.task_end and self.keeps_means:
                 self._exported.end_task(observations[0].fit_data(self._exported))
         if at.task_end:
             self._before, self._step_examples = {}, None
         return typed("evaluation", tables)
+
+    def notes(self) -> list[Event]:
+        """Return what the log should say of the evaluations since the last call."""
+        notes, self._notes = self._notes, []
+        return notes
 
     def look_ahead(self, snapshot: Snapshot, last_task: int) -> None:
         """Score the later tasks up to `last_task` for forward transfer, if they add no classes."""
@@ -169,9 +209,10 @@ class Evaluator:
 
     def is_step_due(self, task: int, steps_in_task: int) -> bool:
         """Return whether the step series scores the weights after this update."""
-        config = self._config
-        regular = config.every_steps > 0 and steps_in_task % config.every_steps == 0
-        return task >= config.from_task and (regular or steps_in_task <= config.first_steps)
+        scored = self._scorer.has_scored_task("epoch")
+        return step_schedule.is_step_due(
+            self._config, task, steps_in_task, online=self._online, epoch_scored=scored
+        )
 
     def evaluate_step(self, snapshot: Snapshot) -> Iterator[Event]:
         """Queue an evaluation of the step series, and yield the rows once the queue is full."""
@@ -182,7 +223,8 @@ class Evaluator:
                 examples, fresh = self._examples_for_step(snapshot), snapshot.features_train
                 observation, finite = self._observe(snapshot, examples, self._needs, fresh=fresh)
                 self._unchecked.append((snapshot.at, finite))
-                full = self._scorer.queue(replace(observation, cadence="step"), most)
+                observation = self._explained(snapshot, replace(observation, cadence="step"))
+                full = self._scorer.queue(observation, most)
         except StabgapError:
             yield from self.flush()  # a classifier may have failed because training diverged
             raise
@@ -200,6 +242,38 @@ class Evaluator:
         if sound < len(moments):
             raise DivergedError("the network's output", moments[sound].task, moments[sound].step)
 
+    # Explaining a fall
+
+    def _explained(self, snapshot: Snapshot, observation: Observation) -> Observation:
+        """Add what `evaluation.explain` finds, on the examples of the observation's series."""
+        if (explainer := self._explainer) is None:
+            return observation
+        at, splits = snapshot.at, []
+        roles: tuple[Role, ...] = ("test", "seen")
+        for role in roles:
+            indices = self._examples(snapshot, role)
+            if observation.cadence == "step":
+                indices = self._step_subset(role, indices)
+            splits.append(self._split(role, indices))
+        network, (test, train) = snapshot.network(), splits
+        with evaluating(network.module):
+            explanation = explainer.explain(network, observation, test, train)
+            if at.task_end and (why := explainer.obstacle):
+                self._notes.append(log(f"Task {at.task} has no view `cause`, because {why}."))
+            if at.task_end and at.task < self._last_task:
+                explainer.end_task(network, observation, test, train)
+        return replace(observation, explanation=explanation)
+
+    def _split(self, role: Role, indices: Indices) -> Split:
+        inputs = self._data.test if role == "test" else self._data.train
+        sample = self._sample(role, indices, {})
+        return Split(
+            sample.labels,
+            sample.tasks,
+            batches=lambda plan: inputs.batches(indices[rows] for rows in plan),
+            batch_size=inputs.inference_batch_size,
+        )
+
     # Choosing examples
 
     def _examples(self, snapshot: Snapshot, role: Role) -> Indices:
@@ -216,10 +290,10 @@ class Evaluator:
 
     def _step_subset(self, role: Role, indices: Indices) -> Indices:
         """Keep the first few examples of each class in each task."""
-        data, config = self._data, self._config
-        inputs, tasks, most = data.train, data.train_tasks, config.step_train_per_class
+        data = self._data
+        inputs, tasks, most = data.train, data.train_tasks, self._per_class["train"]
         if role == "test":
-            inputs, tasks, most = data.test, data.test_tasks, config.step_test_per_class
+            inputs, tasks, most = data.test, data.test_tasks, self._per_class["test"]
         groups = inputs.labels[indices] * (data.layout.tasks + 1) + tasks[indices]
         return indices[first_of_each_class(groups, most)]
 
@@ -247,7 +321,7 @@ class Evaluator:
         whole, finite = self._observe(snapshot, examples, needs)
         if not finite:
             raise DivergedError("the network's output", snapshot.at.task, snapshot.at.step)
-        if not (with_steps and (self._config.first_steps or self._config.every_steps)):
+        if not (with_steps and self._has_steps):
             return [whole]
         kept = {
             role: np.isin(indices, self._step_subset(role, indices))
@@ -304,7 +378,11 @@ class Evaluator:
         layout = self._layouts[at.task - 1]
         # A tensor's extremes are NaN if any of its values is.
         finite = torch.stack([end for h in outputs for end in h.aminmax()]).isfinite().all()
-        return Observation(at, layout, samples["test"], logits, available, seen, drift), finite
+        observation = Observation(at, layout, samples["test"], logits, available, seen, drift)
+        if self._scorer.reads_weights:
+            parameters = {w: list(snapshot.nets[w].parameters()) for w in self.weights}
+            observation = replace(observation, parameters=parameters)
+        return observation, finite
 
     def _sample(self, role: Role, indices: Indices, features: Mapping[str, ByLayer]) -> Sample:
         data = self._data
@@ -360,6 +438,9 @@ class Evaluator:
                 tensors |= under(f"passes/{weights}", passes)
         for weights, by_layer in self._before.items():
             tensors |= {f"before/{weights}/{layer}": h for layer, h in by_layer.items()}
+        if self._explainer:
+            ended, series[_EXPLAINER] = self._explainer.state_dict()
+            tensors |= under(_EXPLAINER, ended)
         return tensors, series
 
     def load_state_dict(self, tensors: Tensors, series: FileHeader, snapshot: Snapshot) -> None:
@@ -369,6 +450,9 @@ class Evaluator:
             {name: t.to(float64_device(device)) for name, t in within(part, tensors).items()}
             for part in ("classifiers", "exported")
         )
+        series = dict(series)
+        if self._explainer:
+            self._explainer.load_state_dict(within(_EXPLAINER, tensors), series.pop(_EXPLAINER))
         self._scorer.load_state_dict(classifiers, series)
         self._exported.load_state_dict(exported)
         for weights, embedders in self._embedders.items():
@@ -378,6 +462,17 @@ class Evaluator:
             if before := within(f"before/{weights}", tensors):
                 layers = self._scorer.layers("drift", weights)
                 self._before[weights] = {layer: before[str(layer)].to(device) for layer in layers}
+
+
+def _examples_per_class(config: Evaluation, data: TaskStream) -> dict[str, int | None]:
+    """Return how many examples of each class in each task the step series reads, by split."""
+    tested, tasks = data.test_tasks > 0, data.layout.tasks
+    test_groups = len(np.unique(data.test.labels[tested] * (tasks + 1) + data.test_tasks[tested]))
+    train_groups = int(np.count_nonzero(data.layout.train_counts))
+    return {
+        "test": step_schedule.examples_per_class(config, "test", test_groups, tasks),
+        "train": step_schedule.examples_per_class(config, "train", train_groups, tasks),
+    }
 
 
 def _rows(features: ByLayer, among: Indices, indices: Indices) -> ByLayer:

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from stabgap.runs.events import MetricValues
+from stabgap.runs.events import Cadence, MetricValues, SwitchRow
+from stabgap.runs.switches import switch_row
 
 Array = NDArray[Any]
 Columns = dict[str, Array]
@@ -64,6 +65,37 @@ class Series:
     """The sum of the pooled accuracies, each times the updates before it, if there was any."""
     whole: bool = True
     """False if the history that `aaa` and the windowed columns need has been lost."""
+    switch_step: int | None = None
+    """The last task's last update. None in the first task, or if this switch's history is lost."""
+    switch: SwitchRow | None = None
+    """What the current task's evaluations so far say of its switch."""
+
+    @property
+    def before(self) -> float:
+        """Old accuracy at the end of the last task."""
+        return fsum(self.baseline) / len(self.baseline)
+
+    @property
+    def in_task(self) -> bool:
+        """Whether the current task has been evaluated yet."""
+        return len(self.recent) > len(self.baseline)
+
+    def follow_switch(
+        self, key: tuple[str, Cadence], counts: Counts, steps: Sequence[int], *, task_end: bool
+    ) -> SwitchRow | None:
+        """Take in evaluations before `extend` does. At a task's end, return the switch's row.
+
+        `key` is the classifier and the cadence, and the rest is as in `extend`.
+        """
+        if self.switch_step is not None:
+            ended = len(self.baseline)
+            updates = [step - self.switch_step for step in steps]
+            curve = zip(updates, mean_accuracy(counts, ended).tolist(), strict=True)
+            self.switch = switch_row(*key, ended + 1, self.before, curve, self.switch)
+        if not task_end:
+            return None
+        row, self.switch, self.switch_step = self.switch, None, steps[-1]
+        return row
 
     def add_later_tasks(self, accuracies: list[float], *, trained: bool) -> None:
         """Take in accuracies on tasks still to come: before any training, or at a task's end."""
@@ -159,6 +191,11 @@ class Series:
                 largest = np.maximum(np.maximum.accumulate(now), so_far)
                 self.swings[column], found[column] = largest[-1].tolist(), _means(largest)
         return found
+
+
+def mean_accuracy(counts: Counts, tasks: int) -> Array:
+    """Return, for each evaluation, the mean of the accuracies on the first so many tasks."""
+    return _means(counts.correct[:, :tasks] / counts.images[:tasks])
 
 
 def _means(values: Array) -> Array:

@@ -1,9 +1,10 @@
-"""The entries of `evaluation.metrics`: numbers that are computed from a classifier's scores."""
+"""The entries of `evaluation.metrics`: numbers from scores, features or weights."""
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
@@ -22,6 +23,8 @@ class Metric(Component):
     kind = "metric"
     reads_features: ClassVar[bool] = True
     """If False, a Monitor that scores only the head need not be given features."""
+    reads_weights: ClassVar[bool] = False
+    """If True, `measure_weights` is called in place of `measure`."""
     pure: ClassVar[bool] = False
     """It changes no argument and draws no random numbers from torch, so it needs no copies."""
 
@@ -42,6 +45,14 @@ class Metric(Component):
             features: The N × d features that the classifier read.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a `measure` method")
+
+    def measure_weights(self, *parameters: Tensor) -> Mapping[str, Tensor | float]:
+        """Return named numbers for the network that a classifier reads, at one evaluation.
+
+        Args:
+            parameters: Those of the backbone and the head.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a `measure_weights` method")
 
 
 @register("ece")
@@ -74,14 +85,69 @@ class CrossEntropy(Metric):
         return {"loss": F.cross_entropy(scores.double(), labels)}
 
 
+@register("effective_rank")
+class EffectiveRank(Metric):
+    """How many directions the features use: exp of the entropy of their singular values' shares."""
+
+    pure = True
+
+    def measure(self, scores: Tensor, labels: Tensor, features: Tensor) -> dict[str, Tensor]:
+        # The SVD refuses what is not finite, and a divergence has a message of its own.
+        values = torch.linalg.svdvals(features.double().nan_to_num(0, 0, 0))
+        return {"effective_rank": torch.special.entr(values / values.sum()).sum().exp()}
+
+
+@register("dormant_units")
+class DormantUnits(Metric):
+    """The share of the features that are hardly ever active, beside the others."""
+
+    pure = True
+
+    class Config(Metric.Config):
+        threshold: float = Field(
+            0.025,
+            ge=0,
+            lt=1,
+            description="A unit is dormant if its mean absolute value is at most this share of the "
+            "mean over all units. At 0, only units that are never active count.",
+        )
+
+    def measure(self, scores: Tensor, labels: Tensor, features: Tensor) -> dict[str, Tensor]:
+        activity = features.double().abs().mean(0)
+        dormant = activity <= self.config.threshold * activity.mean()
+        return {"dormant_units": dormant.double().mean()}
+
+
+@register("weight_norm")
+class WeightNorm(Metric):
+    """The Euclidean norm of all the network's parameters together."""
+
+    reads_features = False
+    reads_weights = True
+    pure = True
+
+    def measure_weights(self, *parameters: Tensor) -> dict[str, Tensor]:
+        return {"weight_norm": torch.stack([p.float().norm() for p in parameters]).norm()}
+
+
 def measure_all(
-    metrics: Iterable[Metric], scores: Tensor, labels: Tensor, features: Tensor
+    metrics: Iterable[Metric],
+    scores: Tensor,
+    labels: Tensor,
+    features: Tensor,
+    parameters: Sequence[Tensor] | None = None,
 ) -> dict[str, Tensor | float]:
     """Collect the metrics' values. A tensor stays on its device, so that nothing waits for it."""
     values: dict[str, Tensor | float] = {}
     for metric in metrics:
         who = f"the metric {metric.config.name}"
-        given: Any = isolated(metric.measure, scores, labels, features, pure=metric.pure)
+        given: Any
+        if not metric.reads_weights:
+            given = isolated(metric.measure, scores, labels, features, pure=metric.pure)
+        elif parameters:
+            given = isolated(metric.measure_weights, *parameters, pure=metric.pure)
+        else:
+            raise StabgapError(f"{who} reads the model's weights; use Monitor.observe_model.")
         if not isinstance(given, Mapping):
             raise StabgapError(f'{who} returned {reprlib.repr(given)}; return {{"name": number}}.')
         for name, value in given.items():

@@ -7,21 +7,24 @@ Either hands the `Scorer` an `Observation`. The scorer fits each classifier, kee
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import repeat
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from stabgap import heartbeat
 from stabgap.errors import StabgapError
 from stabgap.evaluation.classifiers.base import Classifier, FitData, Fitter, Parts
-from stabgap.evaluation.metrics import Array, Columns, Counts, Series
+from stabgap.evaluation.drop_parts import Explanation, repair_parts
+from stabgap.evaluation.entries import classifier_entries
+from stabgap.evaluation.metrics import Array, Columns, Counts, Series, mean_accuracy
 from stabgap.evaluation.score_metrics import Metric, measure_all
-from stabgap.runs.events import Cadence, ConfusionRow, EvaluationData, EvaluationKey
+from stabgap.runs.events import Cadence, ConfusionRow, DropPartRow, EvaluationData, EvaluationKey
 from stabgap.runtime import float64_device, sent
 from stabgap.state_dicts import Saved, Tensors, under, within
 from stabgap.task_layout import TaskLayout
@@ -64,6 +67,8 @@ class ClassLayout:
     """Training examples, as tasks × classes. None where no class is in two tasks."""
     task_given: bool = False
     """A prediction is told the example's task, and chooses among that task's classes."""
+    old_classes: int = 0
+    """How many classes the tasks before the last have."""
 
     @classmethod
     def after(cls, run: TaskLayout, task: int) -> Self:
@@ -71,9 +76,20 @@ class ClassLayout:
         classes, counts = run.classes_through(task), run.train_counts
         shared = np.count_nonzero(counts) > counts.shape[1]
         homes = None if run.homes is None else run.homes[:classes] - 1
-        return cls(
-            task, classes, homes, counts[:task, :classes] if shared else None, run.gives_task
-        )
+        so_far = counts[:task, :classes] if shared else None
+        return cls(task, classes, homes, so_far, run.gives_task, run.classes_through(task - 1))
+
+    @property
+    def old(self) -> "ClassLayout":
+        """The layout of the tasks before the last."""
+        classes, counts = self.old_classes, self.train_counts
+        homes = None if self.homes is None else self.homes[:classes]
+        so_far = None if counts is None else counts[: self.tasks - 1, :classes]
+        return ClassLayout(self.tasks - 1, classes, homes, so_far, self.task_given)
+
+    def test_tasks(self, labels: Labels, tasks: Labels | None) -> Labels | None:
+        """Return each test example's task, or None where every example counts for every task."""
+        return tasks if self.homes is None else self.homes[labels]
 
     def parts(self, labels: Labels, tasks: Labels | None) -> Parts | None:
         """Group training examples by task and class, where tasks share classes."""
@@ -130,6 +146,10 @@ class Observation:
     drift: tuple[Sample, Sample] | None = None
     """The task's training examples under the weights that ended the last task, and now."""
     cadence: Cadence = "epoch"
+    explanation: Explanation | None = None
+    """From an `Explainer`, to be stored with this observation's rows."""
+    parameters: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
+    """The network's, by weights, where `Scorer.reads_weights`."""
 
     @property
     def device(self) -> torch.device:
@@ -160,7 +180,7 @@ class Scorer:
         classifiers: Sequence[Classifier.Config],
         metrics: Sequence[Metric],
         from_task: int = 1,
-        stride: int = 1,
+        stride: float = 1,
     ) -> None:
         """Step evaluations that are more than `stride` updates apart have a hole between them."""
         self.fitters = [Fitter(config) for config in classifiers]
@@ -172,6 +192,7 @@ class Scorer:
             for cadence in ("epoch", "step")
         }
         self._queued: Predictions | None = None
+        self._head, self._oracle = classifier_entries(["head", "nmc_oracle"])
 
     def layers(self, role: Role, weights: str = "live") -> list[Layer]:
         """Return the layers whose features an observation must hold for examples in this role."""
@@ -188,6 +209,10 @@ class Scorer:
     def reads_logits(self) -> bool:
         return any(fitter.source is None for fitter in self.fitters)
 
+    @property
+    def reads_weights(self) -> bool:
+        return any(metric.reads_weights for metric in self._metrics)
+
     def score(
         self, observations: Sequence[Observation], class_names: Sequence[str]
     ) -> EvaluationData:
@@ -197,7 +222,8 @@ class Scorer:
         if observations[0].at.task_end:
             self._end_task(observations[0])
         tables: EvaluationData = {"metrics": [], "task_metrics": [], "confusion": []}
-        for predictions in scored:
+        # The first observation has all the examples, so a reader of the last rows gets its figures.
+        for predictions in reversed(scored):
             self._add_rows(tables, predictions)
         if observations[0].at.task_end:
             self._add_class_rows(tables, scored[0], class_names)
@@ -210,7 +236,7 @@ class Scorer:
         it is after `most` of them, or sooner if they are large.
         """
         if self._queued is None:
-            self._queued = Predictions(observation, self._labels, most)
+            self._queued = self._new_predictions(observation, most)
         self._predict(observation, self._queued)
         return self._queued.full
 
@@ -226,7 +252,7 @@ class Scorer:
 
     def look_ahead(self, observation: Observation, last_task: int) -> None:
         """Score tasks that are still to come, up to `last_task`, for forward transfer."""
-        at, layout = observation.at, replace(observation.layout, tasks=last_task)
+        at, layout = observation.at, replace(observation.layout, tasks=last_task, old_classes=0)
         predictions = self._predictions(replace(observation, layout=layout))
         for series, counts in zip(self._series_of(predictions), predictions.counts(), strict=True):
             accuracies = counts.correct[0, at.task :] / counts.images[at.task :]
@@ -245,8 +271,18 @@ class Scorer:
             fitter.load_state_dict(within(str(n), tensors))
         self._series = {name: Series(**fields) for name, fields in series.items()}
 
+    def _splits_falls(self, layout: ClassLayout) -> bool:
+        """Return whether there are old tasks, and the classifiers that the view `repair` needs."""
+        configs = [fitter.config for fitter in self.fitters]
+        return layout.old_classes > 0 and self._head in configs and self._oracle in configs
+
+    def _new_predictions(self, observation: Observation, most: int) -> "Predictions":
+        """Make room for each classifier's answers, and then for those of the old tasks' oracle."""
+        old_oracle = [self._oracle.label] if self._splits_falls(observation.layout) else []
+        return Predictions(observation, [*self._labels, *old_oracle], most)
+
     def _predictions(self, observation: Observation) -> "Predictions":
-        predictions = Predictions(observation, self._labels, 1)
+        predictions = self._new_predictions(observation, 1)
         self._predict(observation, predictions)
         predictions.fetch(1)
         return predictions
@@ -266,14 +302,18 @@ class Scorer:
                     fitter.fit(observation.fit_data(fitter))
                     given = fitter.scores(features.to(float64_device(features.device)))
                     scores = _checked(who, given, (len(features), observation.layout.classes))
+            if config == self._oracle and self._splits_falls(observation.layout):
+                old_scores = _old_oracle_scores(observation, fitter, scores)
+                predictions.add_scores(len(self.fitters), old_scores)
             scores = predictions.add_scores(n, scores)
             if self._metrics:
                 features = scores[:, :0] if features is None else features.to(scores.device)
                 with _blaming(f"a metric of {who}", at):
-                    values = measure_all(self._metrics, scores, predictions.labels, features)
+                    labels, weights = predictions.labels, observation.parameters.get(config.weights)
+                    values = measure_all(self._metrics, scores, labels, features, weights)
                 predictions.add_values(config.label, values)
             heartbeat.beat()
-        predictions.end_evaluation(at)
+        predictions.end_evaluation(at, observation.explanation)
 
     @torch.no_grad()
     def _end_task(self, observation: Observation) -> None:
@@ -286,6 +326,14 @@ class Scorer:
                         fitter.end_task(observation.fit_data(fitter))
             undo.pop_all()
 
+    def has_scored_task(self, cadence: Cadence) -> bool:
+        """Return whether a series has evaluated the current task yet."""
+        return self._series[f"{self._labels[0]}/{cadence}"].in_task
+
+    def last_step(self, cadence: Cadence) -> int:
+        """Return the update after which a series was last evaluated."""
+        return self._series[f"{self._labels[0]}/{cadence}"].step
+
     def _series_of(self, predictions: "Predictions") -> list[Series]:
         return [self._series[f"{label}/{predictions.cadence}"] for label in self._labels]
 
@@ -293,8 +341,12 @@ class Scorer:
         """Extend each classifier's series, and add rows by step, then classifier, then task."""
         moments, cadence = predictions.moments, predictions.cadence
         steps, task_end = [at.step for at in moments], moments[-1].task_end
-        overall, by_task = [], []
-        for series, counts in zip(self._series_of(predictions), predictions.counts(), strict=True):
+        overall, by_task, all_counts = [], [], predictions.counts()
+        self._add_drop_parts(tables, predictions, all_counts)
+        for label, counts in zip(self._labels, all_counts, strict=False):
+            series = self._series[f"{label}/{cadence}"]
+            if switch := series.follow_switch((label, cadence), counts, steps, task_end=task_end):
+                tables.setdefault("switches", []).append(switch)
             hole = cadence == "step" and steps[0] > series.step + self._stride
             columns, task_columns = series.extend(counts, steps, task_end=task_end, hole=hole)
             overall.append(columns)
@@ -315,6 +367,39 @@ class Scorer:
             )
             number = value if math.isfinite(value) else None
             tables.setdefault("scalars", []).append({**where, "name": name, "value": number})
+
+    def _add_drop_parts(
+        self, tables: EvaluationData, predictions: "Predictions", counts: Sequence[Counts]
+    ) -> None:
+        """Split each evaluation's fall. This comes before the series take the evaluations in."""
+        cadence, old_tasks = predictions.cadence, predictions.moments[0].task - 1
+        falls = []
+        if len(counts) > len(self._labels):
+            head, oracle = self._head.label, self._oracle.label
+            now = [counts[self._labels.index(head)], counts[self._labels.index(oracle)], counts[-1]]
+            # At the last task's end, the oracle knew the old tasks alone.
+            for label, counted in zip((head, oracle, oracle), now, strict=True):
+                before = self._series[f"{label}/{cadence}"].before
+                falls.append((before - mean_accuracy(counted, old_tasks)).tolist())
+        for n, at in enumerate(predictions.moments):
+            explanation = predictions.explanations[n]
+            views: dict[Literal["repair", "cause"], Mapping[str, float]] = {}
+            if falls:
+                views["repair"] = repair_parts(falls[0][n], falls[1][n], falls[2][n], explanation)
+            if explanation:
+                views["cause"] = explanation.cause
+            for view, parts in views.items():
+                for part, value in parts.items():
+                    row = DropPartRow(
+                        cadence=cadence,
+                        task=at.task,
+                        epoch=at.epoch,
+                        step=at.step,
+                        view=view,
+                        part=part,
+                        value=value,
+                    )
+                    tables.setdefault("drop_parts", []).append(row)
 
     def _add_class_rows(
         self, tables: EvaluationData, predictions: "Predictions", class_names: Sequence[str]
@@ -345,9 +430,9 @@ class Predictions:
         self.cadence, self.labels = first.cadence, sent(test.labels, device)
         self.moments: list[Moment] = []
         """Of the evaluations that every classifier has answered."""
+        self.explanations: list[Explanation | None] = []
         self._classifiers, self._layout, self._truth = classifiers, layout, test.labels
-        self._tasks = test.tasks if layout.homes is None else layout.homes[test.labels]
-        """Each example's task, or None where every example counts for every task."""
+        self._tasks = layout.test_tasks(test.labels, test.tasks)
         self._competing_homes = None if layout.task_given else layout.homes
         """Each class's task, where an example can be given a class of another task."""
         self._of_other_tasks = None
@@ -384,8 +469,11 @@ class Predictions:
     def add_values(self, classifier: str, values: Mapping[str, Tensor | float]) -> None:
         self._values.append((len(self.moments), classifier, values))
 
-    def end_evaluation(self, at: Moment) -> None:
+    def end_evaluation(self, at: Moment, explanation: Explanation | None = None) -> None:
+        if explanation:
+            self.add_values("head", explanation.gradients)
         self.moments.append(at)
+        self.explanations.append(explanation)
 
     def fetch(self, count: int) -> None:
         """Bring the first `count` evaluations to the host, and drop the rest."""
@@ -442,6 +530,23 @@ class Predictions:
             return np.repeat(chosen.sum(1, keepdims=True), columns, 1)
         cells = (np.arange(rows)[:, None] * columns + self._tasks)[chosen]
         return np.bincount(cells, minlength=rows * columns).reshape(rows, columns)
+
+
+def among_first_classes(scores: Tensor, classes: int) -> Tensor:
+    """Widen scores of the first classes to so many, where no further class can win."""
+    return F.pad(scores, (0, classes - scores.shape[1]), value=-torch.inf)
+
+
+def _old_oracle_scores(observation: Observation, oracle: Fitter, scores: Tensor) -> Tensor:
+    """Score by an oracle that is fitted on the old tasks alone, given the whole oracle's scores."""
+    layout, seen = observation.layout, observation.seen
+    # Unless tasks share classes, the new task's examples move no old class's mean.
+    if layout.train_counts is not None:
+        assert seen is not None and seen.tasks is not None
+        old = seen.where(seen.tasks < layout.tasks - 1)
+        oracle.fit(replace(observation, layout=layout.old, seen=old).fit_data(oracle))
+        scores = oracle.scores(observation.test.features["live"][None].to(scores.device))
+    return among_first_classes(scores[:, : layout.old_classes], layout.classes)
 
 
 def rows_of(columns: Mapping[str, Array]) -> list[Any]:
