@@ -140,7 +140,7 @@ def _replacing_sections(body: Any, stated_sections: set[str], shared_grid: FlatS
 
 def _changed_defaults(variant: Variant, stored: FlatSpec) -> set[str]:
     """Return the keys that today's defaults might fill in otherwise than this run has them."""
-    keys = {"data.class_sort", "training.seed_by"} & stored.keys()
+    keys = {"data.class_sort", "training.seed_by", "evaluation.first_steps"} & stored.keys()
     if stored.get("method.name") in _HAD_ANOTHER_MEMORY:
         keys.update(MEMORY_SIZES)
     keys.update(_former_baselines(stored))
@@ -192,6 +192,9 @@ def tensor_file(tensors: dict[str, Any], header: dict[str, Any]) -> None:
         # accuracy at its own end.
         series.setdefault("whole", False)
         series.setdefault("learned", series["baseline"][-1:])
+        # Inside a task the switch's history is only in the stored rows, which fill `switches`.
+        if header["place"]["ended"]:
+            series.setdefault("switch_step", header["place"]["step"])
 
 
 def format_1_header(header: "RunHeader") -> "RunHeader":

@@ -6,6 +6,7 @@ from operator import attrgetter
 from stabgap import registry
 from stabgap.errors import SpecError
 from stabgap.evaluation.entries import classifier_entries
+from stabgap.evaluation.explainer import check_explainable
 from stabgap.methods.base import Method, Support, supports
 from stabgap.methods.softmax import refuse_other_softmax
 from stabgap.scenarios.scenario import SPLIT_KEYS, Scenario
@@ -55,6 +56,8 @@ def check_run(spec: RunSpec) -> None:
             raise SpecError(
                 f"training.{saving}", "this cannot go with training.compile; remove one of them."
             )
+    if spec.evaluation.explain:
+        check_explainable(classifier_entries(spec.evaluation.classifiers), "evaluation.explain")
     _check_scenario(spec)
     check_method(spec, outline(spec, dataset.classes))
 

@@ -603,22 +603,45 @@ class Evaluation(Section):
     from_task: Count = Field(
         1, description="Tasks before this one are evaluated at their end only."
     )
-    first_steps: Whole = Field(
-        0, description="Also evaluate after each of a task's first N updates: the `step` series."
+    first_steps: Literal["auto"] | Whole = Field(
+        "auto",
+        description="The updates after a switch that the `step` series scores. Auto: 1, 2, 3, 4, "
+        "6, 8, 12, 16 and so on, and then each evaluated epoch's end. N: each of a task's first "
+        "N. 0: none, which is the default with `every_steps`.",
     )
     every_steps: Whole = Field(
         0,
         description="Extend the `step` series through the whole run: after every Nth update of a "
         "task.",
     )
-    step_test_per_class: Count = Field(
-        50, description="Images of each class that the `step` series scores."
+    step_test_per_class: Literal["auto"] | Count = Field(
+        "auto",
+        description="Examples of each class in each task that the `step` series scores. Auto: up "
+        "to 100, and about 5,000 in all. Where `first_steps` is a number, the default is 50.",
     )
-    step_train_per_class: Count | None = Field(
-        None,
-        description="In the `step` series, the most images from which a class's mean features are "
-        "computed; null is all.",
+    step_train_per_class: Literal["auto"] | Count | None = Field(
+        "auto",
+        description="Training examples of each class in each task that the `step` series fits "
+        "classifiers on. Auto: up to 50, and about 5,000 in all. Null: all, which is the default "
+        "where `first_steps` is a number.",
     )
+    explain: bool = Field(
+        False,
+        description="Also find the statistics' part of each fall, the view `cause` and the "
+        "gradients on old and new examples, in the `step` series or, without one, the `epoch` "
+        "series. It takes further passes, and never changes training.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_stated_schedule(cls, stated: Any) -> Any:
+        """Fill in the defaults that go with a step schedule of the user's own."""
+        if not isinstance(stated, dict):
+            return stated
+        regular = str(stated.get("every_steps", 0)).strip() != "0"
+        if _word(stated.get("first_steps", 0 if regular else "auto")) == "auto":
+            return stated
+        return {"first_steps": 0, "step_test_per_class": 50, "step_train_per_class": None} | stated
 
 
 class AnalysisOptions(Section):
