@@ -26,6 +26,7 @@ TINY = {
     "model": {"backbone": "small", "width": 4},
     "memory": {"per_class": 4},
     "training": {"epochs": 4, "batch_size": 64, "checkpoint_seconds": 0},
+    "evaluation": {"first_steps": 0},
     "resources": {"cpus": 1},
 }
 """Two steps an epoch, so the fifth step of task 2 is in its third epoch."""
