@@ -16,10 +16,11 @@ from stabgap.optimizers import optimizer_config, resolved_optimizer
 from stabgap.resolve import catalog  # noqa: F401 (it registers the built-ins)
 from stabgap.resolve.checks import check_method as check_method
 from stabgap.resolve.checks import check_run, check_support, outline
-from stabgap.spec.expand import Overrides, check_size, expand
+from stabgap.spec.command import COMMAND_KEYS, TRAINING_KEYS, CommandSpec, as_words, is_command
+from stabgap.spec.expand import Overrides, Variant, check_size, expand
 from stabgap.spec.keys import KIND_OF, MEMORY_SIZES, FlatSpec, flatten, nest
 from stabgap.spec.parse import Document
-from stabgap.spec.schema import SECTIONS, Evaluation, RunSpec, Section, Training, build
+from stabgap.spec.schema import SECTIONS, Evaluation, Resources, RunSpec, Section, Training, build
 
 _ONLINE_DEFAULTS = {
     "training.epochs": 1,
@@ -43,27 +44,67 @@ class Run:
 
 def resolve(document: Document, root: Path | None = None) -> list[Run]:
     """Return a posted spec's runs, seed by seed, so that the first results cover all variants."""
+    variants, seeds = resolve_variants(document, root)
+    runs = []
+    for seed in seeds:
+        for variant, spec in variants:
+            if isinstance(spec, CommandSpec):
+                raise SpecError(
+                    "command",
+                    "a command runs through the queue, with `stabgap run SPEC --code FOLDER`. To "
+                    "run it here, use `stabgap measure --out runs -- COMMAND`.",
+                )
+            seeded = spec.model_copy(update={"seeds": [seed]})
+            runs.append(Run(variant.label, seeded, variant.overrides))
+    return runs
+
+
+def resolve_variants(
+    document: Document, root: Path | None
+) -> tuple[list[tuple[Variant, RunSpec | CommandSpec]], list[int]]:
+    """Return each variant with its resolved spec, which has no seed yet, and the seeds."""
     variants, seeds = expand(document)
-    specs, spec_bytes = [], 0
+    resolved, spec_bytes = [], 0
     for variant in variants:
         try:
-            spec = _resolve(variant.settings, root)
-            # Only a new run is refused for this, so that a stored one still resumes.
-            classes = registry.find("dataset", spec.data.name).component.classes
-            refuse_one_class_tasks(spec, outline(spec, classes))
+            spec = _resolve_new(variant.settings, root)
         except SpecError as error:
             if len(variants) == 1:
                 raise
             named = [(field, f"{text} (variant {variant.label})") for field, text in error.problems]
             raise SpecError(*named[0], *named[1:]) from None
-        specs.append(spec)
+        resolved.append((variant, spec))
         spec_bytes += len(seeds) * len(spec.model_dump_json())
         check_size(len(seeds) * len(variants), spec_bytes)
-    return [
-        Run(variant.label, spec.model_copy(update={"seeds": [seed]}), variant.overrides)
-        for seed in seeds
-        for variant, spec in zip(variants, specs, strict=True)
-    ]
+    return resolved, seeds
+
+
+def _resolve_new(settings: FlatSpec, root: Path | None) -> RunSpec | CommandSpec:
+    if is_command(settings):
+        return _resolve_command(settings)
+    settings = {key: value for key, value in settings.items() if key != "command"}
+    if stray := [key for key in settings if key.partition(".")[0] in COMMAND_KEYS]:
+        raise SpecError(stray[0], "this needs a `command`; state it in the variants with one.")
+    spec = _resolve(settings, root)
+    # Only a new run is refused for this, so that a stored one still resumes.
+    classes = registry.find("dataset", spec.data.name).component.classes
+    refuse_one_class_tasks(spec, outline(spec, classes))
+    return spec
+
+
+def _resolve_command(settings: FlatSpec) -> CommandSpec:
+    if stray := [key for key in settings if key.partition(".")[0] in TRAINING_KEYS]:
+        raise SpecError(
+            stray[0],
+            "a command trains by its own settings, so this would have no effect; pass it in "
+            "`arguments`, or set `command: null` for a variant that stabgap trains.",
+        )
+    document = nest(settings)
+    evaluation = build(Evaluation, document.get("evaluation", {}), "evaluation")
+    document["evaluation"] = _with_full_entries(evaluation)
+    document["resources"] = build(Resources, document.get("resources", {}), "resources")
+    document["command"] = as_words(document["command"])
+    return build(CommandSpec, document)
 
 
 def resolve_one(document: Document, root: Path | None = None) -> RunSpec:

@@ -8,6 +8,7 @@ from typing import Any
 
 from stabgap import registry
 from stabgap.errors import SpecError, suggest
+from stabgap.spec.command import COMMAND_KEYS, TRAINING_KEYS, is_command
 from stabgap.spec.parse import Document
 from stabgap.spec.schema import SECTIONS, RunSpec
 
@@ -30,6 +31,7 @@ _NOT_FOR_EVERY_COMPONENT = {
     "scenario.sizes",
     "scenario.first_task_classes",
 }
+_TOP_KEYS = (*RunSpec.model_fields, *COMMAND_KEYS)
 FlatSpec = dict[str, Any]
 """Dotted keys, such as `training.lr`, to their values."""
 
@@ -40,6 +42,14 @@ def without_tuning(document: Document) -> tuple[Document, Document]:
     stated = tidy_keys(as_mapping(top.pop("tuning", None), "tuning"), "tuning")
     dotted = [key for key in top if key.startswith("tuning.")]
     return top, stated | {key.removeprefix("tuning."): top.pop(key) for key in dotted}
+
+
+def states_command(document: Document) -> bool:
+    """Tell whether a posted spec, one of its variants or a sweep has a command."""
+    top = tidy_keys(document, "")
+    variants = as_mapping(top.get("variants"), "variants").values()
+    inner = [part for part in (top.get("sweep"), *variants) if isinstance(part, dict)]
+    return is_command(top) or any(map(states_command, inner))
 
 
 def nest(settings: FlatSpec) -> Document:
@@ -71,9 +81,13 @@ def overridden(base: FlatSpec, changes: Mapping[str, Any]) -> FlatSpec:
     # Sections go first, so that a dotted key beside its section wins.
     for key, value in sorted(changes.items(), key=lambda change: "." in change[0]):
         section, dot, _ = key.partition(".")
-        if section not in RunSpec.model_fields or (dot and section not in SECTIONS):
-            raise SpecError(key, f"unknown key; {_nearest(key)}")
-        if key in SECTIONS:
+        has_fields = section in SECTIONS or section == "arguments"
+        if section not in _TOP_KEYS or (dot and not has_fields):
+            raise SpecError(key, f"unknown key; {_nearest(key, {**base, **changes})}")
+        if key == "command":  # it stands in place of the loop's settings, and null undoes that
+            rivals = COMMAND_KEYS if value is None else TRAINING_KEYS
+            displaced |= {earlier for earlier in base if earlier.partition(".")[0] in rivals}
+        if has_fields and not dot:
             fields = _section_settings(key, value)
             stated |= fields
             displaced |= _displaced(base, key, fields)
@@ -139,13 +153,15 @@ def _component(kind: str, name: Any) -> Any:
     return None
 
 
-def _nearest(key: str) -> str:
+def _nearest(key: str, settings: FlatSpec) -> str:
+    if f"{{{key}}}" in str(settings.get("command")):
+        return f"did you mean arguments.{key}?"
     for section, model in SECTIONS.items():
         if key in model.model_fields:
             return f"did you mean {section}.{key}?"
     if key == "extends":
         return "`extends` stands only at the top of a spec's text."
-    known = [*RunSpec.model_fields, "variants", "sweep", "tuning", "extends"]
+    known = [*_TOP_KEYS, "variants", "sweep", "tuning", "extends"]
     return suggest(key.partition(".")[0], known)
 
 
@@ -154,7 +170,7 @@ def tidy_keys(mapping: Mapping[str, Any], field: str) -> dict[str, Any]:
     tidy: dict[str, Any] = {}
     for typed, value in mapping.items():
         key = str(typed).strip().lower().replace("-", "_").replace(" ", "_")
-        has_seed_field = field.partition(".")[0] in (*SECTIONS, "tuning")
+        has_seed_field = field.partition(".")[0] in (*SECTIONS, "tuning", "arguments")
         key = "seeds" if key == "seed" and not has_seed_field else key
         if key in tidy:
             raise SpecError(f"{field}.{key}".lstrip("."), "this key is repeated; keep one.")
