@@ -59,8 +59,13 @@ class Setup:
         return f"online {scenario}".strip() if self.online else scenario
 
     @property
+    def default_steps(self) -> bool:
+        """Whether the step series follows the default schedule, which has no hole."""
+        return self.settings.get("evaluation.first_steps") == "auto"
+
+    @property
     def first_steps(self) -> int:
-        return int(self.settings.get("evaluation.first_steps", 0))
+        return 0 if self.default_steps else int(self.settings.get("evaluation.first_steps", 0))
 
     @property
     def every_steps(self) -> int:
