@@ -30,6 +30,7 @@ TINY = {
     "model.width": 8,
     "training.epochs": 2,
     "training.batch_size": 32,
+    "evaluation.first_steps": 0,
     "resources.cpus": 1,
     "resources.gpus": 0,
 }

@@ -116,6 +116,7 @@ class Trainer:
         if scalars := self._logged_scalars():
             yield typed("losses", {"losses": [], "scalars": scalars})
         yield self._evaluate(counted[-1] if counted else "none", task_end=True)
+        yield from self.evaluator.notes()
 
     def _train_epoch(self, task: Task, epoch: Epoch, epochs: int) -> Iterator[Event | Pause]:
         """Train an epoch, or the rest of it. `epochs` is how many counted ones the task has."""
