@@ -68,6 +68,20 @@ def test_only_the_new_rows_and_the_last_stages_kernels_move():
     assert changed(start, weights(history("sgm")[0].net.head)) == {"weights.1", "biases.1"}
 
 
+def test_by_default_the_backbone_moves_and_a_stated_optimiser_is_respected():
+    def move(states):
+        before, after = (states[task]["extractor.stages.3.conv4.weight"] for task in (0, 1))
+        return (after - before).norm() / before.norm()
+
+    def states(settings):
+        run = Run("sgm", settings)
+        return [weights(run.through(task).net) for task in (1, 2)]
+
+    assert move(states({})) > 100 * move(states({"method.adamw": False}))
+    run = Run("sgm", {"training.optimizer": "nesterov"}).through(2)
+    assert run.task.optimizer.defaults["nesterov"]
+
+
 def test_a_tasks_change_has_the_rank_and_needs_no_merging():
     adamw = {"training.optimizer": "adamw", "training.lr": 0.01}
     run = Run("sgm", adamw | {"method.rank": 2, "method.stages": 1})

@@ -19,7 +19,7 @@ def test_a_task_of_one_class_with_one_image_still_has_a_loss(method):
     scenario = {"scenario.sizes": [3, 1, 1], "scenario.classes": 5, "data.train_per_class": 1}
     found = events(method, scenario | {"training.softmax": "seen"})
     assert found[-1].kind == "finished"
-    for task in (2, 3) if method not in COMPUTED_HEAD else ():
+    for task in (2, 3) if method not in (*COMPUTED_HEAD, "ease") else ():
         terms = rows(found, "losses", task=task, epoch=1)
         assert sum(row["value"] for row in terms if row["term"] in ("ce", "nca", "replay")) > 0
 

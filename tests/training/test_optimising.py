@@ -101,7 +101,9 @@ def test_modifiers_at_their_neutral_values_are_the_base_method():
     assert not changed(history("lwf")[1][3, "end"], weights(run.method))
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in COMPUTED_HEAD])
+@pytest.mark.parametrize(
+    "method", [name for name in METHODS if name not in (*COMPUTED_HEAD, "ease")]
+)
 def test_head_warmup_trains_the_new_rows_alone_and_is_not_counted(method):
     warmed, labels = [], set()
 

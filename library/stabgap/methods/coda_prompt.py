@@ -94,4 +94,4 @@ class CodaPrompt(FromPretrained):
 
     def trainable(self, task: Task) -> list[nn.Parameter]:
         earlier = [old for part in self.prompter.parts() for old in part[:-1]]
-        return self.all_but([*vit_of(self.net).parameters(), *earlier])
+        return self.all_but([*vit_of(self.net).parameters(), *earlier, *task.idle_rows])

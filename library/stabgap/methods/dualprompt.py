@@ -1,4 +1,4 @@
-"""DualPrompt (Wang et al., 2022), with PILOT's sizes.
+"""DualPrompt (Wang et al., 2022), with the settings of its authors' code.
 
 Departure: each test image chooses its own task's prefixes. In the published code a batch votes, and
 a test batch is of one task, so the vote gives that task away.
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.methods.pretrained import ADAM, FromPretrained
+from stabgap.methods.pretrained import ADAM, PROMPT_INIT, FromPretrained, PromptInit, new_prompts
 from stabgap.methods.task import Batch, Task
 from stabgap.nets.adapters.vit import Prompted, Prompts, check_vit, similarities, vit_of
 from stabgap.nets.net import Net, Output
@@ -23,15 +23,16 @@ from stabgap.spec.schema import RunSpec
 class Experts(nn.Module):
     """General prefixes for the first blocks; for the next, each task's own, and a key to them."""
 
-    def __init__(self, general_blocks: int, length: int, width: int) -> None:
+    def __init__(self, general_blocks: int, length: int, width: int, init: PromptInit) -> None:
         super().__init__()
-        self.general = nn.Parameter(torch.empty(general_blocks, 2, length, width).uniform_(-1, 1))
+        self.init: PromptInit = init
+        self.general = nn.Parameter(new_prompts(init, general_blocks, 2, length, width))
         self.experts, self.keys = nn.ParameterList(), nn.ParameterList()
 
     def grow(self, blocks: int) -> None:
         shape = self.general.shape
-        self.experts.append(torch.empty(blocks, *shape[1:]).uniform_(-1, 1))
-        self.keys.append(torch.empty(1, shape[-1]).uniform_(-1, 1))
+        self.experts.append(new_prompts(self.init, blocks, *shape[1:]))
+        self.keys.append(new_prompts(self.init, 1, shape[-1]))
 
     def forward(self, queries: Tensor) -> Prompts:
         general = self.general.expand(len(queries), *self.general.shape)
@@ -51,8 +52,9 @@ class DualPrompt(FromPretrained):
     defaults = ADAM | {
         "training.epochs": 5,
         "training.batch_size": 24,
-        "training.lr": 0.001,
+        "training.lr": 0.0028125,
         "training.schedule": "constant",
+        "training.clip_norm": 1,
     }
 
     class Config(FromPretrained.Config):
@@ -61,11 +63,13 @@ class DualPrompt(FromPretrained):
         length: int = Field(
             5, ge=1, le=100, description="Rows of keys, and of values, in a prefix."
         )
-        pull: float = Field(0.1, ge=0, description="Weight of the key's pull to its queries.")
+        pull: float = Field(1.0, ge=0, description="Weight of the key's pull to its queries.")
+        init: PromptInit = Field("small", description=PROMPT_INIT)
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)
-        net.extractor = Prompted(net, Experts(config.general_blocks, config.length, net.head.dim))
+        experts = Experts(config.general_blocks, config.length, net.head.dim, config.init)
+        net.extractor = Prompted(net, experts)
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
@@ -87,7 +91,7 @@ class DualPrompt(FromPretrained):
 
     def trainable(self, task: Task) -> list[nn.Parameter]:
         earlier = [*list(self.prompter.experts)[:-1], *list(self.prompter.keys)[:-1]]
-        return self.all_but([*vit_of(self.net).parameters(), *earlier])
+        return self.all_but([*vit_of(self.net).parameters(), *earlier, *task.idle_rows])
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         _, queries = out.maps

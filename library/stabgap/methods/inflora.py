@@ -12,11 +12,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from stabgap.errors import SpecError
-from stabgap.methods.pretrained import ADAM, FromPretrained, WithLowRank
+from stabgap.methods.pretrained import ADAM, FromPretrained, WithLowRank, check_low_rank_vit
 from stabgap.methods.task import Task
 from stabgap.nets.adapters.lora import LowRank
-from stabgap.nets.adapters.vit import check_vit, vit_of
+from stabgap.nets.adapters.vit import vit_of
 from stabgap.nets.net import Net
 from stabgap.registry import register
 from stabgap.runtime import as_float64
@@ -56,16 +55,7 @@ class InfLoRA(FromPretrained, WithLowRank):
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
-        rank, width = cast(InfLoRA.Config, spec.method).rank, check_vit(spec, hooked=False)
-        if rank > width:
-            raise SpecError(
-                "method.rank", f"{rank} is above the transformer's width; use {width} or less."
-            )
-        if spec.training.backbone_lr_factor != 1:
-            raise SpecError(
-                "training.backbone_lr_factor",
-                "inflora freezes the backbone and trains LoRA at the head's rate; remove this.",
-            )
+        check_low_rank_vit(spec, cast(InfLoRA.Config, spec.method).rank)
 
     @torch.no_grad()
     def begin_task(self, task: Task) -> None:
@@ -76,7 +66,9 @@ class InfLoRA(FromPretrained, WithLowRank):
             adapter.start()
 
     def trainable(self, task: Task) -> list[nn.Parameter]:
-        return [*self.net.head.parameters(), *(adapter.up for adapter in self.adapters)]
+        idle = set(task.idle_rows)
+        head = [parameter for parameter in self.net.head.parameters() if parameter not in idle]
+        return [*head, *(adapter.up for adapter in self.adapters)]
 
     def end_task(self, task: Task) -> None:
         unprotected = (1 - self.config.threshold) * (1 - (task.number - 1) / task.tasks)

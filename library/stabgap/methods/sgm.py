@@ -1,12 +1,13 @@
 """SGM: Stability Gap Mitigation (Harun and Kanan, 2024), four independent changes to replay.
 
-The first task is trained as usual, and stands in for the paper's pretraining. Departures: batches
+The first task is trained as usual, and stands in for the paper's pretraining. Later ones use the
+paper's AdamW, since under SGD the factor 1/r leaves the backbone almost still. Departures: batches
 are shuffled from the task and the memory, and LoRA covers every dense layer of its stages, where
 the paper's ConvNeXt has it on the pointwise ones.
 """
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,11 +18,14 @@ from stabgap.errors import SpecError
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.pretrained import WithLowRank
 from stabgap.methods.softmax import refuse_other_softmax
-from stabgap.methods.task import Batch, Task
+from stabgap.methods.task import Batch, Phase, Task
 from stabgap.nets.adapters.lora import LowRank, dense_weights
 from stabgap.nets.net import Chain, Net, Output
 from stabgap.registry import register
-from stabgap.spec.schema import Count, RunSpec
+from stabgap.spec.schema import Count, Positive, RunSpec
+
+_WEIGHT_DECAY = 0.05
+"""The paper's, for AdamW."""
 
 
 @register("sgm")
@@ -40,10 +44,17 @@ class SGM(WithLowRank):
         freeze_old_rows: bool = Field(True, description="Freeze the head's old rows.")
         rank: int | None = Field(48, ge=1, le=4096, description="LoRA's rank; null trains all.")
         stages: Count = Field(2, description="How many of the backbone's last stages have LoRA.")
+        adamw: bool = Field(True, description="With LoRA, train all tasks but the first by AdamW.")
+        adamw_lr: Positive = Field(0.0015, description="The peak learning rate of those tasks.")
 
     def __init__(self, config: Config, net: Net) -> None:
         super().__init__(config, net)
         self.adapters = ()
+
+    @classmethod
+    def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        chose_another = str(stated.get("training.optimizer", "sgd")).lower() != "sgd"
+        return {**cls.defaults, "method.adamw": False} if chose_another else cls.defaults
 
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
@@ -80,6 +91,13 @@ class SGM(WithLowRank):
         if self.config.rank and not task.first:
             frozen += self.net.extractor.parameters()
         return self.all_but(frozen)
+
+    def phases(self, task: Task) -> Iterable[Phase]:
+        config = self.config
+        if task.first or not (config.rank and config.adamw):
+            return super().phases(task)
+        rates = {"lr": config.adamw_lr, "weight_decay": _WEIGHT_DECAY}
+        return [task.phase(self.trainable(task), optimizer="adamw", **rates)]
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         if self.task.first or not self.config.soft_targets:

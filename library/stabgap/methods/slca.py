@@ -14,7 +14,7 @@ from stabgap.methods.pretrained import FromPretrained
 from stabgap.methods.task import Task
 from stabgap.nets.adapters.vit import check_vit, vit_of
 from stabgap.registry import register
-from stabgap.spec.schema import FIRST_CLASSIFIERS, RunSpec
+from stabgap.spec.schema import RunSpec
 
 
 @register("slca")
@@ -32,7 +32,7 @@ class SLCA(FromPretrained):
         "training.backbone_lr_factor": 0.01,
         "training.schedule": "step",
         "training.milestones": [18],
-        "evaluation.classifiers": [*FIRST_CLASSIFIERS, "aligned"],
+        "evaluation.predictor": "aligned",
     }
 
     class Config(FromPretrained.Config):

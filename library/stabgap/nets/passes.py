@@ -59,7 +59,7 @@ def training_pass(net: Net, x: Tensor, *, training: Training, maps: bool) -> Out
     # BatchNorm cannot train on one example, so no piece has only one.
     count = min(math.ceil(len(x) / (training.micro_batch_size or len(x))), len(x) // 2)
     features, stages = _in_pieces(net, embed, x, count) if count > 1 else embed(x)
-    return Output(net.head(features), features, stages)
+    return Output(net.head.training_logits(features), features, stages)
 
 
 def _in_pieces(net: Net, embed: Callable[[Tensor], Features], x: Tensor, count: int) -> Features:

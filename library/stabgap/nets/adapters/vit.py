@@ -75,7 +75,7 @@ class Steered(Chain):
         chain = cast(Chain, net.extractor)
         super().__init__(chain.stages, final_relu=False)
         self._chain = (chain,)  # in a tuple, so that its weights are listed once
-        net.fix(chain.parameters())
+        net.fix(self.stages.parameters())
 
     @property
     def vit(self) -> Any:
@@ -85,6 +85,16 @@ class Steered(Chain):
     def unsteered(self, x: Tensor) -> Tensor:
         with self.one_pass():
             return self.pool(self.vit(x))
+
+    def new_adapters(self, width: int) -> nn.ModuleList:
+        """Return an adapter for each block, with so many hidden units."""
+        return nn.ModuleList(Adapter(self.vit.embed_dim, width) for _ in self.vit.blocks)
+
+    def with_adapters(self, x: Tensor, adapters: nn.Module) -> Features:
+        with self.one_pass() as hooks:
+            for adapter, block in zip(adapters.children(), self.vit.blocks, strict=True):
+                hooks.enter_context(cast(Adapter, adapter).beside_mlp(block))
+            return super().forward(x)
 
     @contextmanager
     def one_pass(self) -> Iterator[ExitStack]:
@@ -228,13 +238,10 @@ class Adapted(Steered):
 
     def __init__(self, net: Net, width: int) -> None:
         super().__init__(net)
-        self.adapters = nn.ModuleList(Adapter(self.vit.embed_dim, width) for _ in self.vit.blocks)
+        self.adapters = self.new_adapters(width)
 
     def forward(self, x: Tensor) -> Features:
-        with self.one_pass() as hooks:
-            for adapter, block in zip(self.adapters, self.vit.blocks, strict=True):
-                hooks.enter_context(cast(Adapter, adapter).beside_mlp(block))
-            return super().forward(x)
+        return self.with_adapters(x, self.adapters)
 
 
 class AdaptedAndPlain(Adapted):
@@ -248,4 +255,37 @@ class AdaptedAndPlain(Adapted):
             plain = self.unsteered(x)
         adapted = super().forward(x)[0]
         features = torch.cat([adapted, torch.zeros_like(adapted) if plain is None else plain], 1)
+        return features, [features]
+
+
+class Subspaces(Steered):
+    """The features under each task's adapters, side by side. Make it anew for every task.
+
+    Training sees zeros for all but the newest.
+
+    Args:
+        net: The network. If it has subspaces already, this one has those and one more.
+        width: The inner size of each new adapter.
+    """
+
+    def __init__(self, net: Net, width: int) -> None:
+        super().__init__(net)
+        net.extractor.training = False  # it lives on as `plain()`, which `eval()` does not reach
+        earlier = net.extractor.adapters if isinstance(net.extractor, Subspaces) else []
+        self.adapters: nn.ModuleList = nn.ModuleList([*earlier, self.new_adapters(width)])
+
+    def plain(self) -> Extractor | None:
+        # The earlier subspaces never change, so evaluation needs their features only once.
+        return self._chain[0] if len(self.adapters) > 1 else None
+
+    def forward(self, x: Tensor, plain: Tensor | None = None) -> Features:
+        *earlier, newest = self.adapters
+        latest = self.with_adapters(x, newest)[0]
+        if plain is not None:
+            parts = [plain]
+        elif self.training:
+            parts = [torch.zeros_like(latest)] * len(earlier)
+        else:
+            parts = [self.with_adapters(x, adapters)[0] for adapters in earlier]
+        features = torch.cat([*parts, latest], 1)
         return features, [features]
