@@ -23,6 +23,14 @@ _NAMED_NO_PHASE = {
 }
 """The methods whose batches are the same under either `training.seed_by`."""
 _FORMER_PREDICTORS = {"icarl": "nmc", "slca": "aligned"}
+_STEERED = {"l2p", "dualprompt", "coda_prompt", "inflora"}
+_FROM_PRETRAINED = _STEERED | {"simplecil", "aper", "ranpac", "slca"}
+_PILOTS_SETTINGS = {
+    "l2p": {"method.length", "method.chosen", "method.pull"},
+    "dualprompt": {"method.pull", "training.lr"},
+}
+"""The defaults that were PILOT's, and are now those of the authors' code."""
+_NULL_WAS_THE_DEFAULT = {"training.clip_norm"}
 _FILE_READERS = ("image_folder", "image_list", "parquet")
 _NAMED_SETS = {
     *("aircraft", "cars", "cifar10", "cifar100", "cub200", "digits", "domainnet", "fashion_mnist"),
@@ -42,6 +50,10 @@ def resolved_spec(spec: Document) -> Document:
     if settings.get("method.name") not in _NAMED_NO_PHASE:
         settings.setdefault("training.seed_by", "phase")
     settings |= _former_baselines(settings)
+    if settings.get("method.name") in _PILOTS_SETTINGS:
+        settings.setdefault("method.init", "wide")
+    if settings.get("method.name") == "sgm":
+        settings.setdefault("method.adamw", False)
     settings["data.keep_overlap"] = True
     dataset = settings.get("data.name")
     settings["data.legacy_reading"] = dataset not in _NAMED_SETS
@@ -148,6 +160,7 @@ def _changed_defaults(variant: Variant, stored: FlatSpec) -> set[str]:
         keys |= {"model.head", "method.stream_weight"}
     if stored.get("model.pretrained"):
         keys |= {"data.interpolation", "model.strict"} & stored.keys()
+    keys |= _former_pretrained_defaults(stored)
     if stored.get("data.name") in _FILE_READERS:
         keys.add("data.name")
     keys -= variant.settings.keys()
@@ -156,9 +169,23 @@ def _changed_defaults(variant: Variant, stored: FlatSpec) -> set[str]:
     return keys
 
 
+def _former_pretrained_defaults(stored: FlatSpec) -> set[str]:
+    """Return the keys whose defaults have changed for `sgm` and the methods for transformers."""
+    method = stored.get("method.name")
+    keys = {"method.adamw"} if method == "sgm" else set()
+    if method in _STEERED:
+        keys.add("model.head_init")
+    if method in _PILOTS_SETTINGS:
+        keys |= {"method.init", "training.clip_norm", *_PILOTS_SETTINGS[method]}
+    if method in _FROM_PRETRAINED and stored.get("model.pretrained") and stored.get("data.pad"):
+        keys |= {"data.augment", "data.pad"}
+    return keys
+
+
 def _former_values(variant: Variant, stored: FlatSpec, keys: set[str]) -> FlatSpec:
     """Return the stored values of those keys, where the variant does not state them."""
-    values = {key: stored[key] for key in sorted(keys) if stored.get(key) is not None}
+    nulls = _NULL_WAS_THE_DEFAULT & stored.keys()
+    values = {k: stored[k] for k in sorted(keys) if stored.get(k) is not None or k in nulls}
     return {
         key: value
         for key, value in values.items()
