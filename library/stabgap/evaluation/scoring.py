@@ -7,6 +7,7 @@ Either hands the `Scorer` an `Observation`. The scorer fits each classifier, kee
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from itertools import repeat
 from typing import Any, Literal, Self
@@ -150,11 +151,14 @@ class Observation:
     """From an `Explainer`, to be stored with this observation's rows."""
     parameters: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
     """The network's, by weights, where `Scorer.reads_weights`."""
+    predictions: Tensor | None = None
+    """In place of logits, the head's class for each of `test`, or -1 for one not yet begun."""
 
     @property
     def device(self) -> torch.device:
         features = [h for by_layer in self.test.features.values() for h in by_layer.values()]
-        return [*features, *self.logits.values()][0].device
+        tensors = [*features, *self.logits.values()]
+        return tensors[0].device if tensors else torch.device("cpu")
 
     def fit_data(self, fitter: Fitter) -> FitData:
         """Pick out what one classifier is fitted on."""
@@ -194,6 +198,13 @@ class Scorer:
         self._queued: Predictions | None = None
         self._head, self._oracle = classifier_entries(["head", "nmc_oracle"])
 
+    def only(self, labels: Sequence[str]) -> Self:
+        """Return a view that scores just these classifiers, and shares all that they remember."""
+        view = copy(self)
+        view.fitters = [fitter for fitter in self.fitters if fitter.config.label in labels]
+        view._labels = [fitter.config.label for fitter in view.fitters]
+        return view
+
     def layers(self, role: Role, weights: str = "live") -> list[Layer]:
         """Return the layers whose features an observation must hold for examples in this role."""
         fitters = [fitter for fitter in self.fitters if fitter.config.weights == weights]
@@ -227,6 +238,17 @@ class Scorer:
             self._add_rows(tables, predictions)
         if observations[0].at.task_end:
             self._add_class_rows(tables, scored[0], class_names)
+        return tables
+
+    def score_tasks(
+        self, at: Moment, cadences: Sequence[Cadence], scores: Sequence[float]
+    ) -> EvaluationData:
+        """Return the rows of one score for each task, taken as every classifier's accuracies."""
+        given = np.array([scores], float)
+        counts = [Counts(given, given * np.nan, None, np.ones(len(scores)))] * len(self._labels)
+        tables: EvaluationData = {"metrics": [], "task_metrics": [], "confusion": []}
+        for cadence in cadences:
+            self._extend_series(tables, [at], cadence, counts)
         return tables
 
     def queue(self, observation: Observation, most: int) -> bool:
@@ -269,7 +291,7 @@ class Scorer:
     def load_state_dict(self, tensors: Tensors, series: Mapping[str, Any]) -> None:
         for n, fitter in enumerate(self.fitters):
             fitter.load_state_dict(within(str(n), tensors))
-        self._series = {name: Series(**fields) for name, fields in series.items()}
+        self._series.update({name: Series(**fields) for name, fields in series.items()})
 
     def _splits_falls(self, layout: ClassLayout) -> bool:
         """Return whether there are old tasks, and the classifiers that the view `repair` needs."""
@@ -294,6 +316,9 @@ class Scorer:
         for n, fitter in enumerate(self.fitters):
             config, who = fitter.config, f"the classifier {fitter.config.label}"
             features = test.features[config.weights].get(config.layer)
+            if fitter.source is None and observation.predictions is not None:
+                predictions.add_classes(n, observation.predictions)
+                continue
             if fitter.source is None:
                 scores = observation.logits[config.weights]
             else:
@@ -338,11 +363,26 @@ class Scorer:
         return [self._series[f"{label}/{predictions.cadence}"] for label in self._labels]
 
     def _add_rows(self, tables: EvaluationData, predictions: "Predictions") -> None:
-        """Extend each classifier's series, and add rows by step, then classifier, then task."""
-        moments, cadence = predictions.moments, predictions.cadence
-        steps, task_end = [at.step for at in moments], moments[-1].task_end
-        overall, by_task, all_counts = [], [], predictions.counts()
+        cadence, all_counts = predictions.cadence, predictions.counts()
         self._add_drop_parts(tables, predictions, all_counts)
+        self._extend_series(tables, predictions.moments, cadence, all_counts)
+        for at, label, name, value in predictions.values():
+            where = EvaluationKey(
+                classifier=label, cadence=cadence, task=at.task, epoch=at.epoch, step=at.step
+            )
+            number = value if math.isfinite(value) else None
+            tables.setdefault("scalars", []).append({**where, "name": name, "value": number})
+
+    def _extend_series(
+        self,
+        tables: EvaluationData,
+        moments: Sequence[Moment],
+        cadence: Cadence,
+        all_counts: Sequence[Counts],
+    ) -> None:
+        """Extend each classifier's series, and add rows by step, then classifier, then task."""
+        steps, task_end = [at.step for at in moments], moments[-1].task_end
+        overall, by_task = [], []
         for label, counts in zip(self._labels, all_counts, strict=False):
             series = self._series[f"{label}/{cadence}"]
             if switch := series.follow_switch((label, cadence), counts, steps, task_end=task_end):
@@ -361,12 +401,6 @@ class Scorer:
         tables["metrics"] += rows_of(key | of_moments("phase", "task_end") | _stacked(overall))
         eval_tasks = {"eval_task": np.arange(moments[0].task) + 1}
         tables["task_metrics"] += rows_of(key | eval_tasks | _stacked(by_task))
-        for at, label, name, value in predictions.values():
-            where = EvaluationKey(
-                classifier=label, cadence=cadence, task=at.task, epoch=at.epoch, step=at.step
-            )
-            number = value if math.isfinite(value) else None
-            tables.setdefault("scalars", []).append({**where, "name": name, "value": number})
 
     def _add_drop_parts(
         self, tables: EvaluationData, predictions: "Predictions", counts: Sequence[Counts]
@@ -448,6 +482,8 @@ class Predictions:
         self._highest = torch.empty(room, count, layout.classes, device=device)
         """Each class's highest score, which is NaN if any of its scores is."""
         self._values: list[tuple[int, str, Mapping[str, Tensor | float]]] = []
+        self._without_scores: set[int] = set()
+        """The classifiers whose choice among the true task's classes is not known."""
 
     @property
     def full(self) -> bool:
@@ -465,6 +501,13 @@ class Predictions:
         scores = aware if self._layout.task_given else scores
         answers[0], answers[1] = scores.argmax(1), aware.argmax(1)
         return scores
+
+    def add_classes(self, classifier: int, predicted: Tensor) -> None:
+        """Keep answers that came without scores. -1 is a class of no task so far."""
+        self._highest[len(self.moments), classifier] = 0
+        self._answers[len(self.moments), classifier] = predicted.to(self.labels.device)
+        if self._competing_homes is not None:
+            self._without_scores.add(classifier)
 
     def add_values(self, classifier: str, values: Mapping[str, Tensor | float]) -> None:
         self._values.append((len(self.moments), classifier, values))
@@ -491,15 +534,16 @@ class Predictions:
         """Count each classifier's right answers, for each evaluation and task."""
         homes, latest = self._competing_homes, self._layout.tasks - 1
         examples = self._by_task(np.ones((1, len(self._truth)), bool))[0]
-        return [
-            Counts(
-                self._by_task(predicted == self._truth),
-                self._by_task(aware == self._truth),
-                None if homes is None else self._by_task(homes[predicted] == latest),
-                examples,
-            )
-            for predicted, aware in self._answers.numpy().transpose(1, 2, 0, 3)
-        ]
+        found = []
+        for n, (predicted, aware) in enumerate(self._answers.numpy().transpose(1, 2, 0, 3)):
+            right, given_latest = self._by_task(predicted == self._truth), None
+            right_aware: Array = self._by_task(aware == self._truth)
+            if n in self._without_scores:
+                right_aware = np.full(right.shape, np.nan)
+            if homes is not None:
+                given_latest = self._by_task((homes[predicted] == latest) & (predicted >= 0))
+            found.append(Counts(right, right_aware, given_latest, examples))
+        return found
 
     def values(self) -> Iterator[tuple[Moment, str, str, float]]:
         """Yield each value of `evaluation.metrics`, with its moment, classifier and name."""
@@ -513,7 +557,8 @@ class Predictions:
         if (homes := self._competing_homes) is None:
             return []
         rows, columns = self._layout.tasks, int(homes.max()) + 1
-        cells = homes[self._truth] * columns + homes[self._answers[-1, classifier, 0].numpy()]
+        predicted = self._answers[-1, classifier, 0].numpy()
+        cells = (homes[self._truth] * columns + homes[predicted])[predicted >= 0]
         table = np.bincount(cells, minlength=rows * columns).reshape(rows, columns)
         return list(table.tolist())
 
