@@ -16,14 +16,14 @@ from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.gradients import gradients_by_batch, set_step_gradient, step_gradient, trained
 from stabgap.methods.reference_batches import keep_stream, references, with_references
 from stabgap.methods.task import Batch, Phase, Task
-from stabgap.nets.net import Output, evaluating
+from stabgap.nets.net import Output
 from stabgap.registry import register
 from stabgap.runtime import as_float64
 from stabgap.spec.schema import BatchSize
 
 _RIDGE = 1e-3
 _COLUMNS = 1 << 20
-"""Of the gradients, held in float64 at once."""
+"""Of the gradients, multiplied at once. The pieces' products are summed in float64."""
 
 
 @register("gem")
@@ -57,8 +57,7 @@ class GEM(Method):
         if not batch.note:
             return
         weights = trained(self)
-        with evaluating(self):
-            old = gradients_by_batch(self.net, batch.note, self.task.cross_entropy, weights)
+        old = gradients_by_batch(self.net, batch.note, self.task.cross_entropy, weights)
         gradient = step_gradient(weights)
         self.log("projected", (old @ gradient < 0).any())
         set_step_gradient(weights, project(gradient, old, self.config.margin))
@@ -68,8 +67,7 @@ def project(gradient: Tensor, old: Tensor, margin: float) -> Tensor:
     """g + Gᵀv, where G is `old`, with a row for each earlier task."""
     products = as_float64(old.new_zeros(len(old), len(old) + 1))
     for rows, piece in zip(old.split(_COLUMNS, 1), gradient.split(_COLUMNS), strict=True):
-        both = as_float64(torch.cat([rows, piece[None]]))
-        products += both[:-1] @ both.T
+        products += as_float64(torch.cat([rows @ rows.T, rows @ piece[:, None]], 1))
     return gradient + solve(products, margin).to(old.dtype).to(old.device) @ old
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stabgap.nets.heads import LinearHead
-from stabgap.nets.net import Chain, Net
+from stabgap.nets.net import Chain, Net, evaluating
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 """From logits and labels to a loss."""
@@ -42,9 +42,11 @@ def gradients_by_batch(
     loss: Criterion,
     parameters: Sequence[Tensor],
 ) -> Tensor:
-    """Return a row for each batch of inputs and labels: the gradient of its `loss`."""
+    """Return a row for each batch of inputs and labels: its `loss`'s gradient, in eval mode."""
     if not _is_dense(net, parameters):
-        return torch.stack([gradient_of(loss(net(x).logits, y), parameters) for x, y in batches])
+        with evaluating(net):
+            losses = (loss(net(x).logits, y) for x, y in batches)
+            return torch.stack([gradient_of(batch_loss, parameters) for batch_loss in losses])
     sizes = [len(y) for _, y in batches]
 
     def total(logits: Tensor) -> Tensor:
@@ -55,7 +57,9 @@ def gradients_by_batch(
     rows = parameters[0].new_empty(len(sizes), sum(p.numel() for p in parameters))
     for p, block in zip(parameters, rows.split([p.numel() for p in parameters], 1), strict=True):
         slopes, inputs = factors[p]
-        pieces = zip(slopes.T.split(sizes, 1), inputs.split(sizes), strict=True)
+        pieces = zip(
+            slopes.T.split_with_sizes(sizes, 1), inputs.split_with_sizes(sizes), strict=True
+        )
         for (left, right), row in zip(pieces, block.unflatten(1, (len(p), -1)), strict=True):
             torch.mm(left, right, out=row)
     return rows

@@ -113,8 +113,9 @@ class Memory:
     def accept(self, offer: Offer) -> None:
         """Apply an offer, which may have been made to a copy of this memory."""
         self.offered += len(offer.images)
-        size = int(offer.slots.max(initial=len(self.indices) - 1)) + 1
-        self.indices = np.pad(self.indices, (0, size - len(self.indices)))
+        added = int(offer.slots.max(initial=len(self.indices) - 1)) + 1 - len(self.indices)
+        # Always a new array, since copies of this memory share the old one.
+        self.indices = np.concatenate([self.indices, np.zeros(added, np.int64)])
         self.indices[offer.slots] = offer.images[offer.positions]
 
     @contextmanager

@@ -71,7 +71,7 @@ class Pipeline:
     ) -> None:
         self.config, self.stored, self.device = config, stored, device
         self.stored_channels, self.frame = channels, frame
-        self.channels = max(channels, len(config.mean), len(config.std))
+        self.channels = max(1 if config.grey else channels, len(config.mean), len(config.std))
         self.size = (config.size, config.size) if config.size else stored
         self.input_size = tuple(side + 2 * config.border for side in self.size)
         self.window = _window(config, stored)
@@ -150,7 +150,9 @@ class Pipeline:
         if border := self.config.border:
             pixels = F.pad(pixels, (0, 0, border, border, border, border))
         values = pixels.float()
-        spare = None if values is pixels or self.channels > self.stored_channels else values
+        if self.config.grey and values.shape[3] == 3:
+            values = vision.rgb_to_grayscale(values.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        spare = None if values is pixels or self.channels > values.shape[3] else values
         return torch.addcmul(self._offset, values, self._gain, out=spare).permute(0, 3, 1, 2)
 
     def _brightness(self, draws: np.ndarray) -> np.ndarray:

@@ -36,6 +36,7 @@ class TransformedImages(InputsView):
             for values in (config.mean, config.std)
         )
         self._marks = np.array([self._mark(transform) for transform in self._transforms])
+        self._sources = self._all_sources()
 
     def batches(
         self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0
@@ -44,6 +45,9 @@ class TransformedImages(InputsView):
         inputs = self.inputs.batches((self._shown[group] for group in groups), rng, start)
         for group, x in zip(groups[start:], inputs, strict=True):
             looks = self._looks[group]
+            if self._sources is not None:
+                yield self._moved(x, self._sources, looks)
+                continue
             for look in np.unique(looks):
                 if (transform := self._transforms[look]) is None:
                     continue
@@ -58,6 +62,31 @@ class TransformedImages(InputsView):
 
     def transforms_content(self) -> str:
         return hashlib.sha256(self._marks[self._looks].tobytes()).hexdigest()
+
+    def _all_sources(self) -> Tensor | None:
+        """Return each transform's sources, if all of them only move pixels."""
+        _, height, width = self.shape
+        rows = []
+        for transform in self._transforms:
+            if transform is None:
+                rows.append(np.arange(height * width))
+            elif isinstance(transform, _Moving):
+                rows.append(transform.sources(height, width))
+            else:
+                return None
+        self._needs_black = max(row.max() for row in rows) == height * width
+        return sent(np.stack(rows), self.device)
+
+    def _moved(self, x: Tensor, sources: Tensor, looks: Indices) -> Tensor:
+        """Move the pixels of a whole batch at once, however many tasks it mixes."""
+        pixels = x.permute(0, 2, 3, 1).flatten(1, 2)
+        if self._needs_black:
+            black = (-self._mean / self._std).flatten().expand(len(x), 1, x.shape[1])
+            pixels = torch.cat([pixels, black], 1)
+        alike = len(looks) and (looks == looks[0]).all()
+        taken = sources[looks[0]] if alike else sources.index_select(0, sent(looks, self.device))
+        moved = pixels.permute(2, 0, 1).gather(2, taken.expand(x.shape[1], len(x), -1))
+        return moved.permute(1, 2, 0).contiguous().unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
 
     def _mark(self, transform: Transform | None) -> int:
         """A function cannot be hashed, so what it does to a fixed batch stands for it."""
@@ -92,24 +121,21 @@ def rotation(degrees: float) -> Transform:
         inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
         return np.where(inside, rows * width + columns, height * width).ravel()
 
-    return _moving(sources)
+    return _Moving(sources)
 
 
 def permutation(seed: int) -> Transform:
     """Put the pixels in one random order. A pixel keeps its colours together."""
-    return _moving(lambda height, width: np.random.default_rng(seed).permutation(height * width))
+    return _Moving(lambda height, width: np.random.default_rng(seed).permutation(height * width))
 
 
-def _moving(sources: Callable[[int, int], Indices]) -> Transform:
+class _Moving:
     """`sources` gives the flat position that each pixel comes from; one past the last is black."""
 
-    @cache
-    def on_device(height: int, width: int, device: torch.device) -> Tensor:
-        return sent(sources(height, width), device)
+    def __init__(self, sources: Callable[[int, int], Indices]) -> None:
+        self.sources = cache(sources)
 
-    def transform(images: Tensor) -> Tensor:
-        taken = on_device(*images.shape[2:], images.device)
+    def __call__(self, images: Tensor) -> Tensor:
+        taken = sent(self.sources(*images.shape[2:]), images.device)
         pixels = F.pad(images.flatten(2), (0, 1))
         return pixels.gather(2, taken.expand(*images.shape[:2], -1)).view(images.shape)
-
-    return transform
