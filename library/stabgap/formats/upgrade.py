@@ -70,6 +70,8 @@ def _former_baselines(settings: FlatSpec) -> FlatSpec:
     """Return the settings under which today's methods compute what a stored run's did."""
     method = settings.get("method.name")
     former: FlatSpec = {}
+    if settings.get("data.name") in ("mnist", "fashion_mnist"):
+        former["data.grey"] = False
     if method == "derpp":
         former["model.head_classes"] = "seen"
     if method in ("ewc", "si", "mas"):

@@ -192,6 +192,11 @@ class DataConfig(Section):
     pad: int = Field(
         0, ge=0, le=4096, description="Black pixels added on each side before a training crop."
     )
+    grey: bool = Field(
+        False,
+        description="Give the network one grey channel. It is true for MNIST and Fashion-MNIST, so "
+        "that their image files train the same network as their IDX files.",
+    )
     border: int = Field(
         0,
         ge=0,
