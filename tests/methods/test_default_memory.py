@@ -10,7 +10,7 @@ REGULARISERS = ["lwf", "ewc", "si", "mas"]
 PUBLISHED_WITHOUT = [
     *REGULARISERS,
     *("exploit", "fetril", "pass", "simplecil", "aper", "ranpac"),
-    *("l2p", "dualprompt", "coda_prompt", "slca", "inflora"),
+    *("l2p", "dualprompt", "coda_prompt", "slca", "inflora", "ease", "sd_lora"),
 ]
 KEEP_EVERYTHING = ["joint", "retrain"]
 SHORT = {"training.epochs": 1, "evaluation.classifiers": ["head"]}

@@ -50,7 +50,7 @@ def test_a_prediction_depends_on_neither_its_batch_nor_the_task_at_hand(method):
     assert not len(run.memory.indices)
 
 
-@pytest.mark.parametrize("method", ["simplecil", "aper", "ranpac", *PROMPTS])
+@pytest.mark.parametrize("method", ["simplecil", "aper", "ranpac", "ease", *PROMPTS])
 def test_the_transformer_stays_bit_identical(method):
     start, end = weights(Run(method).method), history(method)[1][3, "end"]
     assert any(name.startswith(VIT) for name in start)
@@ -167,14 +167,14 @@ def test_l2p_gives_each_image_its_nearest_prompts_and_pulls_their_keys():
     best = cosines.argsort(1, descending=True)[:, :2]
     assert len(best.unique(dim=0)) > 1
     assert pool(queries).tokens.equal(pool.prompts[best, 0])
-    assert_close(run.method.loss(batch, out)["pull"], -0.1 * cosines.gather(1, best).sum(1).mean())
+    assert_close(run.method.loss(batch, out)["pull"], -cosines.gather(1, best).sum(1).mean())
 
 
 def test_dualprompt_trains_the_tasks_own_prefixes_and_tests_with_the_nearest_keys():
     run = Run("dualprompt").begin(2)
     (batch, out), prompter = run.forward(), run.method.prompter
     assert prompter.experts[1].equal(prompter.experts[0])
-    pull = -0.1 * F.cosine_similarity(out.maps[1], prompter.keys[1]).mean()
+    pull = -F.cosine_similarity(out.maps[1], prompter.keys[1]).mean()
     assert_close(run.method.loss(batch, out)["pull"], pull)
     assert moved_in_task_3("dualprompt", "net.extractor.prompter.") == {"general"}
     prompter = deepcopy(history("dualprompt")[0].method.prompter)

@@ -11,7 +11,7 @@ from support.minute import COMPUTED_HEAD
 from support.tiny_runs import METHODS, Run, events, rows, tiny
 
 NEW = {"training.softmax": "new"}
-OWN_LOSS = ("afc", "exploit", "podnet", "sgm", "ssil", "fetril", "pass", *COMPUTED_HEAD)
+OWN_LOSS = ("afc", "ease", "exploit", "podnet", "sgm", "ssil", "fetril", "pass", *COMPUTED_HEAD)
 
 
 def softmax(method, settings):

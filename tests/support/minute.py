@@ -20,6 +20,8 @@ TRANSFORMER = {
     "coda_prompt": _FAST | {"method.blocks": 2, "method.components": 2, "method.length": 1},
     "slca": _FAST,
     "inflora": _FAST | {"method.rank": 2},
+    "ease": VIT | {"method.adapter_width": 4, "training.lr": 0.1},
+    "sd_lora": _FAST | {"method.rank": 2},
 }
 COMPUTED_HEAD = ("simplecil", "aper", "ranpac")
 """These have no updates after the first task."""
