@@ -206,6 +206,7 @@ def test_methods_of_every_kind_run_through_the_service(sqlite_service):
     catalog = sqlite_service.http.get("/v1/catalog").json()
     # One transformer method stands for the others, which differ in nothing that the service sees.
     left_out = {"aper", "ranpac", "dualprompt", "coda_prompt", "slca", "inflora", "fetril"}
+    left_out |= {"ease", "sd_lora"}
     names = [method["name"] for method in catalog["methods"] if method["name"] not in left_out]
     variants = {name: {"method": name} for name in names}
     variants["l2p"]["model"] = {"backbone": "timm/test_vit", "pretrained": False}
