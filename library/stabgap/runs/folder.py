@@ -83,6 +83,11 @@ class History:
         self.until = header.created_at
         """The last event's time."""
 
+    @property
+    def mark(self) -> str:
+        """Names this run and its last line. Times rise, so no other line has the same."""
+        return f"{self.header.uuid} {self.lines} {self.until.isoformat()}"
+
     def add(self, line: EventLine) -> None:
         """Take in the next line, or raise FolderError if it cannot come next."""
         kind, data = line.event.kind, line.event.data
@@ -233,6 +238,42 @@ class RunFolder:
             folder.begin(header)
             stack.pop_all()
         return folder
+
+    @classmethod
+    def reopen(cls, path: str | Path, mark: str) -> Self:
+        """Go on with a user's own loop from a `mark`. The lines after it are deleted."""
+        path = Path(path).expanduser()
+        if not (path / HEADER).is_file():
+            raise FolderError(f"{path} holds no run to resume; give the checkpoint's own folder.")
+        folder = cls(path)
+        with ExitStack() as stack:
+            stack.callback(folder.close)
+            history = History(folder.path, RunHeader.read(folder.path))
+            later = set()
+            for line in read_lines(folder.path, history.header):
+                if history.mark == mark:
+                    later.add(line.event.kind)
+                else:
+                    history.add(line)
+            if history.mark != mark:
+                raise FolderError(
+                    f"{path} does not lead up to this checkpoint: it holds another run, or was "
+                    "resumed from an earlier one; give a checkpoint of the run as it stands."
+                )
+            if {"evaluation", "finished"} <= later:
+                raise FolderError(
+                    f"the run in {path} has finished, and resuming it from this checkpoint would "
+                    "delete its later rows; start again in another folder."
+                )
+            folder.resume(history)
+            stack.pop_all()
+        return folder
+
+    def mark(self) -> str:
+        """Make the lines so far outlast a power cut, and name the place after them."""
+        with self._writing():
+            os.fsync(self._file.fileno())
+        return self.history.mark
 
     def begin(self, header: RunHeader) -> None:
         """Start a new run. The header comes last, so that a folder with one has its events too."""
