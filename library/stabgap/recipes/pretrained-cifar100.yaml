@@ -1,8 +1,8 @@
-# The eight methods for a pretrained ViT-B/16 on CIFAR-100, in 10 tasks of 10 classes.
+# The ten methods for a pretrained ViT-B/16 on CIFAR-100, in 10 tasks of 10 classes.
 name: pretrained-cifar100
 data: {name: cifar100, size: 224, resize: 224, interpolation: bicubic, mean: [0], std: [1],
        augment: resized_crop, pad: 0}
 scenario: {tasks: 10, class_order: icarl}
 model: {backbone: timm/vit_base_patch16_224.augreg_in21k, pretrained: true}
 keep_weights: last
-sweep: {method: [simplecil, aper, ranpac, l2p, dualprompt, coda_prompt, slca, inflora]}
+sweep: {method: [simplecil, aper, ranpac, l2p, dualprompt, coda_prompt, slca, inflora, ease, sd_lora]}

@@ -1,4 +1,4 @@
-# The eight methods for a pretrained ViT-B/16 on DomainNet, in 5 tasks of 69 classes.
+# The ten methods for a pretrained ViT-B/16 on DomainNet, in 5 tasks of 69 classes.
 name: pretrained-domainnet
 data: {name: domainnet, size: 224, resize: 256, interpolation: bicubic, mean: [0], std: [1],
        augment: resized_crop, pad: 0}
