@@ -142,7 +142,7 @@ def without(pair, label):
         ("available", lambda p: without(p, 2), "classes 2, which the classifier knn needs"),
         ("before", lambda x: None, "sdc needs before="),
         ("before", lambda x: x[:, :5], "before's features are 5 wide"),
-        ("logits", lambda z: None, "head needs logits="),
+        ("logits", lambda z: None, "head needs logits= or predictions="),
         ("logits", lambda z: z[1:], "logits have 39 rows"),
         ("logits", lambda z: z[:, :5], "5 columns, and so none for the labels 7, 9"),
         ("logits", lambda z: spoiled(z, np.nan), "logits hold NaN"),

@@ -24,9 +24,10 @@ KINDS = ["Naive", "Replay", "DER", "ER_ACE", "GDumb", "ICaRL", "AGEM", "Cumulati
 KINDS += ["CWRStar", "FeatureReplay"]
 
 
-def table(folder, name):
+def table(folder, name, cadence="epoch"):
     found = (event for event in events_of(folder) if event["kind"] == "evaluation")
-    return [row for event in found for row in event["data"][name]]
+    rows = [row for event in found for row in event["data"][name]]
+    return [row for row in rows if row["cadence"] == cadence]
 
 
 def head_accuracies(folder, task, epoch):
@@ -57,7 +58,11 @@ def test_weights_are_the_same_and_the_head_scores_as_in_avalanche(lab, kind, tmp
     ]
     assert plugin.rows[-1]["step"] == strategy.clock.train_iterations
     assert plugin.rows == table(tmp_path, "metrics")
+    switch = next(row["step"] for row in plugin.rows if row["task_end"])
+    steps = [row["step"] for row in table(tmp_path, "metrics", "step") if row["task"] == 2]
+    assert len(steps) == 3 * len({*steps}) and steps[0] == switch + 1
     history = read(tmp_path)
+    assert len(history.switches) == 2 * 3 * 2
     assert history.finished and history.header.variant == kind
 
 
@@ -106,24 +111,21 @@ def image_set(items):
 
 @pytest.fixture
 def given(monkeypatch):
-    """The features of each evaluation, on their way through the real Monitor."""
-    calls, observe = [], Monitor.observe
+    """The images of each epoch's evaluation, on their way through the real Monitor."""
+    calls, observe = [], Monitor.observe_model
 
-    def record(self, **arguments):
-        calls.append(
-            {k: of_tensors([v[0][None]], [v[1]]) for k, v in arguments.items() if k in SETS}
-        )
-        return observe(self, **arguments)
+    def record(self, model, **arguments):
+        if "cadence" not in arguments:
+            calls.append({k: of_tensors(*zip(*arguments[k], strict=True)) for k in SETS})
+        return observe(self, model, **arguments)
 
-    monkeypatch.setattr(Monitor, "observe", record)
+    monkeypatch.setattr(Monitor, "observe_model", record)
     return calls
 
 
 @pytest.mark.parametrize("kind", MEMORIES)
 def test_classifiers_get_each_image_once_and_unaugmented(lab, kind, given):
     class Bare(nn.Module):
-        """Its features are the images."""
-
         def __init__(self):
             super().__init__()
             self.body, self.head = nn.Identity(), nn.Linear(64, 6)
@@ -223,7 +225,7 @@ def test_runs_are_imported_as_one_experiment_with_a_report_and_figures(lab, tmp_
         assert {(row["variant"], row["classifier"]): row["acc"] for row in stored} == ends
         report = site.cli("report", 1)
         assert all(word in report for word in ("digits (experiment 1)", "Naive", "Replay"))
-        for kind in ("gap", "confusion"):
+        for kind in ("gap", "confusion", "boundary"):
             figure = site.client.request("GET", f"/v1/figures/{kind}", params={"experiment": 1})
             assert figure.json()["datasets"]["rows"]
 

@@ -1,10 +1,11 @@
 """stabgap's measurements for an Avalanche strategy. Only `MonitorPlugin` is public."""
 
+# ruff: noqa: E402
+
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -17,15 +18,13 @@ from stabgap.errors import DataError, StabgapError, some
 from stabgap.evaluation.entries import StatedEntries, as_stored, classifier_entries
 from stabgap.evaluation.model_reader import ModuleOrName
 from stabgap.evaluation.monitor import Monitor
+from stabgap.evaluation.monitor_batches import TaskLoader
+from stabgap.evaluation.monitor_steps import StepSeries
+from stabgap.integrations.extras import require_extra
 from stabgap.runs.events import MetricsRow
 from stabgap.spec.schema import FIRST_CLASSIFIERS
 
-if find_spec("avalanche") is None:
-    raise ModuleNotFoundError(
-        "stabgap.integrations.avalanche needs Avalanche; in stabgap's checkout, run: "
-        "pip install -c constraints.txt -e '.[avalanche]'",
-        name="avalanche",
-    )
+require_extra(__name__, "avalanche", "avalanche")
 
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.benchmarks.utils import AvalancheDataset, concat_datasets
@@ -55,7 +54,7 @@ __all__ = ["MonitorPlugin"]
 
 
 class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
-    """Measures a strategy after each epoch, and writes a run folder for `stabgap import`.
+    """Measures a strategy after each epoch and just after each switch, for `stabgap import`.
 
     Each experience is a task. The run finishes when every class of `test_stream` has been
     trained, or at `close()`.
@@ -63,15 +62,15 @@ class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
     Args:
         folder: Where the run is written, or None.
         test_stream: The benchmark's whole test stream.
-        name: As for `Monitor`, as are `variant`, `seed`, `classifiers` and `metrics`. The variant
-            is by default the strategy's class name.
+        name: As for `Monitor`, as are `variant`, `seed`, `classifiers`, `metrics`, `step_series`
+            and `explain`. The variant is by default the strategy's class name.
         head: As for `Monitor.observe_model`, as is `layers`.
         memory: Takes the strategy, and returns its replay images as a dataset, or None if it has
             none. Avalanche's own buffers are found without it.
     """
 
     rows: list[MetricsRow]
-    """The `metrics` rows so far."""
+    """The `metrics` rows of the epoch series so far."""
 
     def __init__(
         self,
@@ -83,6 +82,8 @@ class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
         seed: int = 0,
         classifiers: StatedEntries = FIRST_CLASSIFIERS,
         metrics: StatedEntries = (),
+        step_series: StepSeries = True,
+        explain: bool = False,
         head: ModuleOrName | None = None,
         layers: Sequence[ModuleOrName] = (),
         memory: Callable[[Any], Any] | None = None,
@@ -102,6 +103,8 @@ class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
             seed=seed,
             classifiers=[as_stored(entry) for entry in entries],
             metrics=metrics,
+            step_series=step_series,
+            explain=explain,
         )
         self._monitor: Monitor | None = None
         self._open = ExitStack()
@@ -114,7 +117,7 @@ class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
         # A new list, since Avalanche is walking the old one.
         strategy.plugins = [*(other for other in strategy.plugins if other is not self), self]
 
-    def before_training_exp(self, strategy: Any, **_: Any) -> None:
+    def before_training_exp(self, strategy: Any, num_workers: int = 0, **_: Any) -> None:
         if self._copied:
             raise StabgapError(
                 "this MonitorPlugin is a copy, as from a checkpoint, and a measured run cannot "
@@ -132,17 +135,23 @@ class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
             variant = type(strategy).__name__ if self._variant is None else self._variant
             self._monitor = self._open.enter_context(self._new_monitor(variant=variant))
         self._monitor.begin_task(new)
-        self._memory, self._old, self._epoch = memory, self._classes, 0
-        self._classes = self._classes | new
+        old, self._classes, self._epoch = self._classes, self._classes | new, 0
         self._trained.append(strategy.experience.dataset)
+        self._loaders = self._task_loaders(strategy, memory, old, num_workers)
 
-    def after_training_epoch(self, strategy: Any, num_workers: int = 0, **_: Any) -> None:
+    def after_training_iteration(self, strategy: Any, **_: Any) -> None:
+        assert self._monitor is not None
+        if self._monitor.has_step_series and self._monitor.is_due(strategy.clock.train_iterations):
+            self._observe(strategy, cadence="step")
+
+    def after_training_epoch(self, strategy: Any, **_: Any) -> None:
         # The last epoch waits for the experience's end, where weights may still change.
-        if (epoch := strategy.clock.train_exp_epochs) < strategy.train_epochs:
-            self._observe(strategy, epoch, num_workers, task_end=False)
+        if strategy.clock.train_exp_epochs < strategy.train_epochs:
+            self.rows += self._observe(strategy)
+            self._epoch += 1
 
-    def after_training_exp(self, strategy: Any, num_workers: int = 0, **_: Any) -> None:
-        self._observe(strategy, self._epoch + 1, num_workers, task_end=True)
+    def after_training_exp(self, strategy: Any, **_: Any) -> None:
+        self.rows += self._observe(strategy, task_end=True)
         if self._classes == self._tested:
             self.close()
 
@@ -165,27 +174,35 @@ class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
     def _tested(self) -> set[int]:
         return set().union(*(classes for classes, _ in self._tests))
 
-    def _observe(self, strategy: Any, epoch: int, workers: int, *, task_end: bool) -> None:
-        assert self._monitor is not None
+    def _task_loaders(
+        self, strategy: Any, memory: Any, old: set[int], workers: int
+    ) -> dict[str, Any]:
         # Both default to 1, and many set only the first.
         size = max(strategy.train_mb_size, strategy.eval_mb_size)
-        read = partial(_batches, size=size, workers=workers)
-        tests = [dataset for classes, dataset in self._tests if classes & self._classes]
-        memory = [] if self._memory is None else [self._memory]
+        read, classes = partial(_batches, size=size, workers=workers), self._classes
+        tests = [dataset for tested, dataset in self._tests if tested & classes]
+        replayed = [] if memory is None else [memory]
+        return {
+            "test": TaskLoader(partial(read, tests, classes)),
+            # Old classes only, since some buffers already hold some of the experience's images.
+            "available": TaskLoader(
+                lambda: chain(read(self._trained[-1:], classes), read(replayed, old))
+            ),
+            "seen": TaskLoader(partial(read, self._trained, classes)),
+        }
+
+    def _observe(self, strategy: Any, **when: Any) -> list[MetricsRow]:
+        assert self._monitor is not None
         model, head = _model_and_head(strategy.model)
-        self.rows += self._monitor.observe_model(
+        return self._monitor.observe_model(
             model,
             step=strategy.clock.train_iterations,
-            epoch=epoch,
-            task_end=task_end,
-            test=read(tests, self._classes),
-            # Old classes only, since some buffers already hold some of the experience's images.
-            available=chain(read(self._trained[-1:], self._classes), read(memory, self._old)),
-            seen=read(self._trained, self._classes),
+            epoch=self._epoch + 1,
             head=head if self._head is None else self._head,
             layers=self._layers,
+            **self._loaders,
+            **when,
         )
-        self._epoch = epoch
 
 
 def _batches(
