@@ -17,10 +17,8 @@ from stabgap import heartbeat, registry
 from stabgap.data.cache import KeptFrames
 from stabgap.data.images.augment import (
     DRAWS,
-    RANDAUGMENT_DRAWS,
     Pipeline,
     cut,
-    randaugment,
     resized_crop_box,
 )
 from stabgap.data.images.cached import Prescaled
@@ -53,7 +51,7 @@ class Images(Inputs):
 
     def __init__(self, labels: Indices, pipeline: Pipeline) -> None:
         self.labels, self.pipeline, self.device = labels, pipeline, pipeline.device
-        height, width = pipeline.size
+        height, width = pipeline.input_size
         self.shape = (pipeline.channels, height, width)
         most_pixels = _INFERENCE_PIXELS.get(self.device.type, 1 << 18)
         self.inference_batch_size = int(np.clip(most_pixels // (height * width), 16, 2048))
@@ -61,9 +59,7 @@ class Images(Inputs):
     def batches(
         self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0
     ) -> Iterator[Tensor]:
-        config = self.pipeline.config
-        rng = rng if config.augment != "none" or config.randaugment else None
-        count = DRAWS + RANDAUGMENT_DRAWS * config.randaugment
+        rng, count = rng if self.pipeline.augments else None, self.pipeline.draws
         requests = ((i, None if rng is None else rng.random((len(i), count))) for i in plan)
         for batch in self._load(islice(requests, start, None), augmented=rng is not None):
             heartbeat.beat()
@@ -97,7 +93,13 @@ class Images(Inputs):
 
     def content_of(self, indices: Indices) -> bytes:
         pipeline, config = self.pipeline, self.pipeline.config
-        shapes = (pipeline.stored, pipeline.stored_channels, pipeline.size, config.resize)
+        shapes: tuple[Any, ...] = (
+            pipeline.stored,
+            pipeline.stored_channels,
+            pipeline.size,
+            config.resize,
+        )
+        shapes += (config.border, config.grey) if config.border or config.grey else ()
         looks = repr((*shapes, config.interpolation, config.mean, config.std))
         return hashlib.sha256(looks.encode() + self._content(indices)).digest()
 
@@ -120,8 +122,7 @@ class Images(Inputs):
         def read(index: int, draws: Draws) -> Pixels:
             if draws is None or not one_by_one:
                 return self._frame(index)
-            pixels = self._cropped(index, draws[:DRAWS])
-            return randaugment(pixels, draws[DRAWS:]) if pipeline.config.randaugment else pixels
+            return pipeline.recoloured(self._cropped(index, draws[:DRAWS]), draws)
 
         shape = pipeline.size if one_by_one else pipeline.stored
         for pixels, draws in _prefetched(requests, read, shape, pipeline):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from stabgap import heartbeat
 from stabgap.data.images.augment import Pipeline
@@ -142,6 +143,9 @@ def load_split(
     else:
         if corrupted and len(pixels):
             pixels = np.stack([corrupted(image, i) for i, image in enumerate(pixels)])
+        if config.grey and pixels.shape[3] == 3 and len(pixels):  # once, and not in every batch
+            strip = Image.fromarray(pixels.reshape(len(pixels), -1, 3)).convert("L")
+            pixels = np.array(strip).reshape(*pixels.shape[:3], 1)
         _, height, width, channels = pixels.shape
         pipeline = Pipeline(config, (height, width), channels, device, frame)
         images = HeldImages(pixels, labels, pipeline)

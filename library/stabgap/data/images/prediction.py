@@ -26,7 +26,7 @@ from stabgap.spec.schema import DataConfig
 
 Picture = str | Path | Image.Image | np.ndarray | Tensor
 Pictures = Picture | Iterable[Picture]
-PREPROCESSING_KEYS = ("size", "resize", "interpolation", "mean", "std")
+PREPROCESSING_KEYS = ("size", "resize", "border", "grey", "interpolation", "mean", "std")
 """The keys of `data` that change how an image is shown, and not which images there are."""
 _BATCH = 64
 

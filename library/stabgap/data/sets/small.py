@@ -51,6 +51,7 @@ class Mnist(Published):
     defaults: ClassVar[Mapping[str, Any]] = {
         "data.mean": [0.1307],
         "data.std": [0.3081],
+        "data.grey": True,
         "model.backbone": "lenet",
     }
     archive: ClassVar[Any] = datasets.MNIST
@@ -99,6 +100,7 @@ class FashionMnist(Mnist):
     defaults: ClassVar[Mapping[str, Any]] = {
         "data.mean": [0.2860],
         "data.std": [0.3530],
+        "data.grey": True,
         "model.backbone": "lenet",
     }
     archive = datasets.FashionMNIST
