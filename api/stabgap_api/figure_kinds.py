@@ -3,6 +3,7 @@
 from typing import Literal
 
 FigureKind = Literal[
+    "why",
     "accuracy",
     "average",
     "seen",

@@ -1,11 +1,14 @@
 """Experiments written straight into a database, with figures that a test chooses."""
 
+from collections import defaultdict
 from datetime import UTC, datetime
+from statistics import fmean
 
 import numpy as np
 from sqlalchemy import insert
 
 from stabgap.evaluation.metrics import Counts, Series
+from stabgap.runs.switches import switch_row
 from stabgap_service import tables
 from stabgap_service.store.adding import param_rows
 
@@ -113,7 +116,29 @@ def add_trained(conn, experiment, curves, epoch_steps=2, every=1, **run):
                     ]
     for table, added in rows.items():
         conn.execute(insert(table), added)
+    for row in _switches(rows[tables.task_metrics]):
+        conn.execute(insert(tables.switches), row | {"run_id": run_id})
     return run_id
+
+
+def add_parts(conn, run_id, view, parts, task, step, cadence="step", epoch_steps=2, start=0):
+    """The parts of the fall at one evaluation, `step - start` updates into its task."""
+    at = {"run_id": run_id, "cadence": cadence, "task": task, "step": step, "view": view}
+    at["epoch"] = -(-(step - start) // epoch_steps)
+    conn.execute(
+        insert(tables.drop_parts), [at | {"part": k, "value": v} for k, v in parts.items()]
+    )
+
+
+def _switches(task_rows):
+    by_task = defaultdict(lambda: defaultdict(list))
+    for row in task_rows:
+        by_task[row["classifier"], row["cadence"], row["task"]][row["step"]].append(row["acc"])
+    for (classifier, cadence, task), evaluations in by_task.items():
+        if task > 1:
+            start, ended = max(by_task[classifier, cadence, task - 1].items())
+            curve = [(step - start, fmean(each[:-1])) for step, each in evaluations.items()]
+            yield switch_row(classifier, cadence, task, fmean(ended), curve)
 
 
 def _evaluated(series, right, step, task_end):

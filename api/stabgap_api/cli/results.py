@@ -33,6 +33,10 @@ def report(
     compare: Annotated[
         tuple[str, str] | None, typer.Option(metavar="A B", help="Pair two variants by seed.")
     ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="VARIANT", help="Pair every variant with this one, and test each."),
+    ] = None,
     rows: Annotated[
         list[str] | None, typer.Option(metavar="KEYS", help="Pivot: a row for each value of these.")
     ] = None,
@@ -41,7 +45,8 @@ def report(
         typer.Option(metavar="KEYS", help="Pivot: a column for each value of these."),
     ] = None,
     metrics: Annotated[
-        list[str] | None, typer.Option(metavar="NAMES", help="The pivot's measures: acc,sg.")
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="The measures to show and compare: acc,drop."),
     ] = None,
     classifier: ClassifierOption = None,
     variant: VariantOption = None,
@@ -51,11 +56,11 @@ def report(
     output: OutputOption = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print the results table: mean ± std over seeds, for each variant and classifier."""
+    """Say how far accuracy falls and why, and print the results as mean ± std over seeds."""
     endings = (".md", ".tex", ".csv", ".json", ".html")
     chosen = "json" if as_json else format or _format_of(output, endings) or "terminal"
     asked: dict[str, Any] = {"also": experiments[1:], "variant": variant, "classifier": classifier}
-    asked |= {"minima": minima, "compare": list(compare or ()), "best": best}
+    asked |= {"minima": minima, "compare": list(compare or ()), "against": against, "best": best}
     asked |= {"rows": rows, "columns": columns, "metrics": metrics}
     path = f"/v1/experiments/{experiments[0]}/report"
     if chosen == "terminal" and output:
@@ -86,6 +91,10 @@ def plot(
         Literal["epoch", "step"] | None,
         typer.Option(help="The series that a curve follows; step, if that covers the run."),
     ] = None,
+    view: Annotated[
+        Literal["repair", "cause"] | None,
+        typer.Option(help="For the why figure: what would bring it back, or which change did it."),
+    ] = None,
     reference_run: Annotated[
         int | None, typer.Option(help="For the cka figure: the run that `analyze` compared with.")
     ] = None,
@@ -99,7 +108,7 @@ def plot(
     format = _format_of(output, (".svg", ".png", ".pdf", ".json"))
     asked: dict[str, Any] = {"experiment": experiments, "run": run, "variant": variant}
     asked |= {"task": task, "task_aware": task_aware, "key": key, "reference_run": reference_run}
-    asked |= {"classifier": classifier, "cadence": cadence}
+    asked |= {"classifier": classifier, "cadence": cadence, "view": view}
     asked |= {"width": width, "height": height, "title": title, "format": format}
     with connected() as client:
         write(client.request("GET", f"/v1/figures/{kind}", params=asked).content, output)

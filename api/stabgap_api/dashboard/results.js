@@ -9,9 +9,9 @@ export function results({ name, header, spans = [], rows, labels, best, ahead },
   const cell = (r) => (text, n) => {
     if (header[n] === "classifier" && text) return classifier(text);
     if (n < labels) return text;
-    const [, mean, spread, marks] = text.match(/^(\S*)(.*?)([†‡]*)$/);
+    const [, mean, spread] = text.match(/^(\S*)(.*)$/);
     const shown = bold.has(`${r},${n}`) ? el("b", mean) : mean;
-    return [shown, el("span.soft", spread), el("span.warning", marks)];
+    return [shown, el("span.soft", spread)];
   };
   const isThisTable = (item) => item.split(" ").slice(2).join(" ") === name;
   const node = el(".scroll");
@@ -50,7 +50,7 @@ function sorted(rows, labels, column, way) {
   let above = [];
   const spelled = (text, n) => text || (n < labels && above[n]) || "";
   const whole = rows.map((row) => (above = row.map(spelled)));
-  const key = (row) => (column < labels ? row[column] : parseFloat(row[column]));
+  const key = (row) => (column < labels ? row[column] : parseFloat(row[column].replace("<", "")));
   const order = ([, a], [, b]) => (column < labels ? byText(key(a), key(b)) : key(a) - key(b));
   const blank = ([, row]) => Number.isNaN(key(row));
   const entries = [...whole.entries()];

@@ -29,6 +29,7 @@ from stabgap_service.results.figures.converter import vega_script
 from stabgap_service.results.figures.draw import draw, gallery, render
 from stabgap_service.results.figures.subject import choose
 from stabgap_service.results.latex import latex
+from stabgap_service.results.measures import View
 from stabgap_service.results.pivot import Axes
 from stabgap_service.results.render import as_csv, html_page, markdown, summary_csv
 from stabgap_service.results.report import build_report, specs_of
@@ -93,9 +94,12 @@ def report(
     format: Literal["json", "markdown", "latex", "csv", "html"] = "json",
     minima: Minima = "in_task",
     compare: Annotated[list[str], Query(description="Two variants' labels.")] = [],  # noqa: B006
+    against: Annotated[
+        str | None, Query(description="A variant or a classifier to pair the others with.")
+    ] = None,
     rows: Annotated[Words, Query(description="Settings to pivot by.")] = [],  # noqa: B006
     columns: Annotated[Words, Query(description="Settings to pivot by, across.")] = [],  # noqa: B006
-    metrics: Annotated[Words, Query(description="A pivot's measures.")] = [],  # noqa: B006
+    metrics: Annotated[Words, Query(description="Measures to show and compare.")] = [],  # noqa: B006
     classifier: ClassifierQuery = [],  # noqa: B006
     variant: VariantQuery = [],  # noqa: B006
     best: Annotated[bool, Query(description="Only each group's best variant.")] = False,
@@ -108,6 +112,7 @@ def report(
             ids,
             minima=minima,
             compare=compare,
+            against=against,
             classifiers=classifier,
             variants=variant,
             best=best,
@@ -147,6 +152,7 @@ def figure(
     cadence: Annotated[
         Cadence | None, Query(description="The series that a curve follows.")
     ] = None,
+    view: Annotated[View | None, Query(description="The view that `why` draws.")] = None,
     reference_run: Number = None,
     format: Literal["json", "svg", "png", "pdf"] = "json",
     theme: Theme = "light",
@@ -164,6 +170,7 @@ def figure(
             reference_run=reference_run,
             classifiers=classifier,
             cadence=cadence,
+            view=view,
         )
         spec = draw(kind, subject, width, theme, titled=title, height=height)
     if format == "json":

@@ -7,7 +7,7 @@ from typing import Any
 from stabgap.errors import SpecError, suggest
 
 HEAD, NMC, ORACLE = "head", "NMC", "oracle NMC"
-_SPELLED = {"nmc": NMC, "nmc_oracle": ORACLE}
+_SPELLED = {"nmc": NMC, "nmc_oracle": ORACLE, "nme": "NME"}
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,19 @@ def entries(listed: Sequence[str | Mapping[str, Any]] | None) -> list[ListedClas
     return [_entry({"name": one} if isinstance(one, str) else one) for one in listed or ()]
 
 
-def deciding_classifier(listed: Sequence[ListedClassifier], chosen: str | None = None) -> str:
-    """Return the label of the classifier by which a variant is ranked.
+def deciding_classifier(
+    listed: Sequence[ListedClassifier], predictor: str | None, chosen: str | None = None
+) -> str:
+    """Return the label of the classifier whose figures stand for a variant.
 
-    Halving, `--best` and pivoted tables all use this rule, so that they cannot disagree.
+    Reports, halving and `--best` all use this rule, so that they cannot disagree.
 
     Args:
         listed: The variant's classifiers, in the spec's order.
+        predictor: Its `evaluation.predictor`, which a method that does not use its head declares.
         chosen: The classifier that the user named, by `--classifier` or `tuning.classifier`.
     """
-    return chosen or (listed[0].label if listed else HEAD)
+    return chosen or predictor or (listed[0].label if listed else HEAD)
 
 
 def scored(listed: Sequence[ListedClassifier], labels: Iterable[str]) -> list[ListedClassifier]:

@@ -6,11 +6,12 @@ disagree on a fact that both have. A missing fact is no difference, since a Moni
 release records few.
 """
 
+import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Text, cast, func, select
@@ -26,18 +27,25 @@ Facts = dict[str, Any]
 
 AT_TASK_ENDS = "at each task's end"
 _SECTIONS = ("scenario", "data", "model", "method", "memory", "training", "evaluation")
-_NO_EFFECT = {"data.download", "training.checkpoint_seconds", "training.precision"}
+DERIVED = ("model.architecture", "model.blocks")
+"""Settings that follow from the backbone, and so are never shown as a difference."""
+_NO_EFFECT = {"data.download", "training.checkpoint_seconds", "training.precision", *DERIVED}
 """Settings that change no result. The precision that counts is the one that was really used."""
 _FRAMING = ("data.size", "data.resize", "data.interpolation", "data.loading")
 _TREATMENTS = {
     *_FRAMING,
     *("data.augment", "data.randaugment", "data.pad", "data.mean", "data.std"),
     *("data.skip_unreadable", "data.keep_overlap", "data.legacy_reading"),
+    *("data.standardize", "data.max_tokens", "data.crop_rounding"),
 }
-"""Settings of `data` that say how the images are handled, and not which they are."""
+"""Settings of `data` that say how the examples are handled, and not which they are."""
+_ABOUT_DATA = ("data.", "data @", "scenario.", "class_order @", "train_examples", "test_examples")
 _SCENARIOS = {name: f"{name}-incremental" for name in ("class", "task", "domain")}
+_AUTO = "auto"
 _SAME_SPACING = 1.25
 _HASH_LETTERS = 8
+OBSERVED: dict[Cadence, str] = {"epoch": "evaluated", "step": "evaluated_by_update"}
+"""The facts that say how another's loop was evaluated, where its spec does not tell that truly."""
 
 
 @dataclass(frozen=True)
@@ -59,17 +67,31 @@ class Setup:
         return f"online {scenario}".strip() if self.online else scenario
 
     @property
-    def default_steps(self) -> bool:
-        """Whether the step series follows the default schedule, which has no hole."""
-        return self.settings.get("evaluation.first_steps") == "auto"
+    def is_foreign(self) -> bool:
+        """Whether a user's own loop or code base trained it."""
+        return "training.online" not in self.settings
+
+    @property
+    def predictor(self) -> str | None:
+        return self.settings.get("evaluation.predictor")
+
+    @property
+    def scored_by(self) -> str:
+        return "accuracy"
 
     @property
     def first_steps(self) -> int:
-        return 0 if self.default_steps else int(self.settings.get("evaluation.first_steps", 0))
+        """How many of a task's first updates are all scored. The default schedule has no count."""
+        first = self.settings.get("evaluation.first_steps", 0)
+        return 0 if first == _AUTO else int(first)
+
+    @property
+    def noun(self) -> str:
+        """What its inputs are called. Another's loop does not say which kind it has."""
+        return "example" if self.is_foreign or "data.inputs" in self.settings else "image"
 
     @property
     def every_steps(self) -> int:
-        """Above 0, the step series is whole: it runs through all of training."""
         return int(self.settings.get("evaluation.every_steps", 0))
 
     @property
@@ -79,11 +101,15 @@ class Setup:
     def evaluated(self, series: Cadence) -> str | None:
         """Say when a series has its evaluations, if the spec tells."""
         if series == "step":
-            first = f"after each task's first {counted(self.first_steps, 'update')}"
+            first = None
+            if self.settings.get("evaluation.first_steps") == _AUTO:
+                first = "after updates 1, 2, 3, 4, 6, 8… of a task"
+            elif self.first_steps:
+                first = f"after each task's first {counted(self.first_steps, 'update')}"
             if not self.every_steps:
                 return first
             every = _every(self.every_steps, "update")
-            return f"{first}, then {every}" if self.first_steps and self.every_steps > 1 else every
+            return f"{first}, then {every}" if first and self.every_steps > 1 else every
         if self.online:
             return AT_TASK_ENDS
         epochs = self.settings.get("evaluation.every_epochs")
@@ -91,27 +117,35 @@ class Setup:
 
 
 def read_setups(conn: Connection, ids: list[int]) -> dict[int, Setup]:
-    @cache  # the thousands of variants in a sweep share most sections
-    def section(name: str, text: str | None) -> Facts:
-        stated = json.loads(text or "null")
-        if not isinstance(stated, dict):
-            return {}
-        settings = {f"{name}.{key}": value for key, value in stated.items()}
-        return {key: value for key, value in settings.items() if key not in _NO_EFFECT}
+    query = select(runs.c.id, *(cast(runs.c.spec[name], Text) for name in _SECTIONS))
+    return {run: _setup(texts) for run, *texts in of_runs(conn, query, runs.c.id, ids)}
 
-    @cache
-    def classifiers(evaluation: str | None) -> list[ListedClassifier]:
-        return entries(section("evaluation", evaluation).get("evaluation.classifiers"))
 
-    found = {}
-    query = select(runs.c.id, *(cast(runs.c.spec[name], Text).label(name) for name in _SECTIONS))
-    for row in of_runs(conn, query, runs.c.id, ids):
-        settings = {"scenario.name": "class"}  # which a Monitor leaves unsaid
-        for name, text in zip(_SECTIONS, row[1:], strict=True):
-            settings |= section(name, text)
-        scenario = settings["scenario.name"] if section("scenario", row.scenario) else None
-        found[row.id] = Setup(settings, classifiers(row.evaluation), scenario)
-    return found
+def setup_of(spec: Mapping[str, Any]) -> Setup:
+    return _setup([json.dumps(spec.get(name)) for name in _SECTIONS])
+
+
+def _setup(texts: Sequence[str | None]) -> Setup:
+    sections = dict(zip(_SECTIONS, texts, strict=True))
+    settings = {"scenario.name": "class"}  # which a Monitor leaves unsaid
+    for name, text in sections.items():
+        settings |= _section(name, text)
+    scenario = settings["scenario.name"] if _section("scenario", sections["scenario"]) else None
+    return Setup(settings, _classifiers(sections["evaluation"]), scenario)
+
+
+@lru_cache(maxsize=1024)  # the thousands of variants in a sweep share most sections
+def _section(name: str, text: str | None) -> Facts:
+    stated = json.loads(text or "null")
+    if not isinstance(stated, dict):
+        return {}
+    settings = {f"{name}.{key}": value for key, value in stated.items()}
+    return {key: value for key, value in settings.items() if key not in _NO_EFFECT}
+
+
+@lru_cache(maxsize=256)
+def _classifiers(evaluation: str | None) -> list[ListedClassifier]:
+    return entries(_section("evaluation", evaluation).get("evaluation.classifiers"))
 
 
 def regimes(setups: Iterable[Setup]) -> list[str]:
@@ -124,8 +158,10 @@ def evaluation_text(setups: Sequence[Setup], series: Cadence) -> str | None:
         return None
     text = f"evaluated {' or '.join(times)}"
     sizes = {setup.settings.get("evaluation.step_test_per_class") for setup in setups}
-    if series == "step" and (known := sorted(filter(None, sizes))):
-        text += f", on up to {in_a_row([f'{size:,}' for size in known])} images a class"
+    if series == "step" and _AUTO in sizes:
+        text += ", on a fixed subset"
+    elif series == "step" and (known := sorted(filter(None, sizes))):
+        text += f", on up to {in_a_row([f'{size:,}' for size in known])} {setups[0].noun}s a class"
     return text
 
 
@@ -146,9 +182,28 @@ def read_facts(
     for run, setup in setups.items():
         found[run] |= setup.settings
     _add_attempts(conn, found, seeds)
-    if not all(setups[run].evaluated("epoch") for run in succeeded):
-        _add_observed_cadences(conn, found, {run: setups[run] for run in succeeded})
+    if any(setups[run].is_foreign for run in succeeded):
+        _add_class_orders(conn, found, {run: seeds[run] for run in succeeded})
+        for series in OBSERVED:
+            _add_observed_cadence(conn, found, {run: setups[run] for run in succeeded}, series)
     return found
+
+
+def _add_class_orders(conn: Connection, found: dict[int, Facts], seeds: Mapping[int, int]) -> None:
+    """Another's code reads its data itself, so only the classes tell if a seed saw the same."""
+    row, classes = run_classes.c, defaultdict(list)
+    query = select(row.run_id, row.task, row.name, row.train_images, row.test_images)
+    for run, *described in of_runs(conn, query, row.run_id, list(seeds)):
+        classes[run].append(described)
+    for run, rows in classes.items():
+        order = sorted((task, name) for task, name, _, _ in rows)
+        # Labels that are mere numbers say nothing about classes that have names.
+        context = (seeds[run], all(name.isdigit() for _, name in order))
+        digest = hashlib.sha256(json.dumps(order).encode()).hexdigest()
+        found[run][f"class_order @ {context}"] = digest[:_HASH_LETTERS]
+        for place, split in ((2, "train"), (3, "test")):
+            if None not in (counts := [one[place] for one in rows]):
+                found[run][f"{split}_examples @ {seeds[run]}"] = sum(counts)
 
 
 def _add_attempts(conn: Connection, found: dict[int, Facts], seeds: Mapping[int, int]) -> None:
@@ -194,30 +249,49 @@ class _Rhythm(NamedTuple):
 
     @property
     def words(self) -> str:
-        if self.evaluations == 1:
-            return AT_TASK_ENDS
         return f"about {_every(max(1, round(self.updates_between)), 'update')}"
 
 
-def _add_observed_cadences(
-    conn: Connection, found: dict[int, Facts], setups: Mapping[int, Setup]
+def _add_observed_cadence(
+    conn: Connection, found: dict[int, Facts], setups: Mapping[int, Setup], series: Cadence
 ) -> None:
-    """A Monitor's spec has no cadence, so read it from the rows, and name like ones alike."""
+    """Read from its rows how another's loop was evaluated, and name like cadences alike."""
     row = metrics.c
-    query = select(row.run_id, func.count(row.step.distinct()), func.max(row.step))
-    query = query.where(row.cadence == "epoch").group_by(row.run_id, row.task).order_by(row.task)
-    rhythms, ends = {}, defaultdict[int, int](int)
-    for run, evaluations, end in of_runs(conn, query, row.run_id, list(setups)):
-        rhythms[run], ends[run] = _Rhythm(evaluations, (end - ends[run]) / evaluations), end
+    keys = (row.run_id, row.classifier, row.task)
+    query = select(*keys, func.count(row.step.distinct()), func.max(row.step))
+    query = query.where(row.cadence == series).group_by(*keys).order_by(row.task)
+    rhythms: dict[int, _Rhythm] = {}
+    ends = defaultdict[tuple[int, str], int](int)
+    last_tasks = defaultdict[int, dict[str, _Rhythm]](dict)
+    for run, label, _, evaluations, end in of_runs(conn, query, row.run_id, list(setups)):
+        last_tasks[run][label] = _Rhythm(evaluations, (end - ends[run, label]) / evaluations)
+        ends[run, label] = end
+    for run, by_classifier in sorted(last_tasks.items()):
+        # A method may have no head to score in mid-task, and no figure may claim more than it has.
+        rhythms[run] = min(by_classifier.values())
     named = {
-        rhythms[run]: stated
-        for run in sorted(rhythms)
-        if (stated := setups[run].evaluated("epoch"))
+        rhythm: said for run, rhythm in rhythms.items() if (said := setups[run].evaluated(series))
     }
-    for run, rhythm in sorted(rhythms.items()):
-        if not setups[run].evaluated("epoch"):
+    for run, setup in sorted(setups.items()):
+        if not setup.is_foreign:
+            continue
+        rhythm = rhythms.get(run)
+        if rhythm is None or (series == "step" and rhythm.evaluations == 1):
+            found[run][OBSERVED[series]] = None
+        elif rhythm.evaluations == 1:
+            found[run][OBSERVED[series]] = AT_TASK_ENDS
+        elif not setup.evaluated(series):
             like = next((other for other in named if rhythm.matches(other)), rhythm)
-            found[run]["evaluated"] = named.setdefault(like, rhythm.words)
+            found[run][OBSERVED[series]] = named.setdefault(like, rhythm.words)
+
+
+def cadences(setup: Setup, facts: Facts) -> dict[Cadence, str]:
+    """Say how each series was evaluated. The text is empty for one that a run lacks."""
+    found = {series: evaluation_text([setup], series) or "" for series in OBSERVED}
+    for series, key in OBSERVED.items():
+        if key in facts:
+            found[series] = f"evaluated {facts[key]}" if facts[key] else ""
+    return found
 
 
 def about_data(facts: Facts) -> Facts:
@@ -229,7 +303,7 @@ def about_data(facts: Facts) -> Facts:
 def _is_about_data(key: str) -> bool:
     if key in ("tasks", "classes", "data", "evaluation.split"):
         return True
-    return key.startswith(("data.", "data @", "scenario.")) and key not in _TREATMENTS
+    return key.startswith(_ABOUT_DATA) and key not in _TREATMENTS
 
 
 def are_alike(first: Facts, second: Facts) -> bool:

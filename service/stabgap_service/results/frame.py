@@ -4,26 +4,30 @@ Every mean of final results, and the choice of a best variant, is taken from it.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
-from sqlalchemy import Connection, and_, case, func, select
+from sqlalchemy import Connection, and_, case, func, literal_column, select
 
 from stabgap.errors import SpecError
 from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import ListedClassifier, scored
-from stabgap_service.results.measures import STEP, averaged_in
-from stabgap_service.results.reading import (
-    AT_A_TASK_END,
-    MOMENT,
-    TASK_END,
-    in_batches,
-    near_zero_gaps,
-    of_runs,
-)
+from stabgap_service.results.falls import FallRows, fall_values
+from stabgap_service.results.measures import SCALAR, STEP, RunValues, averaged_in
+from stabgap_service.results.reading import MOMENT, TASK_END, in_batches, near_zero_gaps, of_runs
 from stabgap_service.results.variants import Cohort
-from stabgap_service.tables import FAILED, metrics, results, task_metrics
+from stabgap_service.tables import (
+    FAILED,
+    drop_parts,
+    metrics,
+    results,
+    scalars,
+    stages,
+    switches,
+    task_metrics,
+)
 
 _Values = dict[str, float | None]
 _LEAST_GAP = 0.01
@@ -31,7 +35,7 @@ _LEAST_GAP = 0.01
 
 @dataclass(frozen=True)
 class Frame:
-    values: dict[int, dict[str, _Values]]
+    values: dict[int, RunValues]
     """By run, classifier and measure. A name such as `sg_near_zero` holds a flag, 0 or 1."""
 
     def classifiers(self, cohort: Cohort) -> list[ListedClassifier]:
@@ -44,6 +48,12 @@ class Frame:
 
     def oracle(self, cohort: Cohort) -> str | None:
         return next((entry.label for entry in self.classifiers(cohort) if entry.is_oracle), None)
+
+    def deciding(self, cohort: Cohort, asked: Sequence[str] = ()) -> str:
+        """Return the classifier that stands for a cohort or, if it has no results, one that has."""
+        labels = [entry.label for entry in self.classifiers(cohort)]
+        wanted = cohort.deciding_classifier([label for label in asked if label in labels])
+        return wanted if wanted in labels or not labels else labels[0]
 
     def finals(self, cohort: Cohort, classifier: str | None) -> dict[int, _Values]:
         """Return each seed's values."""
@@ -95,7 +105,7 @@ class Frame:
 
 def read_measures(conn: Connection, cohorts: Sequence[Cohort], measures: Sequence[str]) -> Frame:
     """Return a frame of some columns of the view `results`, and of the last `task`."""
-    values: dict[int, dict[str, _Values]] = {run.id: {} for c in cohorts for run in c.succeeded}
+    values: dict[int, RunValues] = {run.id: {} for c in cohorts for run in c.succeeded}
     names = ["task", *measures]
     query = select(*(results.c[name] for name in ("run_id", "classifier", *names)))
     for run, classifier, *found in of_runs(conn, query, results.c.run_id, list(values)):
@@ -103,12 +113,15 @@ def read_measures(conn: Connection, cohorts: Sequence[Cohort], measures: Sequenc
     return Frame(values)
 
 
-def read_frame(conn: Connection, cohorts: Sequence[Cohort]) -> Frame:
-    """Return a frame of every measure, with the flags of SGs that could mislead."""
+def read_frame(conn: Connection, cohorts: Sequence[Cohort], asked: Sequence[str] = ()) -> Frame:
+    """Return a frame of every measure, of the scalars among `asked`, and of SG's flags."""
     frame = read_measures(conn, cohorts, averaged_in("epoch"))
     _add_gap_flags(conn, frame.values, "epoch")
     stepped = [run.id for cohort in cohorts if cohort.setup.every_steps for run in cohort.succeeded]
     _add_step_series(conn, frame, stepped)
+    _add_falls(conn, frame, cohorts)
+    if names := [name.removeprefix(SCALAR) for name in asked if name.startswith(SCALAR)]:
+        _add_scalars(conn, frame, names)
     return frame
 
 
@@ -119,28 +132,69 @@ def missed(fall: float | None, by_epoch: float | None) -> float | None:
     return 1 - max(by_epoch, 0) / fall
 
 
-def read_drops(conn: Connection, cohort: Cohort, classifier: str, series: Cadence) -> list[float]:
-    """Return how far each old task falls during each later task, in each succeeded run.
+def _add_falls(conn: Connection, frame: Frame, cohorts: Sequence[Cohort]) -> None:
+    switch_rows, part_rows = defaultdict[int, list[Any]](list), defaultdict[int, list[Any]](list)
+    for series in ("step", "epoch"):
+        alike = [cohort for cohort in cohorts if cohort.densest_series == series]
+        ids = [run.id for cohort in alike for run in cohort.succeeded]
+        query = select(switches).where(switches.c.cadence == series)
+        for row in of_runs(conn, query, switches.c.run_id, ids):
+            switch_rows[row.run_id].append(row._mapping)
+        heads = set(filter(None, map(frame.head, alike)))
+        for row in _parts_at_lowest_steps(conn, ids, series, heads):
+            part_rows[row.run_id].append(row._mapping)
+    for cohort in cohorts:
+        rows = [FallRows(switch_rows[run.id], part_rows[run.id]) for run in cohort.succeeded]
+        found = fall_values(rows, cohort.densest_series, cohort.setup.from_task, frame.head(cohort))
+        for run, falls in zip(cohort.succeeded, found, strict=True):
+            for classifier, values in frame.values[run.id].items():
+                values |= falls.get(classifier, {})
 
-    A drop is from the accuracy at the switch to the lowest after it, and is never negative, so a
-    task that rises cannot hide one that falls.
+
+def _parts_at_lowest_steps(
+    conn: Connection, ids: list[int], series: Cadence, heads: set[str]
+) -> Iterator[Any]:
+    """Read only these rows of `drop_parts`, since a run may have them for every update."""
+    switch, ended, lowest = switches.c, metrics.alias("ended"), metrics.alias("lowest")
+    series_keys = ("run_id", "cadence", "classifier")
+    start = select(ended.c.step).where(
+        *(ended.c[key] == switch[key] for key in series_keys),
+        ended.c.task == switch.task - 1,
+        literal_column("ended.task_end"),
+    )
+    troughs = (
+        select(
+            *switch[*series_keys, "task"],
+            (start.scalar_subquery() + switch.lowest_step).label("step"),
+        )
+        .where(switch.cadence == series, switch.classifier.in_(heads))
+        .where(switch.lowest < switch.before)
+    )
+    for batch in in_batches(ids):
+        at = troughs.where(switch.run_id.in_(batch)).cte().prefix_with("MATERIALIZED")
+        evaluation = [lowest.c[key] == at.c[key] for key in (*series_keys, "task", "step")]
+        its_parts = [drop_parts.c[key] == lowest.c[key] for key in MOMENT if key != "classifier"]
+        joined = at.join(lowest, and_(*evaluation)).join(drop_parts, and_(*its_parts))
+        yield from conn.execute(select(drop_parts).select_from(joined)).all()
+
+
+def _add_scalars(conn: Connection, frame: Frame, names: Sequence[str]) -> None:
+    """Add each scalar's last value, which is the epoch series' if that has it.
+
+    One that belongs to no classifier counts for all of them.
     """
-    row, ids = task_metrics.c, [run.id for run in cohort.succeeded]
-    keys = (row.run_id, row.task, row.eval_task)
-    in_series = (row.cadence == series, row.classifier == classifier, row.acc.is_not(None))
-    at_ends = select(*keys, row.acc).where(*in_series, AT_A_TASK_END)
-    before = {
-        (run, task + 1, old): acc for run, task, old, acc in of_runs(conn, at_ends, row.run_id, ids)
-    }
-    lowest = select(*keys, func.min(row.acc)).where(*in_series, row.task >= cohort.setup.from_task)
-    return [
-        max(before[run, task, old] - acc, 0)
-        for run, task, old, acc in of_runs(conn, lowest.group_by(*keys), row.run_id, ids)
-        if (run, task, old) in before
-    ]
+    row = scalars.c
+    last_task = select(func.max(stages.c.task)).where(stages.c.run_id == row.run_id)
+    query = select(row.run_id, row.classifier, row.name, row.value)
+    query = query.where(row.name.in_(names), row.task == last_task.scalar_subquery())
+    query = query.order_by(row.cadence.desc(), row.epoch, row.step)
+    for run, classifier, name, value in of_runs(conn, query, row.run_id, list(frame.values)):
+        for label, values in frame.values[run].items():
+            if classifier in (None, label):
+                values[SCALAR + name] = value
 
 
-def _add_gap_flags(conn: Connection, runs: dict[int, dict[str, _Values]], series: Cadence) -> None:
+def _add_gap_flags(conn: Connection, runs: dict[int, RunValues], series: Cadence) -> None:
     near_zero = near_zero_gaps(conn, list(runs), series)
     ever_near_zero = {(run, classifier) for run, classifier, _ in near_zero}
     for run, classifiers in runs.items():
@@ -156,7 +210,7 @@ def _add_gap_flags(conn: Connection, runs: dict[int, dict[str, _Values]], series
 
 def _add_step_series(conn: Connection, frame: Frame, ids: list[int]) -> None:
     """Add where each whole step series ends, under names that start with `step_`."""
-    row, ends = metrics.c, defaultdict[int, dict[str, _Values]](dict)
+    row, ends = metrics.c, defaultdict[int, RunValues](dict)
     stored = [name.removeprefix(STEP) for name in averaged_in("step")]
     names = ["task", "sg_tasks", *(name for name in stored if name in row)]
     query = select(row.run_id, row.classifier, *(row[name] for name in names))

@@ -1,4 +1,4 @@
-"""A report's lines on the data: classes, counts of images, and what was found on reading them."""
+"""A report's lines on the data: classes, counts of examples, and what was found on reading them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -73,7 +73,7 @@ def _entry(
     tasks = counted(data.tasks, "task") if data.tasks else None
     setting = ", ".join(filter(None, [dataset, data.regime, tasks]))
     amounts = [f"{counted(counts.classes, 'class', 'classes')} ({', '.join(names)}{more})"]
-    totals = in_a_row([*amounts, *_images(counts, data.split)])
+    totals = in_a_row([*amounts, *_examples(counts, data.split, users[run].setup.noun)])
     if users[run].setup.settings.get("scenario.stop_after_task"):
         text = f"{setting}, where the run stops. All tasks, later ones included, have {totals}"
     else:
@@ -94,12 +94,12 @@ def _entry(
     }
 
 
-def _images(counts: _Counts, split: str) -> Iterator[str]:
+def _examples(counts: _Counts, split: str, noun: str) -> Iterator[str]:
     if counts.train_images is not None:
         each = " to ".join(f"{n:,}" for n in dict.fromkeys((counts.fewest, counts.most)))
-        yield f"{counted(counts.train_images, 'training image')} ({each} a class)"
+        yield f"{counted(counts.train_images, f'training {noun}')} ({each} a class)"
     if counts.test_images is not None:
-        yield counted(counts.test_images, f"{split} image")
+        yield counted(counts.test_images, f"{split} {noun}")
 
 
 def _counts(conn: Connection, ids: list[int]) -> dict[int, _Counts]:

@@ -3,9 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stabgap.errors import some
 from stabgap.spec.keys import as_text
 
 _LARGEST_EXACT = 2**53
+MOST_NAMED = 4
+"""In one sentence."""
 
 
 def variant_label(experiments: Mapping[int, str], experiment_id: int, variant: str) -> str:
@@ -44,6 +47,10 @@ def plain_numbers(value: Any) -> Any:
 
 def in_a_row(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
+
+
+def few(words: Sequence[str]) -> str:
+    return some(words, MOST_NAMED - 1) if len(words) > MOST_NAMED else in_a_row(words)
 
 
 def counted(n: int, noun: str, plural: str = "") -> str:

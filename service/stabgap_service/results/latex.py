@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple, TypeVar
 
-from stabgap_service.results.render import data_lines, remarks, upper_headings
+from stabgap_service.results.render import data_lines, opening_lines, remarks, upper_headings
 from stabgap_service.results.shapes import Report, TextTable
 
 _Item = TypeVar("_Item")
@@ -79,7 +79,7 @@ class _Block(NamedTuple):
 
 def latex(report: Report) -> str:
     lines = [r"% Needs \usepackage{booktabs}."]
-    said = (report["title"], *data_lines(report), *remarks(report))
+    said = (report["title"], *opening_lines(report), *data_lines(report), *remarks(report))
     lines += [f"% {escaped(remark)}" for remark in said]
     first = report["experiments"][0]["name"][:30]
     whose = " ".join([first, *(str(experiment["id"]) for experiment in report["experiments"])])

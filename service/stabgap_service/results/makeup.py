@@ -7,6 +7,7 @@ from sqlalchemy import Connection, func, select
 from typing_extensions import TypedDict
 
 from stabgap import stored_code
+from stabgap_service.results.conditions import DERIVED
 from stabgap_service.results.labels import value_text
 from stabgap_service.store import experiments
 from stabgap_service.store.code import archive
@@ -29,6 +30,7 @@ def makeup_of(conn: Connection, experiment_id: int) -> Makeup:
     settings = [
         (key, value_text(number) if number is not None else "none" if text is None else text)
         for key, text, number in conn.execute(stated.order_by(param.run_id))
+        if not key.startswith(DERIVED)
     ]
     seeds = conn.scalars(select(runs.c.seed).where(in_experiment).distinct().order_by(runs.c.seed))
     settings += [("seeds", str(seed)) for seed in seeds]

@@ -1,6 +1,6 @@
 """A report's means, arranged by any settings. A cell is one cohort, never a mean of several."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -10,8 +10,9 @@ from sqlalchemy import Connection
 
 from stabgap.errors import SpecError, some, suggest
 from stabgap_service.results import tables
+from stabgap_service.results.conditions import DERIVED
 from stabgap_service.results.labels import in_a_row, plain_numbers, qualified, value_text
-from stabgap_service.results.measures import MEASURES, measure_named, series_of, spread
+from stabgap_service.results.measures import described, headings, spread
 from stabgap_service.results.reading import SettingValue, read_settings, setting_values
 from stabgap_service.results.shapes import (
     HeadingSpan,
@@ -29,7 +30,7 @@ _OTHER_KEYS = ("experiment", "variant", "classifier", "conditions", "evaluated")
 """The keys that are no settings."""
 _SHORT = {"method": "method.name", "data": "data.name", "scenario": "scenario.name"}
 _SHORT |= {"model": "model.backbone", "backbone": "model.backbone", "dataset": "data.name"}
-_NO_RESULT = ("name", "tags", "priority", "resources", "keep_weights", "analysis")
+_NO_RESULT = ("name", "tags", "priority", "resources", "keep_weights", "analysis", *DERIVED)
 """Settings that change no figure, by how their keys start."""
 _BOLD = "Bold leads the comparable rows of its column by more than both standard deviations."
 MOST_KEYS, MOST_CELLS = 8, 50_000
@@ -40,6 +41,7 @@ class Axes:
     rows: tuple[str, ...]
     columns: tuple[str, ...]
     measures: tuple[str, ...]
+    """As they were typed, until a report has found their names. None means ACC."""
 
     @classmethod
     def asked(cls, rows: list[str], columns: list[str], metrics: list[str]) -> Self | None:
@@ -54,7 +56,7 @@ class Axes:
             raise SpecError("rows", f"a table has at most {MOST_KEYS} keys, not {len(keys)}.")
         if twice := [key for n, key in enumerate(keys) if _stored(key) in map(_stored, keys[:n])]:
             raise SpecError("columns", f"{twice[0]} is named twice; keep one.")
-        return cls(down, across, tuple(dict.fromkeys(map(measure_named, measures or ["acc"]))))
+        return cls(down, across, measures)
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -71,41 +73,36 @@ class _Figures(NamedTuple):
 
 
 def pivot_of(
-    conn: Connection,
-    findings: Findings,
-    axes: Axes,
-    experiments: Mapping[int, str],
-    classifiers: Sequence[str],
+    conn: Connection, findings: Findings, axes: Axes, experiments: Mapping[int, str]
 ) -> Layout:
-    """Arrange a report's rows. Unless `classifiers` are chosen, the deciding one is shown."""
+    """Arrange a report's rows. Unless classifiers were chosen, the deciding one is shown."""
     cohorts, summary = findings.cohorts, findings.done
-    if not (classifiers or "classifier" in axes.keys):
-        summary = _deciding_rows(findings)
+    if not (findings.chosen or "classifier" in axes.keys):
+        summary = findings.deciding
     firsts = {row["label"]: cohorts[row["label"]].first.id for row in summary}
     settings = _settings(conn, findings, firsts, [k for k in axes.keys if k not in _OTHER_KEYS])
-    timed = dict.fromkeys(series_of(name) for name in axes.measures if MEASURES[name].timed)
-    described = []
+    row_facts = []
     for row in summary:
         cohort = cohorts[row["label"]]
         name = qualified(cohort.origin.name, cohort.qualifier)
-        cadences = (cohort.cadences[series].removeprefix("evaluated ") for series in timed)
-        described.append(
+        cadences = dict.fromkeys(cohort.cadence_of(described(name)) for name in axes.measures)
+        row_facts.append(
             {
                 "experiment": experiments[row["experiment_id"]],
                 "variant": name if "experiment" in axes.keys else cohort.label,
                 "classifier": findings.names[row["classifier"]],
                 "conditions": cohort.qualifier or None,
-                "evaluated": "; ".join(cadences),
+                "evaluated": "; ".join(filter(None, cadences)).replace("evaluated ", ""),
                 **settings[cohort.first.id],
             }
         )
     # What must never be hidden becomes a key of the rows.
     for key in ("conditions", "evaluated", "classifier"):
         said = key in axes.keys or (key == "conditions" and "variant" in axes.keys)
-        if not said and len({facts[key] for facts in described}) > 1:
+        if not said and len({facts[key] for facts in row_facts}) > 1:
             axes = replace(axes, rows=(*axes.rows, key))
     rivals: dict[tuple[_Place, _Place], list[SummaryRow]] = defaultdict(list)
-    for row, facts in zip(summary, described, strict=True):
+    for row, facts in zip(summary, row_facts, strict=True):
         place = tuple(facts.get(_stored(key)) for key in axes.keys)
         rivals[place[: len(axes.rows)], place[len(axes.rows) :]].append(row)
     rows, places = (_in_order([cell[side] for cell in rivals]) for side in (0, 1))
@@ -120,8 +117,12 @@ def pivot_of(
         found = {n: cells[row, place] for n, row in enumerate(rows) if (row, place) in cells}
         columns.append(_Figures(place, measure, found, tables.leaders(findings, found, measure)))
     table = _text_table(findings, axes, rows, columns, list(cells.values()))
-    warnings = list(tables.explained_marks(summary, axes.measures))
-    return Layout([table], notes, warnings, _number_table(axes, rows, columns))
+    return Layout(
+        [table],
+        notes,
+        tables.doubts(findings, summary, axes.measures),
+        _number_table(axes, rows, columns),
+    )
 
 
 def _text_table(
@@ -140,16 +141,15 @@ def _text_table(
             row = column.cells.get(number)
             line.append(tables.figure(row, column.measure, seeds) if row else tables.MISSING)
         lines.append(line)
-    headings, labels = _headings(axes.measures), len(axes.rows)
-    title, classifier = in_a_row(headings), ""
+    names, labels = headings(axes.measures), len(axes.rows)
+    title, classifier = in_a_row(names), ""
     if summary and "classifier" not in axes.keys:
         classifier = findings.names[summary[0]["classifier"]]
         title += f" of the classifier {classifier}"
-    title += f" by {in_a_row(axes.keys)}, {tables.units(findings.summary)}"
-    figures = (line[labels:] for line in lines)
-    caption = tables.caption(findings, title, summary, axes.measures, figures)
+    title += f" by {in_a_row(axes.keys)}, {tables.units(findings.summary, axes.measures)}"
+    caption = tables.caption(findings, title, summary, axes.measures)
     best = [(row, n) for n, column in enumerate(columns, labels) for row in column.best]
-    spans, header = _header(axes, [column.place for column in columns[:: len(headings)]], headings)
+    spans, header = _header(axes, [column.place for column in columns[:: len(names)]], names)
     return {
         "name": " ".join([*axes.keys, *axes.measures, classifier]),
         "title": title,
@@ -174,39 +174,19 @@ def _number_table(axes: Axes, places: list[_Place], columns: list[_Figures]) -> 
     return {"columns": names, "rows": rows}
 
 
-def _headings(measures: Sequence[str]) -> list[str]:
-    """Two measures that would read alike, such as both kinds of min-ACC, keep their names."""
-    short = {
-        name: ("step " if series_of(name) == "step" else "") + MEASURES[name].heading
-        for name in measures
-    }
-    uses = Counter(short.values())
-    return [heading if uses[heading] == 1 else name for name, heading in short.items()]
-
-
 def _header(
-    axes: Axes, places: list[_Place], headings: list[str]
+    axes: Axes, places: list[_Place], names: list[str]
 ) -> tuple[list[HeadingSpan], list[str]]:
     """Return the upper line, which may be empty, and the figures' part of the lower."""
     keys, labels = ", ".join(axes.columns), len(axes.rows)
-    titles, lower = [", ".join(map(_text, place)) for place in places], headings * len(places)
+    titles, lower = [", ".join(map(_text, place)) for place in places], names * len(places)
     if not (keys and places):
         return [], lower
-    if len(headings) == 1:
+    if len(names) == 1:
         spans, lower = [("", labels), (keys, len(places))], titles
     else:
-        spans = [(keys, labels), *((title, len(headings)) for title in titles)]
+        spans = [(keys, labels), *((title, len(names)) for title in titles)]
     return [HeadingSpan(title=title, columns=columns) for title, columns in spans], lower
-
-
-def _deciding_rows(findings: Findings) -> list[SummaryRow]:
-    """A variant that has no results under its deciding classifier gives its first."""
-    found: dict[str, SummaryRow] = {}
-    for row in findings.done:
-        label = row["label"]
-        if label not in found or row["classifier"] == findings.cohorts[label].deciding_classifier():
-            found[label] = row
-    return list(found.values())
 
 
 def _only(conn: Connection, rivals: list[SummaryRow], firsts: dict[str, int]) -> SummaryRow:

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, exists, func, lit
 
 from stabgap.runs.events import Cadence
 from stabgap_service.results.measures import NEAR_ZERO
-from stabgap_service.tables import metrics, run_params, task_metrics
+from stabgap_service.tables import metrics, run_params, scalars, task_metrics
 
 SettingValue = str | float | None
 TASK_END: ColumnElement[bool] = literal_column("task_end")
@@ -51,6 +51,11 @@ def setting_values(conn: Connection, ids: list[int]) -> dict[str, set[SettingVal
     for key, text, number in of_runs(conn, query, param.run_id, ids):
         found[key].add(text if number is None else number)
     return found
+
+
+def scalar_names(conn: Connection, ids: list[int]) -> list[str]:
+    query = select(scalars.c.name).distinct()
+    return sorted({name for (name,) in of_runs(conn, query, scalars.c.run_id, ids)})
 
 
 def near_zero_gaps(

@@ -31,10 +31,15 @@ pre { background: #f4f6f9; padding: 0.8em }
 
 
 def markdown(report: Report) -> str:
-    parts = [f"## {_markdown(report['title'])}", *map(_markdown, data_lines(report))]
+    lines = [*opening_lines(report), *data_lines(report)]
+    parts = [f"## {_markdown(report['title'])}", *map(_markdown, lines)]
     for table in report["tables"]:
         parts += [f"{_markdown(table['title'])}:", _markdown_table(table)]
     return "\n\n".join([*parts, *map(_markdown, remarks(report))]) + "\n"
+
+
+def opening_lines(report: Report) -> list[str]:
+    return report["verdict"].split("\n") if report["verdict"] else []
 
 
 def data_lines(report: Report) -> list[str]:
@@ -42,8 +47,7 @@ def data_lines(report: Report) -> list[str]:
 
 
 def remarks(report: Report) -> list[str]:
-    warnings = [f"Warning: {warning}" for warning in report["warnings"]]
-    return [remark for remark in (report["verdict"], *report["notes"], *warnings) if remark]
+    return [*report["notes"], *(f"Warning: {warning}" for warning in report["warnings"])]
 
 
 def upper_headings(table: TextTable) -> list[tuple[int, str]]:
@@ -107,8 +111,8 @@ def html_page(
         _element("title", report["title"]),
         f"<style>{_STYLE}</style>",
         _element("h1", report["title"]),
-        *(_element("p", line) for line in data_lines(report)),
-        *([f"<p>{_element('strong', report['verdict'])}</p>"] if report["verdict"] else []),
+        *(_element("p", line) for line in opening_lines(report)),
+        *(_element("p", line, 'class="note"') for line in data_lines(report)),
         "<h2>Tables</h2>",
         *(line for table in report["tables"] for line in _html_table(table)),
         *(_element("p", note, 'class="note"') for note in report["notes"]),

@@ -1,24 +1,35 @@
-"""The report on one or several experiments: means, differences, a closing sentence and warnings."""
+"""The report on one or several experiments: opening sentences, means, differences, warnings."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import fmean
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
 from sqlalchemy import Column, ColumnElement, Connection, func, select
 
-from stabgap.errors import SpecError, some, suggest
-from stabgap.runs.events import Cadence
-from stabgap_service.results import conditions
+from stabgap.errors import SpecError, some
+from stabgap_service.results import comparisons, conditions
 from stabgap_service.results.classifiers import labels_of, shown_names
-from stabgap_service.results.frame import Frame, missed, read_drops, read_frame
+from stabgap_service.results.comparisons import Pair
+from stabgap_service.results.frame import Frame, missed, read_frame
 from stabgap_service.results.inventory import data_used
 from stabgap_service.results.labels import counted, in_a_row
-from stabgap_service.results.measures import MEASURES, STEP, averaged_in, headline, paired, spread
+from stabgap_service.results.measures import (
+    MEASURES,
+    PARTS,
+    SCALAR,
+    SHARES,
+    STEP,
+    averaged_in,
+    measure_named,
+    papers_measures,
+    spread,
+)
 from stabgap_service.results.pivot import Axes, pivot_of
-from stabgap_service.results.reading import of_runs
-from stabgap_service.results.shapes import FLAGS, Difference, Minima, Report, SummaryRow
-from stabgap_service.results.tables import Findings, lay_out
+from stabgap_service.results.reading import of_runs, scalar_names
+from stabgap_service.results.sentences import Fall, opening
+from stabgap_service.results.shapes import FLAGS, Minima, Report, SummaryRow
+from stabgap_service.results.tables import Findings, compared, usual_tables
 from stabgap_service.results.variants import Cohort, experiment_names, picked, read_cohorts
 from stabgap_service.store import experiments
 from stabgap_service.tables import (
@@ -33,10 +44,9 @@ from stabgap_service.tables import (
 )
 
 _UNEQUAL_IMAGES = 1.25
-_MOST_IN_A_SENTENCE = 6
-_AVERAGED = {series: averaged_in(series) for series in FLAGS}
-_Compared = tuple[Cohort, str]
-"""A cohort and one of its classifiers."""
+_AVERAGED = {source: averaged_in(source) for source in FLAGS}
+_COMPARED = ("acc", "drop", "lowest")
+"""The measures whose differences are shown, unless others are asked for."""
 
 
 def build_report(
@@ -45,6 +55,7 @@ def build_report(
     *,
     minima: Minima = "in_task",
     compare: Sequence[str] = (),
+    against: str | None = None,
     classifiers: Sequence[str] = (),
     variants: Sequence[str] = (),
     best: bool = False,
@@ -56,16 +67,18 @@ def build_report(
         conn: The database.
         ids: The experiments.
         minima: The window of min-ACC and WC-ACC.
-        compare: Two variants to pair by seed. Without them, classifiers are paired with the head.
+        compare: Two variants to pair by seed.
+        against: A variant to pair every other with, or else a classifier.
         classifiers: Show only these.
         variants: Show only these.
         best: Show only each group's best variant.
-        axes: Give one pivoted table in place of the usual ones.
+        axes: Give one pivoted table in place of the usual ones. Its measures are those compared.
     """
     names = experiment_names(conn, ids)
     asked = picked(read_cohorts(conn, names), variants)
     cohorts = [cohort for cohort in asked if cohort.statuses[HALVED] < len(cohort.runs)] or asked
-    frame = read_frame(conn, cohorts)
+    measures = _measures_named(conn, cohorts, axes.measures) if axes else []
+    frame = read_frame(conn, cohorts, measures)
     listed = (
         e for cohort in cohorts for e in frame.classifiers(cohort) or cohort.setup.classifiers
     )
@@ -74,18 +87,32 @@ def build_report(
     kept = {None, *(chosen or known)}
     if best:
         cohorts = frame.best(cohorts, chosen)
-    pairs = _two_variants(frame, cohorts, compare) if compare else _against_the_head(frame, cohorts)
-    summary = [row for cohort in cohorts for row in _summary(frame, cohort)]
+    pairs = _pairs(frame, cohorts, compare, against, chosen, known)
+    pairs = [pair for pair in pairs if {side.classifier for side in pair} <= kept]
+    in_runs = [name for name in measures if name not in SHARES]
+    paired_in = list(dict.fromkeys([*papers_measures(minima), *_COMPARED, *in_runs]))
+    summary = [row for cohort in cohorts for row in _summary(frame, cohort, measures)]
     findings = Findings(
         frame,
         {cohort.label: cohort for cohort in cohorts},
         [row for row in summary if row["classifier"] in kept],
-        [_difference(frame, a, b, minima) for a, b in pairs if {a[1], b[1]} <= kept],
+        comparisons.differences(frame, pairs, paired_in),
         data_used(conn, cohorts),
         minima,
         unequal_tasks=_has_unequal_tasks(conn, cohorts),
+        chosen=chosen,
     )
-    layout = lay_out(findings, pivot_of(conn, findings, axes, names, chosen) if axes else None)
+    if axes:
+        axes = replace(axes, measures=tuple(measures or ["acc"]))
+    layout = pivot_of(conn, findings, axes, names) if axes else usual_tables(findings)
+    falls = [_fall(frame, cohort, chosen) for cohort in cohorts]
+    sentences = opening(falls, named=len(cohorts) > 1)
+    if pairs and (compare or against):
+        table, conclusion = compared(findings, in_runs or _COMPARED)
+        layout.tables.append(table)
+        sentences.append(conclusion)
+        if shares := [name for name in measures if name in SHARES]:
+            layout.warnings.append(f"{shares[0]} is a ratio of means, so no seed has one to pair.")
     overrides = {cohort.origin.label: cohort.origin.overrides for cohort in cohorts}
     shown = [experiments.require(conn, number) for number in names]
     return {
@@ -94,19 +121,19 @@ def build_report(
         "unequal_tasks": findings.unequal_tasks,
         "summary": findings.summary,
         "differences": findings.differences,
-        "verdict": _closing_sentences(conn, frame, cohorts),
+        "verdict": "\n".join(sentences) or None,
         "warnings": [
             *layout.warnings,
             *_selection_warnings(asked, best=best),
             *_comparison_warnings(cohorts),
-            *_run_warnings(frame, cohorts, known),
+            *_run_warnings(cohorts),
         ],
         "best": list(overrides.values()) if best else None,
         "data": findings.data,
         "evaluated": findings.evaluated(cohorts),
         "title": ", ".join(f"{row['name']} (experiment {row['id']})" for row in shown),
         "tables": layout.tables,
-        "notes": layout.notes,
+        "notes": layout.notes if findings.done else ["No run has succeeded."],
         "pivot": layout.numbers,
     }
 
@@ -121,8 +148,17 @@ def specs_of(conn: Connection, ids: Sequence[int]) -> list[tuple[str, Any]]:
     return found + [(f"{labels[run]}, as run {run} resolved it", resolved[run]) for run in labels]
 
 
-def _summary(frame: Frame, cohort: Cohort) -> Iterator[SummaryRow]:
+def _measures_named(conn: Connection, cohorts: list[Cohort], typed: Sequence[str]) -> list[str]:
+    """Find measures and scalars by name. A view's name stands for all of its parts."""
+    typed = [name for word in typed for name in PARTS.get(word, [word])]
+    ids = [run.id for cohort in cohorts for run in cohort.succeeded]
+    scalars = () if set(typed) <= set(MEASURES) else scalar_names(conn, ids)
+    return list(dict.fromkeys(measure_named(name, scalars) for name in typed))
+
+
+def _summary(frame: Frame, cohort: Cohort, asked: Sequence[str]) -> Iterator[SummaryRow]:
     count, head = cohort.statuses, frame.head(cohort)
+    predictor = cohort.setup.predictor or head or frame.deciding(cohort)
     labels: list[str | None] = [entry.label for entry in frame.classifiers(cohort)]
     for classifier in labels or [None]:
         finals = list(frame.finals(cohort, classifier).values())
@@ -137,106 +173,47 @@ def _summary(frame: Frame, cohort: Cohort) -> Iterator[SummaryRow]:
             "cancelled": count[CANCELLED],
             "unfinished": sum(count[status] for status in (*ACTIVE, INCOMPLETE)),
         }
-        for series, flags in FLAGS.items():
-            for measure in _AVERAGED[series]:
+        scalars = [name for name in asked if name.startswith(SCALAR)]
+        for source, flags in FLAGS.items():
+            for measure in [*_AVERAGED[source], *(scalars if source == "epoch" else ())]:
                 found = spread([values.get(measure) for values in finals])
                 row |= {f"{measure}_{part}": value for part, value in found.items()}
             row |= {flag: sum(bool(values.get(flag)) for values in finals) for flag in flags}
-            prefix = STEP if series == "step" else ""
-            if prefix:
+            if source == "step":
                 row["step_missed"] = missed(row["step_fall_mean"], row["step_fall_by_epoch_mean"])
-            is_head = head is not None and classifier == head
-            row[f"{prefix}head_share"] = frame.head_share(cohort, prefix) if is_head else None
-        yield row
+            if source != "switches":
+                prefix = STEP if source == "step" else ""
+                is_head = head is not None and classifier == head
+                row[f"{prefix}head_share"] = frame.head_share(cohort, prefix) if is_head else None
+        yield row | {"predictor": classifier == predictor}
 
 
-def _against_the_head(frame: Frame, cohorts: list[Cohort]) -> list[tuple[_Compared, _Compared]]:
-    """Pair every classifier with the head, but for the oracle NMC, which is no real rival."""
-    return [
-        ((cohort, entry.label), (cohort, head))
-        for cohort in cohorts
-        if (head := frame.head(cohort)) is not None
-        for entry in frame.classifiers(cohort)
-        if entry.label != head and not entry.is_oracle
-    ]
+def _pairs(
+    frame: Frame,
+    cohorts: list[Cohort],
+    compare: Sequence[str],
+    against: str | None,
+    chosen: Sequence[str],
+    classifiers: dict[str, str],
+) -> list[Pair]:
+    """Return what is paired. Unasked, the JSON has each classifier against the head."""
+    if compare and against is not None:
+        raise SpecError("against", "it and compare both say what to pair; keep one.")
+    if compare:
+        return comparisons.two_variants(frame, cohorts, compare)
+    if against is None:
+        return comparisons.against_classifier(frame, cohorts)
+    is_variant = any(against in (c.label, c.origin.label, c.origin.name) for c in cohorts)
+    if not is_variant and against in (*classifiers, *classifiers.values()):
+        return comparisons.against_classifier(frame, cohorts, *labels_of([against], classifiers))
+    baseline = comparisons.named(cohorts, against, "against")
+    return comparisons.against_variant(frame, cohorts, baseline, chosen)
 
 
-def _two_variants(
-    frame: Frame, cohorts: list[Cohort], compare: Sequence[str]
-) -> list[tuple[_Compared, _Compared]]:
-    """Pair two variants under each classifier that both have."""
-    if len(compare) != 2:
-        raise SpecError("compare", "name exactly two variants.")
-    first, second = (_named(cohorts, name) for name in compare)
-    if first is second:
-        raise SpecError("compare", "both names are of one variant; name two.")
-    data = [conditions.about_data(cohort.facts) for cohort in (first, second)]
-    if differing := conditions.differences(data):
-        raise SpecError(
-            "compare",
-            f"{first.label!r} and {second.label!r} differ in {some(differing, 5)}, so their runs "
-            "cannot be paired; compare variants that share their data and tasks.",
-        )
-    shared = [e.label for e in frame.classifiers(first) if frame.finals(second, e.label)]
-    return [((first, label), (second, label)) for label in shared]
-
-
-def _named(cohorts: list[Cohort], name: str) -> Cohort:
-    found = [cohort for cohort in cohorts if name == cohort.label] or [
-        cohort for cohort in cohorts if name in (cohort.origin.label, cohort.origin.name)
-    ]
-    if not found:
-        known = {word for cohort in cohorts for word in (cohort.label, cohort.origin.name)}
-        raise SpecError("compare", f"no variant is labelled {name!r}; {suggest(name, known)}")
-    if len(found) > 1:
-        labels = [cohort.label for cohort in found]
-        raise SpecError("compare", f"{name!r} stands for several rows; use one of {labels}.")
-    return found[0]
-
-
-def _difference(frame: Frame, first: _Compared, second: _Compared, minima: Minima) -> Difference:
-    found: dict[str, Any] = {"first": first[0].label, "first_classifier": first[1]}
-    found |= {"second": second[0].label, "second_classifier": second[1]}
-    one_cadence = first[0].cadences["epoch"] == second[0].cadences["epoch"]
-    for measure in headline(minima):
-        if one_cadence or not MEASURES[measure].timed:
-            found[measure] = paired(frame.by_seed(*first, measure), frame.by_seed(*second, measure))
-    return cast("Difference", found)
-
-
-def _closing_sentences(conn: Connection, frame: Frame, cohorts: list[Cohort]) -> str | None:
-    """Say how far old tasks fall, by the step series if all have it, since epochs miss troughs."""
-    done = [cohort for cohort in cohorts if frame.head(cohort)]
-    if len(done) > _MOST_IN_A_SENTENCE:
-        return None
-    series: Cadence = "step" if all(cohort.setup.every_steps for cohort in done) else "epoch"
-    by_cadence = defaultdict(list)
-    for cohort in done:
-        first = cohort.setup.from_task
-        when = [cohort.cadences[series], f"from task {first}" if first > 2 else ""]
-        by_cadence[", ".join(filter(None, when))].append(cohort)
-
-    def falls(classifiers: list[tuple[Cohort, str | None]]) -> list[str]:
-        return [
-            f"{100 * fmean(drops):.1f} points on average ({100 * max(drops):.1f} at most)"
-            + (f" in {cohort.label}" if len(cohorts) > 1 else "")
-            for cohort, label in classifiers
-            if label and (drops := read_drops(conn, cohort, label, series))
-        ]
-
-    sentences = []
-    for cadence, alike in by_cadence.items():
-        if heads := falls([(cohort, frame.head(cohort)) for cohort in alike]):
-            lead = f"{cadence[0].upper()}{cadence[1:]}, the" if cadence else "The"
-            sentences.append(
-                f"{lead} head's accuracy on an old task falls after a task switch by "
-                f"{in_a_row(heads)}."
-            )
-            if oracles := falls([(cohort, frame.oracle(cohort)) for cohort in alike]):
-                sentences.append(
-                    f"An oracle NMC's, on the same features, falls by {in_a_row(oracles)}."
-                )
-    return " ".join(sentences) or None
+def _fall(frame: Frame, cohort: Cohort, chosen: Sequence[str]) -> Fall:
+    values, series = [frame.values[run.id] for run in cohort.succeeded], cohort.densest_series
+    classifier = frame.deciding(cohort, chosen)
+    return Fall(cohort.label, cohort.setup, values, classifier, series, cohort.cadences[series])
 
 
 def _selection_warnings(cohorts: list[Cohort], *, best: bool) -> Iterator[str]:
@@ -274,30 +251,15 @@ def _comparison_warnings(cohorts: list[Cohort]) -> Iterator[str]:
             f"these variants differ in {some(conditions.differences(data), 5)}; only those with "
             "the same data and tasks are ranked or paired."
         )
-    if len({cohort.cadences["epoch"] for cohort in done}) > 1:
+    if len({tuple(cohort.cadences.values()) for cohort in done}) > 1:
         yield (
             "these runs were evaluated at different cadences, and more evaluations find lower "
-            "minima; SG and minima are compared only within one cadence."
+            "minima; drops, SG and minima are compared only within one cadence."
         )
 
 
-def _run_warnings(frame: Frame, cohorts: list[Cohort], names: dict[str, str]) -> Iterator[str]:
-    done = [cohort for cohort in cohorts if cohort.succeeded]
-    if blind := [c.label for c in done if c.setup.online and not c.setup.every_steps]:
-        where = f" in {some(blind, 3)}" if len(cohorts) > 1 else ""
-        yield (
-            f"online training{where} was evaluated only at each task's end, so its minima and SG "
-            "miss the gap; set evaluation.every_steps."
-        )
-    for cohort in done:
-        where = "" if cohort.label == "default" else f" of {cohort.label}"
-        for entry in frame.classifiers(cohort):
-            partial = frame.by_seed(cohort, entry.label, "sg_partial")
-            if short := sum(map(bool, partial.values())):
-                yield (
-                    f"in {short} of {len(partial)} runs{where}, the {names[entry.label]}'s "
-                    "SG leaves out old tasks whose accuracy was already 0."
-                )
+def _run_warnings(cohorts: list[Cohort]) -> Iterator[str]:
+    for cohort in (cohort for cohort in cohorts if cohort.succeeded):
         if changed := conditions.changed_on_resuming(cohort.facts):
             yield f"the {in_a_row(changed)} changed between attempts of {_runs_of(cohort.label)}."
 

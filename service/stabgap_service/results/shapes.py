@@ -4,14 +4,21 @@ from typing import TYPE_CHECKING, Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from stabgap.runs.events import Cadence
 from stabgap.spec.expand import Overrides
-from stabgap_service.results.measures import SHARES, Interval, Spread, averaged_in, series_of
+from stabgap_service.results.measures import (
+    MEASURES,
+    SHARES,
+    Interval,
+    Source,
+    Spread,
+    averaged_in,
+)
 
 Minima = Literal["in_task", "whole_run"]
-FLAGS: dict[Cadence, tuple[str, ...]] = {
+FLAGS: dict[Source, tuple[str, ...]] = {
     "epoch": ("sg_near_zero", "sg_negative", "avg_sg_near_zero", "avg_sg_negative"),
     "step": ("step_sg_near_zero", "step_sg_negative"),
+    "switches": (),
 }
 """The columns that count the runs in which an SG could mislead."""
 LEFT_OUT = ("failed", "cancelled", "unfinished")
@@ -20,41 +27,33 @@ LEFT_OUT = ("failed", "cancelled", "unfinished")
 def _summary_columns() -> dict[str, Any]:
     columns: dict[str, Any] = {"experiment_id": int, "variant": str, "label": str, "split": str}
     columns |= {"classifier": str | None, "n": int} | dict.fromkeys(LEFT_OUT, int)
-    for series, flags in FLAGS.items():
-        for name in averaged_in(series):
+    for source, flags in FLAGS.items():
+        for name in averaged_in(source):
             columns |= {f"{name}_mean": float | None, f"{name}_std": float | None, f"{name}_n": int}
         columns |= dict.fromkeys(flags, int)
-        columns |= {name: float | None for name in SHARES if series_of(name) == series}
-    return columns
+        columns |= {name: float | None for name in SHARES if MEASURES[name].source == source}
+    return columns | {"predictor": bool}
 
 
 SUMMARY_COLUMNS = _summary_columns()
 """Those of a cohort and a classifier, with their types. They are the CSV's columns too."""
+SIDES = ("first", "first_classifier", "second", "second_classifier")
 if TYPE_CHECKING:
     SummaryRow = dict[str, Any]
+    Difference = dict[str, Any]
 else:
+    # Both also have keys for any scalar that was asked for by name.
     SummaryRow = TypedDict("SummaryRow", SUMMARY_COLUMNS)
+    # The first less the second, in each measure that was compared.
+    Difference = TypedDict(
+        "Difference", dict.fromkeys(SIDES, str) | dict.fromkeys(MEASURES, NotRequired[Interval])
+    )
 
 
 def spread_of(row: SummaryRow, measure: str) -> Spread:
     if measure in SHARES:
         return {"mean": row[measure], "std": None, "n": row["n"]}
     return {"mean": row[f"{measure}_mean"], "std": row[f"{measure}_std"], "n": row[f"{measure}_n"]}
-
-
-class Difference(TypedDict):
-    """The first less the second. It has minima only if both were evaluated at one cadence."""
-
-    first: str
-    first_classifier: str
-    second: str
-    second_classifier: str
-    wc_acc: NotRequired[Interval]
-    min_acc: NotRequired[Interval]
-    wc_acc_in_task: NotRequired[Interval]
-    min_acc_in_task: NotRequired[Interval]
-    sg: NotRequired[Interval]
-    acc: Interval
 
 
 class ReportedExperiment(TypedDict):
@@ -113,6 +112,7 @@ class Report(TypedDict):
     summary: list[SummaryRow]
     differences: list[Difference]
     verdict: str | None
+    """The opening sentences, with a line for each paragraph."""
     warnings: list[str]
     best: list[Overrides] | None
     """If only each group's best variant was asked for, what sets each apart."""

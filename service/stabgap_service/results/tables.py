@@ -1,24 +1,25 @@
 """A report's numbers as titled tables of text, which every format then shows alike."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from stabgap.runs.events import Cadence
+from stabgap.errors import some
 from stabgap_service.results.classifiers import shown_names
+from stabgap_service.results.comparisons import conclusion
 from stabgap_service.results.conditions import evaluation_text
 from stabgap_service.results.frame import Frame
 from stabgap_service.results.labels import counted, in_a_row
 from stabgap_service.results.measures import (
     CONFIDENCE,
-    MEASURES,
     NEAR_ZERO,
     SHARES,
     Interval,
-    headline,
-    series_of,
+    described,
+    headings,
+    papers_measures,
 )
 from stabgap_service.results.shapes import (
     LEFT_OUT,
@@ -32,15 +33,11 @@ from stabgap_service.results.shapes import (
 )
 from stabgap_service.results.variants import Cohort
 
-RESTS_ON_LITTLE, NEGATIVE, MISSING = "†", "‡", "–"
-_MARKS = {
-    RESTS_ON_LITTLE: f"In some run, divided by an accuracy under {NEAR_ZERO:.0%}.",
-    NEGATIVE: "Negative in some run.",
-}
+MISSING = "–"
 _MOST_SETTINGS = 2
 _PROBED = ("probe_first", "probe_delta")
+_GAP = ("before", "lowest", "after", "drop", "recovered")
 _DE_LANGE = ("step_acc", "step_min_acc", "step_wc_acc", "step_wf10")
-_STEP_GAP = ("step_sg", "step_fall", "step_fall_by_epoch", "step_missed", "step_head_share")
 
 
 @dataclass(frozen=True)
@@ -55,10 +52,18 @@ class Findings:
     data: list[DataUsed]
     minima: Minima
     unequal_tasks: bool
+    chosen: Sequence[str]
+    """The classifiers that were asked for."""
 
     @cached_property
     def done(self) -> list[SummaryRow]:
         return [row for row in self.summary if row["n"]]
+
+    @cached_property
+    def deciding(self) -> list[SummaryRow]:
+        """The row of each cohort that stands for it."""
+        labels = {label: self.frame.deciding(cohort) for label, cohort in self.cohorts.items()}
+        return [row for row in self.done if row["classifier"] == labels[row["label"]]]
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -69,9 +74,9 @@ class Findings:
     def has_variants(self) -> bool:
         return set(self.cohorts) != {"default"}
 
-    def by_cadence(self, rows: list[SummaryRow], series: Cadence) -> dict[str, list[SummaryRow]]:
-        """Group rows by how they were evaluated. One with no result joins the first group."""
-        cadences = {label: cohort.cadences[series] for label, cohort in self.cohorts.items()}
+    def by_cadence(self, rows: list[SummaryRow], measure: str) -> dict[str, list[SummaryRow]]:
+        """Group rows by how a measure was evaluated. One with no result joins the first group."""
+        cadences = {label: c.cadence_of(described(measure)) for label, c in self.cohorts.items()}
         known = list(dict.fromkeys(cadences[row["label"]] for row in rows if row["n"])) or [""]
         groups: dict[str, list[SummaryRow]] = {cadence: [] for cadence in known}
         for row in rows:
@@ -83,7 +88,7 @@ class Findings:
         """Say how each series was evaluated."""
         setups = [cohort.setup for cohort in cohorts]
         found = {"epoch": evaluation_text(setups, "epoch")}
-        found["step"] = evaluation_text([setup for setup in setups if setup.every_steps], "step")
+        found["step"] = evaluation_text([s for s in setups if s.evaluated("step")], "step")
         return {series: text for series, text in found.items() if text}
 
 
@@ -95,55 +100,42 @@ class Layout(NamedTuple):
     """A pivoted table, unrounded."""
 
 
-def lay_out(findings: Findings, pivoted: Layout | None) -> Layout:
-    """Return the usual tables, or else the pivoted one, and then any table of differences."""
-    layout = pivoted or _usual_tables(findings)
-    # Unasked, a difference is worth its lines only once it has an interval.
-    pairs = [
-        pair
-        for pair in findings.differences
-        if _is_asked(pair) or (pair["acc"]["n"] > 1 and not pivoted)
-    ]
-    by_cadence = defaultdict(list)
-    for pair in pairs:
-        by_cadence[findings.cohorts[pair["first"]].cadences["epoch"]].append(pair)
-    for cadence, alike in by_cadence.items():
-        said = cadence if len(by_cadence) > 1 else ""
-        layout.tables.append(_table_of_differences(findings, alike, said))
-    return layout if findings.done else layout._replace(notes=["No run has succeeded."])
+def usual_tables(findings: Findings) -> Layout:
+    """Make the tables of results, of the gap and of the papers. Each cadence has its own minima."""
+    layout = Layout([], [], [])
 
-
-def _usual_tables(findings: Findings) -> Layout:
-    """Make several tables, since one would not fit a page, and keep each cadence's minima apart."""
-    done, tables, shown = findings.done, [], []
-
-    def add(name: str, title: str, rows: list[SummaryRow], measures: Sequence[str]) -> None:
-        title = f"{title}, {units(rows or findings.summary)}"
-        measures = _with_values(rows, measures) or ["acc"]
-        tables.append(_table_of_means(findings, name, title, rows, measures))
-        shown.extend(measures)
-
-    def add_timed(name: str, title: str, rows: list[SummaryRow], measures: Sequence[str]) -> None:
-        series = series_of(measures[0])
-        groups = findings.by_cadence(rows, series)
+    def add(name: str, title: str, rows: list[SummaryRow], wanted: Sequence[str]) -> None:
+        if not (measures := _with_values(rows, wanted)) and layout.tables:
+            return
+        groups = findings.by_cadence(rows, (measures := measures or ["acc"])[0])
         for cadence, alike in groups.items():
-            said = f"{title}, {cadence}" if len(groups) > 1 or series == "step" else title
-            add(f"{name} {cadence}" if len(groups) > 1 else name, said, alike, measures)
+            said = f"{title}, {cadence}" if len(groups) > 1 else title
+            said += f", {units(alike or findings.summary, measures)}"
+            unique = f"{name} {cadence}" if len(groups) > 1 else name
+            layout.tables.append(_table_of_means(findings, unique, said, alike, measures))
+        if fresh := [note for note in notes_on(measures) if note not in " ".join(layout.notes)]:
+            layout.notes.append(" ".join(fresh))
+        layout.warnings.extend(doubts(findings, rows, measures))
 
-    name = "final" if findings.minima == "in_task" else "final-whole-run"
-    add_timed(name, "At the end of training", findings.summary, [*headline(findings.minima), "ltb"])
-    pooled, probed = ["acc_pooled"] if findings.unequal_tasks else [], _with_values(done, _PROBED)
-    if pooled or "probe_delta" in probed:
-        add("overall", "Over all images and tasks", done, [*pooled, "avg_inc_acc", *probed])
-    shares = _with_values(done, ["head_share"]) if findings.has_variants else []
-    adds = (row["sg_points_n"] or row["avg_sg_mean"] not in (None, row["sg_mean"]) for row in done)
-    if shares or any(adds):
-        add_timed("gap", "The stability gap", done, ["sg", "sg_points", "avg_sg", *shares])
-    if stepped := [row for row in done if row["step_acc_n"]]:
-        add_timed("steps", "At the end of training", stepped, _DE_LANGE)
-        if _with_values(stepped, _STEP_GAP):
-            add_timed("step-gap", "The stability gap", stepped, _STEP_GAP)
-    return Layout(tables, notes_on(shown), list(explained_marks(done, shown)))
+    rows = findings.summary
+    if (
+        len(findings.cohorts) > 1 and not findings.chosen
+    ):  # the paper's table has the other classifiers
+        deciding = {(row["label"], row["classifier"]) for row in findings.deciding}
+        rows = [
+            row for row in rows if not row["n"] or (row["label"], row["classifier"]) in deciding
+        ]
+    pooled = ["acc_pooled"] if findings.unequal_tasks else []
+    results = ["acc", *pooled, "avg_inc_acc", "forgetting", *_PROBED]
+    add("results", "Results at the end of training", rows, results)
+    add("gap", "The gap at a task switch", [row for row in rows if row["drop_n"]], _GAP)
+    papers = [*papers_measures(findings.minima), "ltb", "head_share"]
+    if _with_values(findings.done, papers) not in ([], ["acc"]):
+        name = "final" if findings.minima == "in_task" else "final-whole-run"
+        add(name, "The measures of Łapacz et al.", findings.done, papers)
+    stepped = [row for row in findings.done if row["step_acc_n"]]
+    add("steps", "The measures of De Lange et al.", stepped, _DE_LANGE)
+    return layout
 
 
 def _table_of_means(
@@ -155,9 +147,10 @@ def _table_of_means(
     if findings.has_variants:
         labels.insert(0, "variant")
     rows, previous = [], None
-    by_classifier: dict[str, dict[int, SummaryRow]] = defaultdict(dict)
+    by_classifier: dict[str | None, dict[int, SummaryRow]] = defaultdict(dict)
+    one_each = len({row["label"] for row in summary}) == len(summary)
     for number, row in enumerate(summary):
-        by_classifier[row["classifier"]][number] = row
+        by_classifier[None if one_each else row["classifier"]][number] = row
         first, previous = row["label"] != previous, row["label"]
         said = {"variant": row["label"] if first else "", "split": row["split"] if first else ""}
         said["classifier"] = findings.names.get(row["classifier"], MISSING)
@@ -169,12 +162,11 @@ def _table_of_means(
         missing = ", ".join(f"{row[why]} {why}" for why in LEFT_OUT if row[why])
         count = f"{row['n']} ({missing})" if missing and first else str(row["n"])
         rows.append([*(said[label] for label in labels), *figures, count])
-    cells = (row[len(labels) :] for row in rows)
     return {
         "name": name,
         "title": title,
-        "caption": caption(findings, title, summary, measures, cells),
-        "header": [*labels, *(MEASURES[measure].heading for measure in measures), "n"],
+        "caption": caption(findings, title, summary, measures),
+        "header": [*labels, *(described(measure).heading for measure in measures), "n"],
         "labels": len(labels),
         "rows": rows,
         "ahead": [
@@ -188,15 +180,15 @@ def _table_of_means(
 
 def leaders(findings: Findings, rows: Mapping[int, SummaryRow], measure: str) -> list[int]:
     """Return the keys of the rows to set in bold: the clear best of each comparable set."""
+    better = described(measure).better
     comparable: dict[tuple[int, str], dict[int, SummaryRow]] = defaultdict(dict)
     for key, row in rows.items():
-        if MEASURES[measure].better and spread_of(row, measure)["mean"] is not None:
+        if better and spread_of(row, measure)["mean"] is not None:
             cohort = findings.cohorts[row["label"]]
-            cadence = cohort.cadences[series_of(measure)] if MEASURES[measure].timed else ""
-            comparable[cohort.data_group, cadence][key] = row
+            comparable[cohort.data_group, cohort.cadence_of(described(measure))][key] = row
     found = []
     for rivals in comparable.values():
-        best = max(rivals, key=lambda k: MEASURES[measure].better * rows[k][f"{measure}_mean"])
+        best = max(rivals, key=lambda k: better * rows[k][f"{measure}_mean"])
         row = rivals.pop(best)
         clear = all(_clearly_beats(row, rival, measure) for rival in rivals.values())
         if rivals and clear and _is_sound(findings, row, measure):
@@ -208,142 +200,136 @@ def _clearly_beats(row: SummaryRow, rival: SummaryRow, measure: str) -> bool:
     """Tell whether a row leads by more than both deviations, and not by having less to lose."""
     if (deviation := row[f"{measure}_std"]) is None:
         return False
-    if level := MEASURES[measure].level:
+    if level := described(measure).level:
         left, rivals_left = row[f"{level}_mean"], rival[f"{level}_mean"]
         if None not in (left, rivals_left) and left < rivals_left:
             return False
     other = rival[f"{measure}_std"]
-    lead = MEASURES[measure].better * (row[f"{measure}_mean"] - rival[f"{measure}_mean"])
+    lead = described(measure).better * (row[f"{measure}_mean"] - rival[f"{measure}_mean"])
     margin = deviation + (deviation if other is None else other)
     return bool(lead > max(margin, 0.001))  # figures that print alike tie
 
 
 def _is_sound(findings: Findings, row: SummaryRow, measure: str) -> bool:
     """Tell whether a mean is of every seed that ended, and rests on nothing that could mislead."""
-    cohort = findings.cohorts[row["label"]]
+    cohort, about = findings.cohorts[row["label"]], described(measure)
     if row["failed"] or row[f"{measure}_n"] < row["n"]:
         return False
-    if MEASURES[measure].timed and series_of(measure) == "epoch" and cohort.sees_only_task_ends:
+    if about.timed and cohort.series_of(about) == "epoch" and cohort.sees_only_task_ends:
         return False
-    if gap := MEASURES[measure].gap:
-        partial = gap.removeprefix("avg_") + "_partial"
-        leaves_out_tasks = findings.frame.by_seed(cohort, row["classifier"], partial).values()
-        return not (_marks(row, gap) or any(leaves_out_tasks))
-    return True
+    return not about.gap or not (row[f"{about.gap}_negative"] or _erratic(findings, row, about.gap))
 
 
-def _table_of_differences(findings: Findings, pairs: list[Difference], cadence: str) -> TextTable:
-    subject, said = _sides(findings, pairs)
-    title = f"paired by seed, in points, with {CONFIDENCE:.0%} intervals"
-    title = f"{subject}: differences {title}" if subject else f"Differences {title}"
-    title += f", {cadence}" if cadence else ""
+def _erratic(findings: Findings, row: SummaryRow, gap: str) -> bool:
+    """Tell whether an SG divides by an accuracy near 0 in some run, or leaves out one at 0."""
+    partial = f"{gap.removeprefix('avg_')}_partial"
+    by_seed = findings.frame.by_seed(findings.cohorts[row["label"]], row["classifier"], partial)
+    return bool(row[f"{gap}_near_zero"] or any(by_seed.values()))
+
+
+def doubts(findings: Findings, rows: Sequence[SummaryRow], measures: Sequence[str]) -> list[str]:
+    """Return a warning if an SG among the measures should not be published."""
+    gaps = [name for name in measures if described(name).gap == name]
+    erratic = [row for row in rows if row["n"] and any(_erratic(findings, row, g) for g in gaps)]
+    if not erratic:
+        return []
+    labels = dict.fromkeys(row["label"] for row in erratic)
+    whose = some(dict.fromkeys(findings.names[row["classifier"]] for row in erratic), 3)
+    where = f" in {some(labels, 3)}" if len(findings.cohorts) > 1 else ""
+    return [
+        f"SG is erratic for {whose}{where}, since it divides by an old task's accuracy under "
+        f"{NEAR_ZERO:.0%} or leaves out one at 0; use the drop."
+    ]
+
+
+def compared(findings: Findings, wanted: Sequence[str]) -> tuple[TextTable, str]:
+    """Return the table of differences, and the sentence that says what it shows."""
+    pairs = findings.differences
     by_side = {(row["label"], row["classifier"]): row for row in findings.done}
-
-    def compared(pair: Difference) -> list[SummaryRow]:
-        first = by_side[pair["first"], pair["first_classifier"]]
-        return [first, by_side[pair["second"], pair["second_classifier"]]]
-
-    def cell(pair: Difference, measure: str) -> str:
-        marked = measure == "sg" and any(row["sg_near_zero"] for row in compared(pair))
-        return _interval(pair, measure) + (f" {RESTS_ON_LITTLE}" if marked else "")
-
-    both = [row for pair in pairs for row in compared(pair)]
-    measures = _with_values(both, [m for m in headline(findings.minima) if m in pairs[0]])
-    figures = [[*(cell(pair, m) for m in measures), str(pair["acc"]["n"])] for pair in pairs]
-    name = "differences-whole-run" if findings.minima == "whole_run" else "differences"
+    both = [
+        by_side[pair[side], pair[f"{side}_classifier"]]
+        for pair in pairs
+        for side in ("first", "second")
+    ]
+    measures = [m for m in wanted if any(m in pair and pair[m]["n"] for pair in pairs)] or ["acc"]
+    baseline, labels = _sides(findings, pairs)
+    figures = [
+        [*(text for m in measures for text in _interval(pair, m)), str(pair["acc"]["n"])]
+        for pair in pairs
+    ]
+    title = f"Differences from {baseline}, paired by seed"
+    title += ", in points" if all(described(m).percent for m in measures) else ""
+    title += (
+        f", with {CONFIDENCE:.0%} intervals and p-values that are Holm-corrected in each column"
+    )
     splits = " and ".join(sorted({row["split"] for row in both}))
-    return {
-        "name": f"{name} {subject if _is_asked(pairs[0]) else cadence}".strip(),
+    table: TextTable = {
+        "name": f"differences {baseline}",
         "title": title,
-        "caption": caption(findings, f"{title}, on the {splits} split", both, measures, figures),
-        "header": [*said, *(MEASURES[measure].heading for measure in measures), "n"],
-        "labels": len(said),
-        "rows": [[*words, *cells] for cells, *words in zip(figures, *said.values(), strict=True)],
+        "caption": caption(findings, f"{title}, on the {splits} split", both, measures),
+        "header": [*labels, *(text for name in headings(measures) for text in (name, "p")), "n"],
+        "labels": len(labels),
+        "rows": [[*words, *cells] for cells, *words in zip(figures, *labels.values(), strict=True)],
     }
+    # A row is named by as few of its labels as tell it from the others.
+    telling = [cells for cells in labels.values() if len(set(cells)) > 1]
+    first_column = next(iter(labels.values()))
+    if len(set(first_column)) == len(pairs):
+        telling = []
+    names = [" under ".join(words) for words in zip(first_column, *telling[-1:], strict=True)]
+    return table, conclusion(pairs, names, measures, baseline)
 
 
-def _sides(findings: Findings, pairs: list[Difference]) -> tuple[str | None, dict[str, list[str]]]:
-    """Return what all the differences share, and the columns that tell them apart."""
+def _sides(findings: Findings, pairs: list[Difference]) -> tuple[str, dict[str, list[str]]]:
+    """Return what all the differences are taken from, and the columns that tell them apart."""
     firsts = [findings.names[pair["first_classifier"]] for pair in pairs]
     seconds = [findings.names[pair["second_classifier"]] for pair in pairs]
-    less = [f"{first} − {second}" for first, second in zip(firsts, seconds, strict=True)]
-    variants = [pair["first"] for pair in pairs]
-    if _is_asked(pairs[0]):
-        return f"{pairs[0]['first']} − {pairs[0]['second']}", {"classifier": firsts}
-    if not findings.has_variants:
-        return None, {"difference": less}
-    if len(set(less)) == 1:
-        return less[0], {"variant": variants}
-    once = ["" if n and name == variants[n - 1] else name for n, name in enumerate(variants)]
-    return None, {"variant": once, "difference": less}
+    labels = {"variant": [pair["first"] for pair in pairs]} if findings.has_variants else {}
+    if pairs[0]["first"] == pairs[0]["second"]:
+        return seconds[0], labels | {"classifier": firsts}
+    less = [a if a == b else f"{a} − {b}" for a, b in zip(firsts, seconds, strict=True)]
+    return pairs[0]["second"], labels | {"classifier": less}
 
 
-def _is_asked(pair: Difference) -> bool:
-    """Tell whether a difference is of two variants, and not of two classifiers."""
-    return pair["first_classifier"] == pair["second_classifier"]
-
-
-def _interval(pair: Difference, measure: str) -> str:
-    found = cast("Mapping[str, Interval]", pair)[measure]
-    if found["mean"] is None:
-        return MISSING
-    text = f"{100 * found['mean']:+z.1f}"
+def _interval(pair: Difference, measure: str) -> tuple[str, str]:
+    """Return the cells of a difference and of its p-value."""
+    found: Interval | None = pair.get(measure)
+    if found is None or found["mean"] is None:
+        return MISSING, MISSING
+    about, p = described(measure), found["p_holm"]
+    text = about.text(found["mean"], "+")
     if found["low"] is not None and found["high"] is not None:
-        text += f" [{100 * found['low']:z.1f}, {100 * found['high']:z.1f}]"
-    return text + (f" (n={found['n']})" if found["n"] < pair["acc"]["n"] else "")
+        text += f" [{about.text(found['low'])}, {about.text(found['high'])}]"
+    text += f" (n={found['n']})" if found["n"] < pair["acc"]["n"] else ""
+    if p is None:
+        return text, MISSING
+    return text, "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def figure(row: SummaryRow, measure: str, seeds: int) -> str:
     """Return a cell's text, with its own count of values if that is under `seeds`."""
-    found = spread_of(row, measure)
+    found, about = spread_of(row, measure), described(measure)
+    if measure in SHARES:
+        return "" if found["mean"] is None else f"{100 * found['mean']:z.0f}"
     if found["mean"] is None:
-        return "" if measure in SHARES else MISSING
-    parts = [format(100 * found["mean"], "z.0f" if measure in SHARES else "z.1f")]
-    if found["std"] is not None:
-        parts.append(f"± {100 * found['std']:.1f}")
-    if found["n"] < seeds and measure not in SHARES:
-        parts.append(f"(n={found['n']})")
-    return " ".join([*parts, _marks(row, measure)]).rstrip()
+        return MISSING
+    text = about.text(found["mean"])
+    text += "" if found["std"] is None else f" ± {about.text(found['std'])}"
+    return text + (f" (n={found['n']})" if found["n"] < seeds else "")
 
 
-def _marks(row: SummaryRow, measure: str) -> str:
-    if measure.endswith("head_share"):  # it is as doubtful as the SG that it divides by
-        near_zero, negative = row[measure.replace("head_share", "sg_near_zero")], 0
-    else:
-        near_zero, negative = row.get(f"{measure}_near_zero"), row.get(f"{measure}_negative", 0)
-    return (RESTS_ON_LITTLE if near_zero else "") + (NEGATIVE if negative else "")
-
-
-def explained_marks(rows: Sequence[SummaryRow], measures: Iterable[str]) -> Iterator[str]:
-    used = "".join(_marks(row, measure) for measure in measures for row in rows)
-    if RESTS_ON_LITTLE in used:
-        older = any(row["sg_points_n"] < row["sg_n"] for row in rows)
-        yield (
-            f"{RESTS_ON_LITTLE} marks an SG that in some run is divided by an old task's accuracy "
-            f"under {NEAR_ZERO:.0%}, so that a few images swing it. SG points is not divided"
-            + (", but runs stored before that column existed lack it." if older else ".")
-        )
-    if NEGATIVE in used:
-        yield (
-            f"{NEGATIVE} marks an SG that is negative in some run: old tasks stayed above where "
-            "they began, and that gain offsets any drop in the mean."
-        )
-
-
-def units(rows: Iterable[SummaryRow]) -> str:
-    return f"on the {' and '.join(sorted({row['split'] for row in rows}))} split, in % (mean ± std)"
+def units(rows: Iterable[SummaryRow], measures: Iterable[str]) -> str:
+    fractions = {described(measure).percent for measure in measures}
+    unit = ", in %" if fractions == {True} else ", with accuracies in %" * (True in fractions)
+    return f"on the {' and '.join(sorted({row['split'] for row in rows}))} split{unit} (mean ± std)"
 
 
 def notes_on(measures: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(filter(None, (MEASURES[measure].note for measure in measures))))
+    return list(dict.fromkeys(filter(None, (described(measure).note for measure in measures))))
 
 
 def caption(
-    findings: Findings,
-    title: str,
-    rows: Sequence[SummaryRow],
-    measures: Sequence[str],
-    cells: Iterable[Sequence[str]],
+    findings: Findings, title: str, rows: Sequence[SummaryRow], measures: Sequence[str]
 ) -> str:
     """Return all that a table must say when it stands alone in a paper."""
     if not (seeds := sorted({row["n"] for row in rows} - {0})):
@@ -357,12 +343,11 @@ def caption(
     lost = {why: sum(row[why] for row in by_label.values()) for why in LEFT_OUT}
     if words := [counted(n, f"{why} run") for why, n in lost.items() if n]:
         over += f", without {in_a_row(words)}"
-    evaluated = findings.evaluated([findings.cohorts[label] for label in by_label])
-    cadences = [evaluated[s] for s in dict.fromkeys(map(series_of, measures)) if s in evaluated]
-    written = "".join(cell for row in cells for cell in row)
-    marks = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in written]
-    stated = "; ".join(fact for fact in (*settings, over, *cadences) if fact not in title)
-    return " ".join([f"{title}: {stated}.", *notes_on(measures), *marks])
+    cohorts = [findings.cohorts[label] for label in by_label]
+    cadences = (c.cadences[c.series_of(described(m))] for m in measures for c in cohorts)
+    facts = (*settings, over, *filter(None, dict.fromkeys(cadences)))
+    stated = "; ".join(fact for fact in facts if fact not in title)
+    return " ".join([f"{title}: {stated}.", *notes_on(measures), *doubts(findings, rows, measures)])
 
 
 def _with_values(rows: Sequence[SummaryRow], measures: Iterable[str]) -> list[str]:

@@ -18,6 +18,7 @@ from stabgap_service.results import conditions
 from stabgap_service.results.classifiers import deciding_classifier
 from stabgap_service.results.conditions import Facts, Setup
 from stabgap_service.results.labels import qualified, swept_label, value_text, variant_label
+from stabgap_service.results.measures import Measure
 from stabgap_service.results.reading import of_runs
 from stabgap_service.store import experiments
 from stabgap_service.tables import RUNNING, SUCCEEDED, runs
@@ -95,16 +96,31 @@ class Cohort:
 
     def deciding_classifier(self, asked: Sequence[str] = ()) -> str:
         chosen = asked[0] if asked else self.origin.tuned_by
-        return deciding_classifier(self.setup.classifiers, chosen)
+        return deciding_classifier(self.setup.classifiers, self.setup.predictor, chosen)
 
     @cached_property
     def cadences(self) -> dict[Cadence, str]:
         """How each series was evaluated. Minima are compared only where these words agree."""
-        observed = f"evaluated {self.facts['evaluated']}" if "evaluated" in self.facts else ""
-        return {
-            "epoch": conditions.evaluation_text([self.setup], "epoch") or observed,
-            "step": conditions.evaluation_text([self.setup], "step") or "",
-        }
+        return conditions.cadences(self.setup, self.facts)
+
+    @property
+    def densest_series(self) -> Cadence:
+        """The series whose switches are reported."""
+        return "step" if self.cadences["step"] else "epoch"
+
+    @property
+    def has_whole_step_series(self) -> bool:
+        """Whether it runs through all of training, with no hole after a task's first updates."""
+        return bool(
+            self.cadences["step"] and (self.setup.every_steps or not self.setup.first_steps)
+        )
+
+    def series_of(self, measure: Measure) -> Cadence:
+        return self.densest_series if measure.source == "switches" else measure.source
+
+    def cadence_of(self, measure: Measure) -> str:
+        """Return the words that must agree for a measure to be compared."""
+        return self.cadences[self.series_of(measure)] if measure.timed else ""
 
     @property
     def sees_only_task_ends(self) -> bool:

@@ -57,9 +57,9 @@ def waiting(conn: Connection) -> list[int]:
 
 def advance(conn: Connection, experiment_id: int) -> None:
     """Compare each group of the experiment whose runs have all arrived at its next task."""
-    classifiers = runs.c.spec["evaluation", "classifiers"].label("classifiers")
+    evaluation = runs.c.spec["evaluation"].label("evaluation")
     query = (
-        select(*runs.c["id", "variant", "status", "halving_group", "until_task"], classifiers)
+        select(*runs.c["id", "variant", "status", "halving_group", "until_task"], evaluation)
         .where(runs.c.experiment_id == experiment_id, runs.c.until_task.is_not(None))
         .where(runs.c.status.in_([*ACTIVE, FAILED]))
     )
@@ -103,6 +103,7 @@ def _accuracy(conn: Connection, run: _Competitor, task: int, tuning: Tuning) -> 
     """A seed that failed counts as 0, since the others alone would flatter its variant."""
     if run.status == FAILED:
         return 0
-    label = deciding_classifier(entries(run.classifiers), tuning.classifier)
+    listed, predictor = entries(run.evaluation.get("classifiers")), run.evaluation.get("predictor")
+    label = deciding_classifier(listed, predictor, tuning.classifier)
     key = {"run_id": run.id, "task": task, "classifier": label, "cadence": "epoch"}
     return conn.scalar(select(metrics.c.acc).filter_by(task_end=True, **key)) or 0

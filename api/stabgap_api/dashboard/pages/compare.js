@@ -28,7 +28,7 @@ export function compare(page, listed) {
     ];
   });
   const results = report(page, ids);
-  const curves = figure(page, { experiment: ids }, "accuracy");
+  const curves = figure(page, { experiment: ids }, ["why", "accuracy"]);
   const title = el("h1", `Comparing ${count(ids.length, "experiment")}`);
   const top = el(".heading", title, el(".row", el(".grow", names), curves.variants));
   page.show("Comparison", top, results.verdict, differences, curves, results);

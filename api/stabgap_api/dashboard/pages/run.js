@@ -71,7 +71,7 @@ export function run(page, id) {
     scores.length > MOST_TILED ? scoreTable(scores) : scores.length > 0 && scoreTiles(scores),
   );
   const figures = Object.entries({ "left-": "accuracy", "right-": "average" }).map(([side, kind]) =>
-    figure(page, { run: id }, kind, side),
+    figure(page, { run: id }, [kind], side),
   );
   const stages = region(
     "section.card.stack",

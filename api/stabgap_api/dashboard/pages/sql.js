@@ -15,7 +15,8 @@ const EXAMPLES = {
 };
 const VIEWS = ["results", "summary", "head_vs_nmc"];
 const TABLES = `experiments runs run_params run_classes attempts analyses artifacts metrics
-  task_metrics class_metrics scalars confusion losses stages probes cka tsne`.split(/\s+/);
+  task_metrics switches drop_parts class_metrics scalars confusion losses stages probes cka
+  tsne`.split(/\s+/);
 
 export function sql(page) {
   const editor = el("textarea", {

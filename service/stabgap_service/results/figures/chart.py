@@ -255,6 +255,7 @@ def config(chart: Chart, width: int, theme: Theme) -> Spec:
         "header": {"labelColor": ink, "labelFontSize": 12, "labelFontWeight": "bold"}
         | {"labelBaseline": "bottom", "labelPadding": 8},
         "rule": {"color": soft},
+        "line": {"color": ink},
     }
 
 

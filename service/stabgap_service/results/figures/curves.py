@@ -1,9 +1,10 @@
-"""Figures that follow training through the tasks: by task, by epoch or by update."""
+"""Figures that follow training through the tasks: after each, or spaced by update."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ from stabgap_service.results.figures.subject import (
     over_seeds,
 )
 from stabgap_service.results.labels import counted
+from stabgap_service.results.reading import scalar_names
 from stabgap_service.results.variants import Cohort
 from stabgap_service.tables import losses, metrics, run_classes, task_metrics
 from stabgap_service.tables import scalars as scalar_rows
@@ -72,7 +74,35 @@ class Stretch:
 
 
 Stretches = dict[str, dict[int, dict[int, Stretch]]]
-"""By classifier, then task, then run."""
+"""By classifier or other name, then task, then run."""
+
+
+def read_series(
+    subject: Subject,
+    cohort: Cohort,
+    table: Table,
+    name: ColumnElement[Any],
+    value: ColumnElement[Any],
+    *where: ColumnElement[bool],
+) -> Stretches:
+    """Read the mean of `value` at each evaluation, for each value of the column `name`."""
+    row, keys = table.c, (table.c.run_id, name, table.c.task)
+    ended = select(metrics.c.run_id, metrics.c.task, metrics.c.step).where(
+        metrics.c.run_id.in_(cohort.ids), metrics.c.cadence == "epoch", metrics.c.task_end
+    )
+    ends = {(run, task): step for run, task, step in subject.conn.execute(ended)}
+    moment = (*keys, row.epoch, row.step)
+    query = select(*keys, row.step, func.avg(value)).group_by(*moment).order_by(*moment)
+    query = query.where(row.run_id.in_(cohort.ids), value.is_not(None), *where)
+    pairs: dict[tuple[int, str, int], list[tuple[int, float]]] = defaultdict(list)
+    for run, label, task, step, mean in subject.conn.execute(query).all():
+        pairs[run, label, task].append((step, mean))
+    found: Stretches = {}
+    for run, label, task in sorted(pairs, key=lambda key: key[2]):
+        steps, values = np.array(pairs[run, label, task], dtype=float).T
+        stretch = Stretch(steps - ends.get((run, task - 1), 0), values, (run, task) in ends)
+        found.setdefault(label, {}).setdefault(task, {})[run] = stretch
+    return found
 
 
 def read_stretches(
@@ -82,34 +112,18 @@ def read_stretches(
     value: ColumnElement[Any],
     *where: ColumnElement[bool],
 ) -> Stretches:
-    """Read the mean of `value` at each evaluation. Classifiers have their shown names."""
-    row, keys = table.c, (table.c.run_id, table.c.classifier, table.c.task)
-    ended = select(metrics.c.run_id, metrics.c.task, metrics.c.step).where(
-        metrics.c.run_id.in_(cohort.ids), metrics.c.cadence == "epoch", metrics.c.task_end
-    )
-    ends = {(run, task): step for run, task, step in subject.conn.execute(ended)}
-    moment = (*keys, row.epoch, row.step)
-    query = select(*keys, row.step, func.avg(value)).group_by(*moment).order_by(*moment)
-    query = query.where(row.run_id.in_(cohort.ids), row.cadence == "step", value.is_not(None))
-    query = query.where(*where, *subject.only_chosen(row.classifier))
-    pairs: dict[tuple[int, str, int], list[tuple[int, float]]] = defaultdict(list)
-    for run, label, task, step, mean in subject.conn.execute(query).all():
-        pairs[run, label, task].append((step, mean))
-    found: Stretches = {
-        subject.name(entry.label): {}
-        for entry in scored(cohort.setup.classifiers, (label for _, label, _ in pairs))
-    }
-    for run, label, task in sorted(pairs, key=lambda key: key[2]):
-        steps, values = np.array(pairs[run, label, task], dtype=float).T
-        stretch = Stretch(steps - ends.get((run, task - 1), 0), values, (run, task) in ends)
-        found[subject.name(label)].setdefault(task, {})[run] = stretch
-    return found
+    """Read the step series. Classifiers are in the spec's order, and have their shown names."""
+    classifier = table.c.classifier
+    where = (table.c.cadence == "step", *where, *subject.only_chosen(classifier))
+    found = read_series(subject, cohort, table, classifier, value, *where)
+    return {subject.name(e.label): found[e.label] for e in scored(cohort.setup.classifiers, found)}
 
 
 def from_switch(cohort: Cohort, stretch: Stretch, before: Stretch) -> Stretch:
     """Return the values from the end of the task before, as update 0, up to any hole."""
     updates, values = np.r_[0, stretch.updates], np.r_[before.values[-1], stretch.values]
-    kept = updates <= (np.inf if cohort.setup.every_steps else cohort.setup.first_steps)
+    setup = cohort.setup
+    kept = updates <= (setup.first_steps if setup.first_steps and not setup.every_steps else np.inf)
     return Stretch(updates[kept], values[kept], stretch.ended and bool(kept.all()))
 
 
@@ -187,14 +201,14 @@ def loss(subject: Subject) -> Chart:
         points = over_seeds(subject, cohort, losses, losses.c.value, keys, bounds=ANY)
         for point in points:  # a loss that is never negative has no band there either
             point["low"] = max(point["low"], min(point["mean"], 0))
-        rows += _by_epoch(points, cohort, "term")
+        rows += _by_epoch(subject, cohort, points, "term")
     layers = _task_layers(subject, rows, "Loss", pens_by(rows, "term"), "term", restarts=True)
     return Chart("Training loss", rows, layers, "variant")
 
 
 def scalars(subject: Subject) -> Chart:
-    """Draw a panel for each name. A method logs by epoch alone, so that series is the default."""
-    names, cadence = scalar_names(subject), subject.cadence or "epoch"
+    """Draw a panel for each name, by default in the epoch series if that has it."""
+    names = scalar_names(subject.conn, subject.ids)
     if names and subject.key and subject.key not in names:
         raise SpecError("key", f"no scalar is {subject.key!r}; {suggest(subject.key, names)}")
     shown = [subject.key] if subject.key else names[:_MOST_SCALARS]
@@ -202,7 +216,8 @@ def scalars(subject: Subject) -> Chart:
         point | {"name": name, "panel": name}
         for name in shown
         for cohort in subject.cohorts
-        for point in _scalar(subject, cohort, name, cadence)
+        for point in _scalar(subject, cohort, name, subject.cadence or "epoch")
+        or _scalar(subject, cohort, name, subject.cadence or "step")
     ]
     pens = classifier_pens(subject, rows)
     if len(subject.cohorts) > 1:
@@ -215,12 +230,11 @@ def scalars(subject: Subject) -> Chart:
     if 1 < len(shown) < len(names):
         notes.append(f"the first {len(shown)} of {len(names)} scalars")
     title = f"{alone or 'Scalars'} through training"
+    by_epoch = {"epoch" in row for row in rows}
+    cadence: Cadence | None = (
+        None if len(by_epoch) != 1 else "epoch" if True in by_epoch else "step"
+    )
     return Chart(title, rows, layers, "panel", notes=notes, unshared=("y",), cadence=cadence)
-
-
-def scalar_names(subject: Subject) -> list[str]:
-    row, ids = scalar_rows.c, [run for cohort in subject.cohorts for run in cohort.ids]
-    return sorted(subject.conn.scalars(select(row.name).distinct().where(row.run_id.in_(ids))))
 
 
 def _scalar(subject: Subject, cohort: Cohort, name: str, cadence: Cadence) -> list[Point]:
@@ -230,7 +244,8 @@ def _scalar(subject: Subject, cohort: Cohort, name: str, cadence: Cadence) -> li
     logged = (row.name == name, row.classifier.is_(None), row.cadence == cadence)
     keys = ("task", "epoch")
     points = over_seeds(subject, cohort, scalar_rows, row.value, keys, *logged, bounds=ANY)
-    return found + _by_epoch([p | {"classifier": _LOGGED} for p in points], cohort, "classifier")
+    points = [point | {"classifier": _LOGGED} for point in points]
+    return found + _by_epoch(subject, cohort, points, "classifier")
 
 
 def _percentages(
@@ -266,20 +281,46 @@ def _curves(
         return list(_by_update(cohort, stretches, bounds))
     keys, where = ("classifier", "task", "epoch"), (table.c.cadence == "epoch", *where)
     points = over_seeds(subject, cohort, table, value, keys, *where, bounds=bounds)
-    return _by_epoch(points, cohort, "classifier")
+    return _by_epoch(subject, cohort, points, "classifier")
 
 
-def _by_epoch(points: list[Point], cohort: Cohort, series: str) -> list[Point]:
-    lengths: dict[int, int] = defaultdict(int)
+def _by_epoch(subject: Subject, cohort: Cohort, points: list[Point], series: str) -> list[Point]:
+    """Place each point by the updates before it, since epochs need not be equally long."""
+    last_epochs: dict[int, int] = defaultdict(int)
     for progress in (run.progress for run in cohort.shown if run.progress):
-        lengths[progress["task"]] = progress.get("epochs", 0)  # of a task that is under way
+        last_epochs[progress["task"]] = progress.get("epochs", 0)  # of a task that is under way
     for point in points:
-        lengths[point["task"]] = max(lengths[point["task"]], point["epoch"])
+        last_epochs[point["task"]] = max(last_epochs[point["task"]], point["epoch"])
+    evaluated = _updates_at_epochs(subject, cohort) if points else {}
+    updates_at = {}
+    for task, last in last_epochs.items():
+        known = {0: 0.0} | evaluated.get(task, {})
+        # Epochs beyond the last evaluation are taken to be as long as those before it.
+        pace = known[newest] / newest if (newest := max(known)) and known[newest] else 1
+        known.setdefault(last, pace * last)
+        updates_at[task] = np.interp(range(last + 1), *zip(*sorted(known.items()), strict=True))
     curves: dict[str, list[Point]] = defaultdict(list)
     for point in points:
-        x = _x(point["task"], point["epoch"], lengths[point["task"]])
+        updates = updates_at[point["task"]]
+        x = _x(point["task"], float(updates[point["epoch"]]), float(updates[-1]))
         curves[point[series]].append(point | {"x": x})
     return [point for curve in curves.values() for point in thin(curve, MOST_POINTS)]
+
+
+def _updates_at_epochs(subject: Subject, cohort: Cohort) -> dict[int, dict[int, float]]:
+    """Return, by task and evaluated epoch, the seeds' mean count of updates since the switch."""
+    row, ends = metrics.c, {}
+    moment = (row.run_id, row.task, row.epoch)
+    query = select(*moment, func.max(row.step)).group_by(*moment).order_by(*moment)
+    query = query.where(row.run_id.in_(cohort.ids), row.cadence == "epoch")
+    counts = defaultdict[int, dict[int, list[int]]](lambda: defaultdict(list))
+    for run, task, epoch, step in subject.conn.execute(query):
+        counts[task][epoch].append(step - ends.get((run, task - 1), 0))
+        ends[run, task] = step
+    return {
+        task: {epoch: fmean(seeds) for epoch, seeds in epochs.items()}
+        for task, epochs in counts.items()
+    }
 
 
 def _by_update(cohort: Cohort, stretches: Stretches, bounds: Bounds) -> Iterator[Point]:
@@ -295,7 +336,7 @@ def _by_update(cohort: Cohort, stretches: Stretches, bounds: Bounds) -> Iterator
             yield from (whose | p | {"x": _x(task, p["update"], length)} for p in points)
 
 
-def _x(task: int, done: int, length: int) -> float:
+def _x(task: int, done: float, length: float) -> float:
     return round(task - 1 + (done / length if length else 1), 6)
 
 
@@ -317,8 +358,8 @@ def _task_layers(
     x = channel("x", "quantitative", "Task being trained", axis=axis, scale=scale)
     dots = len(distinct(rows, "x")) <= max(_MOST_DOTS, len(distinct(rows, "task")))
     detail = {"detail": channel("task", "nominal")} if restarts else {}
-    within = "update" if rows and "update" in rows[0] else "epoch"
-    told = tooltip_fields(rows, series, "task", within)
+    within = dict.fromkeys("update" if "update" in row else "epoch" for row in rows)
+    told = tooltip_fields(rows, series, "task", *within)
     lines = banded(x, y_title, pens, told, dots=dots, **detail)
     return [uprights(x, f"sequence(1, {tasks})"), *lines]
 
@@ -365,7 +406,7 @@ def steps(subject: Subject) -> Chart:
         for row in rows:
             row["panel"] = f"{row['classifier']}, task {row['task']}"
         pens, columns = variant_pens(subject, rows), None
-    x = _update_axis("Updates into the task", rows)
+    x = update_axis("Updates into the task", rows)
     layers = banded(x, "Accuracy (%)", pens, ("classifier", "task", "update"), dots=False)
     title = subject.titled(f"accuracy on task {shown}, update by update")
     return Chart(title, rows, layers, "panel", columns, cadence="step")
@@ -375,7 +416,7 @@ def boundary(subject: Subject) -> Chart:
     """Draw all switches aligned. Each run's are averaged first, so the band is over seeds."""
     rows = [point for cohort in subject.cohorts for point in _around(subject, cohort)]
     pens, panel = by_classifier(subject, rows)
-    x = _update_axis("Updates since the switch", rows)
+    x = update_axis("Updates since the switch", rows)
     told = tooltip_fields(rows, "classifier", "update")
     x["scale"]["domain"] = [pick(distinct(rows, "update"), default=0) for pick in (min, max)]
     layers = [uprights(x, "[0]"), *banded(x, "Change (points)", pens, told, dots=False)]
@@ -429,7 +470,7 @@ def _switch(cohort: Cohort, during: Stretch, before: Stretch) -> Stretch | None:
     return Stretch(updates, values, after.ended)
 
 
-def _update_axis(title: str, rows: list[Point]) -> Spec:
+def update_axis(title: str, rows: list[Point]) -> Spec:
     updates = distinct(rows, "update")
     if max(updates, default=0) <= _MOST_LINEAR:
         return counting_axis("update", title, rows)

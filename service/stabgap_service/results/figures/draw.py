@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from stabgap.errors import SpecError
 from stabgap_service.errors import ConflictError
 from stabgap_service.results.conditions import evaluation_text, regimes
-from stabgap_service.results.figures import analyses, curves, finals
+from stabgap_service.results.figures import analyses, curves, finals, why
 from stabgap_service.results.figures.chart import (
     Chart,
     Spec,
@@ -23,6 +23,7 @@ from stabgap_service.results.figures.chart import (
 from stabgap_service.results.figures.converter import Format, convert
 from stabgap_service.results.figures.subject import Subject, choose
 from stabgap_service.results.labels import in_a_row
+from stabgap_service.results.reading import scalar_names
 
 _TRAINING = "training has not reached it, or there is no such task"
 _OLD_TASKS = "it starts with the second task"
@@ -43,7 +44,7 @@ class Kind(NamedTuple):
     make: Callable[[Subject], Chart]
     why_empty: str
     takes: tuple[str, ...] = ()
-    """Which of `classifier` and `cadence` can be chosen."""
+    """Which of `classifier`, `cadence` and `view` can be chosen."""
     minima: bool = False
     """Whether it shows minima, which are compared only at one cadence."""
 
@@ -53,6 +54,12 @@ def _analysis(name: str) -> str:
 
 
 KINDS = {
+    "why": Kind(
+        why.why,
+        "it needs a task after the first, and the classifiers head and nmc_oracle; the view cause "
+        "needs evaluation.explain",
+        ("view",),
+    ),
     "accuracy": Kind(curves.accuracy, _TRAINING, _FOLLOWED),
     "average": Kind(curves.average, "training has not reached an evaluation", _FOLLOWED),
     "seen": Kind(curves.seen, "no task has ended", _SCORED),
@@ -117,16 +124,19 @@ def gallery(
     whole = choose(conn, ids, None, variants)
     chosen, found = replace(whole, classifiers=classifiers), {}
     for name, kind in KINDS.items():
-        spec = draw(name, chosen if "classifier" in kind.takes else whole, _GALLERY_WIDTH, "light")
-        if spec["datasets"]["rows"]:
-            title = spec["title"]["text"]
-            found[title if isinstance(title, str) else " ".join(title)] = spec
+        subjects = [chosen if "classifier" in kind.takes else whole]
+        if "view" in kind.takes:
+            subjects = [replace(whole, view=view) for view in why.views(whole)]
+        for spec in (draw(name, subject, _GALLERY_WIDTH, "light") for subject in subjects):
+            if spec["datasets"]["rows"]:
+                title = spec["title"]["text"]
+                found[title if isinstance(title, str) else " ".join(title)] = spec
     return found
 
 
 def render(spec: Spec, format: Format) -> bytes:
-    if why := spec["usermeta"].get("empty"):
-        raise ConflictError(f"there is nothing to draw: {why}")
+    if reason := spec["usermeta"].get("empty"):
+        raise ConflictError(f"there is nothing to draw: {reason}")
     spec = _with_texts(spec, lambda text: re.sub(_NOT_IN_XML, " ", text))
     panel = spec.get("spec", spec)
     panel["layer"] = [layer for layer in panel["layer"] if not _only_catches_the_pointer(layer)]
@@ -134,16 +144,19 @@ def render(spec: Spec, format: Format) -> bytes:
 
 
 def _check(kind: str, subject: Subject) -> None:
-    for option, chosen in {"classifier": subject.classifiers, "cadence": subject.cadence}.items():
+    options = {"classifier": subject.classifiers, "cadence": subject.cadence, "view": subject.view}
+    for option, chosen in options.items():
         if chosen and option not in KINDS[kind].takes:
             others = in_a_row([name for name in KINDS if option in KINDS[name].takes])
-            raise SpecError(option, f"the {kind} figure has no {option} to choose; {others} have.")
-    lacking = [cohort.label for cohort in subject.cohorts if not cohort.setup.every_steps]
+            raise SpecError(
+                option, f"the {kind} figure has no {option} to choose; that is for {others}."
+            )
+    lacking = [cohort.label for cohort in subject.cohorts if not cohort.has_whole_step_series]
     if subject.cadence == "step" and lacking:
         raise SpecError(
             "cadence",
             f"the variant {lacking[0]!r} has no step series through the whole run; "
-            "train it with evaluation.every_steps, or choose epoch.",
+            "choose epoch, or train it with the default evaluation.first_steps.",
         )
 
 
@@ -152,7 +165,8 @@ def _choices(kind: str, subject: Subject) -> Spec:
     return {
         "variants": subject.variants,
         "swept": subject.swept,
-        "scalars": curves.scalar_names(subject) if kind == "scalars" else [],
+        "scalars": scalar_names(subject.conn, subject.ids) if kind == "scalars" else [],
+        "views": why.views(subject) if "view" in takes else [],
         "classifiers": list(subject.names.values()) if "classifier" in takes else [],
         "cadences": ["step", "epoch"] if "cadence" in takes and subject.has_step_series else [],
     }

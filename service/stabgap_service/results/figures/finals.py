@@ -52,7 +52,7 @@ def matrix(subject: Subject) -> Chart:
 
 def confusion(subject: Subject) -> Chart:
     rows = [cell for cohort in subject.cohorts for cell in _shares(subject, cohort)]
-    shade = channel("share", "quantitative", "% of the true task's images")
+    shade = channel("share", "quantitative", "% of the true task")
     layers = _grid(rows, ("predicted_task", "Predicted task"), ("true_task", "True task"), shade)
     when = f"task {subject.task}" if subject.task else "the last task"
     title, columns = f"Task confusion after {when}", _columns(subject, rows)

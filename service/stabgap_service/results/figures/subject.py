@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Table, func, select
 from stabgap.errors import SpecError, some
 from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import labels_of, scored, shown_names
-from stabgap_service.results.measures import NEAR_ZERO
+from stabgap_service.results.measures import NEAR_ZERO, View
 from stabgap_service.results.reading import near_zero_gaps
 from stabgap_service.results.variants import Cohort, experiment_names, picked, read_cohorts
 from stabgap_service.store import runs as run_store
@@ -41,10 +41,15 @@ class Subject:
     classifiers: Sequence[str] = ()
     """Only these, by label or shown name."""
     cadence: Cadence | None = None
+    view: View | None = None
 
     @property
     def cohorts(self) -> list[Cohort]:
         return self.everything[:MOST_VARIANTS]
+
+    @property
+    def ids(self) -> list[int]:
+        return [run for cohort in self.cohorts for run in cohort.ids]
 
     @cached_property
     def names(self) -> Mapping[str, str]:
@@ -59,7 +64,7 @@ class Subject:
 
     @property
     def has_step_series(self) -> bool:
-        return all(cohort.setup.every_steps for cohort in self.cohorts)
+        return all(cohort.has_whole_step_series for cohort in self.cohorts)
 
     @property
     def series(self) -> Cadence:
