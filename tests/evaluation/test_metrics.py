@@ -21,7 +21,7 @@ GOLDEN = json.loads((REFERENCE / "continual-evaluation.json").read_text())["case
 
 
 def from_older_checkpoint(series):
-    header = {"place": {}, "series": {"head/epoch": series}}
+    header = {"place": {"ended": False}, "series": {"head/epoch": series}}
     tensor_file({"means": []}, header)
     return Series(**header["series"]["head/epoch"])
 

@@ -136,7 +136,7 @@ class Evaluator:
         self._per_class = _examples_per_class(config, data)
         self._last_task = spec.scenario.stop_after_task or data.layout.tasks
         self._explainer = None
-        if getattr(config, "explain", False):
+        if config.explain:
             training = spec.training
             self._explainer = Explainer(entries, training.micro_batch_size or training.batch_size)
         self._notes: list[Event] = []
