@@ -42,6 +42,12 @@ def say(text: str = "", style: str | None = None) -> None:
         print(plain(text), flush=True)
 
 
+def say_paragraphs(paragraphs: Iterable[str]) -> None:
+    """Print each with a blank line after it. A terminal gets its lines broken between words."""
+    for paragraph in paragraphs:
+        console().print(f"{plain(paragraph)}\n")
+
+
 def complain(text: str, lead: str = "error") -> None:
     print(f"{lead}: {plain(text)}", file=sys.stderr, flush=True)
 
@@ -84,11 +90,14 @@ def print_table(
 
 
 def print_report(report: "Report") -> None:
-    from stabgap_service.results.render import data_lines
+    from stabgap_service.results.render import data_lines, opening_lines
 
     say(report["title"], "bold")
+    if sentences := opening_lines(report):
+        say()
+        say_paragraphs(sentences)
     for line in data_lines(report):
-        say(line)
+        say(line, "dim")
     say()
     for shown in report["tables"]:
         say(f"{shown['title']}\n")
@@ -96,8 +105,6 @@ def print_report(report: "Report") -> None:
         say()
     if any(shown.get("best") for shown in report["tables"]):
         say(f"{_BEST} leads its column by more than both standard deviations.", "dim")
-    if report["verdict"]:
-        say(report["verdict"], "bold")
     for note in report["notes"]:
         say(note, "dim")
     for warning in report["warnings"]:

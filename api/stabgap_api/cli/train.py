@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stabgap.errors import SpecError, StabgapError, some
-from stabgap.runs.events import Event, MetricsRow
+from stabgap.runs.events import Event
 from stabgap_api.cli.common import SetOption, SpecArgument, count_runs, read_spec
-from stabgap_api.cli.output import complain, print_table, say
+from stabgap_api.cli.output import complain, print_table, say, say_paragraphs
 from stabgap_api.cli.progress import percent
 from stabgap_api.cli.signals import StopSignals
 
@@ -176,21 +176,17 @@ class _Narrator:
 
 
 def _sum_up(runs: list["PlannedRun"], out: Path) -> None:
-    rows, problems = [], []
+    problems = []
+    by_variant: dict[str, list[History]] = {}
     for run in runs:
         history = run.history()
         succeeded = history is not None and history.state.status == "succeeded"
         if history and succeeded:
-            rows += [
-                (run.header.variant, run.header.seed, row["classifier"], *_figures(row))
-                for row in history.last_task_end
-            ]
+            by_variant.setdefault(run.header.variant, []).append(history)
         if problem := _problem(history):
             problems.append((f"{run.path}: {problem}", succeeded))
-    if rows:
-        say()
-        print_table(["variant", "seed", "classifier", "ACC", "SG", "SG points"], rows, 3)
-        say("\nAt the end of the last task, in percent.")
+    if by_variant:
+        _print_results(by_variant)
         say(f"For the report and figures: stabgap import {shlex.quote(os.fspath(out))}")
     for text, succeeded in problems:
         complain(text, "warning" if succeeded else "error")
@@ -207,5 +203,19 @@ def _problem(history: "History | None") -> str | None:
     return f"{what}: {history.failure['reason']}"
 
 
-def _figures(row: MetricsRow) -> list[str]:
-    return [percent(share) for share in (row["acc"], row["sg"], row.get("sg_points"))]
+def _print_results(by_variant: dict[str, list["History"]]) -> None:
+    """Print each run's figures, and then the sentences that open a report."""
+    from stabgap_service.results.sentences import fall_in_folders, opening
+
+    rows, falls = [], []
+    for variant, histories in by_variant.items():
+        falls.append(fall_in_folders(variant, histories))
+        for history, values in zip(histories, falls[-1].runs, strict=True):
+            for row in history.last_task_end:
+                label = row["classifier"]
+                figures = (row["acc"], values.get(label, {}).get("drop"), row["sg"])
+                rows.append((variant, history.header.seed, label, *map(percent, figures)))
+    say()
+    print_table(["variant", "seed", "classifier", "ACC", "drop", "SG"], rows, 3)
+    say("\nIn percent. The drop is a mean over task switches; ACC and SG are of the last task.\n")
+    say_paragraphs(opening(falls, named=len(falls) > 1))
