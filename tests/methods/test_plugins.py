@@ -58,6 +58,13 @@ def test_the_pages_frozen_backbone_moves_only_its_head(documented):
     assert changed(before, weights(run.through(2).net)) == {"head.weights.0", "head.biases.0"}
 
 
+def test_the_pages_optimiser_and_two_views_train(documented):
+    settings = {"training.optimizer": {"name": "rmsprop", "alpha": 0.9}, "training.lr": 0.001}
+    run = Run("two_views", settings | {"data.augment": "crop_flip", "data.pad": 1}).through(1)
+    assert run.task.optimizer.defaults["alpha"] == 0.9
+    assert all(row["value"] > 0 for row in rows(run.events, "losses", term="agree"))
+
+
 def test_the_pages_draws_have_named_parts(documented):
     parts = []
     run = Run("fixed_replay", watch=lambda run, phase, optimizer, batch: parts.append(batch.parts))

@@ -14,3 +14,5 @@ variants:
   coda_prompt: {method: {name: coda_prompt, components: 20}}
   slca: {method: slca}
   inflora: {method: inflora}
+  ease: {method: ease}
+  sd_lora: {method: sd_lora}
