@@ -127,7 +127,7 @@ def shrunk(name):
     words += ["scenario.classes=6"]
     if not first.training.online:
         words += ["training.epochs=2", "training.first_task_epochs=2"]
-    if name.startswith("pretrained-"):
+    if name.startswith(("pretrained-", "table-pilot-")):
         words += ["model.backbone=timm/thin_vit", "data.size=16", "data.resize=18"]
         words += ["keep_weights=none", "training.epochs=1", "training.first_task_epochs=1"]
     elif name != "gap-backbones":
