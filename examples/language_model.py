@@ -1,9 +1,8 @@
 """Follow distilgpt2 through two domains of text. Usage: language_model.py [FOLDER]
 
-It is trained on Python's language reference and then on Python's library code, both of which come
-with Python. The model is downloaded from Hugging Face (350 MB). This needs the extra `hf`.
-
-The lines marked with + are all that measuring it takes.
+It trains on the prose of Python's manual, and then on Python's source code with some of the prose
+replayed. Both texts come with Python. The model is downloaded from Hugging Face, and the extra
+`hf` is needed. The lines marked with + are all that measuring it takes.
 """
 
 import argparse
@@ -17,30 +16,27 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 from stabgap.integrations.transformers import MonitorCallback  # +
 
-MODEL, TOKENS, BATCH, UPDATES, HELD_OUT = "distilbert/distilgpt2", 64, 4, 32, 24
+MODEL, TOKENS, BATCH, UPDATES, HELD_OUT = "distilbert/distilgpt2", 48, 4, 24, 16
 
 
-def pieces(text, tokenizer):
-    """Cut a text into pieces. Return some of its first four fifths, and some of the rest."""
+def split(text, tokenizer):
+    """Cut a text into pieces. Train on some of its first four fifths, and hold out later ones."""
     ids = tokenizer(" ".join(text.split()), verbose=False)["input_ids"]
-    cuts = [ids[start : start + TOKENS] for start in range(0, len(ids) - TOKENS, TOKENS)]
-    examples = [{"input_ids": cut, "labels": cut} for cut in cuts]
+    pieces = [ids[start : start + TOKENS] for start in range(0, len(ids) - TOKENS, TOKENS)]
+    examples = [{"input_ids": piece, "labels": piece} for piece in pieces]
     border, draw = len(examples) * 4 // 5, random.Random(0).sample
     return draw(examples[:border], BATCH * UPDATES), draw(examples[border:], HELD_OUT)
 
 
 def main(folder=None):
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(MODEL),
-        AutoModelForCausalLM.from_pretrained(MODEL),
-    )
-    prose = " ".join(topics[name] for name in ("types", "specialnames"))
-    train, held_out = zip(
-        *(pieces(text, tokenizer) for text in (prose, inspect.getsource(argparse))), strict=True
-    )
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    prose, held_out_prose = split(topics["specialnames"], tokenizer)
+    code, held_out_code = split(inspect.getsource(argparse), tokenizer)
+    replayed = len(code) // 4
 
-    callback = MonitorCallback(folder, held_out, name="two-domains", variant="distilgpt2")  # +
-    for domain in train:
+    monitor = MonitorCallback(folder, [held_out_prose, held_out_code], name="two-domains")  # +
+    for domain in (prose, code[replayed:] + prose[:replayed]):
         with tempfile.TemporaryDirectory() as scratch:
             args = TrainingArguments(
                 scratch,
@@ -50,8 +46,18 @@ def main(folder=None):
                 save_strategy="no",
                 report_to="none",
             )
-            Trainer(model, args, train_dataset=domain, callbacks=[callback]).train()  # +
-    return callback.rows
+            Trainer(model, args, train_dataset=domain, callbacks=[monitor]).train()  # +
+
+    print("updates on code   loss on prose")
+    for row in monitor.scalars:
+        if (row["name"], row["cadence"]) == ("loss_task_1", "step"):
+            print(f"{row['step'] - UPDATES:15}   {row['value']:13.2f}")
+    switch = next(row for row in monitor.switches if row["cadence"] == "step")
+    print(
+        f"Next-token accuracy on prose: {switch['before']:.1%} before the switch, "
+        f"{switch['lowest']:.1%} after {switch['lowest_step']} updates, "
+        f"{switch['after']:.1%} at the end."
+    )
 
 
 if __name__ == "__main__":

@@ -29,29 +29,37 @@ def main(folder=None):
     def of_classes(classes, split):
         return (torch.isin(y, torch.tensor(classes)) & split).nonzero()[:, 0]
 
-    with stabgap.Monitor(folder, name="plain-loop", variant="replay", seed=0) as monitor:  # +
+    with stabgap.Monitor(folder, name="plain-loop", step_series=True) as monitor:  # +
         so_far = []
         for classes in TASKS:
             monitor.begin_task(classes)  # +
             so_far += classes
             new = of_classes(classes, ~held_out)
             train = torch.cat([new, memory])
+            loaders = {  # +
+                "test": batches(of_classes(so_far, held_out)),  # +
+                "available": batches(train),  # +
+                "seen": batches(of_classes(so_far, ~held_out)),  # +
+            }  # +
             for epoch in range(1, EPOCHS + 1):
                 for images, labels in batches(train[torch.randperm(len(train))]):
                     optimiser.zero_grad()
                     nn.functional.cross_entropy(model(images), labels).backward()
                     optimiser.step()
                     step += 1
-                rows = monitor.observe_model(  # +
-                    model,  # +
-                    step=step,  # +
-                    task_end=epoch == EPOCHS,  # +
-                    test=batches(of_classes(so_far, held_out)),  # +
-                    available=batches(train),  # +
-                    seen=batches(of_classes(so_far, ~held_out)),  # +
-                )  # +
+                    if monitor.is_due(step):  # +
+                        monitor.observe_model(model, step=step, cadence="step", **loaders)  # +
+                last = epoch == EPOCHS  # +
+                rows = monitor.observe_model(model, step=step, task_end=last, **loaders)  # +
             memory = torch.cat([memory, new[:EXEMPLARS]])
 
+    for row in monitor.switches:
+        if (row["classifier"], row["cadence"]) == ("head", "step"):
+            print(
+                f"task {row['task']}: old tasks fall from {row['before']:.0%} to "
+                f"{row['lowest']:.0%} after {row['lowest_step']} updates, "
+                f"and end at {row['after']:.0%}"
+            )
     for row in rows:
         print(f"{row['classifier']:<10}  ACC {row['acc']:6.1%}  SG {row['sg']:6.1%}")
     return rows

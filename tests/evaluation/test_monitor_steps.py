@@ -196,7 +196,8 @@ def test_scores_of_any_kind_get_switches_and_minima(tmp_path):
     (switch,) = read(tmp_path).switches
     found = [switch[key] for key in ("before", "lowest", "after", "lowest_step", "recovery_steps")]
     assert found == [0.8, 0.25, 0.75, 2, 10]
-    losses = {row["name"]: row["value"] for row in table(tmp_path, "scalars")}
+    assert monitor.switches == [switch] and monitor.scalars == table(tmp_path, "scalars")
+    losses = {row["name"]: row["value"] for row in monitor.scalars}
     assert losses == {"loss_task_1": 3, "loss_task_2": 1, "loss": 2}
     assert read(tmp_path).finished
 
@@ -224,7 +225,8 @@ def test_a_run_resumed_at_any_call_writes_the_same_events(tmp_path):
             for lost in every[n + 1 : n + 3]:
                 lost(monitor)
             raise MemoryError
-    new(tmp_path / "cut", resume=state).close()
+    with new(tmp_path / "cut", resume=state) as monitor:
+        assert monitor.drop_parts == read(tmp_path / "whole").drop_parts != []
     assert events(tmp_path / "cut") == events(tmp_path / "whole")
 
 

@@ -41,7 +41,7 @@ from stabgap.evaluation.monitor_checks import (
     widths_of,
 )
 from stabgap.evaluation.monitor_explain import network_of, split_of
-from stabgap.evaluation.monitor_folder import Recorder
+from stabgap.evaluation.monitor_folder import Recorder, Tables
 from stabgap.evaluation.monitor_isolation import undisturbed
 from stabgap.evaluation.monitor_steps import StepExamples, StepSeries
 from stabgap.evaluation.scoring import Observation, Scorer
@@ -57,7 +57,7 @@ _STATE_FORMAT = 1
 _GRADIENT_BATCH_SIZE = 32
 
 
-class Monitor:
+class Monitor(Tables):
     """Scores a loop of your own, and writes a run folder that `stabgap import` takes.
 
     Call `begin_task` for each task, then `observe_model`, `observe` or `observe_scores` as often
@@ -424,6 +424,9 @@ class Monitor:
                 f"task {timeline.task} never had task_end=True, so the run is left unfinished.",
                 stacklevel=2,
             )
+
+    def _rows(self, table: str) -> list[Any]:
+        return self._recorder.rows(table)
 
     # Checking a call
 

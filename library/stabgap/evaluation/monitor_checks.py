@@ -358,8 +358,8 @@ class Classes:
                 absent := np.setdiff1d(classes, in_task)
             ):
                 raise DataError(
-                    f"{name} has no images of the classes {self.listed(self.labels[absent])} in task "
-                    f"{number}; give some of each class that its begin_task listed."
+                    f"{name} has no images of the classes {self.listed(self.labels[absent])} in "
+                    f"task {number}; give some of each class that its begin_task listed."
                 )
         return tasks - 1
 

@@ -9,10 +9,42 @@ import torch
 
 from stabgap import __version__, registry
 from stabgap.errors import StabgapError
-from stabgap.runs.events import EvaluationData, Event, StartedData, typed
+from stabgap.runs.events import (
+    DropPartRow,
+    EvaluationData,
+    Event,
+    ScalarRow,
+    StartedData,
+    SwitchRow,
+    typed,
+)
 from stabgap.runs.folder import RunFolder
 
+_KEPT = ("switches", "drop_parts", "scalars")
+"""The tables that a user can read from the Monitor itself."""
 _UNKNOWN_COSTS = ("parameters", "gmacs", "memory_images", "train_seconds", "eval_seconds")
+
+
+class Tables:
+    """The rows so far that a Monitor's calls do not return. Its plug-ins have them too."""
+
+    def _rows(self, table: str) -> list[Any]:
+        raise NotImplementedError
+
+    @property
+    def switches(self) -> list[SwitchRow]:
+        """A row for each classifier, series and ended task after the first."""
+        return self._rows("switches")
+
+    @property
+    def drop_parts(self) -> list[DropPartRow]:
+        """The parts of the head's fall at each evaluation."""
+        return self._rows("drop_parts")
+
+    @property
+    def scalars(self) -> list[ScalarRow]:
+        """The values of `metrics`, the losses, and the gradient trace."""
+        return self._rows("scalars")
 
 
 class Recorder:
@@ -36,6 +68,7 @@ class Recorder:
     ) -> None:
         self._on_event, self._folder = on_event, None
         self._held: EvaluationData | None = resume["held"] if resume else None
+        self._kept: dict[str, list[Any]] = resume["kept"] if resume else {t: [] for t in _KEPT}
         if path is not None and resume is None:
             self._folder = RunFolder.create(path, **header)
             self._folder.append(typed("started", started_data(plugins)))
@@ -69,11 +102,18 @@ class Recorder:
         self._release()
         if self._folder:
             self._folder.append(event)
+        for table, rows in self._kept.items():
+            rows += event.data.get(table, ())
         if self._on_event:
             self._on_event(event)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mark": self._folder.mark() if self._folder else None, "held": self._held}
+        mark = self._folder.mark() if self._folder else None
+        return {"mark": mark, "held": self._held, "kept": self._kept}
+
+    def rows(self, table: str) -> list[Any]:
+        held: Any = self._held or {}
+        return [*self._kept[table], *held.get(table, ())]
 
     def close(self, error: BaseException | None, *, complete: bool) -> None:
         try:

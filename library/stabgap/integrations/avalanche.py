@@ -19,6 +19,7 @@ from stabgap.evaluation.entries import StatedEntries, as_stored, classifier_entr
 from stabgap.evaluation.model_reader import ModuleOrName
 from stabgap.evaluation.monitor import Monitor
 from stabgap.evaluation.monitor_batches import TaskLoader
+from stabgap.evaluation.monitor_folder import Tables
 from stabgap.evaluation.monitor_steps import StepSeries
 from stabgap.integrations.extras import require_extra
 from stabgap.runs.events import MetricsRow
@@ -53,7 +54,7 @@ from avalanche.training.templates import SupervisedTemplate
 __all__ = ["MonitorPlugin"]
 
 
-class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
+class MonitorPlugin(Tables, SupervisedPlugin):  # type: ignore[misc]
     """Measures a strategy after each epoch and just after each switch, for `stabgap import`.
 
     Each experience is a task. The run finishes when every class of `test_stream` has been
@@ -168,7 +169,10 @@ class MonitorPlugin(SupervisedPlugin):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """Avalanche's checkpoints pickle the plug-ins, and must not take the open folder."""
-        return {"rows": self.rows, "_copied": True, "_open": ExitStack()}
+        return {"rows": self.rows, "_copied": True, "_monitor": None, "_open": ExitStack()}
+
+    def _rows(self, table: str) -> list[Any]:
+        return self._monitor._rows(table) if self._monitor else []
 
     @property
     def _tested(self) -> set[int]:

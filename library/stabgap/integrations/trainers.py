@@ -17,6 +17,7 @@ from stabgap.evaluation.model_reader import Channels, ModuleOrName, OutputPart, 
 from stabgap.evaluation.monitor import Monitor
 from stabgap.evaluation.monitor_batches import Batches, BatchForm, TaskLoader, whole
 from stabgap.evaluation.monitor_checks import ScenarioName, whole_number
+from stabgap.evaluation.monitor_folder import Tables
 from stabgap.evaluation.monitor_isolation import undisturbed
 from stabgap.evaluation.monitor_steps import StepSeries
 from stabgap.integrations.tokens import holds_tokens, token_scores
@@ -44,7 +45,7 @@ class _Progress:
     """The checkpoint was taken after the task's last update, but before its end was evaluated."""
 
 
-class TrainerMonitor:
+class TrainerMonitor(Tables):
     """Measures a model each time that a trainer trains it. Each such time is a task.
 
     Args:
@@ -143,9 +144,12 @@ class TrainerMonitor:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        monitor, self._monitor, self._closed = self._monitor, None, True
-        if monitor:
-            monitor.__exit__(kind, error, traceback)
+        self._closed = True
+        if self._monitor:
+            self._monitor.__exit__(kind, error, traceback)
+
+    def _rows(self, table: str) -> list[Any]:
+        return self._monitor._rows(table) if self._monitor else []
 
     # What a callback calls
 
@@ -211,7 +215,7 @@ class TrainerMonitor:
 
     def _saved(self, *, trained: bool) -> dict[str, Any] | None:
         """Return the state for a checkpoint. `trained` says that the task has no update left."""
-        if self._monitor is None:
+        if self._monitor is None or self._closed:
             return None
         progress = asdict(self._progress) | {"trained": trained and not self._progress.ended}
         return {"monitor": self._monitor.state_dict(), "progress": progress}
@@ -235,7 +239,8 @@ class TrainerMonitor:
 
     def _begin_task(self, updates: int) -> None:
         task, step = self._progress.task + 1, self._progress.step
-        if self._monitor is None:
+        assert self._monitor is not None
+        if task > len(self._tests):
             raise StabgapError(f"tests has no held-out data for task {task}; list every task's.")
         self._monitor.begin_task(self._classes[task - 1] if self._classes else None)
         self._progress = _Progress(task, False, epoch_step=step, step=step, offset=step - updates)
