@@ -26,7 +26,7 @@ class TrainImages(TestImages):
 
 
 class Sequence:
-    NAME, N_TASKS = "seq-animals", 3
+    NAME, N_TASKS, N_CLASSES = "seq-animals", 3, 6
 
     def __init__(self, setting):
         self.SETTING, self.test_loaders = setting, []

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 from torch import nn
-
 from utils.datasets import normalise
 
 

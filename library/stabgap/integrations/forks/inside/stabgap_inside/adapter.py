@@ -96,6 +96,7 @@ class Adapter:
         data: str | None = None,
         scenario: str = "class",
         tasks: int | None = None,
+        classes: int | None = None,
     ) -> None:
         """Begin a run, and end the one before it.
 
@@ -108,12 +109,13 @@ class Adapter:
             data: The data set's name.
             scenario: "class", "task" or "domain".
             tasks: How many tasks there will be. The run then ends with the last.
+            classes: How many classes there will be, which sizes the step series' set of examples.
         """
         self.end_run()
         self.learner = learner
         described = {"method": method, "settings": dict(settings or {}), "data": data}
-        described.update(code_base=type(self).__name__, seed=seed, scenario=scenario, tasks=tasks)
-        Run.begin(self, described)
+        shape = {"scenario": scenario, "tasks": tasks, "classes": classes}
+        Run.begin(self, {"code_base": type(self).__name__, "seed": seed, **described, **shape})
 
     def begin_task(self, class_names: Sequence[Any]) -> None:
         """Begin the next task, which brings the classes of these names."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import threading
 from contextlib import contextmanager, suppress
 from typing import Any, Callable, Generator, Iterator
 
@@ -38,6 +39,8 @@ class _ImportWatcher:
 
 
 _imports = _ImportWatcher()
+_running: set[tuple[Hook, int]] = set()
+"""The hooks that surround a call at this moment, each with its thread."""
 
 
 def after_import(name: str, callback: Callable[[Any], None]) -> None:
@@ -54,7 +57,8 @@ def wrap(owner: Any, name: str, hook: Hook, on_fault: Callable[[Exception], None
     """Run `hook` around each call of a module's function or a class's method.
 
     The hook can change neither the arguments nor the result, and its errors go to `on_fault`.
-    Wrapping again with the same hook does nothing.
+    Wrapping again with the same hook does nothing. A hook is not run for a call made within its
+    own, as when a method calls its base class's, or one optimiser steps another.
     """
     original = getattr(owner, name)
     hooks = getattr(original, "stabgap_hooks", ())
@@ -63,31 +67,34 @@ def wrap(owner: Any, name: str, hook: Hook, on_fault: Callable[[Exception], None
 
     @functools.wraps(original)
     def watched(*args: Any, **kwargs: Any) -> Any:
+        key = hook, threading.get_ident()
+        if key in _running:
+            return original(*args, **kwargs)
+        _running.add(key)
         watcher = None
         try:
-            watcher = hook(*args, **kwargs)
-            next(watcher, None)
-        except Exception as error:
-            on_fault(error)
-        try:
+            try:
+                watcher = hook(*args, **kwargs)
+                next(watcher, None)
+            except Exception as error:
+                on_fault(error)
             result = original(*args, **kwargs)
-        except BaseException:
+            try:
+                if watcher is not None:
+                    watcher.send(result)
+            except StopIteration:
+                pass
+            except Exception as error:
+                on_fault(error)
+            return result
+        finally:
+            _running.discard(key)
             if watcher is not None:
                 with suppress(Exception):
                     watcher.close()
-            raise
-        try:
-            if watcher is not None:
-                watcher.send(result)
-        except StopIteration:
-            pass
-        except Exception as error:
-            on_fault(error)
-        return result
 
     watched.stabgap_hooks = (*hooks, hook)  # type: ignore[attr-defined]
-    is_static = isinstance(inspect.getattr_static(owner, name), (staticmethod, classmethod))
-    setattr(owner, name, staticmethod(watched) if is_static else watched)
+    _replace(owner, name, watched)
 
 
 @contextmanager
@@ -97,18 +104,23 @@ def recording(owner: Any, name: str) -> Iterator[list[tuple[tuple[Any, ...], Any
     if not hasattr(owner, name):
         yield calls
         return
-    original, was_defined_here = getattr(owner, name), name in vars(owner)
+    original, defined_here = getattr(owner, name), vars(owner).get(name)
 
     def recorded(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         calls.append((args, result))
         return result
 
-    setattr(owner, name, recorded)
+    _replace(owner, name, recorded)
     try:
         yield calls
     finally:
-        if was_defined_here:
-            setattr(owner, name, original)
-        else:
+        if defined_here is None:
             delattr(owner, name)
+        else:
+            setattr(owner, name, defined_here)
+
+
+def _replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    is_static = isinstance(inspect.getattr_static(owner, name), (staticmethod, classmethod))
+    setattr(owner, name, staticmethod(function) if is_static else function)

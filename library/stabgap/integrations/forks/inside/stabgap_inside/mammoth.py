@@ -53,6 +53,7 @@ class Mammoth(Adapter):
             data=getattr(dataset, "NAME", None),
             scenario=self._scenario,
             tasks=settings.get("stop_after") or getattr(dataset, "N_TASKS", None),
+            classes=getattr(dataset, "N_CLASSES", None),
         )
         # The class is wrapped, so that the model can still be copied and pickled.
         self.wrap(type(model), "meta_begin_task", self._begin_task)

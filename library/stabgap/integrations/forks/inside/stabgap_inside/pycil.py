@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+from contextlib import ExitStack
 from pathlib import PurePath
 from typing import Any, Mapping, Sequence
 
@@ -46,7 +47,7 @@ class PyCIL(Adapter):
         self.wrap(type(learner), "eval_task", self._evaluate_task)
 
     def _train_task(self, learner: Any, data_manager: Any, *_: Any, **__: Any) -> Watcher:
-        if learner is not self.learner or self._in_training:
+        if learner is not self.learner:
             return
         self._data = data_manager
         if self._class_names is None:
@@ -60,6 +61,7 @@ class PyCIL(Adapter):
                 settings=self._settings,
                 data=self._settings.get("dataset"),
                 tasks=getattr(data_manager, "nb_tasks", None),
+                classes=len(self._class_names) or None,
             )
             self._prints_eval_cnn = _reaches_eval_cnn(type(learner))
         if self.run:
@@ -69,7 +71,7 @@ class PyCIL(Adapter):
             self._datasets: dict[str, Any] = {}
             labels = range(self._known, self._total)
             self.begin_task([self._class_names[c] if self._class_names else c for c in labels])
-        self._in_training = True
+        self._in_training = True  # some methods call eval_task after each epoch
         try:
             yield
         finally:
@@ -80,10 +82,13 @@ class PyCIL(Adapter):
         run = self.run
         if learner is not self.learner or self._in_training or not (run and run.is_training):
             return
-        with recording(torch, "topk") as ranked, recording(learner, "_eval_cnn") as predicted:
-            with recording(learner, "_evaluate") as graded:
-                result = yield
-        candidates = [args[0] for args, _ in graded[:1] if args]
+        with ExitStack() as stack:
+            ranked = stack.enter_context(recording(torch, "topk"))
+            # On the class, since eval_task may copy or pickle the learner.
+            predicted = stack.enter_context(recording(type(learner), "_eval_cnn"))
+            graded = stack.enter_context(recording(type(learner), "_evaluate"))
+            result = yield
+        candidates = [args[1] for args, _ in graded[:1] if len(args) > 1]
         candidates += [answer[0] for _, answer in predicted[:1]]
         if not candidates:
             raise UnmeasurableError("eval_task calls neither _eval_cnn nor _evaluate")

@@ -36,7 +36,7 @@ class Run:
     def __init__(self, adapter: Adapter, connection: socket.socket, described: dict[str, Any]):
         self.adapter, self._connection, self._described = adapter, connection, described
         self._distributed = _is_distributed()
-        self._evaluating = False
+        self._evaluating = self._has_begun = False
         self._lost: set[str] = set()
         """What cannot be measured for the rest of the run: `features`, or a role's examples."""
         self._missing: dict[str, str] = {}
@@ -79,7 +79,8 @@ class Run:
         self._held: dict[str, Any] | None = None
         """An epoch's evaluation. If no update follows, the task's end takes its place."""
         self._labels: dict[tuple[str, int], Any] = {}
-        self._announced = self._head_mid_task = False
+        self._announced = self._head_mid_task = self._epoch_scored = False
+        self._schedule: dict[str, Any] | None = None
 
     def optimizer_stepped(self, optimizer: Any) -> None:
         losses, self.backward_losses = self.backward_losses, []
@@ -114,8 +115,7 @@ class Run:
         self._updates_in_epoch += 1
         if loss is not None and torch.as_tensor(loss).numel() == 1:
             self._losses.append(torch.as_tensor(loss).detach().reshape(()).float())
-        count, every = self._updates_in_task, plan["every_steps"]
-        if self._watches_task and (count in plan["steps"] or (every and count % every == 0)):
+        if self._watches_task and self._is_step_due():
             self._send(self._evaluation("step", self._epoch + 1))
 
     def end_epoch(self, *, evaluate: bool = True) -> None:
@@ -127,6 +127,8 @@ class Run:
         self._send({"kind": "epoch", "epoch": self._epoch, "step": self._step, "loss": loss})
         if evaluate and self._watches_task and self._epoch % plan["every_epochs"] == 0:
             self._held = self._evaluation("epoch", self._epoch)
+            if not self._epoch_scored:
+                self._epoch_scored, self._schedule = True, None
 
     def end_task(self, printed: float | None, answers: Any) -> None:
         self._announce(trains=False)
@@ -138,7 +140,7 @@ class Run:
             self.end()
 
     def end(self) -> None:
-        if self._task:
+        if self._has_begun:
             self._send({"kind": "end", "in_task": self._names is not None})
         self.close()
 
@@ -160,6 +162,18 @@ class Run:
     @property
     def _watches_task(self) -> bool:
         return self._task >= plan["from_task"] and not self._distributed
+
+    def _is_step_due(self) -> bool:
+        """Follow the step series' schedule, which stabgap's process gives a stretch at a time."""
+        count = self._updates_in_task
+        if self._schedule is None or count > self._schedule["until"]:
+            self._send({"kind": "schedule", "from": count, "epoch_scored": self._epoch_scored})
+            try:
+                self._schedule = wire.receive(self._connection)
+            except (EOFError, OSError):
+                self.close()
+                return False
+        return count in self._schedule["due"]
 
     def _trains_network(self, optimizer: Any) -> bool:
         if optimizer not in self._optimizers:
@@ -199,8 +213,9 @@ class Run:
     def _evaluation(
         self, cadence: str, epoch: int, *, task_end: bool = False, answers: Any = None
     ) -> dict[str, Any]:
-        most_tested = plan["step_test_per_class"] if cadence == "step" else None
-        most_trained = plan["step_train_per_class"] if cadence == "step" else None
+        most_tested = most_trained = None
+        if cadence == "step" and self._schedule:
+            most_tested, most_trained = self._schedule["per_class"]
         arrays: dict[str, Any] = {}
         with self._reading():
             # Whole batches are scored, since some methods' answers depend on the batch.
@@ -302,7 +317,8 @@ class Run:
 
     def _send(self, message: dict[str, Any]) -> None:
         message = {**message, "missing": self._missing}
-        if message["kind"] in ("task", "fault"):  # either may be the run's first
+        if not self._has_begun:
+            self._has_begun = True
             message["run"] = {**self._described, **_machine(self.adapter)}
         try:
             wire.send(self._connection, message)

@@ -22,7 +22,6 @@ class _State:
     """The run that is being measured."""
     has_told = False
     """Whether stabgap's process has heard from this one."""
-    stepping = False
 
 
 state = _State()
@@ -67,13 +66,7 @@ def _optimizer_made(optimizer: Any, *_: Any, **__: Any) -> Watcher:
 
 
 def _step(optimizer: Any, *_: Any, **__: Any) -> Watcher:
-    if state.stepping:  # one optimiser may step another, as SAM does
-        return
-    state.stepping = True
-    try:
-        yield
-    finally:
-        state.stepping = False
+    yield
     run = _training_run()
     if run:
         run.optimizer_stepped(optimizer)

@@ -1,4 +1,4 @@
-"""Messages from a measured process to stabgap's: a JSON header, then the bytes of its arrays."""
+"""Messages between a measured process and stabgap's: a JSON header, then its arrays' bytes."""
 
 from __future__ import annotations
 
