@@ -33,7 +33,7 @@ SPECS = {
         "model": "resnet18_slim",
         "memory": {"total": 2000, "selection": "balanced"},
         "training": {"online": True, "updates_per_batch": 3, "batch_size": 10, "lr": 0.06},
-        "evaluation": {},
+        "evaluation": {"first_steps": 0},  # Avalanche evaluates at the tasks' ends alone
     },
 }
 SPECS["online-100"] = SPECS["online"]

@@ -79,6 +79,7 @@ def test_fashion_mnist_lies_within_two_deviations_of_the_papers_code(need):
         "memory": {"total": 200, "rounding": "ceil"},
         "training": {"epochs": 5, "batch_size": 64, "lr": 0.05, "schedule": "linear"}
         | {"momentum": 0, "weight_decay": 0},
+        "evaluation": {"first_steps": 0},
         "resources": {"gpus": 0},
     }
     columns = ("acc", "min_acc_in_task", "sg", "ltb")
