@@ -62,7 +62,8 @@ class Workload:
             "memory": {"total": self.exemplars, "rounding": "ceil"},
             "training": {"epochs": self.epochs, "batch_size": BATCH, "lr": LR, "momentum": 0}
             | {"schedule": "linear", "weight_decay": 0},
-            "evaluation": {"classifiers": list(classifiers)},
+            # The other contenders evaluate after epochs alone.
+            "evaluation": {"classifiers": list(classifiers), "first_steps": 0},
         }
 
 
