@@ -103,10 +103,13 @@ def where(run: "ListedRun") -> str:
         return "loading the data"
     if progress["phase"] == "analysis":
         return f"analysing task {progress['task']}/{progress['tasks']}"
-    # Online, a task is one epoch, which would say nothing.
-    within = "step {step:,}" if progress["epochs"] == 1 else "epoch {epoch}/{epochs}"
-    text = f"task {{task}}/{{tasks}}, {within}".format_map(progress)
-    left = progress["seconds_left"]
+    text = f"task {progress['task']}/{progress['tasks']}"
+    # Online, a task is one epoch, which would say nothing. A command's epochs are not known.
+    if progress.get("epochs", 1) != 1:
+        text += f", epoch {progress['epoch']}/{progress['epochs']}"
+    elif "step" in progress:
+        text += f", step {progress['step']:,}"
+    left = progress.get("seconds_left")
     return text if left is None else f"{text}, {timedelta(seconds=round(left))} left"
 
 

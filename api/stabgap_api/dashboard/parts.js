@@ -10,13 +10,15 @@ export function whereabouts(run) {
   if (run.imported) return run.reason ?? "imported";
   if (run.status === "succeeded") {
     const whole = (new Date(run.finished_at) - new Date(run.created_at)) / 1000;
+    if (run.work_seconds == null) return `${duration(whole)} with waiting`;
     return `ran for ${duration(run.work_seconds)} · ${duration(whole)} with waiting`;
   }
   if (run.reason || run.status !== "running") return run.reason ?? "";
   if (!at) return "loading the data";
   if (at.phase === "analysis") return `analysing task ${at.task} of ${at.tasks}`;
   const left = at.seconds_left == null ? "" : ` · ${duration(at.seconds_left)} left`;
-  return `task ${at.task}/${at.tasks} · epoch ${at.epoch}/${at.epochs}${left}`;
+  const epoch = at.epochs == null ? "" : ` · epoch ${at.epoch}/${at.epochs}`;
+  return `task ${at.task}/${at.tasks}${epoch}${left}`;
 }
 
 const SPELLED = new Map(Object.entries({ nmc: "NMC", nmc_oracle: "oracle NMC" }));
