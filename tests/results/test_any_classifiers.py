@@ -50,10 +50,10 @@ def test_the_head_and_the_oracle_are_known_by_their_entries_not_their_labels(con
     for seed in (0, 1):
         add_run(conn, experiment, {k: {"sg": sg} for k, sg in gaps.items()}, seed=seed, spec=spec)
 
-    found = report(conn, experiment)
+    found = report(conn, experiment, against="linear")
 
     assert [row["head_share"] for row in found["summary"]] == [None, None, 0.75, None]
-    assert column(found["tables"][-1], "difference") == ["head − linear", "oracle NMC − linear"]
+    assert column(found["tables"][-1], "classifier") == ["head", "oracle NMC"]
 
 
 def test_variants_with_different_classifiers(conn):
@@ -63,14 +63,11 @@ def test_variants_with_different_classifiers(conn):
             run = {"variant": variant, "seed": seed, "spec": listing(*labels)}
             add_run(conn, experiment, {label: {} for label in labels}, **run)
 
-    unasked, asked = (report(conn, experiment, compare=pair)["tables"][-1] for pair in ([], "ab"))
+    within = report(conn, experiment, against="head")["tables"][-1]
+    between = report(conn, experiment, compare="ab")["tables"][-1]
 
-    assert [row[:2] for row in unasked["rows"]] == [
-        ["a", "ridge − head"],
-        ["", "knn − head"],
-        ["b", "ridge − head"],
-    ]
-    assert column(asked, "classifier") == ["ridge", "head"]
+    assert [row[:2] for row in within["rows"]] == [["a", "ridge"], ["a", "knn"], ["b", "ridge"]]
+    assert column(between, "classifier") == ["ridge − head", "ridge", "head"]
 
 
 def test_a_label_is_never_shown_as_another(conn):

@@ -73,6 +73,8 @@ def test_every_figure_is_drawn_and_can_be_saved(visit, sqlite_service, sqlite_st
     page = visit(sqlite_service, f"#/experiments/{sqlite_study['id']}")
     figure, tabs = page.locator(".figure"), page.locator(".tabs button")
     expect(tabs).to_have_count(len(KINDS))
+    expect(page.locator(".verdict p").first).to_contain_text("At a task switch")
+    expect(figure).to_have_attribute("data-kind", "why")
     for kind in KINDS:
         page.locator(f".tabs button[value='{kind}']").click()
         expect(figure).to_have_attribute("data-kind", kind)
@@ -97,10 +99,13 @@ def test_experiments_and_variants_are_compared(visit, sqlite_service, sqlite_stu
         page.get_by_label(f"Choose {name}", exact=True).check()
     button(page, "Compare").click()
 
-    expect(page.locator(".figure svg")).to_contain_text("swept / memory.per_class=4")
+    expect(page.locator(".figure svg")).to_contain_text("memory.per_class=4")
     page.get_by_label("Compare…").select_option("study / cosine")
     page.get_by_label("with…").select_option("study / replay")
-    expect(page.locator("h3").last).to_contain_text("study / cosine − study / replay")
+    expect(page.locator("h3").last).to_contain_text("Differences from study / replay")
+    page.get_by_label("All against…").select_option("study / cosine")
+    expect(page.locator(".verdict p").last).to_contain_text("Against study / cosine")
+    expect(page.get_by_label("Compare…")).to_have_value("")
 
 
 def test_the_sql_console(visit, service, study):
@@ -133,7 +138,8 @@ def test_hostile_names_stay_text(visit, sqlite_service):
         ("#/", "tbody tr:first-child .tag"),
         (f"#/runs/{experiment['runs'][0]['id']}", ".heading p"),
         (address, "h1"),
-        (address, ".figure .role-legend"),
+        (address, ".verdict"),
+        (f"{address}?figure=accuracy", ".figure .role-legend"),
     ]:
         page = visit(sqlite_service, place)
         expect(page.locator(where).first).to_contain_text(HOSTILE)
@@ -161,8 +167,7 @@ def test_an_imported_run_with_many_classifiers(visit, sqlite_service):
 
     visit(sqlite_service, f"#/experiments/{experiment}")
     expect(page.get_by_role("columnheader", name="ACC z / 10")).to_be_visible()
-    expect(page.locator("td .warning", has_text="‡")).to_have_count(len(labels))
-    expect(page.locator("p.warning")).to_contain_text("‡ marks an SG that is negative")
+    expect(page.locator("td", has_text="-50.0")).to_have_count(len(labels))
     assert page.locator("main img").count() == 0
 
 
@@ -203,7 +208,7 @@ def test_signing_in(visit, sqlite_service):
 
 def test_the_theme_follows_the_system_until_it_is_chosen(visit, sqlite_service, sqlite_study):
     page = visit(sqlite_service, f"#/experiments/{sqlite_study['id']}")
-    title = page.locator(".figure text", has_text="Accuracy on task 1")
+    title = page.locator(".figure text", has_text="What would bring accuracy back")
     expect(title).to_have_attribute("fill", "#1c2330")
     page.emulate_media(color_scheme="dark")
     expect(title).to_have_attribute("fill", "#e6e9ef")

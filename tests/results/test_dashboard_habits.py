@@ -53,7 +53,7 @@ def test_a_sweep_is_filtered_sorted_and_pivoted_and_its_link_keeps_that(visit, s
     with sqlite_service.database.write() as conn:
         experiment = add_sweep(conn, "sweep", {20: 0.2, 100: 0.7, 50: 0.1, 2000: 0.6}, seeds=(0, 1))
     page = visit(sqlite_service, f"#/experiments/{experiment}")
-    table = page.locator(".card", has_text="Results").locator("table").first
+    table = page.locator(".card", has_text="Results").first.locator("table").last  # the paper's
     expect(column(table, 4).locator("b")).to_have_text(["70.0", "97.0"])
     expect(column(table, 3).locator("b")).to_have_text(["5.0", "1.0"])  # a lower SG is better
 
@@ -103,7 +103,7 @@ def test_a_figures_choices_survive_a_reload_and_go_back(visit, sqlite_service, s
     page.go_back()
     expect(figure).to_have_attribute("data-points", str(of_three))
     page.go_back()
-    expect(figure).to_have_attribute("data-kind", "accuracy")
+    expect(figure).to_have_attribute("data-kind", "why")
 
 
 def test_the_place_in_a_list_and_the_search_are_kept(visit, sqlite_service):

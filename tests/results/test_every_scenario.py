@@ -2,7 +2,7 @@
 
 import pytest
 
-from results.shown import drawn, report, texts
+from results.shown import drawn, report, table, texts
 from run_folders.commands import Site, command, write_spec
 from stabgap_service.results.figures.draw import KINDS
 from support.tiny_runs import SCENARIOS, tiny
@@ -22,7 +22,7 @@ def test_what_has_a_meaning_there_is_reported_and_drawn(scenario, tmp_path):
     with Site(tmp_path / "home") as site:
         site.imported(tmp_path / "runs")
         with site.database.read() as conn:
-            header = report(conn, 1)["tables"][0]["header"]
+            header = table(report(conn, 1), "final")["header"]
             figures = {kind: drawn(conn, kind, 1) for kind in KINDS}
         probed = site.rows("SELECT DISTINCT task FROM probes ORDER BY task")
 

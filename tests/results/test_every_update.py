@@ -2,7 +2,7 @@
 
 import pytest
 
-from results.shown import column, drawn, points, report, table
+from results.shown import drawn, pivoted, points, report, table
 from results.written import add_experiment, add_trained, resolved
 from stabgap.errors import SpecError
 from stabgap_service.results.figures.curves import MOST_POINTS
@@ -33,39 +33,43 @@ def trained(conn, curves, **options):
 def test_the_report_names_every_kind_of_evaluation(conn, every, said):
     spec = resolved(classifiers=["head"], every_steps=every, first_steps=3)
     found = report(conn, trained(conn, {"head": HEAD}, spec=spec))
-    assert f"evaluated {said}" in table(found, "steps")["title"]
+    assert f"evaluated {said}" in table(found, "steps")["caption"]
 
 
 def test_the_report_has_de_langes_measures_and_what_epochs_miss(conn):
-    found = report(conn, trained(conn, {"head": HEAD, "nmc_oracle": ORACLE}))
+    experiment = trained(conn, {"head": HEAD, "nmc_oracle": ORACLE})
+    measures = "step_sg,step_fall,step_fall_by_epoch,step_missed,step_head_share"
 
-    steps, gap = table(found, "steps"), table(found, "step-gap")
+    steps = table(report(conn, experiment), "steps")
+    (gap,) = pivoted(conn, experiment, rows="classifier", metrics=measures)["tables"]
+
     assert steps["header"] == ["classifier", "ACC", "min-ACC", "WC-ACC", "WF10", "n"]
     assert steps["rows"][0] == ["head", "80.0", "25.0", "50.0", "40.0", "1"]
-    assert "every update, on up to 50 images a class" in steps["title"]
+    assert "every update, on up to 50 images a class" in steps["caption"]
     # Tasks 1 and 2 were learned to 90 and 80, fell to 30 and 20, and at epochs' ends to 70 and 60.
-    assert gap["header"][1:-1] == ["SG", "fall", "by epoch", "missed", "head's share"]
-    assert gap["rows"][0][1:-1] == ["50.0", "60.0", "20.0", "67", "80"]
-    assert gap["rows"][1][1:-1] == ["10.0", "8.0", "0.0", "100", ""]
-    assert found["verdict"].startswith("Evaluated every update, on up to 50 images a class, the")
-    assert "by 46.7 points on average (60.0 at most)" in found["verdict"]
+    assert gap["rows"][0][1:] == ["50.0", "60.0", "20.0", "67", "80"]
+    assert gap["rows"][1][1:] == ["10.0", "8.0", "0.0", "100", ""]
 
 
 def test_what_epochs_miss_never_reads_the_other_test_images(sqlite_conn):
     experiment = trained(sqlite_conn, {"head": HEAD})
     for name in ("metrics SET min_acc = 0, ", "task_metrics SET "):
         sqlite_conn.exec_driver_sql(f"UPDATE {name}acc = 0.01 WHERE cadence = 'epoch'")
-    assert column(table(report(sqlite_conn, experiment), "step-gap"), "missed") == ["67"]
+    assert report(sqlite_conn, experiment)["summary"][0]["step_missed"] == pytest.approx(2 / 3)
 
 
 def test_a_series_with_holes_is_not_reported_or_drawn_as_whole(sqlite_conn):
     conn = sqlite_conn
     experiment = trained(conn, {"head": HEAD}, spec=resolved(first_steps=2))
 
-    assert [shown["name"] for shown in report(conn, experiment)["tables"]] == ["final", "gap"]
+    assert [shown["name"] for shown in report(conn, experiment)["tables"]] == [
+        "results",
+        "gap",
+        "final",
+    ]
     assert points(drawn(conn, "accuracy", experiment), "epoch") == [(1,), (2,)] * 3
     assert points(drawn(conn, "boundary", experiment), "update") == [(0,), (1,), (2,)]
-    with pytest.raises(SpecError, match=r"train it with evaluation\.every_steps"):
+    with pytest.raises(SpecError, match="no step series through the whole run"):
         drawn(conn, "accuracy", experiment, cadence="step")
 
 

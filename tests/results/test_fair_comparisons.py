@@ -1,9 +1,11 @@
 """A report averages, ranks and pairs only what is alike, and says only what its rows show."""
 
 import json
+from itertools import product
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 from sqlalchemy import update
 
@@ -82,7 +84,7 @@ def means(report):
     return [(row["label"], row["n"], round(row["acc_mean"], 3)) for row in report["summary"]]
 
 
-def test_the_closing_sentence_gives_a_fall_that_a_rising_task_hides_from_sg(study):
+def test_the_opening_sentence_gives_a_fall_that_a_rising_task_hides_from_sg(study):
     # In task 3, task 1 rises from 8% to 12% and task 2 falls from 90% to 45%, so SG is 0.
     head = [[[900]] * 2, [[80, 900]] * 2, [[120, 450, 900]] * 2]
     oracle = [[[900]] * 2, [[880, 900]] * 2, [[880, 860, 900]] * 2]
@@ -91,37 +93,30 @@ def test_the_closing_sentence_gives_a_fall_that_a_rising_task_hides_from_sg(stud
     found = study.report()
 
     assert found["summary"][0]["sg_mean"] == pytest.approx(0)
-    assert found["verdict"] == (
-        "Evaluated every epoch, the head's accuracy on an old task falls after a task switch by "
-        "42.3 points on average (82.0 at most). "
-        "An oracle NMC's, on the same features, falls by 2.0 points on average (4.0 at most)."
-    )
+    assert "falls from 69.5% to 18.2%" in found["verdict"]
 
 
-def test_the_closing_sentence_of_real_runs_agrees_with_their_rows(tmp_path):
+def test_the_opening_sentence_of_real_runs_agrees_with_their_rows(tmp_path):
     spec = {"data": "digits", "scenario": {"tasks": 3, "class_order": "shuffled"}, "seeds": [0, 1]}
     spec |= {"training": {"epochs": 2, "batch_size": 64}, "memory": {"total": 20}}
     command("train", write_spec(tmp_path, spec), "--out", tmp_path / "runs")
     with Site(tmp_path / "home") as site:
         site.cli("import", tmp_path / "runs")
         rows = site.rows(
-            "SELECT * FROM task_metrics WHERE classifier = 'head' AND cadence = 'epoch' "
+            "SELECT * FROM task_metrics WHERE classifier = 'head' AND cadence = 'step' "
             "ORDER BY run_id, step"
         )
         with api(site.database.settings) as http:
             found = http.get("/v1/experiments/1/report").json()
 
-    curves = {}
-    for row in rows:
-        curves.setdefault((row["run_id"], row["eval_task"], row["task"]), []).append(row["acc"])
-    drops = [
-        100 * max(0, curves[run, old, task - 1][-1] - min(curve))
-        for (run, old, task), curve in curves.items()
-        if old < task
-    ]
-    assert len(drops) == 6 and max(drops) > 10
-    words = f"by {np.mean(drops):.1f} points on average ({max(drops):.1f} at most). An oracle"
-    assert words in found["verdict"]
+    by_moment = pd.DataFrame(rows).set_index(["run_id", "task", "step", "eval_task"]).acc.unstack()
+    befores, lowests = [], []
+    for run, task in product((1, 2), (2, 3)):
+        befores.append(by_moment.loc[(run, task - 1)].iloc[-1].mean())
+        old = by_moment.loc[(run, task)].iloc[:, : task - 1].mean(axis=1)
+        lowests.append(min(befores[-1], old.min()))
+    assert np.mean(befores) - np.mean(lowests) > 0.1
+    assert f"falls from {np.mean(befores):.1%} to {np.mean(lowests):.1%} in" in found["verdict"]
     assert {row["n"] for row in found["summary"]} == {2}  # though each seed has its own order
 
 
@@ -159,7 +154,7 @@ def test_a_variant_with_little_left_to_lose_is_not_bold_for_losing_little(study,
 
 
 @pytest.mark.parametrize("fault", [{"sg": -0.5}, {"sg_tasks": 0}, {"sg": None}, "failed"])
-def test_a_mean_that_is_marked_or_lacks_a_seed_is_not_bold(study, fault):
+def test_a_mean_that_is_in_doubt_or_lacks_a_seed_is_not_bold(study, fault):
     study.seeds("good", {"sg": 0.1}, {"sg": 0.1})
     study.seeds("poor", {"sg": 0.9}, {"sg": 0.9})
     assert study.bold() == {("good", "SG")}
@@ -234,10 +229,10 @@ def test_minima_of_different_cadences_are_neither_side_by_side_nor_paired(study)
 
     found = study.report(compare=["often", "seldom"])
 
-    with_sg = [table for table in found["tables"] if "SG" in table["header"]]
+    with_sg = [table for table in found["tables"] if {"SG", "drop"} & {*table["header"]}]
     assert [[row[0] for row in table["rows"]] for table in with_sg] == [["often"], ["seldom"]] * 2
     assert "evaluated every 2 epochs" in with_sg[1]["title"]
-    assert found["tables"][-1]["header"] == ["classifier", "ACC", "n"]
+    assert found["tables"][-1]["header"] == ["variant", "classifier", "ACC", "p", "n"]
     assert "sg" not in found["differences"][0]
     (pivoted,) = study.report(rows="variant", metrics="sg")["tables"]
     assert [row[1] for row in pivoted["rows"]] == ["every epoch", "every 2 epochs"]
@@ -263,7 +258,7 @@ def test_the_cadence_of_a_users_own_loop_is_read_from_its_rows(tmp_path):
     with Site(tmp_path / "home") as site, api(site.database.settings) as http:
         site.cli("import", tmp_path / "runs")
         found = http.get("/v1/experiments/1/report").json()
-    finals = [table for table in found["tables"] if "ACC" in table["header"]]
+    finals = [table for table in found["tables"] if "drop" in table["header"]]
     assert [{row[0] for row in table["rows"]} for table in finals] == [
         {"a", "longer", "slower"},
         {"ends"},

@@ -6,7 +6,7 @@ import io
 import pytest
 from pydantic import TypeAdapter
 
-from results.shown import column, drawn, report
+from results.shown import column, drawn, pivoted, report, table
 from results.written import add_experiment, add_run, add_task_end
 from stabgap.evaluation.metrics import COLUMNS
 from stabgap_service.results import render
@@ -23,7 +23,7 @@ def with_gaps(conn, **gaps):
     return report(conn, experiment)
 
 
-def test_an_sg_divided_by_an_accuracy_near_zero_is_marked_beside_its_points(conn):
+def test_an_sg_divided_by_an_accuracy_near_zero_gets_one_warning(conn):
     experiment = add_experiment(conn)
     final = {"head": {"sg": -2.28, "sg_points": -0.032}, "nmc": {"sg": 0.9, "sg_points": 0.045}}
     run = add_run(conn, experiment, final | {"nmc_oracle": {"sg": 0.1, "sg_points": 0.08}})
@@ -32,10 +32,10 @@ def test_an_sg_divided_by_an_accuracy_near_zero_is_marked_beside_its_points(conn
 
     found = report(conn, experiment)
 
-    main, gap = found["tables"]
-    assert column(main, "SG") == column(gap, "SG") == ["-228.0 †‡", "90.0 †", "10.0"]
-    assert column(gap, "SG points") == ["-3.2", "4.5", "8.0"]
-    assert [warning[0] for warning in found["warnings"]] == ["†", "‡"]
+    assert column(table(found, "final"), "SG") == ["-228.0", "90.0", "10.0"]
+    (warning,) = found["warnings"]
+    assert warning.startswith("SG is erratic for head, NMC, since")
+    assert warning in table(found, "final")["caption"]
     assert "under 10%" in render.markdown(found)
     rows = list(csv.DictReader(io.StringIO(render.summary_csv(found))))
     assert [row["sg_near_zero"] + row["sg_negative"] for row in rows] == ["11", "10", "00"]
@@ -44,27 +44,18 @@ def test_an_sg_divided_by_an_accuracy_near_zero_is_marked_beside_its_points(conn
     )
 
 
-def test_a_difference_from_such_an_sg_is_marked_too(conn):
-    experiment = add_experiment(conn)
-    for variant, before in {"a": 0.5, "b": 0.02}.items():
-        run = add_run(conn, experiment, {"head": {}, "nmc": {}}, variant=variant)
-        add_task_end(conn, run, [before])
-    table = report(conn, experiment, compare=["a", "b"])["tables"][-1]
-    assert (column(table, "SG"), column(table, "ACC")) == (["+0.0 †", "+0.0"], ["+0.0", "+0.0"])
-
-
-def test_the_mean_over_tasks_is_shown_and_marked_by_its_own_tasks(conn):
+def test_the_mean_over_tasks_is_doubted_for_its_own_tasks(conn):
     """An old run: it has no `sg_points`. Only task 2 began from an accuracy near 0."""
     experiment = add_experiment(conn)
     run = add_run(conn, experiment, {"head": {"sg": 0.2}}, classes=(2, 2, 2), images=(9, 9, 9))
     add_task_end(conn, run, [0.02])
     add_task_end(conn, run, [0.0, 0.9], sg=1.0)
 
-    found = report(conn, experiment)
+    last, mean = (pivoted(conn, experiment, metrics=name) for name in ("sg", "avg_sg"))
 
-    assert found["tables"][1]["rows"] == [["head", "20.0", "60.0 †", "1"]]
-    assert "runs stored before that column existed lack it" in found["warnings"][0]
-    assert "the last task alone" in found["notes"][0]
+    assert (last["tables"][0]["rows"][0][-1], last["warnings"]) == ("20.0", [])
+    assert mean["tables"][0]["rows"][0][-1] == "60.0"
+    assert "under 10%" in mean["warnings"][0]
 
 
 def test_each_variant_has_its_own_share_however_odd(conn):
@@ -72,16 +63,8 @@ def test_each_variant_has_its_own_share_however_odd(conn):
 
     shares = [row["head_share"] for row in found["summary"] if row["classifier"] == "head"]
     assert shares == pytest.approx([0.75, -1.5, 1.5, None])
-    assert column(found["tables"][1], "head's share")[::2] == ["75", "-150", "150", ""]
-
-
-def test_a_share_says_what_it_rests_on(conn):
-    experiment = add_experiment(conn)
-    final = {"head": {}, "nmc_oracle": {"sg": 0.1}}
-    run = add_run(conn, experiment, final, classes=(2, 2, 2), variant="a")
-    add_task_end(conn, run, [0.03, 0.9], sg=0.9)
-    add_run(conn, experiment, {"head": {}}, variant="b")
-    assert column(report(conn, experiment)["tables"][-1], "head's share") == ["80 †", "", ""]
+    assert column(table(found, "final"), "head's share")[::2] == ["75", "-150", "150", ""]
+    assert "a comparison, not a cause" in found["notes"][0]
 
 
 def test_the_json_has_its_declared_shape_and_the_csv_its_released_columns_first(conn):

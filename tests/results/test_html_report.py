@@ -40,7 +40,8 @@ def test_it_holds_the_table_the_figures_and_the_specs_and_users_text_stays_text(
             add_trained(conn, experiment, CURVES, variant=variant)
     page = Page(database)
     assert HOSTILE in page.texts["h1"][0] and "script" not in page.tags
-    assert {"plain", "<script>", "70.0"} <= {*page.texts["td"], *page.texts["strong"]}
+    assert {"plain", "<script>", "70.0"} <= {*page.texts["td"]}
+    assert page.texts["p"][0].startswith("At a task switch") and "<script>" in page.texts["p"][0]
     assert any("plain" in words and "<script>" in words for words in page.figures)
     first, *resolved = map(yaml.safe_load, page.texts["pre"])
     assert first == posted and [spec["evaluation"]["every_steps"] for spec in resolved] == [1, 1]

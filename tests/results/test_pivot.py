@@ -116,7 +116,7 @@ def test_a_report_keeps_only_the_variants_that_are_named(conn):
 
 
 def test_the_usual_table_names_the_best_variant_under_each_classifier(conn):
-    table = report(conn, *two_experiments(conn))["tables"][0]
+    table = report(conn, *two_experiments(conn))["tables"][-1]
     ahead = {(table["header"][c], table["rows"][r][1], r // 2) for r, c in table["ahead"]}
     assert {cell for cell in ahead if cell[1] == "head"} == {("SG", "head", 2)}
 

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from scipy import stats
 from sqlalchemy import insert
 
-from results.shown import column, report
+from results.shown import column, report, table
 from results.written import HOSTILE, NOW, add_experiment, add_run, add_task_end
 from stabgap.errors import SpecError
 from stabgap_api.cli import output
@@ -37,7 +37,8 @@ def test_a_paired_interval_matches_one_worked_by_hand():
     found = paired({0: 11, 1: 22, 2: 33, 3: 5, 4: None}, {2: 30, 1: 20, 0: 10, 4: 1, 9: 0})
     reach = 4.3027 / 3**0.5
     assert found == pytest.approx(
-        {"mean": 2, "low": 2 - reach, "high": 2 + reach, "n": 3}, abs=1e-4
+        {"mean": 2, "low": 2 - reach, "high": 2 + reach, "n": 3, "p": 0.0742, "p_holm": 0.0742},
+        abs=1e-4,
     )
 
 
@@ -75,14 +76,15 @@ def test_the_table_has_the_papers_layout_and_says_which_minimum(conn):
 
     in_task, whole = report(conn, experiment), report(conn, experiment, minima="whole_run")
 
-    (table,) = in_task["tables"]
-    assert table["header"] == ["classifier", "WC-ACC", "min-ACC", "SG", "ACC", "LTB", "n"]
-    assert table["rows"] == [
+    paper = table(in_task, "final")
+    assert "Łapacz et al." in paper["title"]
+    assert paper["header"] == ["classifier", "WC-ACC", "min-ACC", "SG", "ACC", "LTB", "n"]
+    assert paper["rows"] == [
         ["head", "40.0", "30.0", "50.0", "50.0", "25.0", "1"],
         ["NMC", "40.0", "30.0", "50.0", "50.0", "–", "1"],
     ]
     assert "the last task's training" in in_task["notes"][0]
-    assert whole["tables"][0]["rows"][0][1:3] == ["20.0", "10.0"]
+    assert table(whole, "final-whole-run")["rows"][0][1:3] == ["20.0", "10.0"]
     assert "since each task was learned" in whole["notes"][0]
 
 
@@ -93,10 +95,10 @@ def test_seeds_that_did_not_succeed_are_counted_but_not_averaged(conn):
         with_accuracies(conn, experiment, {seed: 1.0}, variant="a", status=status)
     add_run(conn, experiment, variant="b", status="failed")
 
-    table = report(conn, experiment)["tables"][0]
+    shown = report(conn, experiment)["tables"][0]
 
-    assert column(table, "ACC") == ["30.0 ± 14.1", "–"]
-    assert column(table, "n") == ["2 (1 failed, 1 cancelled, 1 unfinished)", "0 (1 failed)"]
+    assert column(shown, "ACC") == ["30.0 ± 14.1", "–"]
+    assert column(shown, "n") == ["2 (1 failed, 1 cancelled, 1 unfinished)", "0 (1 failed)"]
 
 
 def test_a_report_with_no_succeeded_run_says_so_in_every_format(conn):
@@ -117,10 +119,8 @@ def test_a_gap_that_leaves_out_tasks_is_flagged_and_kept_from_the_heads_share(co
 
     found = report(conn, experiment)
 
-    assert column(found["tables"][0], "SG")[0] == "0.2 (n=1)"
-    assert found["warnings"] == [
-        "in 1 of 2 runs, the head's SG leaves out old tasks whose accuracy was already 0."
-    ]
+    assert column(table(found, "final"), "SG")[0] == "0.2 (n=1)"
+    assert found["warnings"][0].startswith("SG is erratic for head, since")
     assert found["summary"][0]["head_share"] is None  # the one whole SG is under 1%
 
 
@@ -138,7 +138,7 @@ def test_pooled_accuracy_is_shown_only_for_unequal_tasks(conn):
     def headers(**sizes):
         experiment = add_experiment(conn)
         add_run(conn, experiment, {"head": {}}, **sizes)
-        return {name for table in report(conn, experiment)["tables"] for name in table["header"]}
+        return report(conn, experiment)["tables"][0]["header"]
 
     assert "pooled ACC" not in headers(classes=(2, 2), images=(70, 74))
     assert "pooled ACC" in headers(classes=(5, 4), images=(70, 70))
@@ -151,8 +151,8 @@ def test_the_change_in_probe_accuracy_is_shown_when_present(conn):
     for task, eval_task, acc in [(1, 0, 0.6), (2, 0, 0.55), (2, 1, 0.9)]:
         row = {"run_id": run, "task": task, "eval_task": eval_task, "acc": acc}
         conn.execute(insert(tables.probes), row)
-    table = report(conn, experiment)["tables"][1]
-    assert (column(table, "M′ first"), column(table, "ΔM′")) == (["60.0", ""], ["-5.0", ""])
+    shown = report(conn, experiment)["tables"][0]
+    assert (column(shown, "M′ first"), column(shown, "ΔM′")) == (["60.0", ""], ["-5.0", ""])
 
 
 def test_several_experiments_are_labelled_and_their_splits_told_apart(conn):
@@ -160,10 +160,10 @@ def test_several_experiments_are_labelled_and_their_splits_told_apart(conn):
     add_run(conn, first, {"head": {}})
     add_run(conn, second, {"head": {}}, variant="lwf", split="validation")
 
-    table = report(conn, second, first, second)["tables"][0]
+    shown = report(conn, second, first, second)["tables"][0]
 
-    assert column(table, "variant") == [f"same #{second} / lwf", f"same #{first}"]
-    assert column(table, "split") == ["validation", "test"]
+    assert column(shown, "variant") == [f"same #{second} / lwf", f"same #{first}"]
+    assert column(shown, "split") == ["validation", "test"]
     assert "on the validation split" in report(conn, second)["tables"][0]["title"]
     with pytest.raises(NotFoundError, match="no experiment 999"):
         report(conn, first, 999)
@@ -175,11 +175,11 @@ def test_two_variants_are_paired_over_the_seeds_that_both_have(conn):
     with_accuracies(conn, experiment, {2: 0.3, 1: 0.2, 0: 0.1}, variant="old")
     with_accuracies(conn, experiment, {7: 0.5}, variant="apart")
 
-    table = report(conn, experiment, compare=["new", "old"])["tables"][-1]
+    shown = report(conn, experiment, compare=["new", "old"])["tables"][-1]
     unpaired = report(conn, experiment, compare=["new", "apart"])["tables"][-1]
 
-    assert table["title"].startswith("new − old: ")
-    assert (column(table, "ACC"), column(table, "n")) == (["+2.0 [-0.5, 4.5]"], ["3"])
+    assert shown["title"].startswith("Differences from old,")
+    assert (column(shown, "ACC"), column(shown, "n")) == (["+2.0 [-0.5, 4.5]"], ["3"])
     assert (column(unpaired, "ACC"), column(unpaired, "n")) == (["–"], ["0"])
     for names, words in [(["new", "odl"], "did you mean old"), (["new"], "exactly two")]:
         with pytest.raises(SpecError, match=words):
@@ -229,7 +229,7 @@ def test_users_text_is_no_command_in_latex(hostile):
     source = latex(hostile)
     assert r"\input" not in source
     assert r"\textbackslash{}input\{x\} \& 100\% \$a\_b\$" in source
-    assert r"$-$200.0 $\pm$ 0.0 $\dagger$$\ddagger$" in source
+    assert r"$-$200.0 $\pm$ 0.0" in source
     assert source.isascii()
 
 
@@ -255,6 +255,6 @@ def test_the_command_writes_every_format(sqlite_service, sqlite_study, sqlite_sw
     assert cell.replace("±", r"$\pm$") in (tmp_path / "table.tex").read_text()
     printed = sqlite_service.cli("report", *ids, "--compare", "cosine", "replay").stdout
     assert cell in printed
-    assert "study / cosine − study / replay" in printed
+    assert "Differences from study / replay" in printed
     refused = sqlite_service.cli("report", *ids, "-o", "table.docx")
     assert (refused.returncode, "use .md, .tex, .csv, .json" in refused.stderr) == (1, True)

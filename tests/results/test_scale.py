@@ -34,7 +34,7 @@ def fill(conn, model):
     others = [add_experiment(conn) for _ in range(OTHER_RUNS // 10)]
     conn.execute(insert(tables.runs), [run_row(e, seed=n) for e in others for n in range(10)])
     names = ("metrics", "task_metrics", "confusion", "stages", "attempts", "run_classes")
-    for name in (*names, "run_params", "losses", "probes", "cka", "tsne"):
+    for name in (*names, "run_params", "losses", "probes", "cka", "tsne", "switches", "drop_parts"):
         columns = [column.name for column in tables.metadata.tables[name].c]
         values = ["r.id" if column.endswith("run_id") else f"t.{column}" for column in columns]
         copy = f"""INSERT INTO {name} ({", ".join(columns)}) SELECT {", ".join(values)}
@@ -52,7 +52,12 @@ def test_other_experiments_add_no_work(database, analysed):
             )
             add_curve(conn, run, [0.1, 0.2])
         pair = {"reference_run_id": run, "reference_task": 1, "branch": "1", "layer": "conv"}
+        at = {"cadence": "epoch", "task": 2}
+        fall = {"classifier": "head", "before": 1, "lowest": 0, "after": 0, "lowest_step": 9}
+        part = {"epoch": 1, "step": 9, "view": "repair", "part": "head", "value": 1}
         for table, row in {
+            tables.switches: at | fall,
+            tables.drop_parts: at | part,
             tables.run_params: {"key": "priority", "value": "1", "number": 1},
             tables.losses: {"task": 1, "epoch": 1, "term": "ce", "value": 1},
             tables.probes: {"task": 1, "eval_task": 0, "acc": 1},

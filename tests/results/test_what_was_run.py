@@ -39,6 +39,13 @@ def test_every_format_states_the_classes_the_counts_and_the_notes(conn, capsys):
         assert (shown.count(text), shown.count(DUPLICATES)) == (1, 1)
 
 
+def test_inputs_that_are_not_images_are_called_examples(sqlite_conn):
+    experiment, spec = add_experiment(sqlite_conn), resolved() | {"data": {"inputs": "text"}}
+    counted(sqlite_conn, add_run(sqlite_conn, experiment, {"head": {}}, spec=spec), 100, 20)
+    written = markdown(report(sqlite_conn, experiment))
+    assert "406 training examples" in written and "image" not in written
+
+
 def test_a_run_that_stops_early_is_not_said_to_have_used_all_the_data(sqlite_conn):
     experiment, spec = add_experiment(sqlite_conn), {"scenario": {"stop_after_task": 2}}
     add_run(sqlite_conn, experiment, {"head": {}}, (1, 1), spec=spec)
@@ -54,7 +61,7 @@ def test_data_that_differs_by_variant_or_seed_is_told_apart(sqlite_conn):
         counted(conn, run, 5 + seed, 1)
     assert [data["text"] for data in report(conn, experiment)["data"]] == [
         "digits, class-incremental, 2 tasks: 2 classes (0, 1). Used by old.",
-        "digits, 1 task: 1 class (0), 5 training images (5 a class) and 1 test image. "
+        "digits, 1 task: 1 class (0), 5 training examples (5 a class) and 1 test example. "
         "That is run 2; other seeds have other classes or counts. Used by new.",
     ]
 
@@ -69,8 +76,8 @@ def test_a_measure_that_is_null_throughout_is_left_out(sqlite_conn):
 
     shared, alone = report(conn, domain), report(conn, single)
 
-    assert shared["tables"][0]["header"] == ["classifier", "WC-ACC", "min-ACC", "SG", "ACC", "n"]
-    assert [table["header"][1:] for table in alone["tables"]] == [["ACC", "n"]] * 2
+    assert shared["tables"][1]["header"] == ["classifier", "WC-ACC", "min-ACC", "SG", "ACC", "n"]
+    assert [table["header"][1:] for table in alone["tables"]] == [["ACC", "avg. inc. ACC", "n"]]
     assert (alone["verdict"], alone["notes"]) == (None, [])
 
 
@@ -81,11 +88,10 @@ def test_different_scenarios_are_named_and_warned_of(sqlite_conn):
     ):
         add_curve(conn, add_run(conn, experiment, {"head": {}}, spec=spec), [0.5])
 
-    unlike, cadences, blind = report(conn, *ids)["warnings"]
+    unlike, cadences = report(conn, *ids)["warnings"]
 
     assert "different scenarios (task-incremental and online blurry)" in unlike
     assert "different cadences" in cadences
-    assert blind.startswith("online training in b was evaluated only at each task's end")
     assert report(conn, ids[0])["warnings"] == []
     assert "different scenarios" in "".join(drawn(conn, "accuracy", *ids)["title"]["subtitle"])
     assert drawn(conn, "accuracy", ids[1])["title"]["subtitle"] == (

@@ -167,6 +167,7 @@ def _too_few(seeds: list[int], *, other: bool) -> Iterator[str]:
         return
     least, most = min(seeds), max(seeds)
     amount = (f"{least} to " if least < most else "") + counted(most, "seed")
-    which = f"the other {counted(len(seeds), 'difference')}" if other else "any difference"
+    rest = "difference" if len(seeds) == 1 else counted(len(seeds), "difference")
+    which = f"the other {rest}" if other else "any difference"
     text = f"{amount} {'is' if most == 1 else 'are'} too few to tell {which} from chance"
     yield text + (f" (a test takes {FEWEST_SEEDS})" if least < FEWEST_SEEDS else "")

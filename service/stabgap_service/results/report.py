@@ -113,6 +113,8 @@ def build_report(
         sentences.append(conclusion)
         if shares := [name for name in measures if name in SHARES]:
             layout.warnings.append(f"{shares[0]} is a ratio of means, so no seed has one to pair.")
+    elif compare or against:
+        layout.warnings.append("nothing is paired, since one side has no results here.")
     overrides = {cohort.origin.label: cohort.origin.overrides for cohort in cohorts}
     shown = [experiments.require(conn, number) for number in names]
     return {
