@@ -9,6 +9,7 @@ from stabgap_service import tables
 
 SEEDS, SIZES = 10, (1_000, 10_000)
 COPIED = (tables.metrics, tables.stages, tables.attempts, tables.run_params, tables.run_classes)
+COPIED += (tables.switches, tables.drop_parts)
 READS = {
     "a page of runs": "/v1/runs?cursor=500",
     "a page of experiments": "/v1/experiments",

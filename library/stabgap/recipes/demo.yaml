@@ -3,6 +3,6 @@ name: demo
 data: digits
 scenario: {tasks: 5}
 memory: {per_class: 10}
-# Gentle and long enough that the head recovers: SG is undefined for a task that ended at zero.
+# Gentle and long enough that the head recovers within each task.
 training: {epochs: 12, batch_size: 32, lr: 0.02}
-evaluation: {first_steps: 24, step_train_per_class: 30}
+evaluation: {explain: true}
