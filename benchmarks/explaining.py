@@ -5,9 +5,11 @@ inside that one run. A whole run's cost is then extrapolated by how many images 
 """
 
 import argparse
+import json
 import time
 from collections import Counter
 from functools import wraps
+from pathlib import Path
 
 import stabgap
 from stabgap.evaluation.evaluator import Evaluator
@@ -67,14 +69,14 @@ class Ledger:
         setattr(owner, name, timed)
 
     def watch_tasks(self):
-        begin = Trainer.begin_task
+        plain = Trainer.train
 
-        def begin_task(trainer, number):
+        def train(trainer, number):
             self.book()
             self.task = number
-            return begin(trainer, number)
+            return plain(trainer, number)
 
-        Trainer.begin_task = begin_task
+        Trainer.train = train
 
 
 def measure(seed, data_root, out):
@@ -90,9 +92,14 @@ def measure(seed, data_root, out):
     ledger.watch(Evaluator, "_explained", "interventions")
     ledger.watch(Explainer, "_gradients", "gradients")
     ledger.watch(Explainer, "end_task", "a task's end")
-    for _ in stabgap.train(SPEC | {"seeds": [seed]}, data_root=data_root, out=out):
-        pass
-    ledger.book()
+    # The seconds are saved with each checkpoint, so that a stopped benchmark can go on.
+    saved = Path(out, f"seconds-{seed}.json")
+    if saved.exists():
+        ledger.seconds.update({(task, kind): s for task, kind, s in json.loads(saved.read_text())})
+    for event in stabgap.train(SPEC | {"seeds": [seed]}, data_root=data_root, out=out):
+        if event.kind == "artifact" and event.data["kind"] == "checkpoint":
+            ledger.book()
+            saved.write_text(json.dumps([[*key, s] for key, s in ledger.seconds.items()]))
     return ledger
 
 
@@ -141,7 +148,7 @@ def summary(seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-root", help="the folder that holds cifar100")
-    parser.add_argument("--out", help="an empty folder, to keep the run in")
+    parser.add_argument("--out", default="runs", help="where the run folder is written")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     ledger = measure(options.seed, options.data_root, options.out)
