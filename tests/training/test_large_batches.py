@@ -11,13 +11,15 @@ PIECES = {"training.micro_batch_size": 10}
 RECOMPUTE = {"training.activation_checkpointing": True}
 
 
-@pytest.mark.parametrize("method", ["podnet", "aanet", "slca"])
+@pytest.mark.parametrize("method", ["podnet", "aanet", "dualprompt", "ease"])
 def test_activation_checkpointing_gives_the_same_weights_and_statistics(method):
     expected = history(method)[1][2, "end"]
     torch.testing.assert_close(weights(Run(method, RECOMPUTE).through(2).method), expected)
 
 
-@pytest.mark.parametrize(("method", "settings"), [("derpp", MLP), ("l2p", {}), ("inflora", {})])
+@pytest.mark.parametrize(
+    ("method", "settings"), [("derpp", MLP), ("l2p", {}), ("inflora", RECOMPUTE)]
+)
 def test_without_batchnorm_pieces_give_the_whole_batchs_weights(method, settings):
     settings = settings | {"training.optimizer": "sgd"}  # Adam magnifies rounding near zero
     whole, pieces = (Run(method, settings | more).through(2).net for more in ({}, PIECES))
@@ -47,13 +49,6 @@ def test_a_pass_keeps_less_for_its_backward_pass(saving, most):
     assert kept_bytes(saving) < most * kept_bytes({})
 
 
-@pytest.mark.parametrize(
-    ("method", "settings", "message"),
-    [
-        ("l2p", RECOMPUTE, "use training.micro_batch_size"),
-        ("finetune", PIECES | {"training.compile": True}, "cannot go with training.compile"),
-    ],
-)
-def test_what_cannot_save_memory_is_refused(method, settings, message):
-    with pytest.raises(stabgap.SpecError, match=message):
-        resolve_one(tiny(method, settings))
+def test_a_compiled_step_cannot_save_memory():
+    with pytest.raises(stabgap.SpecError, match=r"cannot go with training\.compile"):
+        resolve_one(tiny(settings=PIECES | {"training.compile": True}))

@@ -1,12 +1,9 @@
-"""Ways to run a network in training: with its statistics left alone, or in less memory.
-
-A recomputed pass must see the network as the first one did. So all that a pass changes for its own
-length, such as a prompt's hooks, either happens inside what is recomputed or rules recomputing out.
-"""
+"""Ways to run a network in training: with its statistics left alone, or in less memory."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -18,6 +15,7 @@ from stabgap.nets.net import Features, Net, Output
 from stabgap.spec.schema import Training
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
+_Wiring = dict[nn.Module, dict[str, Any]]
 
 
 @contextmanager
@@ -103,12 +101,6 @@ def _blocks(module: nn.Module) -> list[nn.Module]:
 def _through_block(
     block: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any
 ) -> Any:
-    # Hooks, and weights that were swapped in as AANet's are, may be gone by the backward pass.
-    inner = list(block.modules())[1:]
-    hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in inner)
-    if hooked or not all(isinstance(weight, nn.Parameter) for weight in block.parameters()):
-        return forward(*inputs, **options)
-
     def on_copies(*given: Any) -> Any:  # a block may begin with a ReLU that works in place
         return forward(*(v.clone() if isinstance(v, Tensor) else v for v in given), **options)
 
@@ -119,7 +111,10 @@ def _recomputed(module: nn.Module, function: Callable[..., Any], *inputs: Any) -
     """Call a function of `module` now, and again in the backward pass, in place of storing."""
     if not torch.is_grad_enabled():
         return function(*inputs)
-    modes = {layer: layer.training for layer in module.modules()}
+    wiring = {
+        layer: {name: copy(value) for name, value in attributes.items()}
+        for layer, attributes in _wiring(module).items()
+    }
     calls = 0
 
     def call(*given: Any) -> Any:
@@ -127,19 +122,34 @@ def _recomputed(module: nn.Module, function: Callable[..., Any], *inputs: Any) -
         calls += 1
         if calls == 1:
             return function(*given)
-        with _in_modes(modes), keeping_statistics(module):
+        with _wired(wiring, module), keeping_statistics(module):
             return function(*given)
 
     return checkpoint(call, *inputs, use_reentrant=False)
 
 
+def _wiring(module: nn.Module) -> _Wiring:
+    """Note what may differ by the backward pass, in each layer of a module.
+
+    That is its mode, its hooks, such as a prompt's, and weights that are swapped in, as AANet's are.
+    """
+    return {
+        layer: {
+            name: value
+            for name, value in vars(layer).items()
+            if name in ("training", "_parameters") or name.startswith("_forward_")
+        }
+        for layer in module.modules()
+    }
+
+
 @contextmanager
-def _in_modes(modes: dict[nn.Module, bool]) -> Iterator[None]:
-    before = {layer: layer.training for layer in modes}
-    for layer, mode in modes.items():
-        layer.training = mode
+def _wired(wiring: _Wiring, module: nn.Module) -> Iterator[None]:
+    before = _wiring(module)
+    for layer, attributes in wiring.items():
+        vars(layer).update(attributes)
     try:
         yield
     finally:
-        for layer, mode in before.items():
-            layer.training = mode
+        for layer, attributes in before.items():
+            vars(layer).update(attributes)

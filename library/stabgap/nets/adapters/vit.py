@@ -29,7 +29,7 @@ def check_vit(spec: RunSpec, blocks: int = 1, *, hooked: bool = True) -> int:
         spec: The run's spec.
         blocks: The least number of blocks that the method needs.
         hooked: The method hooks parts in at each pass, as prompts and adapters do, which rules
-            out `training.compile` and `training.activation_checkpointing`.
+            out `training.compile`.
     """
     method, backbone = spec.method.name, spec.model.backbone
     if (shape := _depth_and_width(backbone)) is None:
@@ -50,12 +50,6 @@ def check_vit(spec: RunSpec, blocks: int = 1, *, hooked: bool = True) -> int:
             "training.compile",
             f"{method} reaches into the transformer at each pass, which cannot be compiled; "
             "remove this.",
-        )
-    if hooked and spec.training.activation_checkpointing:
-        raise SpecError(
-            "training.activation_checkpointing",
-            f"{method} reaches into the transformer at each pass, so its blocks cannot be run "
-            "again alone; use training.micro_batch_size, which a transformer loses nothing by.",
         )
     return width
 
