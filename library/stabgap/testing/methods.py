@@ -217,7 +217,9 @@ class _Watched(InputsView):
 
 def _check_evaluation_and_reading(whole: _Run) -> None:
     """Run again with the least evaluation, which reads no training image of its own."""
-    least = Evaluation.model_validate({"classifiers": ["head"], "every_epochs": 100_000})
+    least = Evaluation.model_validate(
+        {"classifiers": ["head"], "every_epochs": 100_000, "first_steps": 0}
+    )
     spec = whole.spec.model_copy(update={"evaluation": least, "keep_weights": "none"})
     data, images = whole.data, _Watched(whole.data.train)
     run = _Run(spec, replace(data, train=images))
