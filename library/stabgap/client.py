@@ -117,8 +117,9 @@ class Client:
             spec: A mapping, JSON or YAML text, or a file.
             idempotency_key: Submitting the same spec with the same key gives the same experiment.
             code: A folder whose Python files are stored with the experiment, which runs that copy.
+                A spec with a `command` needs it, and gets the folder's configuration files too.
         """
-        return self._post(spec, self._stored(code), idempotency_key)
+        return self._post(spec, code, {}, idempotency_key)
 
     def rerun(
         self,
@@ -143,8 +144,7 @@ class Client:
         if best:
             spec = narrowed(spec, self._winners(old, None if best is True else best))
             overrides = ("evaluation.split=test", *overrides)
-        source = self._stored(code) or {key: old[key] for key in _CODE}
-        return self._post(with_overrides(spec, overrides), source)
+        return self._post(with_overrides(spec, overrides), code, {key: old[key] for key in _CODE})
 
     def _winners(self, experiment: Answer, classifier: str | None) -> Any:
         if experiment["status"] not in ENDED:
@@ -155,26 +155,30 @@ class Client:
             raise SpecError("best", "no run of this experiment has succeeded.")
         return report["best"]
 
-    def _stored(self, code: str | Path | None) -> Answer:
-        """Upload a folder, and give the parameters that submit a spec with it."""
-        if code is None:
-            return {}
+    def _stored(self, folder: Path, document: Answer) -> Answer:
+        """Upload a folder, and give the parameters that submit the spec with it."""
         from stabgap import stored_code
+        from stabgap.spec.keys import states_command
 
-        folder = Path(code).expanduser()
-        archive = stored_code.pack(stored_code.collect(folder))
-        stored = self._json("POST", "/v1/code", content=archive)
-        return dict(zip(_CODE, (stored["digest"], *stored_code.git_state(folder)), strict=True))
+        kinds = stored_code.COMMAND_FILES if states_command(document) else stored_code.PYTHON_FILES
+        archive = stored_code.pack(stored_code.collect(folder, kinds))
+        digest = self._json("POST", "/v1/code", content=archive)["digest"]
+        return dict(zip(_CODE, (digest, *stored_code.git_state(folder, kinds)), strict=True))
 
-    def _post(self, spec: "SpecLike", parameters: Answer, key: str | None = None) -> Answer:
+    def _post(
+        self, spec: "SpecLike", code: str | Path | None, parameters: Answer, key: str | None = None
+    ) -> Answer:
         from stabgap.spec.extends import load
 
+        document = load(spec)
+        if code is not None:
+            parameters = parameters | self._stored(Path(code).expanduser(), document)
         sent = {"params": parameters, "headers": {"Idempotency-Key": key or str(uuid.uuid4())}}
-        return self._json("POST", "/v1/experiments", json=load(spec), **sent)
+        return self._json("POST", "/v1/experiments", json=document, **sent)
 
     def check(self, spec: "SpecLike", *, code: str | Path | None = None) -> Answer:
         """Return the `runs` that `submit` would queue with these arguments, and an `estimate`."""
-        return self._post(spec, self._stored(code) | {"dry_run": True})
+        return self._post(spec, code, {"dry_run": True})
 
     def experiment(self, experiment: int | Answer) -> Answer:
         """Return an experiment as it is now, with its runs."""

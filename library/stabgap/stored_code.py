@@ -1,4 +1,4 @@
-"""A folder's Python files as one archive, which goes with an experiment."""
+"""A folder's code as one archive, which goes with an experiment."""
 
 import ast
 import hashlib
@@ -15,19 +15,22 @@ from pathlib import Path, PurePosixPath
 
 from stabgap.errors import SpecError
 
-MAX_ARCHIVE = 1 << 20
-MAX_SOURCE = 8 << 20
-MAX_FILES = 2000
+MAX_ARCHIVE = 8 << 20
+MAX_SOURCE = 32 << 20
+MAX_FILES = 5000
+PYTHON_FILES = (".py",)
+COMMAND_FILES = (*PYTHON_FILES, ".sh", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt")
+"""A command needs its scripts and configuration files too."""
 Files = Mapping[str, bytes]
 """The content of each file, by its path within the folder."""
 _TOO_LARGE = (
-    f"the Python files pass the limit of {MAX_FILES:,} files, {MAX_SOURCE >> 20} MiB, or "
+    f"the files pass the limit of {MAX_FILES:,} files, {MAX_SOURCE >> 20} MiB, or "
     f"{MAX_ARCHIVE >> 20} MiB compressed; name a smaller folder, or list some in .gitignore."
 )
 
 
-def collect(folder: Path) -> Files:
-    """Read the Python files below a folder.
+def collect(folder: Path, suffixes: tuple[str, ...] = PYTHON_FILES) -> Files:
+    """Read the files below a folder that have one of these suffixes.
 
     It leaves out what git ignores, hidden files, virtual environments, and links to anything
     but another of these files.
@@ -35,7 +38,7 @@ def collect(folder: Path) -> Files:
     if not folder.is_dir():
         raise SpecError("code", f"{folder} is not a folder; name the one that holds your files.")
     folder = folder.resolve()
-    candidates = set(_python_files(folder))
+    candidates = set(_wanted_files(folder, suffixes))
     found: dict[str, bytes] = {}
     room = MAX_SOURCE
     for file in sorted(candidates):
@@ -53,28 +56,29 @@ def collect(folder: Path) -> Files:
     return found
 
 
-def _python_files(folder: Path) -> Iterator[Path]:
+def _wanted_files(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
     @cache
     def is_wanted(path: Path) -> bool:
         if path == folder:
             return True
         return is_wanted(path.parent) and not (path.name.startswith(".") or _is_environment(path))
 
-    for name in _not_ignored(folder):
+    for name in _not_ignored(folder, suffixes):
         path = folder / name
         if path == folder or not is_wanted(path.parent) or path.name.startswith("."):
             continue
-        if path.suffix == ".py" and not path.is_dir():
+        if path.suffix in suffixes and not path.is_dir():
             yield path
         elif (path / ".git").exists() and not path.is_symlink() and is_wanted(path):
-            yield from _python_files(path)  # git lists a checkout within this one as one entry
+            # git lists a checkout within this one as one entry.
+            yield from _wanted_files(path, suffixes)
 
 
 def _is_environment(folder: Path) -> bool:
     return any((folder / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
 
 
-def _not_ignored(folder: Path) -> list[str]:
+def _not_ignored(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
     """Ask git what it tracks or would add that may be code, by paths within the folder."""
     listing = ("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
     listed = _git(folder, *listing)
@@ -88,7 +92,7 @@ def _not_ignored(folder: Path) -> list[str]:
         raise SpecError("code", f"git cannot list the files in {folder}: {cause}")
     # Untracked files, tagged `?`, may be a million images, too many to look at one by one.
     entries = os.fsdecode(listed.stdout).split("\0")[:-1]
-    return [entry[2:] for entry in entries if entry[0] != "?" or entry.endswith((".py", "/"))]
+    return [entry[2:] for entry in entries if entry[0] != "?" or entry.endswith((*suffixes, "/"))]
 
 
 def _git(folder: Path, *words: str) -> subprocess.CompletedProcess[bytes]:
@@ -98,12 +102,15 @@ def _git(folder: Path, *words: str) -> subprocess.CompletedProcess[bytes]:
     return subprocess.run(["git", "-C", folder, *words], env=in_english, capture_output=True)
 
 
-def git_state(folder: Path) -> tuple[str | None, bool | None]:
-    """Return the folder's commit and whether its Python files differ from it, or two Nones."""
+def git_state(
+    folder: Path, suffixes: tuple[str, ...] = PYTHON_FILES
+) -> tuple[str | None, bool | None]:
+    """Return the folder's commit and whether these kinds of file differ from it, or two Nones."""
     commit = _git(folder, "rev-parse", "--verify", "HEAD").stdout.decode().strip()
     if not commit:
         return None, None
-    changes = _git(folder, "status", "--porcelain", "--untracked-files=all", "--", "*.py")
+    patterns = [f"*{suffix}" for suffix in suffixes]
+    changes = _git(folder, "status", "--porcelain", "--untracked-files=all", "--", *patterns)
     return commit, bool(changes.stdout)
 
 
@@ -143,9 +150,11 @@ def unpack(packed: bytes) -> Files:
 
 
 def _checked(name: str) -> str:
-    plain = all(0 < len(part) <= 80 and part[0] != "." for part in name.split("/"))
-    if not (plain and name.endswith(".py") and name.isprintable() and len(name) <= 250):
-        raise SpecError("code", f"{name!r} is not a plain, relative path of a Python file.")
+    plain = all(
+        0 < len(part.encode(errors="replace")) <= 240 and part[0] != "." for part in name.split("/")
+    )
+    if not (plain and name.endswith(COMMAND_FILES) and name.isprintable() and len(name) <= 500):
+        raise SpecError("code", f"{name!r} is not a plain, relative path of code or settings.")
     return name
 
 
@@ -155,15 +164,22 @@ def write(files: Files, folder: Path) -> None:
         (folder / name).write_bytes(source)
 
 
+def plugin_modules(files: Files) -> list[str]:
+    """Name the modules that are plug-ins."""
+    found = [name for name in files if name.endswith(".py") and _registers(name, files[name])]
+    return [name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in found]
+
+
 def make_importable(files: Files, folder: Path) -> list[str]:
-    """Put the folder that holds `files` on the path, and name the modules that are plug-ins."""
+    """Name the plug-ins among `files` and, if there are any, put their folder on the path."""
+    if not (plugins := plugin_modules(files)):
+        return []  # a command's folder may well have a `datasets` or a `timm` of its own
     for name in files:
         top = name.partition("/")[0].removesuffix(".py")
-        if top in sys.stdlib_module_names or top == "stabgap":
+        if name.endswith(".py") and (top in sys.stdlib_module_names or top == "stabgap"):
             raise SpecError("code", f"{name} would hide the module {top}; rename or ignore it.")
     sys.path.insert(0, str(folder))
-    plugins = (name.removesuffix(".py") for name in files if _registers(name, files[name]))
-    return [name.removesuffix("/__init__").replace("/", ".") for name in plugins]
+    return plugins
 
 
 def _registers(name: str, source: bytes) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, select
 from typing_extensions import TypedDict
 
+from stabgap.spec.command import is_command
 from stabgap.spec.parse import Document
 from stabgap_service.store import files
 from stabgap_service.store import runs as run_store
@@ -56,7 +57,7 @@ def _costs(
         frozen = sum(file["bytes"] for file in stored if file["kind"] == "frozen")
         return run["work_seconds"] or 0, len(run["stages"]), last, frozen
 
-    for spec in (variant.spec for variant in variants):
+    for spec in (variant.spec for variant in variants if not is_command(variant.spec)):
         others = newest(spec["method"]["name"], spec["data"]["name"], spec["model"]["backbone"])
         for run_id, earlier in others:
             if _work(earlier) != _work(spec):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stabgap import registry
 from stabgap.errors import SpecError, suggest
+from stabgap.spec.command import CommandSpec
 from stabgap.spec.expand import Tuning, tuning_of
 from stabgap.spec.parse import Document
 from stabgap.spec.schema import RunSpec
@@ -13,6 +14,7 @@ from stabgap_service.store.adding import ResolvedVariant
 
 Paths = dict[str, str]
 """The files that some specs read, each with the field that names it."""
+_COMMAND_CPUS = 4
 
 
 @dataclass(frozen=True)
@@ -25,29 +27,37 @@ class SubmissionPlan:
 
 
 def plan(document: Document, root: Path) -> SubmissionPlan:
-    from stabgap.resolve.runs import resolve
+    from stabgap.resolve.runs import resolve_variants
 
-    resolved = resolve(document, root)
-    runs = {run.variant: run for run in resolved}.values()
-    variants = [
-        ResolvedVariant(
-            run.variant,
-            run.spec.model_dump(mode="json"),
-            registry.find("backbone", run.spec.model.backbone).component.cpus,
-            run.overrides,
-        )
-        for run in runs
-    ]
-    specs = [run.spec for run in runs]
-    _check_halving(tuning_of(document), specs)
-    seeds = list(dict.fromkeys(run.spec.seed for run in resolved))
-    return SubmissionPlan(variants, seeds, _paths(specs))
+    resolved, seeds = resolve_variants(document, root)
+    tuning, variants, trained_here = tuning_of(document), [], []
+    for variant, spec in resolved:
+        if isinstance(spec, CommandSpec):
+            _check_command(tuning, spec)
+            usual_cpus = _COMMAND_CPUS
+        else:
+            trained_here.append(spec)
+            usual_cpus = registry.find("backbone", spec.model.backbone).component.cpus
+        settings = spec.model_dump(mode="json")
+        variants.append(ResolvedVariant(variant.label, settings, usual_cpus, variant.overrides))
+    _check_halving(tuning, trained_here)
+    return SubmissionPlan(variants, seeds, _paths(trained_here))
 
 
 def check_stored(specs: list[Document]) -> Paths:
     from stabgap.resolve.runs import resolve_stored
 
     return _paths([resolve_stored(spec) for spec in specs])
+
+
+def _check_command(tuning: Tuning, spec: CommandSpec) -> None:
+    from stabgap.integrations.forks import check_evaluation
+
+    check_evaluation(spec.evaluation)
+    if tuning.halve_after:
+        raise SpecError(
+            "tuning.halve_after", "halving pauses runs, and a command cannot be paused; remove it."
+        )
 
 
 def _check_halving(tuning: Tuning, specs: list[RunSpec]) -> None:

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, exc
 
+from stabgap import stored_code
 from stabgap.errors import DataError, SpecError
+from stabgap.spec.command import CommandSpec, check_placeholders, is_command
 from stabgap.spec.parse import Document
 from stabgap_service import resolving
 from stabgap_service.code_process import with_code
@@ -46,6 +48,7 @@ class Submissions:
     def plan(self, document: Document, digest: str | None = None) -> resolving.SubmissionPlan:
         plan = self._resolved(partial(resolving.plan, document, self.settings.data_root), digest)
         self._confine(plan.paths)
+        self._check_commands(plan.variants, len(plan.seeds), digest)
         return plan
 
     def submit(
@@ -74,7 +77,9 @@ class Submissions:
         with self.database.read() as conn:
             posted = _trained_here(conn, experiment_id, "seeds")
             variants = adding.stored_variants(conn, experiment_id)
-        self._check_stored([variant.spec for variant in variants], posted["code"])
+            all_seeds = adding.seeds_of(conn, experiment_id) | set(seeds)
+        self._check_stored([v.spec for v in variants if not is_command(v.spec)], posted["code"])
+        self._check_commands(variants, len(all_seeds), posted["code"])
         with self.database.write() as conn:
             adding.add_seeds(conn, experiment_id, seeds)
 
@@ -83,6 +88,7 @@ class Submissions:
         with self.database.read() as conn:
             posted = _trained_here(conn, experiment_id, "variants")
             whole = adding.whole_spec(conn, experiment_id)
+            whole["seeds"] = sorted(adding.seeds_of(conn, experiment_id))
         if twice := stated.keys() & (whole.get("variants") or {}):
             raise ConflictError(f"experiment {experiment_id} has the variant {min(twice)} already.")
         plan = self.plan(whole | {"variants": stated}, posted["code"])
@@ -102,17 +108,35 @@ class Submissions:
                 f"run {run_id} was imported, and this service cannot run its spec: {error}"
             ) from None
 
+    def _check_commands(
+        self, variants: list[adding.ResolvedVariant], seeds: int, digest: str | None
+    ) -> None:
+        """Check each command against its stored folder, by which it also needs the right to run."""
+        commands = [CommandSpec(**v.spec) for v in variants if is_command(v.spec)]
+        if not commands:
+            return
+        if digest is None:
+            raise SpecError(
+                "command",
+                "a command runs in a stored copy of its folder; submit it with `--code FOLDER`.",
+            )
+        with self.database.read() as conn:
+            files = stored_code.unpack(code.archive(conn, digest))
+        for spec in commands:
+            check_placeholders(spec, files, seeds)
+
     def _check_stored(self, specs: list[Document], digest: str | None = None) -> None:
         self._confine(self._resolved(partial(resolving.check_stored, specs), digest))
 
     def _resolved(self, work: Callable[[], T], digest: str | None) -> T:
-        if digest is None:
-            with self._plugins.loaded():
-                return work()
-        self.check_takes_code()
-        with self.database.read() as conn:
-            archive = code.archive(conn, digest)
-        return with_code(self.settings, archive, work)
+        if digest is not None:
+            self.check_takes_code()
+            with self.database.read() as conn:
+                archive = code.archive(conn, digest)
+            if stored_code.plugin_modules(stored_code.unpack(archive)):
+                return with_code(self.settings, archive, work)
+        with self._plugins.loaded():
+            return work()
 
     def _confine(self, paths: resolving.Paths) -> None:
         if self.confined:

@@ -15,7 +15,8 @@ from stabgap import SpecError, stored_code
 from stabgap_service import tables
 from stabgap_service.errors import ForbiddenError
 from stabgap_service.submission import Submissions
-from stabgap_workers.actor import FIRST_LINES, LAST_LINES, Outbox, printing_to
+from stabgap_workers.actor import FIRST_LINES, Outbox, printing_to
+from stabgap_workers.text import LAST_LINES
 from support.events import rows
 from support.local_api import api
 from support.runs import tiny

@@ -17,12 +17,11 @@ from typing import Any
 from stabgap import heartbeat
 from stabgap.runs.events import log
 from stabgap.training.job import Job
-from stabgap_workers.text import storable
+from stabgap_workers.text import PrintedLines
 
 NumberedEvent = tuple[int, str, dict[str, Any]]
 """An event's number within its attempt, from 1, its kind and its data."""
-FIRST_LINES, LAST_LINES = 200, 20
-_LONGEST_LINE = 1000
+FIRST_LINES = 200
 _LINE_STORED_SECONDS = 0.5
 _ABANDONED_SECONDS = 3600
 
@@ -141,29 +140,30 @@ class Slot:
 @contextmanager
 def printing_to(outbox: Outbox) -> Iterator[None]:
     """Turn what a job prints into lines of its run's log."""
+
+    def send(line: str) -> None:
+        outbox.put("log", log(line).data)
+        outbox.drain(_LINE_STORED_SECONDS)  # the next statement may crash the process
+
     stream = _log_stream()
-    stream.begin(outbox)
+    stream.lines = PrintedLines(send, FIRST_LINES)
     try:
         with redirect_stdout(stream), redirect_stderr(stream):
             yield
     finally:
-        stream.finish()
+        stream.lines.finish()
 
 
 class _LogStream(io.TextIOBase):
-    """A stream that sends its first lines as they come, and its last ones at the job's end."""
+    """A standard stream whose lines go to the log of the job at hand."""
 
     encoding = "utf-8"
+    lines: PrintedLines
 
     def __init__(self) -> None:
-        self.begin(Outbox())
         self._process = os.getpid()
         # Bytes, and programs that are handed this stream, go where they always did.
         self.buffer = sys.stdout.buffer
-
-    def begin(self, outbox: Outbox) -> None:
-        self._outbox, self._count, self._unfinished = outbox, 0, ""
-        self._last: deque[str] = deque(maxlen=LAST_LINES)
 
     def fileno(self) -> int:
         return self.buffer.fileno()
@@ -172,40 +172,11 @@ class _LogStream(io.TextIOBase):
         return True
 
     def write(self, text: str) -> int:
-        *lines, unfinished = (self._unfinished + text).replace("\r\n", "\n").split("\n")
-        self._unfinished = _as_shown(unfinished)
         if os.getpid() == self._process:  # nobody empties a forked child's copy of the outbox
-            for line in lines:
-                self._take(_as_shown(line))
+            self.lines.write(text)
         return len(text)
-
-    def finish(self) -> None:
-        self.write("\n")
-        if (skipped := self._count - FIRST_LINES - len(self._last)) > 0:
-            self._send(f"({skipped:,} printed lines are left out.)")
-        for line in self._last:
-            self._send(line)
-        self._count = FIRST_LINES  # nothing more is sent until the next job
-
-    def _take(self, line: str) -> None:
-        if not line.strip():
-            return
-        self._count += 1
-        if self._count > FIRST_LINES:
-            self._last.append(line)
-            return
-        self._send(line)
-        self._outbox.drain(_LINE_STORED_SECONDS)  # the next statement may crash the process
-
-    def _send(self, line: str) -> None:
-        self._outbox.put("log", log(storable(line)).data)
 
 
 @cache  # a logging handler that one job makes holds this stream in the next
 def _log_stream() -> _LogStream:
     return _LogStream()
-
-
-def _as_shown(line: str) -> str:
-    """Return what a terminal would show of a line that a progress bar has written over."""
-    return line.rpartition("\r")[2][:_LONGEST_LINE]

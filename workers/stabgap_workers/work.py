@@ -2,7 +2,7 @@
 
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -15,8 +15,10 @@ from stabgap.data.source import data_root_of
 from stabgap.errors import StabgapError
 from stabgap.runs.events import Event, FailedData, log, typed
 from stabgap.runtime import limit_memory, require_gpu
+from stabgap.spec.command import is_command
 from stabgap.training.job import Job
 from stabgap.training.run import execute
+from stabgap_workers.command import command_events
 from stabgap_workers.text import storable
 
 _OTHERS_SHARE = 0.1
@@ -28,26 +30,37 @@ def work(job: Job, send: Callable[[str, dict[str, Any]], None], gpus: float) -> 
 
     Returns the last one, `finished` or `failed`, which the actor sends once it is free again.
     """
-    paused = job.until_task is not None
+    ending = Event("finished", {"paused": job.until_task is not None})
     try:
         # An actor granted no GPU still sees them all, so the grant decides.
         device = require_gpu() if gpus else "cpu"
         limit_memory(device, gpus)
         root = str(data_root_of(os.environ.get("STABGAP_DATA_ROOT") or job.data_root))
         plugins = [*job.plugins, *(_installed(job.code) if job.code else ())]
-        for event in execute(replace(job, device=device, data_root=root, plugins=plugins)):
-            if event.kind == "log":
+        job = replace(job, device=device, data_root=root, plugins=plugins)
+        for event in _events(job, send):
+            if event.kind == "failed":
+                texts = {key: storable(event.data[key]) for key in ("reason", "traceback")}
+                ending = Event("failed", event.data | texts)
+            elif event.kind == "log":
                 send("log", event.data | {"message": storable(event.data["message"])})
             elif event.kind == "finished":
-                paused = False
+                ending = Event("finished", {"paused": False})
             else:
                 send(event.kind, event.data)
             if event.kind == "started":
                 where = f"{event.data['node']} (process {os.getpid()}), {event.data['device']}"
                 send("log", log(f"Running on {where}, {event.data['threads']} threads.").data)
     except BaseException as error:  # a plug-in may even call sys.exit
-        return typed("failed", describe_failure(error, job.spec["training"]["batch_size"], gpus))
-    return Event("finished", {"paused": paused})
+        batch_size = job.spec.get("training", {}).get("batch_size")
+        return typed("failed", describe_failure(error, batch_size, gpus))
+    return ending
+
+
+def _events(job: Job, send: Callable[[str, dict[str, Any]], None]) -> Iterator[Event]:
+    if is_command(job.spec):
+        return command_events(job, lambda line: send("log", log(line).data))
+    return execute(job)
 
 
 @cache  # the dispatcher gives an actor no other code
@@ -57,12 +70,12 @@ def _installed(archive: bytes) -> list[str]:
     return stored_code.make_importable(files, folder)
 
 
-def describe_failure(error: BaseException, batch_size: int, gpus: float) -> FailedData:
+def describe_failure(error: BaseException, batch_size: int | None, gpus: float) -> FailedData:
     """Give a job's exception a reason, and say whether another attempt could end otherwise."""
     reason = str(error) if isinstance(error, StabgapError) else f"{type(error).__name__}: {error}"
     # A failing GPU is the machine's fault, so the run deserves another.
     retry = isinstance(error, torch.AcceleratorError)
-    if gpus and isinstance(error, torch.OutOfMemoryError):
+    if gpus and batch_size and isinstance(error, torch.OutOfMemoryError):
         reason, retry = _out_of_memory(batch_size, gpus)
     trace = "".join(traceback.format_exception(error))
     return {"reason": storable(reason), "traceback": storable(trace), "retry": retry}

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy import Connection, select
 
 from stabgap.spec.parse import MAX_BYTES, Document, read
+from stabgap.stored_code import MAX_ARCHIVE
 from stabgap_service.artifact_store import Janitor
 from stabgap_service.background import Background
 from stabgap_service.db.database import Database
@@ -43,19 +44,23 @@ class Service:
     read_token: str | None
 
 
-async def _received(request: Request) -> bytes:
-    too_large = HTTPException(413, f"a body may be at most {MAX_BYTES:,} bytes; shorten it.")
-    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BYTES:
+def _body_of_at_most(size: int) -> Any:
+    async def received(request: Request) -> bytes:
+        too_large = HTTPException(413, f"a body may be at most {size:,} bytes; shorten it.")
+        if int(request.headers.get("content-length", 0)) > size:
             raise too_large
-    return bytes(body)
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > size:
+                raise too_large
+        return bytes(body)
+
+    return Depends(received)
 
 
-Received = Annotated[bytes, Depends(_received)]
+Received = Annotated[bytes, _body_of_at_most(MAX_BYTES)]
+CodeArchive = Annotated[bytes, _body_of_at_most(MAX_ARCHIVE)]
 
 
 def _document(body: Received) -> Document:

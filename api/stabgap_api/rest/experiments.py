@@ -9,8 +9,10 @@ from fastapi import APIRouter, Header, Query, Response
 from pydantic import Field
 from sqlalchemy import Connection, select
 
+from stabgap.spec.command import COMMAND_KEYS, CommandSpec
 from stabgap.spec.expand import check_seeds
 from stabgap.spec.extends import written_out
+from stabgap.spec.keys import states_command
 from stabgap.spec.schema import SECTIONS, Label, Section, Seed, build
 from stabgap_api.rest import responses
 from stabgap_api.rest.concurrency import RESULTS_LIMIT, SPECS_LIMIT
@@ -35,7 +37,7 @@ from stabgap_service import tables
 from stabgap_service.errors import ConflictError
 from stabgap_service.estimate import estimate
 from stabgap_service.results.makeup import Makeup, makeup_of
-from stabgap_service.store import adding, experiments, halving, jobs, runs, schemas
+from stabgap_service.store import adding, experiments, halving, jobs, runs, schemas, tokens
 from stabgap_service.store.code import CodeOrigin
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
@@ -47,7 +49,8 @@ _SPEC: dict[str, Any] = {
     "properties": {
         name: {"anyOf": [{"type": "string"}, model.model_json_schema()]}
         for name, model in SECTIONS.items()
-    },
+    }
+    | {name: CommandSpec.model_json_schema()["properties"][name] for name in COMMAND_KEYS},
     "examples": [{"data": "digits", "seeds": [0, 1, 2]}],
 }
 
@@ -97,6 +100,8 @@ def submit(
 ) -> JsonResponse:
     """Validate a spec, expand it into runs and queue them. A dry run only returns the runs."""
     document = written_out(document)
+    if states_command(document):
+        tokens.check_may_send_code(caller)
     if dry_run:
         plan = service.submissions.plan(document, code)
         planned = [

@@ -25,8 +25,8 @@ from stabgap_api.rest.dependencies import (
     READER,
     Body,
     Caller,
+    CodeArchive,
     CurrentService,
-    Received,
     takes,
 )
 from stabgap_api.rest.responses import JsonResponse, files_of, problem
@@ -215,8 +215,8 @@ class StoredCode(TypedDict):
     response_model=StoredCode,
     openapi_extra={"requestBody": {"required": True, **files_of(_ZIP)[200]}},
 )
-def store_code(service: CurrentService, body: Received) -> JsonResponse:
-    """Store a zip archive of Python files. A spec that is posted with its digest runs them."""
+def store_code(service: CurrentService, body: CodeArchive) -> JsonResponse:
+    """Store a zip archive of code. A spec that is posted with its digest runs that code."""
     service.submissions.check_takes_code()
     files = stored_code.unpack(body)
     with service.database.write() as conn:

@@ -268,6 +268,11 @@ class ClassesData(TypedDict):
     classes: list[ClassRow]
 
 
+class SettingsData(TypedDict):
+    spec: dict[str, Any]
+    """The sections, such as `method`, that a run's command has told of itself."""
+
+
 class StatusData(TypedDict):
     status: str
     reason: str | None
@@ -284,6 +289,7 @@ ENDED = ("succeeded", "failed", "cancelled", "halved", "incomplete")
 
 EventKind = Literal[
     "started",
+    "settings",
     "classes",
     "progress",
     "evaluation",
@@ -303,6 +309,7 @@ FolderKind = Literal["halved"]
 """The kind that only a run folder holds."""
 DATA: dict[EventKind, type] = {
     "started": StartedData,
+    "settings": SettingsData,
     "classes": ClassesData,
     "progress": ProgressData,
     "evaluation": EvaluationData,
@@ -334,6 +341,8 @@ class Event:
 
 @overload
 def typed(kind: Literal["started"], data: StartedData) -> Event: ...
+@overload
+def typed(kind: Literal["settings"], data: SettingsData) -> Event: ...
 @overload
 def typed(kind: Literal["classes"], data: ClassesData) -> Event: ...
 @overload

@@ -36,8 +36,9 @@ HEADER, EVENTS = "stabgap-run.json", "events.jsonl"
 FORMAT = 2
 FILE_NAME = re.compile(r"\w[\w.-]{0,150}-([0-9a-f]{16})\.safetensors", re.ASCII)
 """Weights and checkpoints lie beside the header, named by the start of their SHA-256."""
+_ONLY_LIVE = ("settings", "progress", "waiting", "status", "rollback")
 LINE_DATA: dict[str, type] = {
-    **{k: v for k, v in DATA.items() if k not in ("progress", "waiting", "status", "rollback")},
+    **{kind: shape for kind, shape in DATA.items() if kind not in _ONLY_LIVE},
     "halved": HalvedData,
 }
 """The kinds of event that a folder holds, and the shape of each one's data."""

@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, bindparam, func, insert, select
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from stabgap.formats import upgrade
+from stabgap.spec.command import command_part, is_command
 from stabgap.spec.expand import Overrides, check_size, size_of, tuning_of
 from stabgap.spec.keys import flatten, tidy_keys
 from stabgap.spec.parse import Document
@@ -53,8 +54,7 @@ def create(
     if source.code:
         code.hold(conn, source.code)
     first = variants[0].spec
-    methods = dict.fromkeys(variant.spec["method"]["name"] for variant in variants)
-    name = first["name"] or "-".join([first["data"]["name"], *list(methods)[:3]])
+    name = first["name"] or _default_name([variant.spec for variant in variants])
     values = {"name": name, "tags": first["tags"], "spec": posted, "owner": owner}
     values |= asdict(source) | {"idempotency_key": _owners_key(key, owner) if key else None}
     values["spec_format"] = upgrade.SPEC_FORMAT
@@ -63,6 +63,12 @@ def create(
     _add_runs(conn, experiment_id, [(variant, seed) for seed in seeds for variant in variants])
     halving.enter(conn, experiment_id, tuning_of(posted))
     return experiment_id
+
+
+def _default_name(specs: Sequence[Document]) -> str:
+    datasets = [spec["data"]["name"] for spec in specs if not is_command(spec)]
+    methods = ["command" if is_command(spec) else spec["method"]["name"] for spec in specs]
+    return "-".join([*datasets[:1], *list(dict.fromkeys(methods))[:3]])
 
 
 def _owners_key(key: str, owner: str | None) -> str:
@@ -89,7 +95,14 @@ def stored_variants(conn: Connection, experiment_id: int) -> list[ResolvedVarian
     firsts = select(func.min(runs.c.id)).where(runs.c.experiment_id == experiment_id)
     query = select(runs.c.variant, runs.c.spec, runs.c.cpus, runs.c.overrides).order_by(runs.c.id)
     rows = conn.execute(query.where(runs.c.id.in_(firsts.group_by(runs.c.variant))))
-    return [ResolvedVariant(*row) for row in rows]
+    return [
+        ResolvedVariant(label, command_part(spec) if is_command(spec) else spec, cpus, overrides)
+        for label, spec, cpus, overrides in rows
+    ]
+
+
+def seeds_of(conn: Connection, experiment_id: int) -> set[int]:
+    return set(conn.scalars(select(runs.c.seed).filter_by(experiment_id=experiment_id).distinct()))
 
 
 def whole_spec(conn: Connection, experiment_id: int) -> Document:
@@ -146,9 +159,7 @@ def _run_row(variant: ResolvedVariant, seed: int) -> dict[str, Any]:
     return {
         "variant": variant.label,
         "seed": seed,
-        "method": spec["method"]["name"],
-        "dataset": spec["data"]["name"],
-        "backbone": spec["model"]["backbone"],
+        **_component_names(spec),
         "split": spec["evaluation"]["split"],
         "spec": spec,
         "overrides": variant.overrides,
@@ -157,6 +168,24 @@ def _run_row(variant: ResolvedVariant, seed: int) -> dict[str, Any]:
         "cpus_auto": cpus == "auto",
         "gpus": None if gpus == "auto" else gpus,
     }
+
+
+def _component_names(spec: Document) -> dict[str, str]:
+    """A command's are unknown until it has started."""
+    return {
+        "method": spec.get("method", {}).get("name", "unknown"),
+        "dataset": spec.get("data", {}).get("name", "unknown"),
+        "backbone": spec.get("model", {}).get("backbone", "unknown"),
+    }
+
+
+def set_command_settings(conn: Connection, run_id: int, described: Document) -> None:
+    """Add to a run's spec what its command says of itself, in place of an earlier attempt's."""
+    stored = conn.execute(select(runs.c.spec).filter_by(id=run_id)).scalar_one()
+    spec = described | command_part(stored)
+    conn.execute(update(runs).filter_by(id=run_id).values(spec=spec, **_component_names(spec)))
+    conn.execute(delete(run_params).filter_by(run_id=run_id))
+    insert_rows(conn, run_params, param_rows(run_id, spec))
 
 
 def param_rows(run_id: int, spec: Document) -> list[dict[str, Any]]:

@@ -22,7 +22,7 @@ from stabgap_service import tables
 from stabgap_service.db.database import insert_rows
 from stabgap_service.reasons import Code, Reason, columns
 from stabgap_service.settings import Settings
-from stabgap_service.store import files, jobs, stream, switches
+from stabgap_service.store import adding, files, jobs, stream, switches
 from stabgap_service.store.jobs import Claim, ClaimLostError
 from stabgap_service.tables import attempts, run_classes, runs, stages
 from stabgap_workers.actor import NumberedEvent
@@ -111,6 +111,8 @@ class _EventBatch:
                     return
                 self.flush()
                 self._started(data)
+            case "settings":
+                adding.set_command_settings(self.conn, self.run_id, data["spec"])
             case "classes":
                 self._add_classes(data["classes"])
             case "evaluation" | "losses" | "stage":

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 from sqlalchemy import Connection, Select, Table, case, func, select
 
 from stabgap.errors import SpecError
+from stabgap.spec.command import is_command
 from stabgap.spec.schema import AnalysisOptions, build
 from stabgap_service.db.database import rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
@@ -155,6 +156,8 @@ def stored_weights(conn: Connection, run_id: int, task: int | None) -> tuple[int
     """Return a task, by default the last with weights, and the path of its weights."""
     run, stored = require(conn, run_id), files.weights(conn, run_id)
     if not stored:
+        if is_command(conn.execute(select(runs.c.spec).filter_by(id=run_id)).scalar_one()):
+            raise ConflictError(f"run {run_id} has no stored weights: a command keeps its own.")
         why = "it was imported without any" if run["imported"] else "its keep_weights was none"
         ended = run["imported"] or run["status"] == SUCCEEDED
         why = f"{why}, or they were pruned" if ended else "no task has ended"
