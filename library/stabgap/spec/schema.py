@@ -209,6 +209,11 @@ class DataConfig(Section):
         description="What an image is scaled to before the centre crop to `size`: its shorter "
         "side, or [height, width].",
     )
+    crop_rounding: Literal["nearest", "down"] = Field(
+        "nearest",
+        description="Where the centre crop starts if that falls between two pixels: `nearest`, as "
+        "in torchvision, or `down`, as in transformers.",
+    )
     mean: list[float] = Field(
         [0.5],
         description="Subtracted from pixels in 0 to 1: one value, or one for each of red, green "
