@@ -38,7 +38,8 @@ CodeOption = Annotated[
     Path | None,
     typer.Option(
         metavar="DIR",
-        help="Store this folder's Python files with the experiment, and run that copy.",
+        help="Store this folder's Python files with the experiment, and run that copy. A spec with "
+        "`command` gets its configuration files too.",
     ),
 ]
 
