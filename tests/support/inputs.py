@@ -18,6 +18,7 @@ QUICK = {
     "model": {"backbone": "small", "width": 4},
     "memory": {"per_class": 2},
     "training": {"epochs": 1, "batch_size": 16},
+    "evaluation.first_steps": 0,
 }
 
 
