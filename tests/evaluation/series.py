@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from stabgap.evaluation.metrics import Counts
+from stabgap.evaluation.predictions import Predictions
 from stabgap.evaluation.scoring import (
     ClassLayout,
     Moment,
     Observation,
-    Predictions,
     Sample,
     rows_of,
 )

@@ -131,3 +131,14 @@ def test_a_released_checkpoint_gives_a_switch_only_if_it_knows_all_of_it(tmp_pat
     # Storage has the earlier evaluations, and fills this row from them.
     part = resumed("checkpoint-task2-epoch1-*")
     assert rows(part, "metrics", task_end=True) and not rows(part, "switches")
+
+
+def test_a_classifier_of_the_memory_ends_a_task_on_all_its_exemplars_in_both_series():
+    listed = {"evaluation.classifiers": [{"name": "nmc", "fit_on": "memory"}]}
+    few = {"memory.per_class": 2, "evaluation.step_train_per_class": 2}
+    found = events(settings=DEFAULT | listed | few)
+    by_step, by_epoch = (
+        [row["acc"] for row in rows(found, "metrics", cadence=cadence, task_end=True)]
+        for cadence in ("step", "epoch")
+    )
+    assert by_step == by_epoch

@@ -372,13 +372,15 @@ class Evaluator:
             before = {w: _rows(h, whole, examples["drift"]) for w, h in self._before.items()}
             drift = replace(now, features=before), now
         at, available, seen = snapshot.at, samples.get("available"), samples.get("seen")
-        if available and snapshot.next_exemplars is not None:
-            in_memory = np.isin(examples["available"], snapshot.next_exemplars)
-            available = replace(available, in_memory=in_memory)
         layout = self._layouts[at.task - 1]
         # A tensor's extremes are NaN if any of its values is.
         finite = torch.stack([end for h in outputs for end in h.aminmax()]).isfinite().all()
         observation = Observation(at, layout, samples["test"], logits, available, seen, drift)
+        if available and snapshot.next_exemplars is not None:
+            # The step series keeps all of these too: few of them are among its first examples.
+            kept, labels = np.isin(examples["available"], snapshot.next_exemplars), available.labels
+            memory = available.where(kept | ~np.isin(labels, labels[kept]))
+            observation = replace(observation, memory=memory)
         if self._scorer.reads_weights:
             parameters = {w: list(snapshot.nets[w].parameters()) for w in self.weights}
             observation = replace(observation, parameters=parameters)

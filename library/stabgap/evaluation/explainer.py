@@ -23,11 +23,11 @@ from stabgap.evaluation.classifiers.base import Classifier, Fitter
 from stabgap.evaluation.drop_parts import ALL_CHANGES, Changes, Explanation, cause_parts
 from stabgap.evaluation.entries import classifier_entries
 from stabgap.evaluation.metrics import mean_accuracy
+from stabgap.evaluation.predictions import Predictions
 from stabgap.evaluation.scoring import (
     ClassLayout,
     Labels,
     Observation,
-    Predictions,
     Sample,
     among_first_classes,
 )

@@ -24,6 +24,7 @@ from stabgap.evaluation.classifiers.base import Classifier, FitData, Fitter, Par
 from stabgap.evaluation.drop_parts import Explanation, repair_parts
 from stabgap.evaluation.entries import classifier_entries
 from stabgap.evaluation.metrics import Array, Columns, Counts, Series, mean_accuracy
+from stabgap.evaluation.predictions import Predictions
 from stabgap.evaluation.score_metrics import Metric, measure_all
 from stabgap.runs.events import Cadence, ConfusionRow, DropPartRow, EvaluationData, EvaluationKey
 from stabgap.runtime import float64_device, sent
@@ -37,10 +38,6 @@ ByLayer = dict[Layer, Tensor]
 Role = Literal["test", "available", "seen", "drift"]
 """What examples are for: to be scored, to fit a classifier on, or to show how features moved."""
 
-_MOST_ANSWERS = 1 << 22
-"""Held on the device at once: 32 MiB."""
-_MOST_ROWS = 1 << 12
-"""In one event."""
 _DENSE_CONFUSION_TASKS = 10
 """After this task `confusion` leaves out its zeros, or it would grow with the cube of the tasks."""
 
@@ -112,8 +109,6 @@ class Sample:
     labels: Labels
     tasks: Labels | None = None
     """Each example's task, from 0. It may be None where labels imply it, or all tasks share it."""
-    in_memory: NDArray[np.bool_] | None = None
-    """At a task's end, which of the examples the memory keeps, if a classifier asks."""
 
     def where(self, chosen: NDArray[np.bool_]) -> "Sample":
         rows = np.flatnonzero(chosen)
@@ -121,14 +116,7 @@ class Sample:
             weights: {layer: h[sent(rows, h.device)] for layer, h in by_layer.items()}
             for weights, by_layer in self.features.items()
         }
-        tasks, in_memory = (None if a is None else a[rows] for a in (self.tasks, self.in_memory))
-        return Sample(features, self.labels[rows], tasks, in_memory)
-
-    def exemplars(self) -> "Sample":
-        """Keep only the exemplars of each class that has some, and all examples of any other."""
-        if self.in_memory is None:
-            return self
-        return self.where(self.in_memory | ~np.isin(self.labels, self.labels[self.in_memory]))
+        return Sample(features, self.labels[rows], None if self.tasks is None else self.tasks[rows])
 
 
 @dataclass(frozen=True)
@@ -147,6 +135,8 @@ class Observation:
     drift: tuple[Sample, Sample] | None = None
     """The task's training examples under the weights that ended the last task, and now."""
     cadence: Cadence = "epoch"
+    memory: Sample | None = None
+    """At a task's end, the exemplars that it leaves, and all examples of a class that has none."""
     explanation: Explanation | None = None
     """From an `Explainer`, to be stored with this observation's rows."""
     parameters: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
@@ -164,8 +154,8 @@ class Observation:
         """Pick out what one classifier is fitted on."""
         sample = self.seen if fitter.source == "seen" else self.available
         assert sample is not None
-        if fitter.config.fit_on == "memory":
-            sample = sample.exemplars()
+        if fitter.config.fit_on == "memory" and self.memory:
+            sample = self.memory
         weights, layer = fitter.config.weights, fitter.config.layer
         device, drift = float64_device(self.device), None
         if fitter.classifier.follows_drift and self.drift:
@@ -298,19 +288,19 @@ class Scorer:
         configs = [fitter.config for fitter in self.fitters]
         return layout.old_classes > 0 and self._head in configs and self._oracle in configs
 
-    def _new_predictions(self, observation: Observation, most: int) -> "Predictions":
+    def _new_predictions(self, observation: Observation, most: int) -> Predictions:
         """Make room for each classifier's answers, and then for those of the old tasks' oracle."""
         old_oracle = [self._oracle.label] if self._splits_falls(observation.layout) else []
         return Predictions(observation, [*self._labels, *old_oracle], most)
 
-    def _predictions(self, observation: Observation) -> "Predictions":
+    def _predictions(self, observation: Observation) -> Predictions:
         predictions = self._new_predictions(observation, 1)
         self._predict(observation, predictions)
         predictions.fetch(1)
         return predictions
 
     @torch.no_grad()
-    def _predict(self, observation: Observation, predictions: "Predictions") -> None:
+    def _predict(self, observation: Observation, predictions: Predictions) -> None:
         """Fit each classifier and add its answers. This waits for the device only if one does."""
         at, test = observation.at, observation.test
         for n, fitter in enumerate(self.fitters):
@@ -359,10 +349,10 @@ class Scorer:
         """Return the update after which a series was last evaluated."""
         return self._series[f"{self._labels[0]}/{cadence}"].step
 
-    def _series_of(self, predictions: "Predictions") -> list[Series]:
+    def _series_of(self, predictions: Predictions) -> list[Series]:
         return [self._series[f"{label}/{predictions.cadence}"] for label in self._labels]
 
-    def _add_rows(self, tables: EvaluationData, predictions: "Predictions") -> None:
+    def _add_rows(self, tables: EvaluationData, predictions: Predictions) -> None:
         cadence, all_counts = predictions.cadence, predictions.counts()
         self._add_drop_parts(tables, predictions, all_counts)
         self._extend_series(tables, predictions.moments, cadence, all_counts)
@@ -403,7 +393,7 @@ class Scorer:
         tables["task_metrics"] += rows_of(key | eval_tasks | _stacked(by_task))
 
     def _add_drop_parts(
-        self, tables: EvaluationData, predictions: "Predictions", counts: Sequence[Counts]
+        self, tables: EvaluationData, predictions: Predictions, counts: Sequence[Counts]
     ) -> None:
         """Split each evaluation's fall. This comes before the series take the evaluations in."""
         cadence, old_tasks = predictions.cadence, predictions.moments[0].task - 1
@@ -436,7 +426,7 @@ class Scorer:
                     tables.setdefault("drop_parts", []).append(row)
 
     def _add_class_rows(
-        self, tables: EvaluationData, predictions: "Predictions", class_names: Sequence[str]
+        self, tables: EvaluationData, predictions: Predictions, class_names: Sequence[str]
     ) -> None:
         task = predictions.moments[-1].task
         for n, label in enumerate(self._labels):
@@ -450,131 +440,6 @@ class Scorer:
                 {"classifier": label, "task": task, "class_name": class_names[c], "acc": acc}
                 for c, acc in predictions.class_accuracies(n).items()
             )
-
-
-class Predictions:
-    """Each classifier's answers in one or more evaluations of the same test examples.
-
-    They are added on the device, so that evaluating after every update does not make the host
-    wait each time. `fetch` waits once, and then they can be counted.
-    """
-
-    def __init__(self, first: Observation, classifiers: Sequence[str], most: int) -> None:
-        layout, test, device = first.layout, first.test, float64_device(first.device)
-        self.cadence, self.labels = first.cadence, sent(test.labels, device)
-        self.moments: list[Moment] = []
-        """Of the evaluations that every classifier has answered."""
-        self.explanations: list[Explanation | None] = []
-        self._classifiers, self._layout, self._truth = classifiers, layout, test.labels
-        self._tasks = layout.test_tasks(test.labels, test.tasks)
-        self._competing_homes = None if layout.task_given else layout.homes
-        """Each class's task, where an example can be given a class of another task."""
-        self._of_other_tasks = None
-        if layout.homes is not None:
-            homes = sent(layout.homes, device)
-            self._of_other_tasks = homes != homes[self.labels, None]
-
-        count, examples = len(classifiers), len(test.labels)
-        limits = _MOST_ANSWERS // (2 * count * examples), _MOST_ROWS // (count * (layout.tasks + 1))
-        room = max(1, min(most, *limits))
-        self._answers = self.labels.new_empty(room, count, 2, examples)
-        """Each prediction, and the one among the classes of the example's true task."""
-        self._highest = torch.empty(room, count, layout.classes, device=device)
-        """Each class's highest score, which is NaN if any of its scores is."""
-        self._values: list[tuple[int, str, Mapping[str, Tensor | float]]] = []
-        self._without_scores: set[int] = set()
-        """The classifiers whose choice among the true task's classes is not known."""
-
-    @property
-    def full(self) -> bool:
-        return len(self.moments) == len(self._answers)
-
-    def add_scores(self, classifier: int, scores: Tensor) -> Tensor:
-        """Keep a classifier's answers, and return the scores that they were chosen by."""
-        scores, evaluation = scores.to(self.labels.device), len(self.moments)
-        self._highest[evaluation, classifier] = scores.amax(0)
-        answers = self._answers[evaluation, classifier]
-        if self._of_other_tasks is None:
-            answers[:] = scores.argmax(1)
-            return scores
-        aware = scores.masked_fill(self._of_other_tasks, -torch.inf)
-        scores = aware if self._layout.task_given else scores
-        answers[0], answers[1] = scores.argmax(1), aware.argmax(1)
-        return scores
-
-    def add_classes(self, classifier: int, predicted: Tensor) -> None:
-        """Keep answers that came without scores. -1 is a class of no task so far."""
-        self._highest[len(self.moments), classifier] = 0
-        self._answers[len(self.moments), classifier] = predicted.to(self.labels.device)
-        if self._competing_homes is not None:
-            self._without_scores.add(classifier)
-
-    def add_values(self, classifier: str, values: Mapping[str, Tensor | float]) -> None:
-        self._values.append((len(self.moments), classifier, values))
-
-    def end_evaluation(self, at: Moment, explanation: Explanation | None = None) -> None:
-        if explanation:
-            self.add_values("head", explanation.gradients)
-        self.moments.append(at)
-        self.explanations.append(explanation)
-
-    def fetch(self, count: int) -> None:
-        """Bring the first `count` evaluations to the host, and drop the rest."""
-        del self.moments[count:]
-        if len(broken := self._highest[: len(self.moments)].isnan().nonzero()):
-            _, classifier, position = broken[0].tolist()
-            raise StabgapError(
-                f"the classifier {self._classifiers[classifier]} gave NaN scores, first for the "
-                f"class at position {position}; check how it fits a class with one image or none, "
-                "and features that never vary."
-            )
-        self._answers = self._answers[: len(self.moments)].cpu()
-
-    def counts(self) -> list[Counts]:
-        """Count each classifier's right answers, for each evaluation and task."""
-        homes, latest = self._competing_homes, self._layout.tasks - 1
-        examples = self._by_task(np.ones((1, len(self._truth)), bool))[0]
-        found = []
-        for n, (predicted, aware) in enumerate(self._answers.numpy().transpose(1, 2, 0, 3)):
-            right, given_latest = self._by_task(predicted == self._truth), None
-            right_aware: Array = self._by_task(aware == self._truth)
-            if n in self._without_scores:
-                right_aware = np.full(right.shape, np.nan)
-            if homes is not None:
-                given_latest = self._by_task((homes[predicted] == latest) & (predicted >= 0))
-            found.append(Counts(right, right_aware, given_latest, examples))
-        return found
-
-    def values(self) -> Iterator[tuple[Moment, str, str, float]]:
-        """Yield each value of `evaluation.metrics`, with its moment, classifier and name."""
-        for evaluation, classifier, values in self._values:
-            if evaluation < len(self.moments):
-                for name, value in values.items():
-                    yield self.moments[evaluation], classifier, name, float(value)
-
-    def confusion(self, classifier: int) -> list[list[int]]:
-        """Count each task's examples (rows) that were last given a class of each task (columns)."""
-        if (homes := self._competing_homes) is None:
-            return []
-        rows, columns = self._layout.tasks, int(homes.max()) + 1
-        predicted = self._answers[-1, classifier, 0].numpy()
-        cells = (homes[self._truth] * columns + homes[predicted])[predicted >= 0]
-        table = np.bincount(cells, minlength=rows * columns).reshape(rows, columns)
-        return list(table.tolist())
-
-    def class_accuracies(self, classifier: int) -> dict[int, float]:
-        """Return the last evaluation's accuracy on each class that has test examples."""
-        examples = np.bincount(self._truth)
-        right = np.bincount(self._truth, self._answers[-1, classifier, 0].numpy() == self._truth)
-        tested = np.flatnonzero(examples)
-        return dict(zip(tested.tolist(), (right[tested] / examples[tested]).tolist(), strict=True))
-
-    def _by_task(self, chosen: NDArray[np.bool_]) -> Labels:
-        rows, columns = len(chosen), self._layout.tasks
-        if self._tasks is None:
-            return np.repeat(chosen.sum(1, keepdims=True), columns, 1)
-        cells = (np.arange(rows)[:, None] * columns + self._tasks)[chosen]
-        return np.bincount(cells, minlength=rows * columns).reshape(rows, columns)
 
 
 def among_first_classes(scores: Tensor, classes: int) -> Tensor:
