@@ -131,7 +131,7 @@ def _recomputed(module: nn.Module, function: Callable[..., Any], *inputs: Any) -
 def _wiring(module: nn.Module) -> _Wiring:
     """Note what may differ by the backward pass, in each layer of a module.
 
-    That is its mode, its hooks, such as a prompt's, and weights that are swapped in, as AANet's are.
+    That is its mode, its hooks, such as a prompt's, and swapped-in weights, such as AANet's.
     """
     return {
         layer: {
