@@ -277,7 +277,7 @@ class Client:
     def report(
         self, *experiments: int | Answer, format: str | None = None, **options: Any
     ) -> "pandas.DataFrame | str":
-        """Return the means over seeds, as fractions.
+        """Return the means over seeds or, with `against`, the paired differences, as fractions.
 
         Args:
             experiments: One or more experiments.
@@ -292,6 +292,8 @@ class Client:
         if format:
             return response.text
         found = response.json()
+        if options.get("against"):
+            return _frame([row for pair in found["differences"] for row in _by_measure(pair)])
         pivot = found["pivot"]
         return _frame(pivot["rows"], pivot["columns"]) if pivot else _frame(found["summary"])
 
@@ -425,6 +427,14 @@ def _known(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
 
 def _id(item: int | Answer) -> int:
     return int(item["id"] if isinstance(item, dict) else item)
+
+
+def _by_measure(difference: Answer) -> Iterator[Answer]:
+    """Yield a row for each measure of a report's difference, with the names of its two sides."""
+    sides = {key: value for key, value in difference.items() if isinstance(value, str)}
+    for measure, interval in difference.items():
+        if measure not in sides and interval["n"]:
+            yield sides | {"measure": measure} | interval
 
 
 def _frame(items: Sequence[Any], columns: Sequence[str] | None = None) -> "pandas.DataFrame":
