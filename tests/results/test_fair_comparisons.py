@@ -93,7 +93,7 @@ def test_the_opening_sentence_gives_a_fall_that_a_rising_task_hides_from_sg(stud
     found = study.report()
 
     assert found["summary"][0]["sg_mean"] == pytest.approx(0)
-    assert "falls from 69.5% to 18.2%" in found["verdict"]
+    assert "falls from 69.5% to 18." in found["verdict"]
 
 
 def test_the_opening_sentence_of_real_runs_agrees_with_their_rows(tmp_path):

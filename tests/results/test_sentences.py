@@ -18,7 +18,7 @@ HEAD = [
     [[500, 400], [300, 600], [600, 700], [800, 800]],
     [[600, 200, 300], [700, 600, 600], [700, 700, 800], [780, 800, 1000]],
 ]
-FLAT = [[[900]] * 2, [[900, 900]] * 4, [[950, 900, 900]] * 4]
+FLAT = [[[900]] * 2, [[900, 900]] * 4, [[940, 900, 900]] * 4]
 TROUGHS = {2: {"step": 4, "start": 2}, 3: {"step": 7, "start": 6}}
 REPAIR = [
     {"head": 0.4, "competition": 0.15, "features": 0.05},
@@ -65,7 +65,7 @@ def test_the_parts_are_those_at_each_switchs_lowest_point(conn):
     assert [shown["name"] for shown in found["tables"]] == ["results", "gap", "final"]
     assert table(found, "gap")["rows"] == [
         ["head", "85.0", "35.0", "79.5", "50.0", "50.0", "1"],
-        ["oracle NMC", "90.0", "90.0", "91.2", "0.0", "–", "1"],
+        ["oracle NMC", "90.0", "90.0", "91.0", "0.0", "–", "1"],
     ]
     assert found["warnings"] == []
     assert markdown(found).split("\n\n")[1:4] == found["verdict"].split("\n")
@@ -105,7 +105,7 @@ def test_a_seed_that_does_not_fall_counts_with_no_parts(sqlite_conn):
 
 def test_no_fall_is_said_and_not_explained(sqlite_conn):
     assert told(sqlite_conn, curves={"head": FLAT}, repair=()) == [
-        "At a task switch, accuracy on old tasks does not fall from 90.0%, and is 91.2% when the "
+        "At a task switch, accuracy on old tasks does not fall from 90.0%, and is 91.0% when the "
         "new task ends. That is a mean over 2 switches and 1 seed."
     ]
 

@@ -69,15 +69,11 @@ class Setup:
     @property
     def is_foreign(self) -> bool:
         """Whether a user's own loop or code base trained it."""
-        return "training.online" not in self.settings
+        return self.settings.keys().isdisjoint(("training.epochs", "training.online"))
 
     @property
     def predictor(self) -> str | None:
         return self.settings.get("evaluation.predictor")
-
-    @property
-    def scored_by(self) -> str:
-        return "accuracy"
 
     @property
     def first_steps(self) -> int:

@@ -214,8 +214,9 @@ def _pairs(
 
 def _fall(frame: Frame, cohort: Cohort, chosen: Sequence[str]) -> Fall:
     values, series = [frame.values[run.id] for run in cohort.succeeded], cohort.densest_series
-    classifier = frame.deciding(cohort, chosen)
-    return Fall(cohort.label, cohort.setup, values, classifier, series, cohort.cadences[series])
+    classifier, evaluated = frame.deciding(cohort, chosen), cohort.cadences[series]
+    scored_by = "accuracy" if "classes" in cohort.facts else "the score"
+    return Fall(cohort.label, cohort.setup, values, classifier, series, evaluated, scored_by)
 
 
 def _selection_warnings(cohorts: list[Cohort], *, best: bool) -> Iterator[str]:

@@ -76,6 +76,7 @@ class Fall:
     series: Cadence
     evaluated: str
     """When that series was scored, as in `evaluated every epoch`."""
+    scored_by: str = "accuracy"
 
     def of(self, measure: str, classifier: str | None = None) -> Spread:
         label = classifier or self.classifier
@@ -83,7 +84,7 @@ class Fall:
 
     def tenths(self, measure: str, classifier: str | None = None) -> int:
         """Return a mean as it is printed, in tenths of a point."""
-        return round(1000 * (self.of(measure, classifier)["mean"] or 0))
+        return round(10 * round(100 * (self.of(measure, classifier)["mean"] or 0), 1))
 
     def drop(self, classifier: str | None = None) -> int:
         return self.tenths("before", classifier) - self.tenths("lowest", classifier)
@@ -152,7 +153,7 @@ def _one_fall(fall: Fall, *, named: bool) -> str:
     before, lowest, after = (_points(fall.tenths(name)) for name in ("before", "lowest", "after"))
     whose = "" if fall.name == HEAD else f" under {' '.join(fall.name.split())}"
     lead = f"At a task switch{f' in {_name(fall)}' if named else ''}, "
-    lead += f"{fall.setup.scored_by} on old tasks{whose}"
+    lead += f"{fall.scored_by} on old tasks{whose}"
     if fall.drop():
         updates = round(fall.of("lowest_step")["mean"] or 0)
         soon = f" in {counted(updates, 'update')}" if updates and fall.series == "step" else ""
@@ -217,7 +218,8 @@ def _why_missing(fall: Fall, view: View) -> str:
         return f"the view {view} is left out, since only some of the runs have it"
     if view == "repair":
         if any(entry.is_oracle for entry in fall.scored):
-            return "the runs stored no parts of the fall; a new run would explain it"
+            advice = "" if fall.setup.is_foreign else "; a new run would explain it"
+            return f"the runs stored no parts of the fall{advice}"
         if fall.setup.is_foreign:
             return "the fall is not explained, since that takes features for the oracle NMC"
         return "the view repair would need nmc_oracle among evaluation.classifiers"
@@ -241,7 +243,7 @@ def _several_falls(falls: Sequence[Fall]) -> Iterator[str]:
     """Give each cadence a paragraph, since more evaluations find deeper falls."""
     by_cadence = defaultdict(list)
     for fall in falls:
-        by_cadence[fall.evaluated, fall.setup.scored_by].append(fall)
+        by_cadence[fall.evaluated, fall.scored_by].append(fall)
     for (evaluated, scored_by), alike in by_cadence.items():
         if len(alike) > MOST_NAMED:
             least, most = (pick(alike, key=lambda f: f.tenths("drop")) for pick in (min, max))
