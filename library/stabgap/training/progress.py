@@ -34,7 +34,8 @@ def task_costs(spec: RunSpec, data: TaskStream, method: Method, tasks: int) -> l
             held = min(reservoir_size(memory, sum(data.layout.sizes)), seen)
         trained, tested = min(fresh + held, seen), len(data.test_through(task))
         drawn = method.images_drawn(training, fresh, held) * training.updates_per_batch
-        fitted_on = {None: 0, "stored": trained, "available": trained, "seen": seen}
+        fitted_on = {None: 0, "seen": seen}
+        fitted_on |= dict.fromkeys(("available", "memory", "stored"), trained)
         embedded = sum(
             tested + max(fitted_on[entry.fit_on] for entry in entries if entry.weights == weights)
             for weights in {entry.weights for entry in entries}
