@@ -22,7 +22,10 @@ from support.runs import tiny
 
 STAND_IN = Path(__file__).parents[1] / "integrations/stand_ins/pycil"
 MAIN = [sys.executable, "main.py"]
-CALLER = "import os, subprocess, sys; sys.argv[3] = str(os.getpid()); subprocess.run(sys.argv[1:])"
+CALLER = """
+import os, subprocess, sys
+subprocess.run([str(os.getpid()) if word == "PID" else word for word in sys.argv[1:]])
+"""
 FAMILY = """
 import subprocess, sys, time
 sleeper = "import os, time; os.write(1, b'%d ' % os.getpid() + os.linesep.encode()); time.sleep(600)"

@@ -38,15 +38,23 @@ def test_every_table_view_and_column_is_documented(database):
     assert set(schema.get_view_names()) == set(VIEWS)
 
 
+def answer(service, study, query):
+    asked = query.replace("experiment_id = 1", f"experiment_id = {study['id']}")
+    return service.client.sql(asked.replace("run_id = 1", f"run_id = {study['runs'][0]['id']}"))
+
+
 def test_the_queries_give_rows(service, study):
     assert len(QUERIES) == 12
     for query in QUERIES:
-        asked = query.replace("experiment_id = 1", f"experiment_id = {study['id']}")
-        frame = service.client.sql(
-            asked.replace("run_id = 1", f"run_id = {study['runs'][0]['id']}")
-        )
+        frame = answer(service, study, query)
         assert len(frame), query
         assert frame.columns.is_unique, query
+
+
+def test_the_parts_of_query_11_add_up_to_the_drop_of_query_3(service, study):
+    drops = answer(service, study, QUERIES[2]).query("classifier == 'head'").set_index("variant")
+    parts = answer(service, study, QUERIES[10]).groupby("variant").points.sum()
+    assert len(parts) and dict(parts) == pytest.approx(dict(drops.drop_points[parts.index]))
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -65,6 +65,18 @@ def test_each_commit_of_a_run_fails_in_turn(database, monkeypatch, lands):
     assert failing > 8
 
 
+@pytest.mark.parametrize("online", [False, True], ids=["epochs", "online"])
+def test_switches_and_drop_parts_are_whole_after_rollbacks(database, online):
+    spec = tiny("training.epochs=2", "evaluation.first_steps=auto", "evaluation.explain=true")
+    if online:  # its checkpoints lie inside the epoch
+        spec["training"] |= {"online": True, "epochs": 1, "batch_size": 24}
+    (run_id,) = submit(database, **spec)
+    run = dispatch(database, LocalPool(random.Random(0), lives=[16, 6, 6]), run_id)
+    assert run.status == "succeeded" and run.attempt > 2, run.reason
+    stored = stored_in(database, run_id)
+    assert stored == undisturbed(spec) and stored["switches"] and stored["drop_parts"]
+
+
 def test_a_lasting_fault_fails_the_run_with_its_cause_and_a_retry_resumes(database):
     (run_id,) = submit(database, **SPEC)
     with database.write() as conn:

@@ -11,10 +11,9 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from stabgap.integrations.forks import CommandError, MeasuredRun, measure
-
 from stabgap import heartbeat, stored_code
 from stabgap.errors import StabgapError
+from stabgap.integrations.forks import CommandError, MeasuredRun, measure
 from stabgap.resolve.catalog import require_plugins
 from stabgap.runs.events import Event, FailedData, log, typed
 from stabgap.runtime import run_settings
