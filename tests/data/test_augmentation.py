@@ -15,6 +15,8 @@ from stabgap.data.images import batches as images
 from stabgap.data.images.augment import DRAWS, Pipeline, cut, randaugment, resized_crop_box
 from stabgap.data.images.corruptions import corrupt
 from stabgap.data.images.decoding import Framing, as_image
+from stabgap.data.task_stream import prepare
+from stabgap.resolve.runs import resolve_one
 from stabgap.spec.schema import DataConfig
 from support.inputs import CPU, RAW, loaded, pixels
 
@@ -298,3 +300,47 @@ def test_each_later_task_gets_its_corruption_in_both_splits_for_every_seed(tmp_p
         assert spread[0] == spread[2] == 1
         assert spread[1] < 0.3
         assert spread[3] > 1.5
+
+
+def test_a_plain_crop_never_flips():
+    boxes = [
+        pipeline((8, 8), augment=kind, pad=2).boxes(draws(50)) for kind in ("crop", "crop_flip")
+    ]
+    assert (boxes[0][:, :4] == boxes[1][:, :4]).all()
+    assert boxes[1][:, 4].any() and not boxes[0][:, 4].any()
+
+
+@pytest.mark.parametrize("augment", ["none", "resized_crop"])
+def test_brightness_matches_torchvision_on_the_device_and_on_the_host(augment):
+    bright, plain = (pipeline((8, 8), augment=augment, brightness=b) for b in (0.5, 0))
+    uniform, stack = np.random.default_rng(0).random((20, bright.draws)), noise(20, 8, 8, 3)
+    factors = 0.5 + uniform[:, -1]
+    mean, std = (torch.tensor(STATISTICS[key]).view(3, 1, 1) for key in ("mean", "std"))
+    found, cropped = (
+        each.augmented(torch.from_numpy(stack), each.filters(uniform)) * std + mean
+        for each in (bright, plain)
+    )
+    expected = torch.stack(list(map(reference.adjust_brightness, cropped, factors)))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    for image, row, factor in zip(stack, uniform, factors, strict=True):
+        pillows = np.asarray(reference.adjust_brightness(as_image(image), factor))
+        assert np.abs(bright.recoloured(image, row).astype(int) - pillows).max() <= 1
+
+
+def test_a_border_is_black_and_surrounds_the_whole_image():
+    bordered, stack = pipeline((8, 6), border=2), torch.from_numpy(noise(3, 8, 6, 3))
+    expected = reference.normalize(reference.pad(stack.permute(0, 3, 1, 2) / 255, 2), **STATISTICS)
+    torch.testing.assert_close(bordered.plain(stack), expected)
+    assert bordered.describe()["size"] == (12, 10)
+
+
+@pytest.mark.parametrize("loading", ["hold", "stream"])
+def test_mnist_has_one_channel_from_image_files_too(loading, tmp_path):
+    split_folders(tmp_path, list("0123456789"), 1, 1, size=(28, 28), noise=40)
+    data = {"name": "mnist", "path": str(tmp_path), "loading": loading, "mean": [0], "std": [1]}
+    grey, colour = (
+        next(prepare(resolve_one({"data": data | more}), tmp_path, CPU).test.in_order(np.arange(9)))
+        for more in ({}, {"grey": False})
+    )
+    assert grey.shape == (9, 1, 28, 28)
+    torch.testing.assert_close(grey, reference.rgb_to_grayscale(colour), atol=3e-3, rtol=0)

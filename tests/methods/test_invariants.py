@@ -335,7 +335,7 @@ def test_derpp_stores_the_logits_of_the_moment_and_never_changes_them():
         for slot, logits in stored.items():
             assert method.logits[slot][method.covered[slot] > 0].equal(logits)
 
-    run = Run("derpp", {"memory.total": 20}, watch)
+    run = Run("derpp", {"memory.total": 20, "model.head_classes": "seen"}, watch)
     run.net.register_forward_hook(lambda _, __, out: seen.append(out.logits.detach()))
     run.through(3)
     assert {len(logits) for logits in stored.values()} == {4, 7, 10}

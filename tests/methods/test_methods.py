@@ -21,6 +21,7 @@ NEEDING = {
     ],
     "online": [{"training.online": True}],
 }
+PREDICTORS = {"icarl": ["nme"], "slca": ["aligned"]}
 CLAIMED = [
     pytest.param(method, setting, marks=pytest.mark.slow)
     for method in METHODS
@@ -52,7 +53,7 @@ def test_its_loss_curve_is_the_stored_one(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_usual_classifiers_score_every_task(method):
     ends = rows(history(method)[0].events, "metrics", task_end=True)
-    names = ["head", "nmc", "nmc_oracle", *["aligned"] * (method == "slca")]
+    names = ["head", "nmc", "nmc_oracle", *PREDICTORS.get(method, ())]
     assert [(row["task"], row["classifier"]) for row in ends] == [
         (task, name) for task in (1, 2, 3) for name in names
     ]

@@ -63,10 +63,19 @@ def test_er_aces_stream_gives_no_gradient_to_classes_outside_its_batch():
     (slope,) = torch.autograd.grad(terms["ce"], out.logits)
     assert slope.any(0).nonzero().flatten().tolist() == [4, 5]
     expected = {
-        "ce": F.cross_entropy(out.logits[:32, 4:6], batch.y[:32] - 4) / 2,
-        "replay": F.cross_entropy(out.logits[32:], batch.y[32:]) / 2,
+        "ce": F.cross_entropy(out.logits[:32, 4:6], batch.y[:32] - 4),
+        "replay": F.cross_entropy(out.logits[32:], batch.y[32:]),
     }
     torch.testing.assert_close(terms, expected)
+    assert (run.spec.model.head, run.net.head.scale) == ("cosine", 10)
+
+
+def test_er_ace_can_average_its_terms_under_a_linear_head():
+    settings = {"method.stream_weight": 0.5, "model.head": "linear"}
+    run, batch, out = second_task("er_ace", settings)
+    expected = F.cross_entropy(out.logits[32:], batch.y[32:]) / 2
+    torch.testing.assert_close(run.method.loss(batch, out)["replay"], expected)
+    assert run.spec.model.head_scale is None
 
 
 def test_er_aces_stream_has_no_loss_on_a_batch_of_one_class():
