@@ -64,11 +64,13 @@ def measure(
     The command may be any Python from 3.8 that has torch. Its training, output and exit status stay
     as they are. stabgap writes its own few lines to standard error.
     """
+    env = dict(os.environ)  # before any library has set a variable as it is imported
+
     from stabgap.integrations.forks import CommandError, MeasuredCommand
     from stabgap.resolve.catalog import require_plugins
 
     require_plugins()
-    measured = MeasuredCommand(command, _evaluation(overrides or [], task_ends), adapter)
+    measured = MeasuredCommand(command, _evaluation(overrides or [], task_ends), adapter, env=env)
     folders = _Folders(out.expanduser().absolute(), name, variant)
     has_terminal = _foreground_group() is not None
     with ExitStack() as signals:

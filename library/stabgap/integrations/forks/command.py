@@ -137,6 +137,7 @@ class MeasuredCommand:
                 env=self._env,
                 stdout=output,
                 stderr=output,
+                close_fds=output is not None,  # a shell's <(...) is an inherited descriptor
                 process_group=0 if new_group else None,
             )
         except OSError as error:

@@ -132,7 +132,7 @@ def _read_adapters(file: Path, *, built_in: bool) -> list[AdapterEntry]:
 def require_known_files(
     command: Sequence[str], adapters: list[AdapterEntry], cwd: Path, env: Mapping[str, str]
 ) -> None:
-    """Refuse `python SCRIPT` if no watched module is near it. Of other commands, nothing is known."""
+    """Refuse `python SCRIPT` if no watched module is near it. Other commands are let through."""
     scripts = [cwd / word for word in command[1:] if not word.startswith("-")][:1]
     if not _PYTHON.fullmatch(Path(command[0]).name) or not scripts:
         return

@@ -43,6 +43,8 @@ _DATA_NAMES = {
     "tiny_imagenet": ("tinyimagenet200", "seq-tinyimg"),
 }
 """stabgap's names of data sets, with those that the code bases give them."""
+_DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+"""Mammoth's names of MNIST's classes, which stabgap calls 0 to 9."""
 _MISSING = {
     "head": "The head is not scored in mid-task, where the method has no usable predictor",
     "mid-task": "There are rows at task ends only",
@@ -141,7 +143,7 @@ class RunReader:
             known = (ours for ours, theirs in _DATA_NAMES.items() if str(name).lower() in theirs)
             spec["data"] = {"name": next(known, name)}
         self.run = MeasuredRun(described["seed"], str(described["method"]), spec)
-        self.is_open = True
+        self.is_open, self._is_mnist = True, spec.get("data") == {"name": "mnist"}
 
         notes = [_note(what, reason) for what, reason in message["missing"].items()]
         fitters = check_evaluation(evaluation).fitters
@@ -198,6 +200,8 @@ class RunReader:
         for place, name in enumerate(names):
             if first + place < len(self._names):
                 continue
+            if self._is_mnist and name in _DIGITS:
+                name = str(_DIGITS.index(name))
             if name in self._names:  # ImageNet has two classes called crane
                 name = f"{name} ({first + place})"
             self._names.append(name)
@@ -297,10 +301,9 @@ def _require_printed(printed: float | None, head_rows: Sequence[MetricsRow]) -> 
     """Code bases print the accuracy over all images, or the mean of the tasks' accuracies."""
     for row in head_rows:
         figures = 100 * row["acc"], 100 * row["acc_pooled"]
-        if printed is not None and row["cadence"] == "epoch":
-            if all(abs(figure - printed) > _ROUNDING for figure in figures):
-                raise StabgapError(
-                    f"the code base's accuracy after task {row['task']} is {printed:.2f}, but the "
-                    f"predictions that stabgap saw give {figures[1]:.2f}, so they are not the "
-                    "method's; write an adapter for this code base"
-                )
+        if printed is not None and all(abs(figure - printed) > _ROUNDING for figure in figures):
+            raise StabgapError(
+                f"the code base's accuracy after task {row['task']} is {printed:.2f}, but the "
+                f"predictions that stabgap saw give {figures[1]:.2f}, so they are not the "
+                "method's; write an adapter for this code base"
+            )

@@ -121,7 +121,9 @@ class Run:
     def end_epoch(self, *, evaluate: bool = True) -> None:
         if not self._updates_in_epoch:
             return
-        seen = len(self._losses) == self._updates_in_epoch
+        # CL-LoRA updates twice on each batch, with two losses, whose mean would be neither.
+        batches = math.inf if self._epoch_loader is None else _batches(self._epoch_loader)
+        seen = len(self._losses) == self._updates_in_epoch <= batches
         loss = float(torch.stack([loss.cpu() for loss in self._losses]).mean()) if seen else None
         self._epoch, self._updates_in_epoch, self._losses = self._epoch + 1, 0, []
         self._send({"kind": "epoch", "epoch": self._epoch, "step": self._step, "loss": loss})
