@@ -18,6 +18,7 @@ EVERYTHING = SHORT | {
     "evaluation.metrics": [e.name for e in registry.entries("metric") if e.file is None],
     "evaluation.ema_decay": 0.5,
     "evaluation.first_steps": 1,
+    "evaluation.explain": True,
 }
 
 

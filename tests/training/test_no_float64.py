@@ -40,7 +40,8 @@ def test_a_probe_in_pieces_is_the_whole_one_and_holds_one_piece_on_the_device(mo
 
 EVERY_CLASSIFIER = {
     "evaluation.classifiers": [e.name for e in registry.entries("classifier") if e.file is None],
-    "evaluation.metrics": ["ece", "loss"],
+    "evaluation.metrics": ["ece", "loss", "effective_rank", "dormant_units", "weight_norm"],
+    "evaluation.explain": True,
     "evaluation.first_steps": 1,
 }
 
