@@ -50,7 +50,7 @@ class EnsembleHead(CosineHead):
 class EASE(ComputedHead):
     """New adapters for each task, and class means in the features of all of them."""
 
-    supports = ("task_labels",)
+    supports = frozenset({"task_labels"})
     ignores_softmax = "always trains among the new classes alone"
     defaults = ADAPTING | {"training.lr": 0.025}
 

@@ -295,7 +295,9 @@ def _same(first: Any, second: Any) -> bool:
             return False
         if isinstance(one, Tensor) and not torch.equal(one, other):
             return False
-        if isinstance(one, np.ndarray | Number | str | set) and not np.array_equal(one, other):
+        if isinstance(one, np.ndarray) and not np.array_equal(one, other):
+            return False
+        if isinstance(one, Number | str | set) and one != other:
             return False
     return True
 

@@ -265,8 +265,10 @@ class Subspaces(Steered):
     def __init__(self, net: Net, width: int) -> None:
         super().__init__(net)
         net.extractor.training = False  # it lives on as `plain()`, which `eval()` does not reach
-        earlier = net.extractor.adapters if isinstance(net.extractor, Subspaces) else []
-        self.adapters: nn.ModuleList = nn.ModuleList([*earlier, self.new_adapters(width)])
+        self.adapters: nn.ModuleList = nn.ModuleList()
+        if isinstance(net.extractor, Subspaces):
+            self.adapters.extend(net.extractor.adapters)
+        self.adapters.append(self.new_adapters(width))
 
     def plain(self) -> Extractor | None:
         # The earlier subspaces never change, so evaluation needs their features only once.
