@@ -1,4 +1,4 @@
-"""Using a trained model: `stabgap.load(path).predict(images)`."""
+"""Using a trained model: `stabgap.load(path).predict(examples)`."""
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stabgap import registry
-from stabgap.data.images.prediction import ImagePreprocessor, Pictures
+from stabgap.data.kinds import kind_of
 from stabgap.errors import DataError, SpecError, StabgapError
 from stabgap.evaluation.classifiers.nmc import nmc_scores
 from stabgap.resolve.catalog import load_plugins
@@ -42,24 +42,28 @@ class Model:
         self._sizes: list[int] | None = header["sizes"] if gives_task else None
         self._tf32 = spec.training.precision == "tf32"
         self._means = tensors[PROTOTYPES].to(device)
-        self._preprocessor = ImagePreprocessor(spec.data, self.preprocessing, self._net.device)
+        self._kind = kind_of(spec.data)
+        self._preprocessor = self._kind.preprocessor(
+            spec.data, self.preprocessing, self._net.device
+        )
 
     def predict(
-        self, images: Pictures, classifier: StoredClassifier = "head", *, task: int | None = None
+        self, images: Any, classifier: StoredClassifier = "head", *, task: int | None = None
     ) -> list[str]:
-        """Return the class name of each image.
+        """Return the class name of each example.
 
         Args:
-            images: Files, PIL images, or a stack of unnormalised arrays.
+            images: The examples, of the kind that the run trained on: files, PIL images or a
+                stack of unnormalised arrays; rows of unscaled numbers; or texts.
             classifier: "head", or "nmc" for the nearest class mean.
-            task: The images' task, from 1. Only a model of the scenario `task` takes it.
+            task: The examples' task, from 1. Only a model of the scenario `task` takes it.
         """
         return [self.classes[best] for best in self.scores(images, classifier, task=task).argmax(1)]
 
     def scores(
-        self, images: Pictures, classifier: StoredClassifier = "head", *, task: int | None = None
+        self, images: Any, classifier: StoredClassifier = "head", *, task: int | None = None
     ) -> np.ndarray:
-        """Return the images × classes scores that `predict` uses. Other tasks' classes get −∞."""
+        """Return the examples × classes scores of `predict`. Other tasks' classes get −∞."""
         if classifier not in ("head", "nmc"):
             raise ValueError(f"classifier={classifier!r} is not stored; use 'head' or 'nmc'.")
         outside = self._outside(task)
@@ -69,14 +73,14 @@ class Model:
             scores = head(features) if classifier == "head" else nmc_scores(features, means)
         return np.where(outside, -np.inf, scores.cpu().numpy())
 
-    def features(self, images: Pictures) -> np.ndarray:
+    def features(self, images: Any) -> np.ndarray:
         """Return a row of the network's final features for each of `images`, as in `predict`."""
         with self._precision():
             rows = [self._net.features([x]).cpu() for x in self._preprocessor.batches(images)]
         return torch.cat(rows).numpy() if rows else np.zeros((0, self._net.head.dim), np.float32)
 
     def _outside(self, task: int | None) -> np.ndarray:
-        """Mark the classes that an image of this task cannot be."""
+        """Mark the classes that an example of this task cannot be."""
         if self._sizes is None:
             if task is not None:
                 raise ValueError(
@@ -86,7 +90,7 @@ class Model:
         if isinstance(task, bool) or task not in range(1, len(self._sizes) + 1):
             raise ValueError(
                 f"task={task!r}: this model tells only the classes of one task apart; "
-                f"pass the images' task, from 1 to {len(self._sizes)}."
+                f"pass the {self._kind.noun}' task, from 1 to {len(self._sizes)}."
             )
         return np.asarray(np.repeat(np.arange(len(self._sizes)) + 1, self._sizes) != task)
 

@@ -8,12 +8,17 @@ import pytest
 from stabgap import registry
 from stabgap.data import cache
 from stabgap.data.images import cached, decoding, loading
+from stabgap.data.kinds import kind_of
 from stabgap.spec import parse
+from support.encoders import tiny_bert, tiny_hub  # noqa: F401
 from support.inputs import resolved, runs
 
+pytestmark = pytest.mark.usefixtures("tiny_hub")
 DOCS = Path(__file__).parents[2] / "docs"
-DATA, USERS_DATA = ((DOCS / f"{name}.md").read_text("utf-8") for name in ("data", "own-data"))
-EXAMPLES = re.findall(r"```yaml\n(.*?)```", DATA + USERS_DATA, re.DOTALL)
+DATA, USERS_DATA, TEXT = (
+    (DOCS / f"{name}.md").read_text("utf-8") for name in ("data", "own-data", "text-and-vectors")
+)
+EXAMPLES = re.findall(r"```yaml\n(.*?)```", DATA + USERS_DATA + TEXT, re.DOTALL)
 
 
 def rows(page, columns):
@@ -32,6 +37,10 @@ def test_every_data_set_is_listed_with_its_defaults(entry):
     if entry.component.needs_path:
         return
     spec = resolved({"data": entry.name})
+    if not kind_of(spec.data).has_pixels:
+        classes, tasks, *_ = rows(TEXT, 5)[entry.name]
+        assert (int(classes), int(tasks)) == (entry.component.classes, spec.scenario.tasks)
+        return
     data, (size, augment, statistics, order, backbone) = spec.data, rows(DATA, 6)[entry.name]
     assert int(size) == (data.size or entry.component.side)
     assert augment.startswith(f"`{data.augment}`" + f", pad {data.pad}" * bool(data.pad))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,13 @@ Indices = NDArray[np.int64]
 
 
 class Inputs(ABC):
-    """One split of a run, whose examples are asked for by index. Images are one kind."""
+    """One split of a run, whose examples are asked for by index: images, vectors or texts."""
 
     labels: Indices
     """Each example's class. Classes count in the order in which the run meets them."""
     device: "torch.device"
     shape: tuple[int, ...]
-    """Of one example, as the network takes it."""
+    """Of one example, as the network takes it. A text may be shorter."""
     inference_batch_size: int
 
     @abstractmethod
@@ -47,6 +47,10 @@ class Inputs(ABC):
     def describe(self) -> dict[str, Any]:
         """Return, as JSON, what an exported model needs to prepare new examples in the same way."""
 
+    def prepared_as(self, description: dict[str, Any]) -> "Inputs":
+        """Return these examples with what another run learned of its own, such as their scale."""
+        return self
+
     @property
     def waited_seconds(self) -> float:
         """How long the run has waited so far for these examples to be read."""
@@ -64,6 +68,22 @@ class Inputs(ABC):
     def of_classes(self, classes: range) -> Indices:
         """Return the indices of all examples of these classes."""
         return np.flatnonzero((self.labels >= classes.start) & (self.labels < classes.stop))
+
+
+class Loaded(NamedTuple):
+    """The result of loading one split."""
+
+    inputs: Inputs
+    kept: Indices
+    """The position in the split of each of `inputs`."""
+    facts: np.ndarray
+    """What reading showed of each of them. Two with the same `identity` are copies."""
+    content: str
+    """A hash of them all."""
+    unreadable: list[str]
+    """Why each unreadable file could not be read."""
+    excluded: Indices
+    """The positions of the readable examples that were left out."""
 
 
 class InputsView(Inputs):

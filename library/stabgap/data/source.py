@@ -1,14 +1,16 @@
-"""What a data set hands over: class names, and labelled images as arrays or files."""
+"""What a data set hands over: class names, and labelled images, vectors or texts."""
 
+import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from typing_extensions import TypeVar
 
 from stabgap.data.images.decoding import Pixels as Pixels
 from stabgap.data.images.decoding import Reading, open_image
@@ -38,6 +40,10 @@ class Split:
         if self.domains is not None:
             object.__setattr__(self, "domains", np.asarray(self.domains))
 
+    @property
+    def count(self) -> int:
+        return len(self.images)
+
     def box(self, index: int) -> list[int] | None:
         return None if self.boxes is None else list(self.boxes[index])
 
@@ -59,39 +65,73 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Source:
+class Rows:
+    """Vectors or texts with their labels. They are positions in a table, which is never copied."""
+
+    table: np.ndarray
+    """A float32 array of examples × numbers, or an array of strings."""
+    positions: Indices
+    labels: Indices
+    domains: Indices | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.positions)
+
+    def take(self, chosen: Indices) -> "Rows":
+        domains = None if self.domains is None else self.domains[chosen]
+        return Rows(self.table, self.positions[chosen], self.labels[chosen], domains)
+
+
+AnySplit = TypeVar("AnySplit", Split, Rows, default=Split)
+
+
+@dataclass(frozen=True)
+class Source(Generic[AnySplit]):
     """A whole data set. Without `test`, `data.test_fraction` of `train` is held out."""
 
     classes: list[str]
-    train: Split
-    test: Split | None = None
-    validation: Split | None = None
+    train: AnySplit
+    test: AnySplit | None = None
+    validation: AnySplit | None = None
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the files were read."""
     domains: list[str] = field(default_factory=list)
-    """Kinds of image that show the same classes, such as photographs and sketches."""
+    """Kinds of example that show the same classes, such as photographs and sketches."""
 
-    def with_splits(self, change: Callable[[Split], Split]) -> "Source":
+    def with_splits(self, change: Callable[[AnySplit], AnySplit]) -> "Source[AnySplit]":
         test, validation = (split and change(split) for split in (self.test, self.validation))
         return replace(self, train=change(self.train), test=test, validation=validation)
 
-    def check(self, name: str) -> None:
-        """Refuse what would mislabel images without any other sign."""
+    def content(self, content_of: Callable[[AnySplit], bytes]) -> str:
+        """Return a hash of the classes, the labels, and what `content_of` says of each split."""
+        digest = hashlib.sha256(ascii((self.classes, self.domains)).encode())
+        for split in (self.train, self.validation, self.test):
+            digest.update(b"/")
+            if split is None:
+                continue
+            for numbers in (split.labels, split.domains):
+                digest.update(b"" if numbers is None else numbers.astype("<i8").tobytes())
+            digest.update(content_of(split))
+        return digest.hexdigest()[:32]
+
+    def check(self, name: str, noun: str = "images") -> None:
+        """Refuse what would mislabel examples without any other sign."""
         if len(set(self.classes)) < len(self.classes):
             raise DataError(f"{name} repeats a class name; give each class its own.")
         splits = {"train": self.train, "test": self.test, "validation": self.validation}
         for which, split in splits.items():
             if split is None:
                 continue
-            labels, count = split.labels, len(split.images)
+            labels, count = split.labels, split.count
             if not count:
-                raise DataError(f"{name} has no {which} images; check data.path.")
+                raise DataError(f"{name} has no {which} {noun}; check data.path.")
             if labels.shape != (count,):
-                raise DataError(f"{name} has {count} {which} images but {labels.size} labels.")
+                raise DataError(f"{name} has {count} {which} {noun} but {labels.size} labels.")
             _check_positions(labels, self.classes, f"{name}'s {which} labels")
             if self.domains or split.domains is not None:
                 if split.domains is None or split.domains.shape != (count,):
-                    raise DataError(f"{name} must give a domain for each of its {which} images.")
+                    raise DataError(f"{name} must give a domain for each of its {which} {noun}.")
                 _check_positions(split.domains, self.domains, f"{name}'s {which} domains")
 
 
@@ -118,7 +158,12 @@ class Dataset(Component):
     def __init__(self, config: Any) -> None:
         self.config = config
 
-    def load(self, path: Path) -> Source:
+    @classmethod
+    def first_defaults(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the defaults that come before the method's. Images have none."""
+        return {}
+
+    def load(self, path: Path) -> Source[Any]:
         """Read the set. `path` is `data.path`, or else the set's name, under the data root."""
         raise NotImplementedError
 
@@ -131,7 +176,7 @@ def locate(path: str, root: Path) -> Path:
 
 
 def first_of_each_class(labels: Indices, most: int | None) -> Indices:
-    """Return the positions of the first `most` images of every class, in their original order."""
+    """Return the positions of the first `most` examples of every class, in their original order."""
     if most is None:
         return np.arange(len(labels))
     order = np.argsort(labels, kind="stable")

@@ -3,12 +3,12 @@
 import numpy as np
 
 from stabgap import seeds
-from stabgap.data.source import Indices, Source, Split, first_of_each_class
+from stabgap.data.source import AnySplit, Indices, Source, first_of_each_class
 from stabgap.errors import DataError
 from stabgap.spec.schema import RunSpec
 
 
-def splits_of(spec: RunSpec, source: Source) -> dict[str, Split]:
+def splits_of(spec: RunSpec, source: Source[AnySplit]) -> dict[str, AnySplit]:
     """Return the test split, the validation split if there is one, and the training split.
 
     They come in that order, which is their precedence: an example that is in two belongs to the
@@ -29,18 +29,18 @@ def splits_of(spec: RunSpec, source: Source) -> dict[str, Split]:
     return splits | {"train": train}
 
 
-def _first_of_each(split: Split, most: int | None) -> Split:
+def _first_of_each(split: AnySplit, most: int | None) -> AnySplit:
     return split.take(first_of_each_class(_groups(split), most))
 
 
-def _groups(split: Split) -> Indices:
+def _groups(split: AnySplit) -> Indices:
     """Return a number for each class, or for each class of each domain."""
     if split.domains is None:
         return split.labels
     return split.labels.astype(np.int64) + (split.domains.astype(np.int64) << 32)
 
 
-def _hold_out(split: Split, share: float, seed: int, purpose: str) -> tuple[Split, Split]:
+def _hold_out(split: AnySplit, share: float, seed: int, purpose: str) -> tuple[AnySplit, AnySplit]:
     """Hold out a share of each class. Both sides get an example of every class that has two."""
     held, groups = np.zeros(len(split.labels), bool), _groups(split)
     order = np.argsort(groups, kind="stable")
@@ -50,5 +50,5 @@ def _hold_out(split: Split, share: float, seed: int, purpose: str) -> tuple[Spli
         rng = seeds.generator(seed, purpose, int(split.labels[group[0]]))
         held[rng.permutation(group)[:count]] = True
     if not held.any():
-        raise DataError(f"every class has one image, so none can be held out for {purpose}.")
+        raise DataError(f"every class has one example, so none can be held out for {purpose}.")
     return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))

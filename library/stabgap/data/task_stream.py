@@ -11,17 +11,17 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, get_args
+from typing import TYPE_CHECKING, TypeVar, cast, get_args
 
 import numpy as np
 import torch
 
 from stabgap import registry, seeds
-from stabgap.data.images.checks import check_images
-from stabgap.data.images.loading import content_of_source, identities_of, load_split
+from stabgap.data.images.batches import Images
 from stabgap.data.images.transforms import Transform, TransformedImages
 from stabgap.data.inputs import Indices, Inputs
-from stabgap.data.source import Dataset, Split, locate
+from stabgap.data.kinds import Kind, Side, kind_of
+from stabgap.data.source import Dataset, Rows, Split, locate
 from stabgap.data.splits import splits_of
 from stabgap.errors import DataError, StabgapError, some, suggest
 from stabgap.spec.schema import Corruption, RunSpec
@@ -91,6 +91,8 @@ class TaskStream:
     """Hashes of the examples of `train` and `test`, and of their transforms."""
     source_content: str
     """A hash of the whole data set as it was read, which is the same for every seed."""
+    noun: str = "images"
+    """What messages call the examples."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -158,11 +160,11 @@ def prepare(
         device: Where batches go.
         lenient: Whether unreadable files are listed in the result, instead of being an error.
     """
-    config = spec.data
+    config, kind = spec.data, kind_of(spec.data)
     dataset: Dataset = registry.find("dataset", config.name).component(config)
     scenario: Scenario = registry.find("scenario", spec.scenario.name).component(spec)
     source = dataset.load(locate(config.path or config.name, root))
-    source.check(config.name)
+    source.check(config.name, kind.noun)
     scenario.outline(classes_used(spec, len(source.classes)))
     order = class_order(spec, source.classes)
     names = [source.classes[number] for number in order]
@@ -170,7 +172,7 @@ def prepare(
     label_of = np.full(len(source.classes), len(order))
     label_of[order] = np.arange(len(order))
     splits = {
-        role: replace(split, labels=label_of[split.labels], reading=split.reading.under(config))
+        role: kind.as_stated(config, replace(split, labels=label_of[split.labels]))
         for role, split in splits_of(spec, source).items()
     }
 
@@ -184,7 +186,7 @@ def prepare(
             sides[role] = _load(scenario, dataset, role, split, parts, dealt[role], taken, device)
         if role != "train" and not config.keep_overlap:
             known = sides[role].identities if role in sides else None
-            taken |= known or identities_of(config, split)
+            taken |= known or kind.identities_of(config, split)
     train, test = sides["train"], sides[spec.evaluation.split]
 
     unreadable = list(dict.fromkeys(train.unreadable + test.unreadable))
@@ -193,11 +195,12 @@ def prepare(
             f"{len(unreadable)} unreadable files: {some(unreadable)}. Mend or remove them, or set "
             "data.skip_unreadable: true. `stabgap data check` lists them all."
         )
-    _check_sides(train, test, names, unreadable)
-    notes = source.notes + train.notes + test.notes + check_images(spec, train.facts, test.facts)
+    _check_sides(train, test, names, unreadable, kind.noun)
+    notes = source.notes + train.notes + test.notes + _copies(train, test, kind.noun)
+    notes += kind.finish(spec, *(Side(s.inputs, s.parts, s.facts) for s in (train, test)))
     names, sizes = _number_as_met(train, test, names)
     check_tasks(spec, sizes)
-    notes += _drop_unmet(test, names, sizes)
+    notes += _drop_unmet(test, names, sizes, kind.noun)
     if dataset.classes not in (None, len(source.classes)):
         notes.append(
             f"This copy of {config.name} has {len(source.classes)} classes, not {dataset.classes}."
@@ -220,14 +223,15 @@ def prepare(
         notes=notes,
         unreadable=unreadable,
         split_contents=train.contents + test.contents,
-        source_content=content_of_source(source, published=dataset.published),
+        source_content=kind.content_of(source, published=dataset.published),
+        noun=kind.noun,
     )
     _check_parts(scenario, stream)
     return stream
 
 
 def _deal(
-    scenario: "Scenario", splits: dict[str, Split], names: list[str], domains: list[str]
+    scenario: "Scenario", splits: dict[str, Split | Rows], names: list[str], domains: list[str]
 ) -> tuple[list[Part], dict[str, list[Indices]]]:
     """Return the scenario's parts, and for the two splits that it deals each task's positions."""
     spec = scenario.spec
@@ -242,17 +246,21 @@ def _deal(
     parts = list(
         scenario.deal(Pool(names, labels[0], labels[1], spec.seed, domains, *pooled_domains))
     )
-    name = scenario.config.name
+    name, kind = scenario.config.name, kind_of(spec.data)
     if not parts or not all(isinstance(part, Part) for part in parts):
         raise StabgapError(f"the scenario {name} must deal a stabgap.Part for each task.")
+    if not kind.has_pixels and any(part.transform or part.corruption != "none" for part in parts):
+        raise StabgapError(f"the scenario {name} changes pixels, and the data is {kind.name}.")
     dealt: dict[str, list[Indices]] = {role: [] for role in used}
     for side, role in roles.items():
         for task, part in enumerate(parts, 1):
-            what = f"the {side} images of {name}'s task {task}"
+            what = f"the {side} {kind.noun} of {name}'s task {task}"
             dealt[role].append(used[role][_positions(getattr(part, side), len(used[role]), what)])
     for role, groups in dealt.items():
         if empty := [task for task, group in enumerate(groups, 1) if not len(group)]:
-            raise DataError(f"task {empty[0]} has no {role} images; add some, or leave it out.")
+            raise DataError(
+                f"task {empty[0]} has no {role} {kind.noun}; add some, or leave it out."
+            )
     return parts, dealt
 
 
@@ -278,25 +286,26 @@ def _load(
     scenario: "Scenario",
     dataset: Dataset,
     role: str,
-    split: Split,
+    split: Split | Rows,
     parts: Sequence[Part],
     groups: list[Indices],
     exclude: Collection[bytes],
     device: torch.device,
 ) -> _LoadedSplit:
     """Load one split. `groups` are each task's positions in it, and `exclude` is left out."""
-    kinds = [part.corruption for part in parts]
+    kind, looks = kind_of(dataset.config), [part.corruption for part in parts]
     if scenario.task_classes == "new":  # no example is copied, so each keeps its index
         origins = np.arange(len(split.labels))
-        corruptions = [["none", *kinds][n] for n in first_groups(groups, len(origins))]
+        corruptions = [["none", *looks][n] for n in first_groups(groups, len(origins))]
     else:
-        origins, corruptions, groups = _one_for_each_look(groups, kinds)
-    loaded = load_split(
+        origins, corruptions, groups = _one_for_each_look(groups, looks)
+    loaded = kind.load(
+        scenario.spec,
         dataset,
         role,
         split.take(origins),
         device,
-        corruptions=corruptions if set(kinds) != {"none"} else None,
+        corruptions=corruptions if set(looks) != {"none"} else None,
         exclude=exclude,
     )
     left_out = np.unique(origins[np.intersect1d(loaded.excluded, np.concatenate(groups))])
@@ -304,25 +313,35 @@ def _load(
     whole = role != "train" and len(np.unique(origins)) == len(split.labels)
     side = _LoadedSplit(
         role=role,
-        inputs=loaded.images,
+        inputs=loaded.inputs,
         parts=groups,
         facts=loaded.facts[np.unique(np.concatenate(groups))],
         identities=set(loaded.facts["identity"].tolist()) if whole else set(),
         contents=[loaded.content],
         unreadable=loaded.unreadable,
-        notes=[_overlap_note(role, split.take(left_out))] if len(left_out) else [],
+        notes=[_overlap_note(kind, role, split.take(left_out))] if len(left_out) else [],
     )
     if any(part.transform for part in parts):
         shown, transforms, side.parts = _one_for_each_look(groups, [p.transform for p in parts])
-        side.inputs = transformed = TransformedImages(loaded.images, shown, transforms)
+        side.inputs = transformed = TransformedImages(
+            cast(Images, loaded.inputs), shown, transforms
+        )
         side.contents.append(transformed.transforms_content())
     return side
 
 
-def _overlap_note(role: str, left_out: Split) -> str:
+def _overlap_note(kind: Kind, role: str, left_out: Split | Rows) -> str:
     which, others = ("training", "test or validation") if role == "train" else (role, "test")
-    files = "" if isinstance(left_out.images, np.ndarray) else f": {some(left_out.images, 3)}"
-    return f"Left out {len(left_out.labels)} {which} images that are also {others} images{files}."
+    noun, files = kind.noun, kind.named(left_out)
+    return f"Left out {left_out.count} {which} {noun} that are also {others} {noun}{files}."
+
+
+def _copies(train: _LoadedSplit, scored: _LoadedSplit, noun: str) -> list[str]:
+    """Count the copies across splits, which `data.keep_overlap` leaves, as in a published set."""
+    trained, identities = set(train.facts["identity"].tolist()), scored.facts["identity"].tolist()
+    if copies := sum(identity in trained for identity in identities):
+        return [f"{copies} of {len(identities)} {scored.role} {noun} are also training {noun}."]
+    return []
 
 
 def _one_for_each_look(
@@ -345,7 +364,7 @@ def _one_for_each_look(
 
 
 def _check_sides(
-    train: _LoadedSplit, test: _LoadedSplit, names: list[str], unreadable: list[str]
+    train: _LoadedSplit, test: _LoadedSplit, names: list[str], unreadable: list[str], noun: str
 ) -> None:
     for side in (train, test):
         labels = side.inputs.labels[np.concatenate(side.parts)]
@@ -353,7 +372,7 @@ def _check_sides(
         if empty := [name for name, count in zip(names, counts, strict=True) if count == 0]:
             role = "training" if side is train else side.role
             causes = [f"These are unreadable: {some(unreadable)}."] if unreadable else []
-            problem = f"no {role} images are left for the classes {some(empty)}; add some."
+            problem = f"no {role} {noun} are left for the classes {some(empty)}; add some."
             raise DataError(" ".join([problem, *causes, *side.notes]))
     if train.inputs.shape != test.inputs.shape:
         raise DataError(
@@ -377,7 +396,7 @@ def _number_as_met(
     return [names[label] for label in order], sizes
 
 
-def _drop_unmet(test: _LoadedSplit, names: list[str], sizes: list[int]) -> list[str]:
+def _drop_unmet(test: _LoadedSplit, names: list[str], sizes: list[int], noun: str) -> list[str]:
     """Test no task on a class that only later tasks train on, since the head has no row for it."""
     notes, labels = [], test.inputs.labels
     for task, (part, met) in enumerate(zip(test.parts, np.cumsum(sizes), strict=True)):
@@ -385,7 +404,7 @@ def _drop_unmet(test: _LoadedSplit, names: list[str], sizes: list[int]) -> list[
             test.parts[task] = part[labels[part] < met]
             notes.append(
                 f"Task {task + 1} is not tested on the classes {some(unmet)}, "
-                "which have no training images until a later task."
+                f"which have no training {noun} until a later task."
             )
     return notes
 
@@ -394,14 +413,14 @@ def _check_parts(scenario: "Scenario", stream: TaskStream) -> None:
     name = scenario.config.name
     for task in range(1, stream.layout.tasks + 1):
         if not (len(stream.train_of(task)) and len(stream.test_of(task))):
-            raise DataError(f"task {task} is left without images to train on or to score.")
+            raise DataError(f"task {task} is left without {stream.noun} to train on or to score.")
     if (
         not stream.layout.shared_test
         and sum(map(len, stream.test_parts)) > (stream.test_tasks > 0).sum()
     ):
         raise DataError(
-            f"the tasks of the scenario {name} share some test images but not all; give each its "
-            "own, or all the same ones, of classes that the first task has."
+            f"the tasks of the scenario {name} share some test {stream.noun} but not all; "
+            "give each its own, or all the same ones, of classes that the first task has."
         )
     if (scenario.task_classes == "new" or scenario.gives_task) and not stream.layout.split_by_class:
         raise StabgapError(

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from typing_extensions import TypedDict
 
+from stabgap.data.kinds import kind_of
 from stabgap.data.sets.published import fetch
 from stabgap.data.task_stream import TaskStream, prepare
 from stabgap.methods.softmax import refuse_one_class_tasks
 from stabgap.resolve.catalog import require_plugins
 from stabgap.resolve.checks import check_method
 from stabgap.resolve.runs import Run, resolve
-from stabgap.resolve.weights import try_weights
+from stabgap.resolve.weights import try_weights, with_weights_located
 from stabgap.spec.parse import Document
 from stabgap.spec.split import check_tasks
 
@@ -31,6 +32,8 @@ class DataSummary(TypedDict):
     dataset: str
     classes: int
     size: tuple[int, ...]
+    inputs: str
+    """What the examples are like, in words that follow the number of classes."""
     tasks: list[TaskCounts]
     split: str
     skip_unreadable: bool
@@ -54,7 +57,7 @@ def inspect_data(
     prepared: dict[str, tuple[list[int], tuple[int, ...]]] = {}
     models = set()
     for run in (run for run in runs if run.spec.seed == runs[0].spec.seed):
-        spec = run.spec
+        spec = with_weights_located(run.spec, root)
         key = repr((spec.data, spec.scenario, spec.evaluation.split))
         if key not in found:
             for line in fetch(spec.data, root):
@@ -87,6 +90,7 @@ def _entry(run: Run, data: TaskStream) -> DataSummary:
         "dataset": run.spec.data.name,
         "classes": len(data.class_names),
         "size": data.train.shape[-2:],
+        "inputs": kind_of(run.spec.data).phrase(data.train.shape),
         "tasks": tasks,
         "split": run.spec.evaluation.split,
         "skip_unreadable": run.spec.data.skip_unreadable,

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from stabgap.data.images.transforms import permutation, rotation
+from stabgap.data.kinds import kind_of
 from stabgap.data.task_stream import Part, Pool
 from stabgap.errors import DataError, SpecError, suggest
 from stabgap.registry import register
@@ -60,6 +61,15 @@ class ByDomain(Scenario):
                 )
             return self
 
+    def check(self) -> None:
+        if not (kind := kind_of(self.spec.data)).has_pixels and not self.config.domains:
+            form = next(form for form in _FORMS if getattr(self.config, form))
+            raise SpecError(
+                f"scenario.{form}",
+                f"these change pixels, and the data is {kind.name}; give the data a column named "
+                "domain, and set scenario.domains.",
+            )
+
     def outline(self, classes: int | None) -> list[int] | None:
         config = self.config
         if not classes or config.domains == "all":
@@ -83,7 +93,8 @@ class ByDomain(Scenario):
         if train is None or test is None:
             raise DataError(
                 f"scenario.domains: the data {self.spec.data.name} has no domains; "
-                "use folders of <domain>/<class>/, or rotations, permutations or corruptions."
+                "use folders of <domain>/<class>/ or a column named domain, or for images "
+                "rotations, permutations or corruptions."
             )
         trained = {pool.domains[number]: number for number in np.unique(train)}
         # CORe50 keeps whole sessions for testing, which then serve every task.
@@ -93,6 +104,6 @@ class ByDomain(Scenario):
             if number is None:
                 raise SpecError(
                     "scenario.domains",
-                    f"no domain named {name!r} has training images; {suggest(name, trained)}",
+                    f"no domain named {name!r} has training examples; {suggest(name, trained)}",
                 )
             yield Part(train == number, None if kept_apart else test == number)

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from stabgap.data.kinds import kind_of
 from stabgap.data.task_stream import Part, Pool
 from stabgap.errors import DataError, SpecError
 from stabgap.registry import register
@@ -50,12 +51,12 @@ class Homogeneous(Scenario):
     def check(self) -> None:
         if self.config.cumulative and self.spec.training.online:
             raise SpecError(
-                "scenario.cumulative", "training.online sees each image once; remove one of them."
+                "scenario.cumulative", "training.online sees each example once; remove one of them."
             )
         if self.config.cumulative and not self.spec.memory.empty:
             raise SpecError(
                 "memory",
-                "scenario.cumulative trains on every earlier image, so a memory adds nothing; "
+                "scenario.cumulative trains on every earlier example, so a memory adds nothing; "
                 "remove it, and use a method that needs none, such as finetune.",
             )
 
@@ -69,8 +70,9 @@ class Homogeneous(Scenario):
             counts = np.diff(np.rint(np.cumsum(shares) * len(members)).astype(np.int64), prepend=0)
             if not counts.all():
                 raise DataError(
-                    f"the class {name} has {len(members)} training images, which leaves none for "
-                    f"task {counts.argmin() + 1}; use fewer tasks or larger shares."
+                    f"the class {name} has {len(members)} training {kind_of(self.spec.data).noun}, "
+                    f"which leaves none for task {counts.argmin() + 1}; use fewer tasks or larger "
+                    "shares."
                 )
             tasks[members] = np.repeat(np.arange(len(shares)), counts)
         for task in range(len(shares)):

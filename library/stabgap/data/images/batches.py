@@ -100,6 +100,7 @@ class Images(Inputs):
             config.resize,
         )
         shapes += (config.border, config.grey) if config.border or config.grey else ()
+        shapes += () if config.crop_rounding == "nearest" else (config.crop_rounding,)
         looks = repr((*shapes, config.interpolation, config.mean, config.std))
         return hashlib.sha256(looks.encode() + self._content(indices)).digest()
 

@@ -1,4 +1,4 @@
-"""What only the decoded images show: a wrong scale, blank images, and copies across splits."""
+"""What only the decoded images show: a wrong scale, and blank images."""
 
 import numpy as np
 
@@ -16,13 +16,8 @@ def check_images(spec: RunSpec, train: np.ndarray, scored: np.ndarray) -> list[s
         scored: Those of each image that it is scored on.
     """
     _refuse_two_scales(np.concatenate([train["levels"], scored["levels"]]))
-    role, notes = spec.evaluation.split, []
-    # Copies are left only under `data.keep_overlap`, as in a published set.
-    trained = set(train["identity"].tolist())
-    if copies := sum(identity in trained for identity in scored["identity"].tolist()):
-        notes.append(f"{copies} of {len(scored)} {role} images are also training images.")
-    notes += _check_brightness(spec.data, train["levels"], "training")
-    return notes + _check_brightness(spec.data, scored["levels"], role)
+    notes = _check_brightness(spec.data, train["levels"], "training")
+    return notes + _check_brightness(spec.data, scored["levels"], spec.evaluation.split)
 
 
 def _refuse_two_scales(levels: np.ndarray) -> None:

@@ -173,7 +173,8 @@ def as_pixels(images: np.ndarray, layout: str = "auto", white: float | None = No
     if images.ndim not in (3, 4) or images.dtype.kind not in "buif" or not images.size:
         raise ValueError(
             f"{images.dtype} of shape {images.shape} is not a stack of images; "
-            "use numbers shaped (N, H, W), (N, H, W, C) or (N, C, H, W)"
+            "use numbers shaped (N, H, W), (N, H, W, C) or (N, C, H, W), or for features "
+            "N × d and data.name: vectors"
         )
     if images.ndim == 3:
         images = images[..., None]
@@ -202,23 +203,26 @@ class Framing:
     """Turns a decoded image into its frame: the pixels of one shape that a batch is cut from."""
 
     frame: FrameSize
-    bicubic_crop: int | None = None
-    """Under bicubic interpolation, the side that will be cropped from the frame's centre."""
+    crop: int | None = None
+    """The side that will be cropped from the frame's centre, if it must be placed to the pixel."""
+    bicubic: bool = False
+    rounding: str = "nearest"
 
     @classmethod
     def of(cls, config: DataConfig, frame: FrameSize) -> Self:
-        if config.interpolation == "bilinear":
+        if config.interpolation == "bilinear" and config.crop_rounding == "nearest":
             return cls(frame)
         side = frame if isinstance(frame, int) else min(frame)
-        return cls(frame, min(config.size or side, side))
+        bicubic = config.interpolation == "bicubic"
+        return cls(frame, min(config.size or side, side), bicubic, config.crop_rounding)
 
     @property
     def shape(self) -> tuple[int, int]:
         return (self.frame, self.frame) if isinstance(self.frame, int) else self.frame
 
     def __call__(self, image: Image.Image) -> Pixels:
-        side, crop = self.frame, self.bicubic_crop
-        resampling = Image.Resampling.BILINEAR if crop is None else Image.Resampling.BICUBIC
+        side, crop = self.frame, self.crop
+        resampling = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
         if isinstance(side, tuple):
             return np.asarray(image.resize(side[::-1], resampling))
         if crop is None:
@@ -232,7 +236,8 @@ class Framing:
             image = image.crop((left, top, left + width, top + height))
         image = image.resize(shorter_side_to(side, image.size), resampling)
         # So placed that the frame's central crop is the whole image's, despite rounding twice.
-        left, top = (margin(length, crop) - margin(side, crop) for length in image.size)
+        inner = margin(side, crop, self.rounding)
+        left, top = (margin(length, crop, self.rounding) - inner for length in image.size)
         return np.asarray(image.crop((left, top, left + side, top + side)))
 
 
@@ -241,9 +246,9 @@ def shorter_side_to(side: int, shape: tuple[int, int]) -> tuple[int, int]:
     return side * shape[0] // min(shape), side * shape[1] // min(shape)
 
 
-def margin(length: int, crop: int) -> int:
-    """Return where a central crop starts, rounded as by torchvision's `CenterCrop`."""
-    return round((length - crop) / 2)
+def margin(length: int, crop: int, rounding: str = "nearest") -> int:
+    """Return where a central crop starts. `nearest` rounds as torchvision's `CenterCrop` does."""
+    return round((length - crop) / 2) if rounding == "nearest" else (length - crop) // 2
 
 
 # MAX_PIXELS is the stricter limit, and it names the file.

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from stabgap.data.images.cached import (
 )
 from stabgap.data.images.corruptions import Corruptions
 from stabgap.data.images.decoding import Framing, Pixels
-from stabgap.data.inputs import Indices
+from stabgap.data.inputs import Loaded
 from stabgap.data.source import Dataset, Source, Split
 from stabgap.errors import DataError, SpecError
 from stabgap.spec.schema import DataConfig
@@ -29,20 +28,6 @@ HOLD_BYTES = 4 << 30
 """Splits that decode to more than this are streamed."""
 _IMAGES_PER_BEAT = 1024
 _SAMPLED_FILES = 256
-
-
-class Loaded(NamedTuple):
-    images: Images
-    kept: Indices
-    """The position in the split of each of `images`."""
-    facts: np.ndarray
-    """The `cached.FACTS` of each of them."""
-    content: str
-    """A hash of them all."""
-    unreadable: list[str]
-    """Why each unreadable file could not be read."""
-    excluded: Indices
-    """The positions of the readable images that were left out."""
 
 
 def identities_of(config: DataConfig, split: Split) -> set[bytes]:
@@ -56,20 +41,15 @@ def content_of_source(source: Source, *, published: bool) -> str:
     A `published` set may have millions of files, of which a run may use few. Its labels and an even
     sample of its files stand for it.
     """
-    digest = hashlib.sha256(ascii((source.classes, source.domains)).encode())
-    for split in (source.train, source.validation, source.test):
-        digest.update(b"/")
-        if split is None:
-            continue
-        for numbers in (split.labels, split.domains):
-            digest.update(b"" if numbers is None else numbers.astype("<i8").tobytes())
+
+    def content_of(split: Split) -> bytes:
         if isinstance(split.images, np.ndarray):
-            digest.update(_content_of(np.ascontiguousarray(split.images)).encode())
-        else:
-            step = len(split.labels) // _SAMPLED_FILES + 1 if published else 1
-            files = split.take(np.arange(0, len(split.labels), step))
-            digest.update(content_of_files(files, torch.get_num_threads()))
-    return digest.hexdigest()[:32]
+            return _content_of(np.ascontiguousarray(split.images)).encode()
+        step = len(split.labels) // _SAMPLED_FILES + 1 if published else 1
+        files = split.take(np.arange(0, len(split.labels), step))
+        return content_of_files(files, torch.get_num_threads())
+
+    return source.content(content_of)
 
 
 def load_split(

@@ -26,7 +26,16 @@ from stabgap.spec.schema import DataConfig
 
 Picture = str | Path | Image.Image | np.ndarray | Tensor
 Pictures = Picture | Iterable[Picture]
-PREPROCESSING_KEYS = ("size", "resize", "border", "grey", "interpolation", "mean", "std")
+PREPROCESSING_KEYS = (
+    "size",
+    "resize",
+    "border",
+    "grey",
+    "interpolation",
+    "mean",
+    "std",
+    "crop_rounding",
+)
 """The keys of `data` that change how an image is shown, and not which images there are."""
 _BATCH = 64
 
@@ -56,8 +65,8 @@ class ImagePreprocessor:
         self._framing = Framing.of(config, tuple(frame) if isinstance(frame, list) else frame)
         self._reading = Reading().under(config)
 
-    def batches(self, images: Pictures) -> Iterator[Tensor]:
-        items = self._items(images)
+    def batches(self, examples: Pictures) -> Iterator[Tensor]:
+        items = self._items(examples)
         for start in range(0, len(items), _BATCH):
             stack = np.stack([self._pixels(item) for item in items[start : start + _BATCH]])
             yield self._pipeline.plain(torch.from_numpy(stack).to(self._pipeline.device))

@@ -20,21 +20,21 @@ from stabgap.errors import DataError, some
 
 SUFFIXES = ("csv", "tsv", "txt")
 WORKBOOKS = ("xlsx", "xls", "ods")
-_FILE_HEADINGS = {"file", "filename", "filepath", "filepaths", "path", "image", "img", "fname"}
-_FILE_HEADINGS |= {"imageid", "imagename", "imagepath", "imagefile", "imgname", "imgpath"}
-_FILE_HEADINGS |= {"id", "idcode"}
-_MISSING = r"|-|\?|NA|<NA>|(?i:n/a|nan|null)|#[A-Z/0]{3,}[!?]|#N/A"
+FILE_HEADINGS = {"file", "filename", "filepath", "filepaths", "path", "image", "img", "fname"}
+FILE_HEADINGS |= {"imageid", "imagename", "imagepath", "imagefile", "imgname", "imgpath"}
+FILE_HEADINGS |= {"id", "idcode"}
+MISSING = r"|-|\?|NA|<NA>|(?i:n/a|nan|null)|#[A-Z/0]{3,}[!?]|#N/A"
 
 
-def lists_in(folder: Path) -> list[Path]:
+def lists_in(folder: Path, suffixes: Collection[str] = SUFFIXES) -> list[Path]:
     """Return the files that are lists by their names. A README.txt is not."""
     found = [
         file
-        for file in files_in(folder, *SUFFIXES)
+        for file in files_in(folder, *suffixes)
         if suffix_of(file.name) != "txt" or split_in(file.stem) or "label" in file.stem.lower()
     ]
     inner = [place for place in subfolders(folder) if split_in(place.name)]
-    return found + [file for place in inner for file in files_in(place, "csv", "tsv")]
+    return found + [file for place in inner for file in files_in(place, *set(suffixes) - {"txt"})]
 
 
 def read_lists(path: Path, config: Any) -> Source:
@@ -42,7 +42,7 @@ def read_lists(path: Path, config: Any) -> Source:
     reader = tables.TableReader(config)
     notes = reader.notes
     splits: dict[str, list[Record]] = {}
-    for list_split, file in _lists_by_split(path, notes).items():
+    for list_split, file in lists_by_split(path, notes).items():
         names, table = _read_table(file, config, notes)
         domain = headed(table.cells, {"domain"} - {plain(config.label_column or "")})
         domains = table.cells.pop(domain[0]) if domain else [""] * len(names)
@@ -50,12 +50,12 @@ def read_lists(path: Path, config: Any) -> Source:
         for split, labels in labels_by_split.items():
             paths = _find_files([names[row] for row in labels], split_in(file.stem) or split, file)
             for (row, label), image in zip(labels.items(), paths, strict=True):
-                _check_label(label, table, row)
+                check_label(label, table, row)
                 splits.setdefault(split, []).append(Record(image, label, domains[row]))
     everything = [record for records in splits.values() for record in records]
     if len({bool(record.domain) for record in everything}) > 1:
         raise DataError(f"only some images in {path} have a domain; give one for each.")
-    classes = _class_names(Counter(record.label for record in everything), path, config)
+    classes = class_names(Counter(record.label for record in everything), path, config)
     for split, records in splits.items():
         # By file, so that sorting the rows in a spreadsheet changes no result.
         splits[split] = sorted({r._replace(label=classes[r.label]) for r in records})
@@ -69,18 +69,21 @@ def read_lists(path: Path, config: Any) -> Source:
     return tables.source_of(splits, notes)
 
 
-def _lists_by_split(path: Path, notes: list[str]) -> dict[str, Path]:
+def lists_by_split(
+    path: Path, notes: list[str], suffixes: Collection[str] = SUFFIXES
+) -> dict[str, Path]:
     """Return each split's list, the training list first."""
     if suffix_of(path.name) in WORKBOOKS:
         raise DataError(f"data.path: {path} is a workbook; save it as CSV in UTF-8.")
     if path.is_file():
-        others = [file.name for file in files_in(path.parent, *SUFFIXES) if file != path]
+        others = [file.name for file in files_in(path.parent, *suffixes) if file != path]
         if beside := some(name for name in others if split_in(name) in ("test", "val")):
             notes.append(f"Ignored {beside}; to use every list, point data.path at the folder.")
         return {"train": path}
     if not path.is_dir():
         raise DataError(f"data.path: {path} does not exist; point it at a list or its folder.")
-    found = [str(file.relative_to(path)) for file in lists_in(path) or files_in(path, *SUFFIXES)]
+    listed = lists_in(path, suffixes) or files_in(path, *suffixes)
+    found = [str(file.relative_to(path)) for file in listed]
     chosen = by_split(found, path)
     if "train" not in chosen:
         rest = [name for name in found if not split_in(name) and "submission" not in name.lower()]
@@ -111,7 +114,7 @@ _SPACED = re.compile(rf'"?(.*?{_SUFFIX})"?\s+(.*)|(\S+)\s+"?(.*{_SUFFIX})"?')
 
 def _read_table(file: Path, config: Any, notes: list[str]) -> tuple[list[str], Table]:
     """Return the images' names, and the other columns."""
-    headings = {plain(config.file_column)} if config.file_column else _FILE_HEADINGS
+    headings = {plain(config.file_column)} if config.file_column else FILE_HEADINGS
     # The csv module, since pyarrow and pandas cannot say which line a row came from.
     try:
         with file.open(encoding="utf-8-sig") as text:
@@ -139,14 +142,14 @@ def _read_table(file: Path, config: Any, notes: list[str]) -> tuple[list[str], T
             texts = (unicodedata.normalize("NFC", cells[n]) for _, cells in rows)
             columns[heading] = [" ".join(text.split()) for text in texts]
     folders = _folders(names)
-    return names, Table(file, columns, lambda n: f"{file}, line {rows[n][0]}", _MISSING, folders)
+    return names, Table(file, columns, lambda n: f"{file}, line {rows[n][0]}", MISSING, folders)
 
 
 def _file_column(header: list[str], rows: list[_Row], config: Any, file: Path) -> int:
     if stated := config.file_column:
         return header.index(tables.stated_column(header, stated, "data.file_column", file))
     with_images = [n for _, cells in rows[:_TOP] for n, cell in enumerate(cells) if is_image(cell)]
-    by_heading = [n for n, name in enumerate(header) if plain(name) in _FILE_HEADINGS - {"id"}]
+    by_heading = [n for n, name in enumerate(header) if plain(name) in FILE_HEADINGS - {"id"}]
     ids = [n for n, name in enumerate(header) if plain(name) == "id"]
     found = list(dict.fromkeys(with_images + by_heading)) or ids
     if config.legacy_reading:
@@ -182,7 +185,7 @@ def _header_and_rows(
     if (first is None and header_row is None) or start == len(rows):
         raise DataError(
             f"{file} lists no image files; in UTF-8 text, give a file and its label on each line, "
-            "or name the column of files with data.file_column."
+            f"or name the column of files with data.file_column. {tables.IF_NOT_IMAGES}"
         )
     if header_row is None:
         start = 0 if start == 1 and _is_record(top[0], top[1:]) else start
@@ -279,16 +282,16 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _SEVERAL_NUMBERS = re.compile(r"\[?[0-9]+(?:(?:\s+|\s*[;|]\s*|,\s+)[0-9]+)+]?")
 
 
-def _check_label(label: str, table: Table, row: int) -> None:
+def check_label(label: str, table: Table, row: int) -> None:
     if _CONTROL.search(label):
         raise DataError(f"{table.place(row)}: {label!r} holds a control character; remove it.")
     if _SEVERAL_NUMBERS.fullmatch(label):
         raise DataError(
-            f"{table.place(row)}: {label!r} is several labels (multi-label); give each image one."
+            f"{table.place(row)}: {label!r} is several labels (multi-label); give each row one."
         )
 
 
-def _class_names(counts: Counter[str], path: Path, config: Any) -> dict[str, str]:
+def class_names(counts: Counter[str], path: Path, config: Any) -> dict[str, str]:
     """Return the class of each label as it is written."""
     numbers = {label: number for label in counts if (number := _whole_number(label))}
     if len(numbers) == len(counts):
@@ -320,7 +323,7 @@ def _class_names(counts: Counter[str], path: Path, config: Any) -> dict[str, str
         if len(parts) > 1 and parts <= counts.keys() and not config.legacy_reading:
             raise DataError(
                 f"{path} has the label {label!r}, which is made of other labels (multi-label); "
-                "give each image one, or set data.match_case to true if it is a class."
+                "give each row one, or set data.match_case to true if it is a class."
             )
     return {label: usual[_look(label)] for label in counts}
 
@@ -360,7 +363,8 @@ def _find_files(names: list[str], split: str, listing: Path) -> list[str]:
         return found
     raise DataError(
         f"none of the files in {listing}, such as {names[0]}, is under {home}; "
-        "put the list beside the images' folder, or give their paths from the list's folder."
+        "put the list beside the images' folder, or give their paths from the list's folder. "
+        f"{tables.IF_NOT_IMAGES}"
     )
 
 

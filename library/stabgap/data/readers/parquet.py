@@ -40,14 +40,14 @@ def read_parquet(path: Path, config: Any) -> Source:
     splits: dict[str, list[Record]] = {}
     stated_order: dict[str, int] = {}
     unpacked: list[tuple[Path, str]] = []
-    for shard_split, shard in _shards(path, reader.notes):
+    for shard_split, shard in shards_by_split(path, reader.notes):
         try:
             with pq.ParquetFile(shard) as parquet:
                 image = _image_column(parquet.schema_arrow, config.file_column, shard)
                 table = _table(parquet, image, shard)
                 column, found = reader.read(table, shard_split)
                 if column:
-                    names = _stated_names(parquet.schema_arrow, column)
+                    names = stated_names(parquet.schema_arrow, column)
                     _check_labels(table, parquet.schema_arrow.field(column), names)
                     stated_order |= {name: n for n, name in enumerate(names)}
             files = _unpacked(shard, image, check=False) if found else []
@@ -73,7 +73,7 @@ def read_parquet(path: Path, config: Any) -> Source:
     return source.with_splits(lambda split: replace(split, verify=verify))
 
 
-def _shards(path: Path, notes: list[str]) -> list[tuple[str, Path]]:
+def shards_by_split(path: Path, notes: list[str]) -> list[tuple[str, Path]]:
     """Return each file with its split, the training files first."""
     if path.is_file():
         if beside := some(file.name for file in files_in(path.parent, "parquet") if file != path):
@@ -116,7 +116,7 @@ def _image_column(schema: pa.Schema, stated: str | None, shard: Path) -> str:
     if not found:
         raise DataError(
             f"none of the columns of {shard} ({some(schema.names)}) holds image files' bytes; "
-            "store them so, or list their paths in a CSV file."
+            f"store them so, or list their paths in a CSV file. {tables.IF_NOT_IMAGES}"
         )
     if stated:
         return tables.stated_column(found, stated, "data.file_column", shard)
@@ -125,7 +125,7 @@ def _image_column(schema: pa.Schema, stated: str | None, shard: Path) -> str:
     return found[0]
 
 
-def _stated_names(schema: pa.Schema, label: str) -> list[str]:
+def stated_names(schema: pa.Schema, label: str) -> list[str]:
     """Return the names that Hugging Face stores in the metadata for a column of numbers."""
     stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     feature = stored.get("info", {}).get("features", {}).get(label)
@@ -140,7 +140,7 @@ def _table(parquet: pq.ParquetFile, image: str, shard: Path) -> Table:
     cells: dict[str, list[str]] = {name: [] for name in parquet.schema_arrow.names if name != image}
     for field in parquet.schema_arrow:
         if not (pa.types.is_nested(field.type) or _holds_files(field.type)):
-            texts = {None: ""} | dict(enumerate(_stated_names(parquet.schema_arrow, field.name)))
+            texts = {None: ""} | dict(enumerate(stated_names(parquet.schema_arrow, field.name)))
             for value in parquet.read([field.name]).column(0).to_pylist():
                 value = int(value) if isinstance(value, float) and value.is_integer() else value
                 cells[field.name].append(texts.get(value, str(value)))

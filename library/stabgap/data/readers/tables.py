@@ -5,7 +5,7 @@ table is refused, and the message names the field that settles the doubt.
 """
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,16 +13,17 @@ import numpy as np
 
 from stabgap.data.readers import split_names
 from stabgap.data.readers.split_names import split_in, unlabelled
-from stabgap.data.source import Source, Split
+from stabgap.data.source import Rows, Source, Split
 from stabgap.errors import DataError, some
 
 LABEL_HEADINGS = {"label", "labels", "class", "classname", "classid", "category", "target", "y"}
 LABEL_HEADINGS |= {"finelabel", "species", "breed", "diagnosis"}
 MINUS_ONE = (
-    "the label -1 usually marks an image that has none; set data.minus_one to unlabelled to "
-    "leave such images out, or to class if it is a class"
+    "the label -1 usually marks an example that has none; set data.minus_one to unlabelled to "
+    "leave such examples out, or to class if it is a class"
 )
-_SPLIT_HEADINGS = {"split", "set", "subset", "partition", "dataset", "usage"}
+IF_NOT_IMAGES = "For a table of texts or of numbers, set data.name to text or to vectors."
+SPLIT_HEADINGS = {"split", "set", "subset", "partition", "dataset", "usage"}
 _NEVER_LABELS = re.compile(r"(k|cv)?folds?(id)?|id|index")
 _FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True)
 _FLAGS |= dict.fromkeys(("false", "no", "0", "0.0"), False)
@@ -43,7 +44,8 @@ class Table(NamedTuple):
 
 
 class Record(NamedTuple):
-    file: str
+    file: Any
+    """An image's path, or the position of a vector or a text in its table."""
     label: str
     domain: str = ""
 
@@ -70,8 +72,8 @@ def stated_column(names: Collection[str], stated: str, field: str, file: Path) -
 class TableReader:
     """Finds the labels and splits in a data set's tables, of which the training one comes first."""
 
-    def __init__(self, config: Any) -> None:
-        self.config = config
+    def __init__(self, config: Any, label_headings: Collection[str] = LABEL_HEADINGS) -> None:
+        self.config, self._label_headings = config, label_headings
         self.notes: list[str] = []
         self._training_label: str | None = None
         self._training_others: set[str] = set()
@@ -135,7 +137,7 @@ class TableReader:
                 return same[0]
             # What is no label in the training table is none in a test table.
             names = [name for name in names if plain(name) not in self._training_others]
-        by_heading = headed(names, {"label"}) or headed(names, LABEL_HEADINGS)
+        by_heading = headed(names, {"label"}) or headed(names, self._label_headings)
         found = by_heading or names
         if not found or (split != "train" and not by_heading and len(found) > 1):
             return None
@@ -165,9 +167,9 @@ class TableReader:
         if stated is not None:
             return None
         names = [name for name in cells if plain(name) != plain(self.config.label_column or "")]
-        found = [n for n in headed(names, _SPLIT_HEADINGS) if any(map(split_in, set(cells[n])))]
+        found = [n for n in headed(names, SPLIT_HEADINGS) if any(map(split_in, set(cells[n])))]
         if split == "train" and not self.config.legacy_reading:
-            found = [name for name in names if name in found or _marks_splits(name, cells[name])]
+            found = [name for name in names if name in found or marks_splits(name, cells[name])]
             if len(found) > 1:
                 raise DataError(
                     f"{table.file}: the splits could be in any of the columns {some(found)}; set "
@@ -194,11 +196,11 @@ class TableReader:
         return [splits[cell] for cell in cells]
 
 
-def _marks_splits(heading: str, cells: list[str]) -> bool:
+def marks_splits(heading: str, cells: list[str]) -> bool:
     values = {cell.lower() for cell in set(cells)} - {""}
     if not values or plain(heading) in LABEL_HEADINGS:
         return False
-    if plain(heading) in _SPLIT_HEADINGS:  # A `dataset` column may only say where images are from.
+    if plain(heading) in SPLIT_HEADINGS:  # A `dataset` column may only say where images are from.
         return plain(heading) in ("split", "partition") or all(map(str.isdigit, values))
     if split_in(heading) and split_names.other_words(heading) in ((), ("is",)):  # as `is_valid`
         return values <= _FLAGS.keys()
@@ -216,10 +218,11 @@ def source_of(
     notes: list[str],
     order: ClassOrder = in_plain_order,
     domains: Sequence[str] | None = None,
+    noun: str = "images",
 ) -> Source:
     """Number the classes. Images come class by class, as from folders, so both give one run."""
     if not splits.get("train"):
-        raise DataError("data.path: the data has no training images with labels; add some.")
+        raise DataError(f"data.path: the data has no training {noun} with labels; add some.")
     classes = order({record.label for record in splits["train"]})
     numbers = {name: n for n, name in enumerate(classes)}
     if domains is None:
@@ -230,7 +233,7 @@ def source_of(
         if unknown := sorted({record.label for record in records} - numbers.keys()):
             raise DataError(
                 f"the classes {some(unknown)} are in {split} but not in train; "
-                "add training images of them, or remove them."
+                f"add training {noun} of them, or remove them."
             )
         records = sorted(records, key=lambda record: numbers[record.label])
         read[split] = Split(
@@ -240,3 +243,20 @@ def source_of(
         )
     notes = list(dict.fromkeys(notes))
     return Source(classes, read["train"], read.get("test"), read.get("val"), notes, list(domains))
+
+
+def as_rows(source: Source, tables: Mapping[str, np.ndarray]) -> Source[Rows]:
+    """Turn a source whose records were positions into rows of each split's table."""
+
+    def rows(name: str, split: Split) -> Rows:
+        return Rows(tables[name], np.array(split.images, np.int64), split.labels, split.domains)
+
+    test, validation = source.test, source.validation
+    return Source(
+        source.classes,
+        rows("train", source.train),
+        test and rows("test", test),
+        validation and rows("val", validation),
+        source.notes,
+        source.domains,
+    )

@@ -21,12 +21,14 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from stabgap.errors import DataError, some
-from stabgap.spec.schema import names_file
+from stabgap.spec.schema import WEIGHT_FILES, names_file
 
 _PLAIN = re.compile(r"((state_dict|model)\.)?(module\.)*(stage1\.)?")
 """A set here is the checkpoint's own model, and not its average or a copy."""
 _VARIANTS = {"register_tokens", "reg_token", "storage_tokens", "dist_token", "norm_pre"}
 """Parts that only some transformers have. Without them, the other weights give other features."""
+_TRANSFORMERS = re.compile(r"(^|\.)(embeddings\.\w+_embeddings?|embedder\.embedder)\.")
+"""The first layer's name in a model of the library transformers."""
 _MMPRETRAIN_VIT = {
     r"^blocks\.": "layers.",
     r"^norm\.": "ln1.",
@@ -72,8 +74,15 @@ def load_weights(
         strict: Refuse weights with parts, such as register tokens, that the model lacks.
     """
     left_out = tuple(f"{name}." for name in classifiers)
-    sets = list(_sets(model, read_tensors(source), left_out, strict=strict))
+    stored = read_tensors(source)
+    sets = list(_sets(model, stored, left_out, strict=strict))
     fitting = [found for found in sets if not found.unfit]
+    if not fitting and any(map(_TRANSFORMERS.search, stored)):
+        model_of = Path(source).parent if source.lower().endswith(WEIGHT_FILES) else source
+        raise DataError(
+            f"model.pretrained: {source} holds weights in the format of transformers; remove "
+            f"this, and set model.backbone to hf/{model_of}."
+        )
     if not fitting:
         nearest = min(sets, key=lambda found: len(found.unfit))
         where = f"under {nearest.name}, " if nearest.prefix else ""
