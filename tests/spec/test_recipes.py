@@ -12,8 +12,10 @@ from stabgap.recipes import recipes
 from stabgap.resolve.checks import outline
 from stabgap.spec.parse import read
 from stabgap.spec.rewrite import with_overrides
+from support.encoders import sentences, tiny_bert, tiny_hub, write_csv  # noqa: F401
 from support.inputs import last, runs, tables
 
+pytestmark = pytest.mark.usefixtures("tiny_hub")
 RECIPES = recipes()
 GAP = [name for name in RECIPES if name.startswith("gap-")]
 PLASTICITY = [name for name in RECIPES if name.startswith("plasticity-")]
@@ -109,6 +111,10 @@ def root(tmp_path_factory):
     miniatures.aircraft(root / "aircraft", list("abcdef"))
     miniatures.cars(root / "cars", list("abcdef"))
     miniatures.domainnet(root / "domainnet", classes=list("abcdef"))
+    texts = [(text, f"{label}_{n % 2}") for n, (text, label) in enumerate(sentences(12))]
+    for name in ("banking77", "clinc150"):
+        for split in ("train", "test"):
+            write_csv(root / name / f"{split}.csv", ["text", "label"], texts)
     return root
 
 
@@ -130,6 +136,8 @@ def shrunk(name):
     if name.startswith(("pretrained-", "table-pilot-")):
         words += ["model.backbone=timm/thin_vit", "data.size=16", "data.resize=18"]
         words += ["keep_weights=none", "training.epochs=1", "training.first_task_epochs=1"]
+    elif name.startswith("text-"):
+        words += ["model.pretrained=true"]
     elif name != "gap-backbones":
         words += ["model.backbone=small", "model.width=4", "data.size=16"]
     else:  # so few images cannot hold these networks steady at the paper's rate

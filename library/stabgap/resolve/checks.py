@@ -9,6 +9,7 @@ from stabgap.evaluation.entries import classifier_entries
 from stabgap.evaluation.explainer import check_explainable
 from stabgap.methods.base import Method, Support, supports
 from stabgap.methods.softmax import refuse_other_softmax
+from stabgap.resolve.input_kinds import check_inputs
 from stabgap.scenarios.scenario import SPLIT_KEYS, Scenario
 from stabgap.spec.schema import RunSpec
 from stabgap.spec.split import check_tasks, classes_used
@@ -29,7 +30,7 @@ _ONLINE = {
     "perturb": ((0,), _BOUNDARY),
 }
 _NEEDS: dict[Support, tuple[str, str]] = {
-    "task_labels": ("scenario.name", "keep an image's loss to the classes of its own task"),
+    "task_labels": ("scenario.name", "keep an example's loss to the classes of its own task"),
     "shared_classes": ("scenario.name", "work with tasks that share classes"),
     "online": ("training.online", "work in one pass, without the tasks' boundaries"),
 }
@@ -58,6 +59,7 @@ def check_run(spec: RunSpec) -> None:
             )
     if spec.evaluation.explain:
         check_explainable(classifier_entries(spec.evaluation.classifiers), "evaluation.explain")
+    check_inputs(spec)
     _check_scenario(spec)
     check_method(spec, outline(spec, dataset.classes))
 
@@ -68,7 +70,7 @@ def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
     The worker calls this again with the tasks' `sizes`, since only it can see a user's data.
     """
     name, method = spec.method.name, registry.find("method", spec.method.name).component
-    backbone = registry.find("backbone", spec.model.backbone).component
+    backbone = registry.find("backbone", spec.model.backbone).component(spec.model)
     if method.needs_memory and spec.memory.empty:
         raise SpecError("memory", f"{name} needs exemplars; set memory.per_class or memory.total.")
     if spec.model.head not in method.heads:
@@ -79,7 +81,7 @@ def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
         raise SpecError(
             "model.backbone",
             f"{name} works on a backbone's stages, and {spec.model.backbone} has none; "
-            "use a ResNet or small.",
+            "use a ResNet or small, or on vectors mlp.",
         )
     if spec.memory.streams and method.needs_memory and not method.fills_memory:
         raise SpecError(
@@ -102,7 +104,7 @@ def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
 def _check_classifiers(spec: RunSpec, sizes: Sequence[int] | None) -> None:
     """Refuse a classifier that the backbone or the memory cannot serve."""
     backbone, scenario = spec.model.backbone, spec.scenario
-    stages = registry.find("backbone", backbone).component.stages
+    stages = registry.find("backbone", backbone).component(spec.model).layers
     one_task = 1 in (scenario.stop_after_task, len(sizes) if sizes else scenario.tasks)
     task_classes = registry.find("scenario", scenario.name).component.task_classes
     all_at_hand = one_task or task_classes == "same"

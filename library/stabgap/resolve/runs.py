@@ -16,6 +16,8 @@ from stabgap.optimizers import optimizer_config, resolved_optimizer
 from stabgap.resolve import catalog  # noqa: F401 (it registers the built-ins)
 from stabgap.resolve.checks import check_method as check_method
 from stabgap.resolve.checks import check_run, check_support, outline
+from stabgap.resolve.input_kinds import fill_first_defaults
+from stabgap.resolve.weights import located_backbone
 from stabgap.spec.command import COMMAND_KEYS, TRAINING_KEYS, CommandSpec, as_words, is_command
 from stabgap.spec.expand import Overrides, Variant, check_size, expand
 from stabgap.spec.keys import KIND_OF, MEMORY_SIZES, FlatSpec, flatten, nest
@@ -127,7 +129,7 @@ def _resolve(stated: FlatSpec, root: Path | None) -> RunSpec:
     if "data.name" not in settings:
         if not (path := settings.get("data.path")):
             raise SpecError("data", "name a data set, as in `data: digits`, or give data.path.")
-        settings["data.name"] = reader_for(str(path), root)
+        settings["data.name"] = reader_for(str(path), root, settings)
     settings.setdefault("method.name", "finetune")
     settings.setdefault("scenario.name", "class")
     # Any other text names weights, and the defaults below already depend on which it is.
@@ -144,6 +146,7 @@ def _resolve(stated: FlatSpec, root: Path | None) -> RunSpec:
         _settle(settings, f"scenario.{option}", scenario.Config)
     check_support(method, settings["method.name"], scenario, online)
     _fill(settings, _ONLINE_DEFAULTS if online else {})
+    fill_first_defaults(settings, dataset, method)
     published = dict(method.defaults_for(settings))
     if online or scenario.gives_task or scenario.task_classes != "new":
         published.pop("training.softmax", None)  # these refuse any softmax but the usual one
@@ -158,7 +161,8 @@ def _resolve(stated: FlatSpec, root: Path | None) -> RunSpec:
     _fill(settings, {key: value for key, value in usual.items() if key.startswith("model.")})
     settings.setdefault("model.backbone", "resnet18")
     backbone = _find("backbone", settings)
-    _fill(settings, backbone.defaults_for(settings))
+    located = {"model.backbone": located_backbone(settings["model.backbone"], root)}
+    _fill(settings, backbone.defaults_for(settings | located))
     _fill(settings, dataset.defaults_for(settings))
     _fill(settings, {"data.keep_overlap": dataset.published})
     _fill(settings, {"memory.per_class": 0 if online else 20})
