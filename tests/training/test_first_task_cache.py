@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name not in ALONE])
 def test_a_copied_first_task_gives_the_unshared_rows_and_weights(folder, method):
-    other = {"memory.total": 30} if method not in ("joint", "retrain") else {}
+    other = {"memory.total": 30} if method not in ("joint", "retrain", "icarl") else {}
     run(folder, method, other | {"training.head_warmup_epochs": 1})
     copied, unshared = run(folder, method), run(folder, method, shared=None)
     assert COPIED in messages(copied) and COPIED not in messages(unshared)
@@ -55,7 +55,7 @@ def test_methods_share_with_each_other_where_their_first_tasks_are_the_same():
         groups.setdefault(key(method), []).append(method)
     assert groups.pop(None) == sorted(ALONE)
     assert [group for group in groups.values() if len(group) > 1] == [
-        ["aanet", "icarl", "lucir"],
+        ["aanet", "lucir"],
         ["agem", "finetune", "gem", "joint", "lwf", "retrain", "sgm", "ssil", "wa"],
         ["der", "pder"],
     ]
@@ -85,6 +85,10 @@ def test_what_shapes_the_first_task_changes_its_key(settings):
 
 def test_an_option_that_acts_in_the_first_task_changes_its_key():
     assert key("wa", {"method.nonnegative": True}) not in (None, key("wa"))
+
+
+def test_the_memory_changes_the_key_where_a_classifier_is_fitted_on_it():
+    assert key("icarl", {"memory.total": 30}) != key("icarl")
 
 
 def test_other_pixels_or_other_code_change_the_key(monkeypatch):

@@ -24,7 +24,9 @@ from support.tiny_runs import METHODS, Run, changed, history, rows, weights
         ({"schedule": "step", "milestones": [1], "warmup_epochs": 2}, [1 / 3, 2 / 3, 1, 0.1]),
         ({"schedule": "cosine", "warmup_epochs": 2}, [1 / 3, 2 / 3, 1, 0.5]),
         ({"schedule": "cosine", "warmup_epochs": 9}, [0.5, 1]),
-        ({"schedule": "restarts"}, [0.1, 1, 1, 0.505, 1, 0.855018, 0.505, 0.154982, 1]),
+        ({"schedule": "restarts"}, [0.1, 1, 1, 0.505, 1, 0.855018, 0.505, 0.154982]),
+        ({"schedule": "restarts"}, [0.1, 1, 1, 0.855018, 0.505, 0.154982]),
+        ({"schedule": "restarts", "finish_restarts": False}, [0.1, 1, 1, 0.505, 1, 0.855018]),
     ],
     ids=str,
 )

@@ -102,13 +102,15 @@ class SGM(WithLowRank):
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         if self.task.first or not self.config.soft_targets:
             return super().loss(batch, out)
-        return {"ce": F.cross_entropy(out.logits, self.targets(out.logits.detach(), batch.y))}
+        logits = out.logits[:, : len(self.task.seen)]
+        return {"ce": F.cross_entropy(logits, self.targets(logits.detach(), batch.y))}
 
     def after_step(self, batch: Batch, out: Output) -> None:
         super().after_step(batch, out)
         if not self.task.first:
-            right = _marks(batch.y, out.logits) & _marks(out.logits.argmax(1), out.logits)
-            self.sums += right.T.float() @ out.logits.softmax(1)
+            logits = out.logits[:, : len(self.task.seen)]
+            right = _marks(batch.y, logits) & _marks(logits.argmax(1), logits)
+            self.sums += right.T.float() @ logits.softmax(1)
 
     def targets(self, logits: Tensor, y: Tensor) -> Tensor:
         uniform, sums = 1 / logits.shape[1], self.sums[y]
