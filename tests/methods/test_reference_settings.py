@@ -250,8 +250,10 @@ def test_one_pass_through_an_mlp_gives_the_gradients_of_many(more, monkeypatch):
 
 def test_a_stored_run_keeps_what_its_method_computed():
     assert as_released("derpp", {}, {"model.head_classes"}).model.head_classes == "seen"
-    ewc = as_released("ewc", {}, {"training.freeze_old_rows", "method.anchor_head"})
-    assert ewc.training.freeze_old_rows is ewc.method.anchor_head is False
+    assert not as_released("ewc", {}, {"training.freeze_old_rows"}).training.freeze_old_rows
+    assert (
+        as_released("si", SCENARIOS["domain"], {"method.anchor_head"}).method.anchor_head is False
+    )
     assert not as_released("gdumb", {}, {"training.finish_restarts"}).training.finish_restarts
     listed = {"evaluation.classifiers": ["head", "nmc"], "evaluation.predictor": "head"}
     icarl = as_released("icarl", listed, {"evaluation.predictor"}).evaluation
