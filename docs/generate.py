@@ -1,4 +1,4 @@
-"""Rewrite the manual's tables of options, settings and spec fields from the code.
+"""Rewrite the manual's tables of options, settings, spec fields and baselines from the code.
 
 A page marks the place for one with `<!-- generated: NAME -->` and `<!-- end -->`.
 Run `python docs/generate.py` after changing any of them.
@@ -16,9 +16,11 @@ from pydantic.fields import FieldInfo
 
 import stabgap.resolve.catalog  # noqa: F401
 from stabgap import registry
+from stabgap.recipes.tables import PublishedTable, checked_against, published_tables, with_deviation
 from stabgap.spec.keys import KIND_OF
 from stabgap.spec.schema import SECTIONS, RunSpec
 from stabgap_api.cli.main import app
+from stabgap_service.results.measures import MEASURES
 from stabgap_service.settings import Settings
 
 _REGION = re.compile(r"(<!-- generated: ([^\n]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -36,6 +38,12 @@ def _region(name: str) -> str:
     if name == "settings":
         fields = {f"STABGAP_{key.upper()}": field for key, field in Settings.model_fields.items()}
         return _table(["Variable", "Default", "Meaning"], _fields(fields, unset="unset"))
+    if name == "checked":
+        methods = [entry.name for entry in registry.entries("method") if entry.file is None]
+        rows = ([f"`{method}`", checked_against(method)] for method in methods)
+        return _table(["Method", "Checked against"], rows)
+    if name == "published":
+        return "\n".join(_published(*named) for named in published_tables().items())
     section = name.removeprefix("fields: ")
     if section == "top":
         fields = {key: field for key, field in RunSpec.model_fields.items() if key not in SECTIONS}
@@ -45,6 +53,27 @@ def _region(name: str) -> str:
         }
     rows = [*_fields(fields, unset="`null`"), *_component_options(section)]
     return _table(["Field", "Default", "Meaning"], rows)
+
+
+def _published(name: str, table: PublishedTable) -> str:
+    standing = table.standing()
+    status = f"{standing}." if standing else "**Not reproduced**: it has only had a shortened run."
+    rows = [
+        [
+            f"`{variant}`",
+            MEASURES[cell.measure].heading,
+            with_deviation(cell.mean, cell.std),
+            with_deviation(cell.ours, cell.ours_std),
+            str(cell.seeds or ""),
+            f"{cell.verdict(cell.ours)}. {cell.note}" if cell.note else cell.verdict(cell.ours),
+        ]
+        for variant, cell in table.cells.items()
+    ]
+    headings = ["Cell", "Measure", "Published", "Ours", "Seeds", "Verdict"]
+    shown = len(headings) if standing else 3
+    cells = _table(headings[:shown], (row[:shown] for row in rows))
+    source = table.source.rstrip(".")
+    return f"### {name}\n\n{table.title.rstrip('.')}. Source: {source}. {status}\n\n{cells}"
 
 
 def _component_options(section: str) -> Iterator[list[str]]:

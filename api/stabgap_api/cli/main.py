@@ -10,7 +10,17 @@ import typer
 
 from stabgap import __version__
 from stabgap.errors import StabgapError
-from stabgap_api.cli import control, folders, manage, measure, read, results, start, train
+from stabgap_api.cli import (
+    control,
+    folders,
+    manage,
+    measure,
+    read,
+    reproduce,
+    results,
+    start,
+    train,
+)
 from stabgap_api.cli.output import complain
 
 app = typer.Typer(
@@ -21,7 +31,7 @@ app = typer.Typer(
 )
 for _command in (
     *(start.demo, start.run, start.rerun, start.serve, start.submit, manage.worker),
-    *(train.train, measure.measure, folders.import_, folders.bundle),
+    *(reproduce.reproduce, train.train, measure.measure, folders.import_, folders.bundle),
     *(read.list_, read.show, read.watch, read.logs),
     *(control.cancel, control.retry, control.seeds, control.variants),
     *(control.delete, control.analyze),

@@ -135,6 +135,9 @@ def catalog(as_json: AsJson = False) -> None:
         rows = [(item["name"], item["summary"], ", ".join(item["options"])) for item in found[kind]]
         print_table([kind, "", "options"], rows)
         say()
+        if checks := [(item["name"], item["checked"]) for item in found[kind] if item["checked"]]:
+            print_table([kind, "checked against"], checks)
+            say()
 
 
 def recipes(

@@ -199,7 +199,8 @@ def _interrupt_deferred() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def _run(start: Callable[["Client"], Any], *, as_json: bool) -> int:
+def train_to_the_end(start: Callable[["Client"], Any], *, silent: bool) -> Any:
+    """Follow the experiment that `start` submits, and return it once it has ended."""
     with connected(dispatch=True) as client:
         number = None
         try:
@@ -207,9 +208,9 @@ def _run(start: Callable[["Client"], Any], *, as_json: bool) -> int:
             with _interrupt_deferred():
                 found = start(client)
                 number = int(found["id"])
-            if not as_json:
+            if not silent:
                 say(f"Experiment {number}: {count_runs(len(found['runs']))}.")
-            found = follow(client, f"/v1/experiments/{number}", silent=as_json)
+            return follow(client, f"/v1/experiments/{number}", silent=silent)
         except KeyboardInterrupt:
             if number is None:
                 complain("the runs may have been queued; `stabgap list` shows them.", "stopped")
@@ -218,6 +219,11 @@ def _run(start: Callable[["Client"], Any], *, as_json: bool) -> int:
                 still.cancel(number)
             complain(f"`stabgap retry {number}` resumes it from its checkpoints.", "cancelled")
             raise typer.Exit(130) from None
+
+
+def _run(start: Callable[["Client"], Any], *, as_json: bool) -> int:
+    found = train_to_the_end(start, silent=as_json)
+    number = int(found["id"])
     with connected() as client:
         report = get(client, f"/v1/experiments/{number}/report")
     if as_json:

@@ -16,6 +16,7 @@ from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.evaluation.entries import classifier_entries, metric_entries
 from stabgap.evaluation.score_metrics import Metric
 from stabgap.optimizers import Optimizer, optimizer_config
+from stabgap.recipes.tables import checked_against
 from stabgap.resolve.plugins import load_plugins as load_plugins
 from stabgap.resolve.plugins import require_plugins as require_plugins
 from stabgap.spec.keys import KIND_OF
@@ -51,10 +52,12 @@ def _describe(entry: registry.Entry, shared: Container[str]) -> dict[str, Any]:
     component = entry.component
     options = component.Config.model_json_schema()["properties"]
     family = entry.name.endswith("/")
+    is_our_method = component.kind == "method" and entry.file is None
     return {
         "name": entry.name + "<name>" * family,
         "summary": inspect.cleandoc(component.__doc__ or "").partition("\n")[0],
         "options": {name: schema for name, schema in options.items() if name not in shared},
         "defaults": {} if family else dict(component.defaults_for({})),
         "plugin": entry.digest,
+        "checked": checked_against(entry.name) if is_our_method else None,
     }
