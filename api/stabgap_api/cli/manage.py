@@ -231,9 +231,8 @@ def check(spec: SpecArgument, overrides: SetOption = None, as_json: AsJson = Fal
 
 
 def _print_data(variant: Mapping[str, Any], *, with_label: bool) -> None:
-    height, width = variant["size"]
     label = f", variant {variant['variant']}" if with_label else ""
-    classes = f"{variant['classes']} classes at {height}×{width}"
+    classes = f"{variant['classes']} classes {variant['inputs']}"
     say(f"{variant['dataset']}{label}: {classes}, seed {variant['seed']}\n", "bold")
     rows = [
         (task["task"], task["train"], task["evaluated"], ", ".join(task["classes"]))
