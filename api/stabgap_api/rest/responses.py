@@ -183,6 +183,8 @@ class CatalogEntry(TypedDict):
     options: dict[str, dict[str, Any]]
     defaults: dict[str, Any]
     plugin: str | None
+    checked: str | None
+    """For a built-in method, the outside code or figures that it was compared with."""
 
 
 class Catalog(TypedDict):
