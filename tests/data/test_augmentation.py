@@ -203,7 +203,7 @@ def test_bicubic_files_are_torchvisions_resize_and_centre_crop_exactly(tmp_path,
 def test_a_sliver_is_framed_without_scaling_the_whole_of_it():
     sliver = Image.new("RGB", (3_000_000, 1))
     sliver.paste("white", (1_499_990, 0, 1_500_010, 1))
-    assert Framing(256, 224)(sliver).min() == 255
+    assert Framing(256, 224, bicubic=True)(sliver).min() == 255
 
 
 def test_bicubic_training_crops_are_torchvisions_for_the_same_boxes():

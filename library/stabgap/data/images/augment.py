@@ -171,7 +171,8 @@ class Pipeline:
 
     @cached_property
     def _crop(self) -> list[slice]:
-        starts = map(margin, self._scaled, self.size)
+        pairs = zip(self._scaled, self.size, strict=True)
+        starts = [margin(length, side, self.config.crop_rounding) for length, side in pairs]
         return [slice(start, start + side) for start, side in zip(starts, self.size, strict=True)]
 
     @cached_property
