@@ -12,9 +12,9 @@ from functools import partial
 
 import torch
 import transformers
-from workload import hardware
 
 import stabgap
+from workload import hardware
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZE, RATE, MAX_TOKENS, CLASSES = 32, 5e-5, 128, 77

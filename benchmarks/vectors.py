@@ -17,10 +17,10 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import torch
-from workload import hardware
 
 from stabgap.data.task_stream import prepare
 from stabgap.resolve.runs import resolve_one
+from workload import hardware
 
 WIDTH, CLASSES = 512, 100
 
