@@ -36,7 +36,7 @@ SPEC = {
 class Planted(stabgap.Method):
     """Learns the first task as usual, and the second with one fault."""
 
-    supports = stabgap.Method.supports | {"shared_classes"}
+    supports = ("shared_classes",)
 
     class Config(stabgap.Method.Config):
         fault: Literal["head", "statistics", "rate"]

@@ -76,10 +76,13 @@ class Setup:
         return self.settings.get("evaluation.predictor")
 
     @property
+    def has_default_schedule(self) -> bool:
+        return self.settings.get("evaluation.first_steps") == _AUTO
+
+    @property
     def first_steps(self) -> int:
         """How many of a task's first updates are all scored. The default schedule has no count."""
-        first = self.settings.get("evaluation.first_steps", 0)
-        return 0 if first == _AUTO else int(first)
+        return 0 if self.has_default_schedule else self.settings.get("evaluation.first_steps", 0)
 
     @property
     def noun(self) -> str:
@@ -98,7 +101,7 @@ class Setup:
         """Say when a series has its evaluations, if the spec tells."""
         if series == "step":
             first = None
-            if self.settings.get("evaluation.first_steps") == _AUTO:
+            if self.has_default_schedule:
                 first = "after updates 1, 2, 3, 4, 6, 8… of a task"
             elif self.first_steps:
                 first = f"after each task's first {counted(self.first_steps, 'update')}"
@@ -256,15 +259,13 @@ def _add_observed_cadence(
     keys = (row.run_id, row.classifier, row.task)
     query = select(*keys, func.count(row.step.distinct()), func.max(row.step))
     query = query.where(row.cadence == series).group_by(*keys).order_by(row.task)
-    rhythms: dict[int, _Rhythm] = {}
     ends = defaultdict[tuple[int, str], int](int)
     last_tasks = defaultdict[int, dict[str, _Rhythm]](dict)
     for run, label, _, evaluations, end in of_runs(conn, query, row.run_id, list(setups)):
         last_tasks[run][label] = _Rhythm(evaluations, (end - ends[run, label]) / evaluations)
         ends[run, label] = end
-    for run, by_classifier in sorted(last_tasks.items()):
-        # A method may have no head to score in mid-task, and no figure may claim more than it has.
-        rhythms[run] = min(by_classifier.values())
+    # A method may have no head to score in mid-task, so the seldomest classifier counts.
+    rhythms = {run: min(last_tasks[run].values()) for run in sorted(last_tasks)}
     named = {
         rhythm: said for run, rhythm in rhythms.items() if (said := setups[run].evaluated(series))
     }

@@ -171,7 +171,7 @@ def _one_fall(fall: Fall, *, named: bool) -> str:
 
 
 def _caution(fall: Fall) -> str:
-    if fall.series == "step":
+    if fall.series == "step" and (fall.setup.has_default_schedule or fall.setup.every_steps == 1):
         return ""
     return f" It was {fall.evaluated or 'evaluated seldom'}, so a deeper fall may have been missed."
 

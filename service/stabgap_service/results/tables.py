@@ -105,9 +105,11 @@ def usual_tables(findings: Findings) -> Layout:
     layout = Layout([], [], [])
 
     def add(name: str, title: str, rows: list[SummaryRow], wanted: Sequence[str]) -> None:
-        if not (measures := _with_values(rows, wanted)) and layout.tables:
+        measures = _with_values(rows, wanted)
+        if layout.tables and not measures:
             return
-        groups = findings.by_cadence(rows, (measures := measures or ["acc"])[0])
+        measures = measures or ["acc"]  # the first table stays, to count the unfinished runs
+        groups = findings.by_cadence(rows, measures[0])
         for cadence, alike in groups.items():
             said = f"{title}, {cadence}" if len(groups) > 1 else title
             said += f", {units(alike or findings.summary, measures)}"
@@ -118,13 +120,10 @@ def usual_tables(findings: Findings) -> Layout:
         layout.warnings.extend(doubts(findings, rows, measures))
 
     rows = findings.summary
-    if (
-        len(findings.cohorts) > 1 and not findings.chosen
-    ):  # the paper's table has the other classifiers
-        deciding = {(row["label"], row["classifier"]) for row in findings.deciding}
-        rows = [
-            row for row in rows if not row["n"] or (row["label"], row["classifier"]) in deciding
-        ]
+    if len(findings.cohorts) > 1 and not findings.chosen:
+        # A row for each variant. The paper's table has the other classifiers.
+        deciding = {row["label"]: row for row in findings.deciding}
+        rows = [row for row in rows if deciding.get(row["label"], row) is row]
     pooled = ["acc_pooled"] if findings.unequal_tasks else []
     results = ["acc", *pooled, "avg_inc_acc", "forgetting", *_PROBED]
     add("results", "Results at the end of training", rows, results)
@@ -257,10 +256,10 @@ def compared(findings: Findings, wanted: Sequence[str]) -> tuple[TextTable, str]
         [*(text for m in measures for text in _interval(pair, m)), str(pair["acc"]["n"])]
         for pair in pairs
     ]
-    title = f"Differences from {baseline}, paired by seed"
-    title += ", in points" if all(described(m).percent for m in measures) else ""
-    title += (
-        f", with {CONFIDENCE:.0%} intervals and p-values that are Holm-corrected in each column"
+    unit = ", in points" if all(described(m).percent for m in measures) else ""
+    title = (
+        f"Differences from {baseline}, paired by seed{unit}, with {CONFIDENCE:.0%} intervals and "
+        "Holm-corrected p-values"
     )
     splits = " and ".join(sorted({row["split"] for row in both}))
     table: TextTable = {
@@ -271,12 +270,10 @@ def compared(findings: Findings, wanted: Sequence[str]) -> tuple[TextTable, str]
         "labels": len(labels),
         "rows": [[*words, *cells] for cells, *words in zip(figures, *labels.values(), strict=True)],
     }
-    # A row is named by as few of its labels as tell it from the others.
-    telling = [cells for cells in labels.values() if len(set(cells)) > 1]
-    first_column = next(iter(labels.values()))
-    if len(set(first_column)) == len(pairs):
-        telling = []
-    names = [" under ".join(words) for words in zip(first_column, *telling[-1:], strict=True)]
+    names = [" under ".join(words) for words in zip(*labels.values(), strict=True)]
+    variants = [pair["first"] for pair in pairs]
+    if len(set(variants)) == len(pairs) and pairs[0]["first"] != pairs[0]["second"]:
+        names = variants
     return table, conclusion(pairs, names, measures, baseline)
 
 
