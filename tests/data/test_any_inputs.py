@@ -74,7 +74,7 @@ def test_each_method_trains_or_is_refused_at_submission(spec_for, kind, method):
         {"training.online": True, "method.name": "er"},
         {"memory.per_class": 2, "memory.selection": "herding"},
     ],
-    ids=lambda settings: str(list(settings.values())[0]),
+    ids=lambda settings: str(next(iter(settings.values()))),
 )
 def test_scenarios_and_memories_that_need_no_pixels_work(spec_for, kind, settings):
     found = list(stabgap.train(spec_for(kind, settings)))
