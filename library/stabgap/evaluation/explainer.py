@@ -6,7 +6,7 @@ back, or recomputes the normalisation statistics, scores the old tasks, and rest
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -240,12 +240,17 @@ class Explainer:
 
     def _changed(self, network: Network) -> set[str]:
         """Return the parts of the backbone that differ from the last task's end."""
-        return {
-            part
-            for part in _BACKBONE
-            for name, now in network.tensors[part].items()
-            if not torch.equal(now, self._ended[part][name].to(now))
-        }
+        return {part for part in _BACKBONE if any(self._differences(network, [part]))}
+
+    def _differences(
+        self, network: Network, parts: Iterable[str]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each tensor of these parts that has changed, with its earlier values."""
+        for part in parts:
+            for name, then in self._ended[part].items():
+                now = network.tensors[part][name]
+                if not torch.equal(now, then.to(now)):
+                    yield now, then
 
     def _accuracies(
         self, network: Network, old: "_Tasks", backbone: set[str]
@@ -283,11 +288,8 @@ class Explainer:
                         accuracies[changes] = old.accuracy(logits)
         return {changes: accuracies[changes & changed] for changes in ALL_CHANGES}
 
-    @contextmanager
-    def _as_it_was(self, network: Network, parts: Iterable[str]) -> Iterator[None]:
-        ended = [(network.tensors[p][n], t) for p in parts for n, t in self._ended[p].items()]
-        with _holding(ended):
-            yield
+    def _as_it_was(self, network: Network, parts: Iterable[str]) -> AbstractContextManager[None]:
+        return _holding(list(self._differences(network, parts)))
 
     # The gradients
 
@@ -390,19 +392,19 @@ def _fresh_statistics(network: Network, train: Split, rows: Labels) -> Iterator[
 
 @contextmanager
 def _holding(values: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    """Have each tensor stand for another inside the block. Its own memory is never written."""
-    originals = [(tensor, tensor.data) for tensor, _ in values]
-    try:
+    """Give each tensor other values inside the block, and its own again afterwards."""
+    # Autograd does not see a write through `data`, so a graph that awaits its backward stays valid.
+    with ExitStack() as restore:
+        restore.callback(torch.clear_autocast_cache)
         for tensor, value in values:
-            # A checkpoint forgets the layout in memory, which decides how a kernel rounds.
-            same_shape = value.shape == tensor.shape
-            tensor.data = torch.empty_like(tensor).copy_(value) if same_shape else value.to(tensor)
+            if value.shape == tensor.shape:
+                restore.callback(tensor.data.copy_, tensor.detach().clone())
+                tensor.data.copy_(value)
+            else:  # a head that has gained rows
+                restore.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = value.to(tensor)
         torch.clear_autocast_cache()
         yield
-    finally:
-        for tensor, original in originals:
-            tensor.data = original
-        torch.clear_autocast_cache()
 
 
 def _shuffled(rows: Labels) -> Labels:
