@@ -130,6 +130,10 @@ def shrunk(name):
     words = ["seeds=[0]", "resources.cpus=1", "data.download=false", "model.pretrained=false"]
     if first.scenario.name == "class":
         words += ["scenario={}", "scenario.tasks=3"]
+    elif first.scenario.name == "task":
+        words += ["scenario.tasks=3"]
+    elif getattr(first.scenario, "permutations", None):
+        words += ["scenario.permutations=3"]
     words += ["scenario.classes=6"]
     if not first.training.online:
         words += ["training.epochs=2", "training.first_task_epochs=2"]
@@ -138,6 +142,11 @@ def shrunk(name):
         words += ["keep_weights=none", "training.epochs=1", "training.first_task_epochs=1"]
     elif name.startswith("text-"):
         words += ["model.pretrained=true"]
+    elif name in ("table-seq-cifar10", "table-pycil-cifar100"):  # never run whole, so as they are
+        words += ["data.size=8", "data.train_per_class=3", "training.lr=0.001"]
+        words += ["training.epochs=1", "training.first_task_epochs=1"]
+    elif first.model.backbone == "mlp":
+        words += ["model.hidden=16", "data.size=16"]
     elif name != "gap-backbones":
         words += ["model.backbone=small", "model.width=4", "data.size=16"]
     else:  # so few images cannot hold these networks steady at the paper's rate
@@ -157,6 +166,9 @@ def test_every_variant_of_every_recipe_runs_when_shrunk(name, root):
         spec = run.spec.model_dump(mode="json")
         if spec["method"].get("projection"):  # RanPAC solves a system of that size
             spec["method"]["projection"] = 64
+        if spec["method"].get("bias_epochs"):
+            spec["method"]["bias_epochs"] = 2
+        spec["training"]["head_warmup_epochs"] = min(spec["training"]["head_warmup_epochs"], 2)
         events = list(stabgap.train(spec, data_root=root, device="cpu"))
         assert events[-1].kind == "finished", run.variant
         assert last(tables(events), "head")["task"] == len(outline(run.spec, 6))

@@ -74,7 +74,11 @@ def _former_baselines(settings: FlatSpec) -> FlatSpec:
         former["data.grey"] = False
     if method == "derpp":
         former["model.head_classes"] = "seen"
-    if method in ("ewc", "si", "mas"):
+    if method in ("ewc", "si", "mas") and settings.get("scenario.name") not in (
+        None,
+        "class",
+        "task",
+    ):
         former["method.anchor_head"] = False
     if settings.get("training.softmax") == "new":
         former["training.freeze_old_rows"] = False
