@@ -38,7 +38,8 @@ _MOST_HELD_NUMBERS = 1 << 26
 def embed(net: Net, inputs: Inputs, indices: Indices, layers: Sequence[Layer]) -> ByLayer:
     """Return the features of some examples, in eval mode and without augmentation or gradient."""
     with evaluating(net), torch.no_grad():
-        if not net.frozen:
+        # Without weights, features take less time to compute than to read.
+        if not net.frozen or next(net.extractor.parameters(), None) is None:
             return _forward(net, inputs.in_order(indices), layers, _plain(net, inputs, indices))
         pieces = _pieces(inputs, indices)
         with _same_kernels():
@@ -160,7 +161,7 @@ def _cached(net: Net, inputs: Inputs, pieces: list[Indices], names: list[str]) -
     plain = _plain(net, inputs, np.concatenate([*missing.values()])) if missing else None
     sizes = [len(piece) for piece in missing.values()]
     plains = {} if plain is None else dict(zip(missing, plain.split(sizes), strict=True))
-    every_layer = [None, *range(1, net.backbone.stages + 1)]  # another variant may ask for any
+    every_layer = [None, *range(1, net.backbone.layers + 1)]  # another variant may ask for any
     # Pieces that no other process has claimed come first, so that several share the work.
     for wait in (False, True):
         for n in (n for n in missing if n not in found):

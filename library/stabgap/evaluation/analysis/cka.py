@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from stabgap import seeds
 from stabgap.data.inputs import Indices, Inputs
 from stabgap.errors import DataError
+from stabgap.nets.backbones.encoders import BlockOutput, TextEncoder
 from stabgap.nets.backbones.resnet import Residual
 from stabgap.nets.cpu_kernels.convolutions import LiveConv
 from stabgap.nets.net import Expanding, Fused, Net, published_name
@@ -20,7 +21,7 @@ from stabgap.runs.events import CkaValues
 from stabgap.runtime import as_float64
 from stabgap.spec.schema import RunSpec
 
-_LAYERS = (nn.Conv2d, LiveConv, nn.Linear, nn.BatchNorm2d, nn.LayerNorm, Residual)
+_LAYERS = (nn.Conv2d, LiveConv, nn.Linear, nn.BatchNorm2d, nn.LayerNorm, Residual, BlockOutput)
 LayerKey = tuple[str, str]
 """A branch, and a layer's name in the unbranched network."""
 
@@ -61,7 +62,7 @@ def compare(
 ) -> list[CkaValues]:
     """Return the mini-batch CKA of each layer with the reference's layer of that name."""
     if len(indices) < 4:
-        raise DataError("CKA needs four or more test images in the first task; add some.")
+        raise DataError("CKA needs four or more test examples in the first task; add some.")
     options = spec.analysis_options
     size = min(options.cka_batch_size, len(indices))
     # Passes over a single batch would all give the same sums.
@@ -106,8 +107,10 @@ def _grams(net: Net, x: Tensor) -> dict[LayerKey, Tensor]:
 def _layers(net: Net) -> Iterable[tuple[nn.Module, list[LayerKey]]]:
     extractor = net.extractor
     branches = len(extractor.branches) if isinstance(extractor, Expanding) else 1
+    texts = [module.model for module in extractor.modules() if isinstance(module, TextEncoder)]
+    padded = {module for model in texts for module in model.modules()}
     for path, module in extractor.named_modules():
-        if not isinstance(module, _LAYERS):
+        if module in padded or not isinstance(module, _LAYERS):
             continue
         name = published_name(path)
         if match := re.fullmatch(r"(?:branches\.(\d+)|(stable|plastic))\.(.*)", name):
