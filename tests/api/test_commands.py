@@ -26,9 +26,9 @@ CALLER = """
 import os, subprocess, sys
 subprocess.run([str(os.getpid()) if word == "PID" else word for word in sys.argv[1:]])
 """
-FAMILY = """
+FAMILY = r"""
 import subprocess, sys, time
-sleeper = "import os, time; os.write(1, b'%d ' % os.getpid() + os.linesep.encode()); time.sleep(600)"
+sleeper = "import os, time; os.write(1, b'%d\\n' % os.getpid()); time.sleep(600)"
 daemon = "import subprocess, sys; subprocess.Popen(sys.argv[1:], start_new_session=True)"
 subprocess.run([sys.executable, "-c", daemon, sys.executable, "-c", sleeper])
 exec(sleeper)
