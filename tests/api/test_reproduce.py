@@ -50,7 +50,7 @@ def test_the_catalog_says_what_each_built_in_method_was_checked_against(sqlite_s
     built_in = [entry.name for entry in registry.entries("method") if entry.file is None]
     checked = {method["name"]: method["checked"] for method in methods if not method["plugin"]}
     assert checked == {name: checked_against(name) for name in built_in}
-    assert TABLE in checked["derpp"]
+    assert TABLE in checked["finetune"]
     assert "not been checked" in checked_against("no_such_method")
 
 

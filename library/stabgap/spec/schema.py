@@ -466,8 +466,8 @@ class Training(Section):
     )
     optimizer: NameOrOptions = Field(
         "sgd",
-        description="`sgd`, `nesterov`, `adam`, `adamw`, `sam` or a plug-in's: a name, or a mapping "
-        "with options, as in `{name: sam, rho: 0.1}`.",
+        description="`sgd`, `nesterov`, `adam`, `adamw`, `sam` or a plug-in's: a name, or a "
+        "mapping with options, as in `{name: sam, rho: 0.1}`.",
     )
     optimizer_state: Literal["reset", "keep"] = Field(
         "reset",
