@@ -1,6 +1,7 @@
 """Methods, scenarios, classifiers, analyses, resumes and exports, on vectors and on text."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import stabgap
@@ -137,3 +138,6 @@ def test_an_exported_model_predicts_from_raw_examples(spec_for, kind, tmp_path):
     assert model.predict([]) == []
     with pytest.raises(stabgap.DataError, match="this model takes"):
         model.predict([[1.0, 2.0]])
+    if kind != "text":
+        frame = pd.DataFrame(VECTORS, columns=list("abcde"))
+        assert model.predict(frame[list("edcba")].assign(label=0), "nmc") == predicted

@@ -73,6 +73,7 @@ def test_a_list_is_read_as_windows_and_spreadsheets_save_it(tmp_path):
     rows = [[], ["id", *HEADER], *([n, f" {t} ", y] for n, (t, y) in enumerate(ROWS)), [""] * 3]
     file = write_csv(tmp_path / "set.csv", ["Questions, March"], rows, delimiter=";")
     saved = file.read_text("utf-8").replace("\n", "\r\n").replace("é", "e\u0301")
+    saved = saved.replace("my ", "my\xa0")
     file.write_bytes(saved.encode("utf-8-sig"))
     assert read(file) == [sorted(ROWS)]
 

@@ -73,6 +73,8 @@ class Rows:
     positions: Indices
     labels: Indices
     domains: Indices | None = None
+    columns: list[str] | None = None
+    """The heading of each of a vector's numbers, if they have any."""
 
     @property
     def count(self) -> int:
@@ -80,7 +82,7 @@ class Rows:
 
     def take(self, chosen: Indices) -> "Rows":
         domains = None if self.domains is None else self.domains[chosen]
-        return Rows(self.table, self.positions[chosen], self.labels[chosen], domains)
+        return Rows(self.table, self.positions[chosen], self.labels[chosen], domains, self.columns)
 
 
 AnySplit = TypeVar("AnySplit", Split, Rows, default=Split)

@@ -27,8 +27,8 @@ _INFERENCE_TOKENS = 1 << 15
 
 
 def tidy(text: str) -> str:
-    """Drop what depends only on how a text was saved: line ends, outer spaces, split accents."""
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n")).strip()
+    """Undo what saving did to a text: line ends, outer or no-break spaces, and split accents."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\xa0", " ")).strip()
 
 
 class Tokens(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 from stabgap import heartbeat
 from stabgap.data.inputs import Indices, Inputs
 from stabgap.data.source import Rows
-from stabgap.errors import DataError
+from stabgap.errors import DataError, some
 from stabgap.runtime import sent
 
 _NUMBERS_AT_ONCE = 1 << 22
@@ -41,6 +41,11 @@ class Scaling:
         (width,) = self.shape
         if isinstance(examples, Tensor):
             examples = examples.float().numpy(force=True)
+        if hasattr(examples, "columns") and (columns := self.description["columns"]):
+            frame = examples.rename(columns=str)  # a pandas DataFrame, whose order may be another
+            if lacking := [name for name in columns if name not in frame.columns]:
+                raise DataError(f"this model takes the columns {some(lacking)} too; add them.")
+            examples = frame[columns]
         try:
             rows = as_float32(np.asarray(examples, np.float64))
         except (TypeError, ValueError) as error:
@@ -66,7 +71,8 @@ class Vectors(Inputs):
         self._table, self._positions = rows.table, rows.positions
         self.labels, self.device, self.shape = rows.labels, device, rows.table.shape[1:]
         self.inference_batch_size = min(rows_at_once(self.shape[0]), 4096)
-        self.scaling = Scaling({"width": self.shape[0], "mean": None, "std": None}, device)
+        unscaled = {"width": self.shape[0], "columns": rows.columns, "mean": None, "std": None}
+        self.scaling = Scaling(unscaled, device)
 
     def batches(
         self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0

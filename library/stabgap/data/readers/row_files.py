@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -258,6 +259,13 @@ class VectorReader(_RowReader):
 
     def stated_inputs(self) -> list[str]:
         return self._columns
+
+    def _source(self, path: Path, files: list[tuple[str, Path]]) -> Source[Rows]:
+        source, columns = super()._source(path, files), self._columns
+        if len(columns) != source.train.table.shape[1]:  # some hold lists
+            return source
+        source.notes.append(f"The features are the columns {some(columns)}, in that order.")
+        return source.with_splits(lambda rows: replace(rows, columns=columns))
 
     def inputs_in(self, sheet: Sheet, candidates: list[str]) -> list[str]:
         file = sheet.file
