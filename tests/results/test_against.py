@@ -95,7 +95,9 @@ def test_what_cannot_be_paired_is_left_out_or_refused(sqlite_conn):
 )
 def test_anothers_run_is_paired_where_each_task_has_the_same_classes(sqlite_conn, names, paired):
     conn, experiment, row = sqlite_conn, add_experiment(sqlite_conn), tables.run_classes.c
-    for variant, (spec, order) in {"ours": (resolved(), "abcd"), "fork": ({}, names)}.items():
+    ours = resolved() | {"data": {"name": "image_folder", "path": "cifar"}}
+    fork = {"data": {"name": "cifar100"}}
+    for variant, (spec, order) in {"ours": (ours, "abcd"), "fork": (fork, names)}.items():
         run = add_run(conn, experiment, {"head": {}}, variant=variant, spec=spec)
         for label, name in enumerate(order):
             named = update(tables.run_classes).where(row.run_id == run, row.label == label)

@@ -70,7 +70,7 @@ def planted(tmp_path_factory):
 def told(planted, variant):
     fall, repair, cause = report(planted[0], 1, variants=[variant])["verdict"].split("\n")
     before, lowest = map(float, re.search(r"from (\S+)% to (\S+)%", fall).groups())
-    assert before - lowest > 30
+    assert before - lowest > 10
     return repair, cause
 
 

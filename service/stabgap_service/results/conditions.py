@@ -183,6 +183,9 @@ def read_facts(
     _add_attempts(conn, found, seeds)
     if any(setups[run].is_foreign for run in succeeded):
         _add_class_orders(conn, found, {run: seeds[run] for run in succeeded})
+        for run, setup in setups.items():
+            if setup.settings.get("data.path"):  # then the name may be only that of a reader
+                found[run].pop("data.name", None)
         for series in OBSERVED:
             _add_observed_cadence(conn, found, {run: setups[run] for run in succeeded}, series)
     return found
