@@ -46,8 +46,10 @@ def analyse(
     against, inputs = first, (data.test, data.test)
     reference_run, reference_task = None, tasks[0]
     if reference:
-        other, against = rebuild(*(yield from read(reference["path"])), device)
-        inputs = (data.test, _as_seen_by(other, spec, data, root).test)
+        tensors, header = yield from read(reference["path"])
+        other, against = rebuild(tensors, header, device)
+        seen = _as_seen_by(other, spec, data, root).test
+        inputs = (data.test, seen.prepared_as(header["preprocessing"]))
         reference_run, reference_task = reference["run_id"], reference["task"]
     compared: Any = {"reference_run_id": reference_run, "reference_task": reference_task}
 

@@ -236,7 +236,7 @@ def _describe(spec: RunSpec, data: TaskStream, backbone_notes: Sequence[str]) ->
     tasks = "1 task" if layout.tasks == 1 else f"{layout.tasks} tasks"
     yield log(
         f"{len(names)} classes ({some(names)}) in {tasks}, with {counts.sum():,} training and "
-        f"{tested:,} {spec.evaluation.split} images."
+        f"{tested:,} {spec.evaluation.split} {data.noun}."
     )
     yield from map(log, backbone_notes)
     yield from (log(note, "warning") for note in data.notes)
@@ -247,5 +247,5 @@ def _describe(spec: RunSpec, data: TaskStream, backbone_notes: Sequence[str]) ->
         if layout.sizes[task - 1] == 1 and spec.training.head_warmup_epochs:
             yield log(f"Task {task} has one class, so its head warm-up has no loss and is skipped.")
     if short and not spec.memory.streams:
-        kept = "have fewer images than their quota and are kept whole"
+        kept = f"have fewer {data.noun} than their quota and are kept whole"
         yield log(f"The classes {some(short)} {kept}.", "warning")

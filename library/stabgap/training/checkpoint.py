@@ -24,7 +24,7 @@ from torch import Tensor
 
 from stabgap import __version__, heartbeat, registry
 from stabgap.atomic import replacing
-from stabgap.data.images.prediction import shape_in
+from stabgap.data.kinds import kind_of
 from stabgap.data.task_stream import TaskStream
 from stabgap.errors import DataChangedError, DataError, StabgapError, StoreError
 from stabgap.evaluation.features import tensor_digest
@@ -218,7 +218,8 @@ def task_weights(
 
 def rebuild(tensors: Tensors, header: FileHeader, device: torch.device) -> tuple[RunSpec, Net]:
     """Make a network from a task's weights, by replaying the method's `grow` on a new one."""
-    spec, shape = resolve_stored(header["spec"]), shape_in(header["preprocessing"])
+    spec = resolve_stored(header["spec"])
+    shape = kind_of(spec.data).shape_in(header["preprocessing"])
     model = spec.model.model_copy(update={"pretrained": False, "weights_key": None})
     bf16 = header["bf16"] and (device.type == "cuda" or spec.training.precision == "bf16")
     with torch.random.fork_rng([]):
@@ -239,11 +240,11 @@ def check_same_data(header: FileHeader, spec: RunSpec, data: TaskStream, *, sinc
     """Refuse data that is not what a file was made from, as far as the file recorded it."""
     names = header.get("classes", [])
     if header["data"] not in (None, data.fingerprint):
-        changed = "classes or image counts"
+        changed = f"classes or {data.noun[:-1]} counts"
     elif names != data.class_names[: len(names)]:
         changed = "classes"
     elif header["content"] not in (None, data.content):
-        changed = "images"
+        changed = data.noun
     else:
         return
     named = spec.data.name + (f" at {spec.data.path}" if spec.data.path else "")

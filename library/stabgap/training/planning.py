@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from stabgap import registry
-from stabgap.data.images.loading import content_of_source
+from stabgap.data.kinds import kind_of
 from stabgap.data.source import locate
 from stabgap.errors import DataError, SpecError, some
 from stabgap.resolve.catalog import plugin_digests
@@ -265,7 +265,7 @@ def _check_same_inputs(
                 source = dataset.load(locate(data.path, data_root))
             except DataError:  # a finished run needs no data, and any other will report this
                 return
-            sources[key] = content_of_source(source, published=dataset.published)
+            sources[key] = kind_of(data).content_of(source, published=dataset.published)
         if sources[key] != then["source"]:
             raise FolderError(
                 f"the data in {data.path} has changed since this run was trained. To train "
