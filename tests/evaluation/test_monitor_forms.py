@@ -172,6 +172,15 @@ def test_a_models_own_train_is_obeyed_and_leaves_no_mark():
     assert model.fc.dropping and not model.fc.merged
 
 
+def test_an_evaluation_inside_an_autocast_block_leaves_training_its_gradients():
+    model = Model()
+    with torch.autocast("cpu"):
+        assert accuracies(model) == {0.8}
+        model(X).sum().backward()
+    assert model.fc.weight.grad.any()
+    assert accuracies(model.bfloat16()) == {0.8}
+
+
 @pytest.mark.slow
 def test_a_compiled_model_is_read_although_it_has_run_without_hooks():
     model = torch.compile(Model(), backend="eager").eval()

@@ -247,6 +247,7 @@ def test_a_state_that_does_not_fit_is_refused_and_deletes_nothing(tmp_path):
             Monitor(tmp_path / folder, **options)
     assert events(tmp_path / "run") == written
     with Monitor(tmp_path / "run", resume=last) as monitor:  # a finished run may gain a task
+        assert monitor.task == 2
         monitor.begin_task([1])
         monitor.observe(
             step=40,

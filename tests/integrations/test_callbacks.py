@@ -51,7 +51,7 @@ def gpt():
     return GPT2LMHeadModel(GPT2Config(**SIZES, bos_token_id=0, eos_token_id=0))
 
 
-def train(model, data, folder, *callbacks, crash_at=None, resume=None):
+def train(model, data, folder, *callbacks, crash_at=None, resume=None, collator=padded):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Crashes(TrainerCallback):
@@ -71,7 +71,7 @@ def train(model, data, folder, *callbacks, crash_at=None, resume=None):
         disable_tqdm=True,
         use_cpu=True,
     )
-    trainer = Trainer(model, args, padded, data, callbacks=[*callbacks, Crashes])
+    trainer = Trainer(model, args, collator, data, callbacks=[*callbacks, Crashes])
     trainer.train(resume and str(folder / f"checkpoint-{resume}"))
 
 
@@ -147,6 +147,27 @@ def test_a_text_classifier_gets_all_classifiers_and_both_views(tmp_path):
     assert {row["view"] for row in read(tmp_path / "run").drop_parts} == {"repair", "cause"}
     with pytest.raises(StabgapError, match="closed, after 2 of the 2 tasks"):
         train(model, trains[0], tmp_path / "more", callback)
+
+
+def test_a_masked_model_keeps_its_collators_masks_and_is_scored_on_fixed_ones(tmp_path):
+    import transformers as hf
+
+    from stabgap.integrations.transformers import MonitorCallback
+
+    words = ["[PAD]", "[MASK]", "[UNK]", "[CLS]", "[SEP]", *"abcdefghijk"]
+    tokenizer = hf.BertTokenizer({word: number for number, word in enumerate(words)})
+    callback, found = MonitorCallback(None, [domain(1, 6)] * 2, already_trained=1), []
+    for added in ([], [callback]):
+        torch.manual_seed(0)
+        model = hf.BertForMaskedLM(hf.BertConfig(**SIZES, intermediate_size=8))
+        masking = hf.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.9, seed=1)
+        train(model, domain(1, 8), tmp_path, *added, collator=masking)
+        found.append(weights(model))
+    assert not changed(*found)
+    again = MonitorCallback(None, [domain(1, 6)] * 2, already_trained=1)
+    train(model, domain(1, 2), tmp_path, again, collator=masking)
+    ended, begun = (at(c.scalars, name="loss_task_1") for c in (callback, again))
+    assert ended[-1]["value"] == begun[0]["value"] < ended[0]["value"]
 
 
 def points(labels, seed):

@@ -281,9 +281,13 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def moved_to(model: nn.Module, batch: Batch) -> Batch:
-    """Copy a batch to a model's device. The model may then change it in place."""
+    """Copy a batch to a model's device and half precision. The model may change it in place."""
     device = device_of(model)
-    return batch.changed(lambda tensor: tensor.to(device, copy=True))
+    dtype = next((parameter.dtype for parameter in model.parameters()), None)
+    halved = dtype if dtype in (torch.float16, torch.bfloat16) else None
+    return batch.changed(
+        lambda tensor: tensor.to(device, halved if tensor.is_floating_point() else None, copy=True)
+    )
 
 
 def called(model: nn.Module, inputs: Inputs) -> Any:

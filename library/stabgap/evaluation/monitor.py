@@ -176,7 +176,13 @@ class Monitor(Tables):
         self._steps.begin_task()
 
     @property
+    def task(self) -> int:
+        """How many tasks have begun. A resumed loop can tell by it whether to begin one."""
+        return self._timeline.task
+
+    @property
     def has_step_series(self) -> bool:
+        """Whether there is a step series, which `is_due` needs."""
         return self._steps.on
 
     def is_due(self, step: int) -> bool:

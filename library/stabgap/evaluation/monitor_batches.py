@@ -218,7 +218,8 @@ def described(value: Any) -> str:
 
 def argument_names(model: nn.Module) -> list[str]:
     if isinstance(model, torch.jit.ScriptModule):
-        return [argument.name for argument in model.forward.schema.arguments[1:]]
+        forward: Any = model.forward
+        return [argument.name for argument in forward.schema.arguments[1:]]
     parameters = inspect.signature(model.forward).parameters.values()
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 

@@ -1,5 +1,6 @@
 """Evaluating a user's model so that their training goes on as if nothing had happened."""
 
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -35,11 +36,14 @@ def undisturbed(
         stack.enter_context(separate_randomness(seed, device, _generators(loaders)))
         stack.enter_context(torch.inference_mode(False))  # `explain` takes gradients
         stack.enter_context(torch.no_grad())
+        # Within one autocast block, training would reuse the weights cast here, with no gradient.
+        stack.callback(torch.clear_autocast_cache)
         for model in models:
             stack.enter_context(_restored(model, parameters=any_code or _has_own_modes(model)))
-            # Only the model's own `train` can undo what its `eval` does outside its modules.
-            stack.callback(model.train, model.training)
-            model.eval()
+            if _train_sets_the_mode(model):
+                # Only its own `train` can undo what its `eval` does outside its modules.
+                stack.callback(model.train if model.training else model.eval)
+                model.eval()
             for module in model.modules():  # in case its `train` leaves some in training mode
                 module.training = False
         yield
@@ -69,6 +73,15 @@ def _generators(loaders: Iterable[Any]) -> list[torch.Generator]:
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
+def _train_sets_the_mode(model: nn.Module) -> bool:
+    """Return False for a model whose `train` is a training loop, which needs arguments."""
+    try:
+        inspect.signature(model.train).bind()
+    except TypeError:
+        return False
+    return True
+
+
 def _has_own_modes(model: nn.Module) -> bool:
     """Return whether a change of mode may change weights, as merging an adapter does."""
     kinds = {type(module) for module in model.modules()}
@@ -80,7 +93,7 @@ def _has_own_modes(model: nn.Module) -> bool:
 def _restored(model: nn.Module, *, parameters: bool) -> Iterator[None]:
     # A lazy module builds itself in its first pass, which cannot be undone.
     built = [module for module in model.modules() if not isinstance(module, LazyModuleMixin)]
-    tables = [
+    tables: list[dict[str, Any]] = [
         table
         for module in built
         for table in (vars(module), module._parameters, module._buffers, module._modules)

@@ -34,7 +34,7 @@ def token_scores(
     position. `part` says where the output has the logits.
     """
     device, right, loss, count = device_of(model), 0, 0.0, 0
-    inner = next((module for module in model.modules() if hasattr(module, "can_generate")), None)
+    inner: Any = next((part for part in model.modules() if hasattr(part, "can_generate")), None)
     has_decoder = inner is not None and inner.config.is_encoder_decoder
     for batch in loader:
         inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}

@@ -38,6 +38,7 @@ class _Progress:
     """The task's epochs that have been evaluated."""
     epoch_step: int = 0
     """The step of the latest of those, or of the task's start."""
+    first_step: int = 0
     step: int = 0
     offset: int = 0
     """The updates of the run that the trainer's own count leaves out."""
@@ -176,6 +177,8 @@ class TrainerMonitor(Tables):
                 f"this callback is closed, after {self._progress.task} of the {len(self._tests)} "
                 "tasks in tests; make a new one for a new run."
             )
+        elif not self._progress.ended and self._progress.step == self._progress.first_step:
+            self._progress.offset = self._progress.step - updates  # the last try made no update
         elif not self._progress.ended:
             raise StabgapError(
                 f"the training of task {self._progress.task} was interrupted; resume it from a "
@@ -243,7 +246,9 @@ class TrainerMonitor(Tables):
         if task > len(self._tests):
             raise StabgapError(f"tests has no held-out data for task {task}; list every task's.")
         self._monitor.begin_task(self._classes[task - 1] if self._classes else None)
-        self._progress = _Progress(task, False, epoch_step=step, step=step, offset=step - updates)
+        self._progress = _Progress(
+            task, False, epoch_step=step, first_step=step, step=step, offset=step - updates
+        )
         self._loaders = self._task_loaders() if self._classes else {}
 
     def _observe(self, cadence: Cadence, *, task_end: bool = False) -> list[MetricsRow]:

@@ -1,5 +1,6 @@
 """stabgap's measurements for transformers' Trainer. Only `MonitorCallback` is public."""
 
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -77,4 +78,15 @@ def _loader(args: Any, training: Any, dataset: Any) -> DataLoader[Any]:
     used = getattr(training.dataset, "column_names", None)
     if args.remove_unused_columns and used and getattr(dataset, "column_names", None):
         dataset = dataset.select_columns([name for name in dataset.column_names if name in used])
-    return DataLoader(dataset, args.per_device_eval_batch_size, collate_fn=training.collate_fn)
+    collator = _unseeded(training.collate_fn)
+    return DataLoader(dataset, args.per_device_eval_batch_size, collate_fn=collator)
+
+
+def _unseeded(collator: Any) -> Any:
+    """Return a collator that draws its masks from the global generator, and not from training's."""
+    collator = copy(collator)
+    if hasattr(collator, "data_collator"):  # the Trainer's wrapper, which drops unused columns
+        collator.data_collator = _unseeded(collator.data_collator)
+    if hasattr(collator, "seed") and hasattr(collator, "generator"):
+        collator.seed = collator.generator = None
+    return collator
