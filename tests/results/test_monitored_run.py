@@ -3,8 +3,30 @@
 import numpy as np
 
 import stabgap
-from results.shown import column, points
+from results.shown import column, points, report
+from run_folders.commands import Site
 from stabgap_service.results.figures.draw import KINDS
+
+
+def test_a_loop_that_gives_only_scores_is_not_said_to_have_accuracy(tmp_path):
+    curves = [[[0.5], [0.9]], [[0.4, 0.5], [0.7, 0.8]]]
+    with stabgap.Monitor(tmp_path / "run") as monitor:
+        for task, curve in enumerate(curves):
+            monitor.begin_task()
+            for n, scores in enumerate(curve, 1):
+                monitor.observe_scores(step=20 * task + 10 * n, scores=scores, task_end=n == 2)
+    with Site(tmp_path / "home") as site:
+        site.imported(tmp_path / "run")
+        with site.database.read() as conn:
+            found = report(conn, 1)
+
+    assert found["verdict"].split("\n") == [
+        "At a task switch, the score on old tasks falls from 90.0% to 40.0%, and is 70.0% when the "
+        "new task ends. That is 1 switch and 1 seed. It was evaluated about every 10 updates, so a "
+        "deeper fall may have been missed.",
+        "The fall is not explained, since that takes features for the oracle NMC.",
+    ]
+    assert column(found["tables"][0], "ACC") == ["75.0"]
 
 
 def test_it_is_reported_drawn_and_shown(sqlite_service, tmp_path):
