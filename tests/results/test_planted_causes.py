@@ -13,21 +13,23 @@ from stabgap import registry
 
 SPEC = {
     "data": {"name": "digits", "train_per_class": 48, "test_per_class": 20},
-    "model": {"width": 8},
     "memory": {"per_class": 2},
     "scenario": {"tasks": 2},
     "training": {"first_task_epochs": 8, "epochs": 2, "batch_size": 32, "lr": 0.05},
     "evaluation": {"explain": True},
     "variants": {
-        "head": {"method": {"name": "planted", "fault": "head"}},
+        "head": {"method": {"name": "planted", "fault": "head"}, "model.width": 8},
         "statistics": {
             "method": {"name": "planted", "fault": "statistics"},
             "scenario": {"name": "domain", "corruptions": ["none", "contrast"]},
             "data.severity": 5,
+            "model.width": 8,
         },
         "rate": {
             "method": {"name": "planted", "fault": "rate"},
             "scenario": {"name": "homogeneous"},
+            # Statistics would lag behind such weights, and so be a second cause.
+            "model": {"backbone": "mlp", "hidden": 32},
         },
     },
 }
@@ -51,7 +53,7 @@ class Planted(stabgap.Method):
             phase = task.phase(backbone, weight_decay=0)
             yield replace(phase, loss=lambda batch, out: {"none": 0 * out.logits.sum()})
         else:
-            yield task.phase(backbone, optimizer="adam", lr=3, schedule="constant")
+            yield task.phase(backbone, lr=3, schedule="constant")
 
 
 @pytest.fixture(scope="module")
@@ -92,8 +94,7 @@ def test_statistics_that_drift_under_frozen_weights(planted):
 def test_a_backbone_wrecked_by_a_high_rate(planted):
     repair, cause = told(planted, "rate")
     assert re.search(r"points, \S+ are gone from the features", repair)
-    assert re.search(r"points, \S+ are due to the backbone's weights", cause)
-    assert "head's rows" not in cause
+    assert re.search(r"of those (\S+) points, \1 are due to the backbone's weights\.$", cause)
 
 
 def test_the_report_the_figure_and_the_command_agree_with_the_rows(planted):

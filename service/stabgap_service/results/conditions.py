@@ -18,7 +18,7 @@ from sqlalchemy import Connection, Text, cast, func, select
 
 from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import ListedClassifier, entries
-from stabgap_service.results.labels import counted, in_a_row, value_text
+from stabgap_service.results.labels import counted, value_text
 from stabgap_service.results.reading import of_runs
 from stabgap_service.tables import attempts, metrics, run_classes, runs, stages
 
@@ -151,17 +151,15 @@ def regimes(setups: Iterable[Setup]) -> list[str]:
     return list(dict.fromkeys(filter(None, (setup.regime for setup in setups))))
 
 
-def evaluation_text(setups: Sequence[Setup], series: Cadence) -> str | None:
-    """Return words such as `evaluated every update, on up to 50 images a class`."""
-    if not (times := list(dict.fromkeys(filter(None, (s.evaluated(series) for s in setups))))):
-        return None
-    text = f"evaluated {' or '.join(times)}"
-    sizes = {setup.settings.get("evaluation.step_test_per_class") for setup in setups}
-    if series == "step" and _AUTO in sizes:
-        text += ", on a fixed subset"
-    elif series == "step" and (known := sorted(filter(None, sizes))):
-        text += f", on up to {in_a_row([f'{size:,}' for size in known])} {setups[0].noun}s a class"
-    return text
+def evaluation_text(setup: Setup, series: Cadence) -> str:
+    """Return words such as `evaluated every update, on up to 50 images a class`, or none."""
+    if not (when := setup.evaluated(series)):
+        return ""
+    size = setup.settings.get("evaluation.step_test_per_class")
+    if series == "epoch" or not size:
+        return f"evaluated {when}"
+    subset = "a fixed subset" if size == _AUTO else f"up to {counted(size, setup.noun)} a class"
+    return f"evaluated {when}, on {subset}"
 
 
 def read_facts(
@@ -285,9 +283,16 @@ def _add_observed_cadence(
             found[run][OBSERVED[series]] = named.setdefault(like, rhythm.words)
 
 
+def has_only_scores(facts: Facts) -> bool:
+    """Tell whether a finished run gave a score for each task, and knew no classes."""
+    return "tasks" in facts and "classes" not in facts
+
+
 def cadences(setup: Setup, facts: Facts) -> dict[Cadence, str]:
     """Say how each series was evaluated. The text is empty for one that a run lacks."""
-    found = {series: evaluation_text([setup], series) or "" for series in OBSERVED}
+    found = {series: evaluation_text(setup, series) for series in OBSERVED}
+    if has_only_scores(facts) and found["step"]:  # which are of no subset of classes' examples
+        found["step"] = f"evaluated {setup.evaluated('step')}"
     for series, key in OBSERVED.items():
         if key in facts:
             found[series] = f"evaluated {facts[key]}" if facts[key] else ""

@@ -215,7 +215,7 @@ def _pairs(
 def _fall(frame: Frame, cohort: Cohort, chosen: Sequence[str]) -> Fall:
     values, series = [frame.values[run.id] for run in cohort.succeeded], cohort.densest_series
     classifier, evaluated = frame.deciding(cohort, chosen), cohort.cadences[series]
-    scored_by = "accuracy" if "classes" in cohort.facts else "the score"
+    scored_by = "the score" if conditions.has_only_scores(cohort.facts) else "accuracy"
     return Fall(cohort.label, cohort.setup, values, classifier, series, evaluated, scored_by)
 
 

@@ -22,6 +22,8 @@ from stabgap_service.results.measures import PARTS, RunValues, Spread, View, spr
 if TYPE_CHECKING:
     from stabgap.runs.folder import History
 
+_WORTH_NAMING = 10
+"""Tenths of a point. In a smaller fall, which part is the largest is a matter of chance."""
 _QUESTIONS: dict[View, str] = {
     "repair": "What would bring it back (the view repair)",
     "cause": "Which change did it (the view cause)",
@@ -124,7 +126,7 @@ def fall_in_folders(variant: str, histories: Sequence["History"]) -> Fall:
     rows = [FallRows(history.switches, history.drop_parts) for history in histories]
     values = fall_values(rows, series, setup.from_task, head)
     classifier = deciding_classifier(setup.classifiers, setup.predictor)
-    return Fall(variant, setup, values, classifier, series, evaluation_text([setup], series) or "")
+    return Fall(variant, setup, values, classifier, series, evaluation_text(setup, series))
 
 
 def opening(falls: Sequence[Fall], *, named: bool) -> list[str]:
@@ -270,7 +272,7 @@ def _size(fall: Fall) -> str:
 
 def _largest_parts(falls: Sequence[Fall]) -> Iterator[str]:
     """Name each variant's largest part, with its size where the variants are few."""
-    fell = [fall for fall in falls if fall.head and fall.drop(fall.head)]
+    fell = [fall for fall in falls if fall.head and fall.drop(fall.head) >= _WORTH_NAMING]
     for view, question in _QUESTIONS.items():
         leading, reasons = defaultdict(list), defaultdict(list)
         for fall in fell:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stabgap.errors import some
 from stabgap_service.results.classifiers import shown_names
 from stabgap_service.results.comparisons import conclusion
-from stabgap_service.results.conditions import evaluation_text
+from stabgap_service.results.conditions import OBSERVED
 from stabgap_service.results.frame import Frame
 from stabgap_service.results.labels import counted, in_a_row
 from stabgap_service.results.measures import (
@@ -86,9 +86,10 @@ class Findings:
     @staticmethod
     def evaluated(cohorts: Sequence[Cohort]) -> dict[str, str]:
         """Say how each series was evaluated."""
-        setups = [cohort.setup for cohort in cohorts]
-        found = {"epoch": evaluation_text(setups, "epoch")}
-        found["step"] = evaluation_text([s for s in setups if s.evaluated("step")], "step")
+        found = {
+            series: " or ".join(filter(None, dict.fromkeys(c.cadences[series] for c in cohorts)))
+            for series in OBSERVED
+        }
         return {series: text for series, text in found.items() if text}
 
 

@@ -476,7 +476,9 @@ def update_axis(title: str, rows: list[Point]) -> Spec:
         return counting_axis("update", title, rows)
     # Linear up to the first evaluation, before which there is nothing to spread out.
     spacing = min(update for update in updates if update > 0)
-    powers = [10**n for n in range(len(str(max(updates)))) if 10**n >= spacing]
+    digits = (1, 3) if max(updates) < 1000 else (1,)
+    powers = [digit * 10**n for n in range(len(str(max(updates)))) for digit in digits]
+    powers = [tick for tick in powers if spacing <= tick <= max(updates)]
     ticks = [-tick for tick in reversed(powers) if -tick >= min(updates)] + [0, *powers]
     scale = {"type": "symlog", "constant": spacing, "nice": False}
     axis = {"values": ticks, "labelExpr": "datum.value", "grid": False, "labelOverlap": "greedy"}

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from stabgap.errors import SpecError
 from stabgap_service.errors import ConflictError
-from stabgap_service.results.conditions import evaluation_text, regimes
+from stabgap_service.results.conditions import regimes
 from stabgap_service.results.figures import analyses, curves, finals, why
 from stabgap_service.results.figures.chart import (
     Chart,
@@ -184,8 +184,8 @@ def _notes(kind: str, subject: Subject, chart: Chart) -> list[str]:
     if kind != "loss" and subject.cohorts:
         splits = sorted({run.split for cohort in subject.cohorts for run in cohort.shown})
         notes.append(f"{' and '.join(splits)} split")
-    if chart.cadence and (evaluated := evaluation_text(setups, chart.cadence)):
-        notes.append(evaluated)
+    if chart.cadence:
+        notes += filter(None, dict.fromkeys(c.cadences[chart.cadence] for c in subject.cohorts))
     seeds = sorted({row.get("seeds", 1) for row in chart.rows})
     if seeds and seeds[-1] > 1:
         count = f"{seeds[0]} to {seeds[-1]}" if len(seeds) > 1 else seeds[0]

@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Table, func, select
 from stabgap.errors import SpecError, some
 from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import labels_of, scored, shown_names
+from stabgap_service.results.conditions import has_only_scores
 from stabgap_service.results.measures import NEAR_ZERO, View
 from stabgap_service.results.reading import near_zero_gaps
 from stabgap_service.results.variants import Cohort, experiment_names, picked, read_cohorts
@@ -86,7 +87,9 @@ class Subject:
         return table.c.acc_task_aware if self.task_aware else table.c.acc
 
     def titled(self, words: str) -> str:
-        """Return a title in which `accuracy` is said to be task-aware, if it is."""
+        """Return a title in which `accuracy` is said to be task-aware or a score, if it is."""
+        if any(has_only_scores(cohort.facts) for cohort in self.cohorts):
+            words = words.replace("accuracy", "score")
         words = words.replace("accuracy", "task-aware accuracy") if self.task_aware else words
         return words[0].upper() + words[1:]
 
