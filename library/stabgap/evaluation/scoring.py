@@ -20,7 +20,7 @@ from torch import Tensor
 
 from stabgap import heartbeat
 from stabgap.errors import StabgapError
-from stabgap.evaluation.classifiers.base import Classifier, FitData, Fitter, Parts
+from stabgap.evaluation.classifiers.base import Classifier, ClassMeans, FitData, Fitter, Parts
 from stabgap.evaluation.drop_parts import Explanation, repair_parts
 from stabgap.evaluation.entries import classifier_entries
 from stabgap.evaluation.metrics import Array, Columns, Counts, Series, mean_accuracy
@@ -449,12 +449,11 @@ def among_first_classes(scores: Tensor, classes: int) -> Tensor:
 
 def _old_oracle_scores(observation: Observation, oracle: Fitter, scores: Tensor) -> Tensor:
     """Score by an oracle that is fitted on the old tasks alone, given the whole oracle's scores."""
-    layout, seen = observation.layout, observation.seen
+    layout, no_examples = observation.layout, np.zeros(0, np.int64)
     # Unless tasks share classes, the new task's examples move no old class's mean.
-    if layout.train_counts is not None:
-        assert seen is not None and seen.tasks is not None
-        old = seen.where(seen.tasks < layout.tasks - 1)
-        oracle.fit(replace(observation, layout=layout.old, seen=old).fit_data(oracle))
+    if old_parts := layout.old.parts(no_examples, no_examples):
+        assert isinstance(oracle.classifier, ClassMeans)
+        oracle.classifier.keep_first_parts(old_parts, layout.old_classes)
         scores = oracle.scores(observation.test.features["live"][None].to(scores.device))
     return among_first_classes(scores[:, : layout.old_classes], layout.classes)
 

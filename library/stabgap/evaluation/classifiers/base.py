@@ -142,6 +142,13 @@ class ClassMeans(Classifier):
         part_means = self._over_kept(
             "parts", *self._means_by(parts.of_images, features), len(parts.shares)
         )
+        self._weigh(part_means, parts, classes)
+
+    def keep_first_parts(self, parts: Parts, classes: int) -> None:
+        """After `fit`, score as if it had been given only these parts, which are its first."""
+        self._weigh(self._fitted["parts"][: len(parts.shares)], parts, classes)
+
+    def _weigh(self, part_means: Tensor, parts: Parts, classes: int) -> None:
         weighted = part_means * sent(parts.shares, part_means.device).to(part_means)[:, None]
         sums = part_means.new_zeros(classes, part_means.shape[1])
         self.means = self.finished(
