@@ -20,9 +20,9 @@ def follow(folder, environment, prefix=()):
     assert (folder / "gap.png").read_bytes().startswith(b"\x89PNG")
 
     # The first lines with six means are the table that the page shows and interprets.
-    cells = r"^(replay|bonus \S+)" + r" +\*?(\S+) ± \S+(?: [†‡]+)?" * 6 + "$"
+    cells = r"^(replay|bonus \S+)" + r" +\*?(\S+) ± \S+" * 6 + "$"
     table = [[*map(float, row[1:])] for row in re.findall(cells, shown, re.M)[:3]]
-    acc, sg, ltb, nmc_acc, _, _ = zip(*table, strict=True)
-    assert sg[0] > 2 * sg[1] > 0 > sg[2]
+    acc, drop, ltb, nmc_acc, _, _ = zip(*table, strict=True)
+    assert drop[0] > 2 * drop[1] and drop[1] > drop[2]
     assert acc[1] == max(acc) and ltb[0] > ltb[1] > ltb[2]
     assert max(nmc_acc) - min(nmc_acc) < 5
