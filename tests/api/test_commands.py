@@ -125,6 +125,8 @@ def test_a_queued_command_is_shown_extended_and_never_analysed(site):
     assert "exps/replay.json" in site.cli("code", made["id"])
     assert "main.py" in site.cli("show", "--run", run_id)
     assert "command" in client.request("GET", f"{path}/settings").json()["settings"]
+    assert list(client.report(made).n) == [0]
+    assert client.check({"command": MAIN}, code=STAND_IN)["runs"]
     with pytest.raises(SpecError, match="would repeat the same run"):
         client.request("POST", f"{path}/seeds", json={"seeds": [1]})
     ours = {"er": {"command": None, "data": "digits", "method": "er"}}

@@ -19,7 +19,7 @@ from support.service import Service
 def fill(service):
     """A succeeded run with every analysis, and one cancelled in the middle of task 2."""
     first = tiny(
-        "evaluation.first_steps=1",
+        "evaluation.first_steps=auto",
         "scenario.stop_after_task=2",
         "evaluation.metrics=[ece]",
         analysis=["probe", "tsne"],
@@ -29,7 +29,7 @@ def fill(service):
     gate = Gate(service.folder)
     gate.spec["method"]["gate"] = "gate"
     stateful = [{"name": "head", "weights": "ema", "label": "ema"}, "nmc", "sdc"]
-    gate.spec["evaluation"] = {"classifiers": stateful}
+    gate.spec["evaluation"] = {"classifiers": stateful, "first_steps": 0}
     gate.hold(service)
     service.client.cancel(2)
     until(lambda: not service.rows("SELECT * FROM sweeps"))

@@ -44,7 +44,7 @@ def answer(service, study, query):
 
 
 def test_the_queries_give_rows(service, study):
-    assert len(QUERIES) == 12
+    assert len(QUERIES) == 13
     for query in QUERIES:
         frame = answer(service, study, query)
         assert len(frame), query

@@ -20,7 +20,7 @@ SPEC = {
     "model": {"backbone": "small", "width": 2},
     "memory": {"per_class": 2},
     "training": {"epochs": 2, "batch_size": 64, "checkpoint_seconds": 0},
-    "evaluation": {"classifiers": ["head", "nmc"], "metrics": ["ece"]},
+    "evaluation": {"metrics": ["ece"], "explain": True},
     "analysis": ["probe", "cka", "tsne"],
     "analysis_options": {"cka_passes": 1, "tsne_classes": 2, "tsne_images": 4},
     "resources": {"cpus": 1},

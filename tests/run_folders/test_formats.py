@@ -48,7 +48,8 @@ def test_stored_folders_import(stored, site):
         latest = {tuple(row[key] for key in KEY): row for row in written}
         assert written
         assert site.tables(answer["run_id"], ["metrics"])["metrics"] == comparable(latest.values())
-    assert all(site.tables(answers[0]["run_id"]).values())
+    empty = [name for name, rows in site.tables(answers[0]["run_id"]).items() if not rows]
+    assert empty == (["drop_parts"] if stored.name == "format-1" else [])
 
 
 @pytest.mark.slow

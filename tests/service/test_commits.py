@@ -70,6 +70,7 @@ def test_switches_and_drop_parts_are_whole_after_rollbacks(database, online):
     spec = tiny("training.epochs=2", "evaluation.first_steps=auto", "evaluation.explain=true")
     if online:  # its checkpoints lie inside the epoch
         spec["training"] |= {"online": True, "epochs": 1, "batch_size": 24}
+        del spec["memory"]
     (run_id,) = submit(database, **spec)
     run = dispatch(database, LocalPool(random.Random(0), lives=[16, 6, 6]), run_id)
     assert run.status == "succeeded" and run.attempt > 2, run.reason

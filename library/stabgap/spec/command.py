@@ -108,7 +108,7 @@ class Placeholders:
 
     def command(self) -> list[str]:
         """Return the command's words, filled. An unknown placeholder is refused."""
-        words = []
+        words: list[str] = []
         for word in self._spec.command:
             whole = _PLACEHOLDER.fullmatch(word)
             if whole and isinstance(items := self._values.get(name := _name(whole)), list):
