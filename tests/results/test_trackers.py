@@ -125,6 +125,7 @@ def test_a_run_is_followed_and_a_second_copy_doubles_nothing(
 ):
     service, gate, tracker = sqlite_service, Gate(tmp_path), read.__name__.removeprefix("from_")
     gate.spec |= {"name": HOSTILE, "variants": {"../a b": {}}, "evaluation.metrics": ["ece"]}
+    gate.spec["evaluation.first_steps"] = "auto"
     options = {"env": service.env | tracker_env, "cwd": tmp_path}
     try:
         run, _ = gate.hold(service)
