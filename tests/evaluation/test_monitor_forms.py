@@ -129,7 +129,9 @@ def test_a_training_loader_is_read_whole_or_refused():
         (nn.BatchNorm1d(4), (4, 3), None),
         (nn.BatchNorm2d(4), (4, 4, 4), None),
         (nn.LayerNorm(4), (4, 4, 4), "last"),
+        (nn.Identity(), (4, 3, 3), None),
         (nn.Identity(), (4, 3), "first"),
+        (nn.GroupNorm(1, 4), (4, 4), "first"),
     ],
 )
 def test_a_layer_is_averaged_over_positions_wherever_its_channels_are(layer, shape, channels):

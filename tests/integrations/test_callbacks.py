@@ -137,6 +137,8 @@ def test_a_text_classifier_gets_all_classifiers_and_both_views(tmp_path):
     torch.manual_seed(0)
     model = BertForSequenceClassification(BertConfig(**SIZES, intermediate_size=8, num_labels=4))
     trains, tests = ([task(labels, n) for labels in ((0, 1), (2, 3))] for n in (4, 3))
+    with pytest.raises(StabgapError, match="give train="):
+        MonitorCallback(tmp_path / "run", tests, explain=True)
     callback = MonitorCallback(tmp_path / "run", tests, train=trains, explain=True)
     for number, data in enumerate(trains):
         train(model, data, tmp_path / str(number), callback)

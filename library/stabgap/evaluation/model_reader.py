@@ -404,10 +404,11 @@ def _channel_side(layer: int, shape: torch.Size, source: nn.Module | None) -> Ch
     count = source and _channels_of(source)
     first, last = shape[1] == count, shape[-1] == count
     if len(shape) == 4 and shape[1] != shape[2] == shape[3]:
-        last = False
+        first, last = first or not last, False
     if first != last:
         return "first" if first else "last"
-    if isinstance(source, _CHANNELS_FIRST):
+    # Three axes after a convolution over images are tokens, which may lie either way.
+    if isinstance(source, _CHANNELS_FIRST if len(shape) > 3 else (nn.Conv1d, nn.BatchNorm1d)):
         return "first"
     raise DataError(
         f"layer {layer}'s output has the shape {tuple(shape)}, and it is unclear which axis has "

@@ -1,1 +1,5 @@
-"""`Monitor` inside other libraries' loops. Each needs the extra of its name."""
+"""`Monitor` inside other libraries' loops.
+
+The public names are `avalanche.MonitorPlugin`, `transformers.MonitorCallback` and
+`lightning.MonitorCallback`. They need the extras `avalanche`, `hf` and `lightning`.
+"""

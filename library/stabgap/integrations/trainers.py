@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from stabgap.errors import DataError, StabgapError
-from stabgap.evaluation.entries import StatedEntries
+from stabgap.evaluation.entries import StatedEntries, classifier_entries
 from stabgap.evaluation.model_reader import Channels, ModuleOrName, OutputPart, unwrapped
 from stabgap.evaluation.monitor import Monitor
 from stabgap.evaluation.monitor_batches import Batches, BatchForm, TaskLoader, whole
@@ -107,6 +107,11 @@ class TrainerMonitor(Tables):
             )
         if classifiers is None:
             classifiers = ["head"] if train is None else FIRST_CLASSIFIERS
+        if train is None and (explain or any(e.fit_on for e in classifier_entries(classifiers))):
+            raise DataError(
+                "explain, and every classifier but head, need each task's training data; "
+                "give train=, or leave them out."
+            )
         self.rows = []
         self._folder, self._tests, self._train = folder, tests, train
         self._already_trained, self._score, self._memory = already_trained, score, memory
@@ -231,6 +236,11 @@ class TrainerMonitor(Tables):
         with undisturbed(0, [], [*self._tests, *(self._train or ())]):
             if self._score is None and not holds_tokens(self._loader("tests", self._tests[0])):
                 self._classes = [self._labels(data) for data in self._train or self._tests]
+        if self._train is not None and self._classes is None:
+            raise DataError(
+                "train is for a classifier, and this model is scored on tokens or by score=; "
+                "leave train out."
+            )
         labels = [*chain.from_iterable(self._classes or ())]
         scenario = self._scenario or ("class" if len(labels) == len(set(labels)) else "domain")
         self._has_tasks = scenario in ("domain", "homogeneous")
