@@ -25,6 +25,7 @@ from stabgap.evaluation.entries import classifier_entries
 from stabgap.evaluation.metrics import mean_accuracy
 from stabgap.evaluation.predictions import Predictions
 from stabgap.evaluation.scoring import (
+    ByLayer,
     ClassLayout,
     Labels,
     Observation,
@@ -100,7 +101,7 @@ class Split:
 
     def sample(self, rows: Labels, features: Tensor | None = None) -> Sample:
         """Return the examples at these positions, with their final features if given."""
-        by_layer = {} if features is None else {None: features}
+        by_layer: ByLayer = {} if features is None else {None: features}
         tasks = None if self.tasks is None else self.tasks[rows]
         return Sample({"live": by_layer}, self.labels[rows], tasks)
 
