@@ -133,6 +133,23 @@ def test_an_image_encoder_prepares_and_pools_as_its_configuration_says(tmp_path,
     assert_features_are_transformers(tmp_path, folder)
 
 
+@pytest.mark.parametrize("kind", ["vit", "resnet"])
+def test_an_image_encoder_trains_at_another_size_and_is_exported(tmp_path, kind):
+    processor, steps, options = IMAGE_MODELS[kind]
+    save_image_model(tmp_path / "model", kind, getattr(transformers, processor)(**steps), **options)
+    spec = {
+        "data": {"name": "digits", "size": "16", "train_per_class": 4, "test_per_class": 2},
+        "scenario": {"classes": 4},
+        "model": "./model",
+        "training": {"epochs": 1},
+        "evaluation": {"classifiers": ["head", {"name": "nmc", "layer": 1}]},
+    }
+    found = list(stabgap.train(spec, data_root=tmp_path, artifacts=tmp_path))
+    model = stabgap.load(tmp_path / artifacts(found, "weights")[-1]["path"])
+    assert model.spec["data"]["resize"] == {"vit": [16, 16], "resnet": 18}[kind]
+    assert model.features(np.zeros((3, 8, 8), np.uint8)).shape == (3, 16)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["google/vit-base-patch16-224", "facebook/dinov2-small", "microsoft/resnet-50"]

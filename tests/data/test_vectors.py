@@ -10,6 +10,7 @@ import torch
 from sklearn.datasets import load_breast_cancer, load_digits
 
 import stabgap
+from stabgap.data.readers import reader_for
 from stabgap.data.task_stream import prepare
 from stabgap.resolve.runs import resolve_one
 from support.encoders import write_csv
@@ -193,6 +194,11 @@ def test_a_list_of_ids_beside_images_is_still_a_list_of_images(tmp_path):
     assert resolve_one({"data": {"path": str(file)}}).data.name == "vectors"
     (tmp_path / "set/images").mkdir()
     (tmp_path / "set/images/7.png").touch()
+    assert resolve_one({"data": {"path": str(file)}}).data.name == "image_list"
+    for first, reader in ((7, "image_list"), (9, "text")):
+        write_csv(file, ["id", "text", "label"], [[first, "a cat", "a"]])
+        assert reader_for(str(file)) == reader
+    write_csv(file, ["file", "box", "label"], [["/elsewhere/7.png", "[1, 2, 3, 4]", "a"]])
     assert resolve_one({"data": {"path": str(file)}}).data.name == "image_list"
 
 

@@ -15,7 +15,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from stabgap.data.readers import lists, tables
-from stabgap.data.readers.files import holds_only_folders, is_image, subfolders, suffix_of
+from stabgap.data.readers.files import (
+    IMAGE_SUFFIXES,
+    holds_only_folders,
+    is_image,
+    subfolders,
+    suffix_of,
+)
 from stabgap.data.readers.parquet import shards_by_split, shards_in
 from stabgap.data.readers.sheets import JSON_LINES, Format, Sheet, is_number, open_sheet
 from stabgap.data.readers.tables import Record, Table, TableReader, headed, plain, stated_column
@@ -309,11 +315,19 @@ def reader_for_rows(path: Path, label_column: str | None) -> str | None:
     except DataError:
         return None
     others = [name for name in sheet.names if plain(name) not in headings - _TEXT_HEADINGS]
-    cells = [cell for name in others for cell in sheet.top[name]]
     embedded = [name for name in others if sheet.holds_lists(name)]
     texts = headed(others, _TEXT_HEADINGS)
-    if any(isinstance(cell, bytes | dict) for cell in cells):
+    cells = [cell for name in others if name not in texts for cell in sheet.top[name]]
+    if any(
+        isinstance(cell, bytes) or (isinstance(cell, dict) and "bytes" in cell) for cell in cells
+    ):
         return None
+    # Beside the files of a list, numbers may be boxes. Other formats cannot be lists of images.
+    if suffix_of(file.name) in lists.SUFFIXES or not embedded:
+        if any(isinstance(cell, str) and is_image(cell) for cell in cells):
+            return None
+        if _may_name_images(sheet, headed(others, lists.FILE_HEADINGS), surely=bool(texts)):
+            return None
     if embedded and texts:
         raise SpecError(
             "data.name",
@@ -322,11 +336,6 @@ def reader_for_rows(path: Path, label_column: str | None) -> str | None:
         )
     if embedded:
         return "vectors"
-    names = (cell for name in others if name not in texts for cell in sheet.top[name])
-    if any(isinstance(cell, str) and is_image(cell) for cell in names):
-        return None
-    if headed(others, lists.FILE_HEADINGS) and _has_images_near(file):  # named without a suffix
-        return None
     features = [name for name in others if not _NO_FEATURE.fullmatch(plain(name))]
     values = [cell for name in features for cell in sheet.top[name]]
     if not texts and any(is_number(str(cell).replace(",", ".")) for cell in values):
@@ -335,15 +344,20 @@ def reader_for_rows(path: Path, label_column: str | None) -> str | None:
     return "text" if texts or has_sentences else None
 
 
-def _has_images_near(file: Path) -> bool:
-    """Look where a list's images usually are, in a time that does not grow with the data."""
-    with suppress(DataError):
-        beside = [
-            f for f in subfolders(file.parent.parent) if re.search("image|img", f.name.lower())
-        ]
-        folders = [file.parent, *beside]
+def _may_name_images(sheet: Sheet, columns: list[str], *, surely: bool) -> bool:
+    """Tell whether a column of ids may name images, without suffixes, where a list's usually are.
+
+    Any image there makes it so, unless `surely` asks for the one that the first row names. The
+    time that this takes does not grow with the data.
+    """
+    home, ids = sheet.file.parent, [cell for name in columns for cell in sheet.top[name][:1]]
+    names = [f"{stem}.{suffix}" for stem in ids for suffix in IMAGE_SUFFIXES]
+    with suppress(DataError, OSError):
+        beside = [f for f in subfolders(home.parent) if re.search("image|img", f.name.lower())]
+        folders = [home, *beside] if columns else []
         for folder in islice(folders, _NEARBY_FOLDERS):
-            if not holds_only_folders(folder):
+            if holds_only_folders(folder):
+                folders += subfolders(folder)
+            elif not surely or any((folder / name).is_file() for name in names):
                 return True
-            folders += subfolders(folder)
     return False

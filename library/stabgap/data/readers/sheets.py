@@ -211,7 +211,7 @@ class _Delimited(_Lines):
     def _header(self) -> list[str]:
         with self._opened() as text:
             lines = list(islice(text, _TOP))
-        self._start, self._heading_cells = 0, []
+        self._start, self._heading_cells = 0, list[str]()
         if _BY_POSITION.fullmatch(self.form.label_column or ""):  # then there is no header
             first = next((line for line in lines if line.strip()), "")
             self._separator = "\t" if "\t" in first else max(",;|", key=first.count)
@@ -239,14 +239,14 @@ class _Delimited(_Lines):
         return names
 
     def _rows(self) -> Iterator[_Row]:
-        width, quoting = len(self.names), csv.QUOTE_MINIMAL if self.form.quoted else csv.QUOTE_NONE
+        width = len(self.names)
         with self._opened() as text:
             # Strictly, since a quotation mark left open would swallow rows without a sign.
             reader = csv.reader(
                 islice(text, self._start, None),
                 delimiter=self._separator,
                 skipinitialspace=True,
-                quoting=quoting,
+                quoting=csv.QUOTE_MINIMAL if self.form.quoted else csv.QUOTE_NONE,
                 strict=True,
             )
             line = self._start + 1

@@ -255,8 +255,8 @@ def as_rows(source: Source, tables: Mapping[str, np.ndarray]) -> Source[Rows]:
     return Source(
         source.classes,
         rows("train", source.train),
-        test and rows("test", test),
-        validation and rows("val", validation),
+        rows("test", test) if test else None,
+        rows("val", validation) if validation else None,
         source.notes,
         source.domains,
     )

@@ -12,7 +12,7 @@ from stabgap.data.readers.datasets import Text, TextConfig
 from stabgap.data.readers.row_files import TextReader
 from stabgap.data.sets.download import Remote
 from stabgap.data.sets.published import Published, holding
-from stabgap.data.source import Rows, Source
+from stabgap.data.source import Source
 from stabgap.data.text import tidy
 from stabgap.errors import DataError
 from stabgap.registry import register
@@ -82,7 +82,7 @@ class Clinc150(Intents):
     def remotes(self) -> Sequence[Remote]:
         return [Remote(self.whole, [f"{_GITHUB}/clinc/oos-eval/master/data/{self.whole}"])]
 
-    def read(self, root: Path) -> Source[Rows]:
+    def read(self, root: Path) -> Source[Any]:
         if not (file := root / self.whole).is_file():
             return super().read(root)
         texts, splits = {}, {}

@@ -9,12 +9,12 @@ import importlib.util
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 from torch import nn
 
 from stabgap import registry
@@ -22,7 +22,7 @@ from stabgap.errors import DataError, SpecError, StabgapError, some
 from stabgap.nets.backbones.encoders import ImageEncoder, Pooling, TextEncoder
 from stabgap.nets.net import Backbone
 from stabgap.registry import register
-from stabgap.spec.schema import Label, names_file
+from stabgap.spec.schema import Count, Label, names_file
 
 PREFIX = "hf/"
 _FIELD = "model.backbone"
@@ -32,6 +32,11 @@ _RECIPE = {
     "training.weight_decay": 0.01,
     "training.batch_size": 32,
 }
+_DECIDING = (
+    *("data.inputs", "data.max_tokens", "data.size", "data.mean", "data.std"),
+    "model.pooling",
+)
+"""The stated keys that a model's defaults depend on."""
 _MOST_TOKENS = 512
 _NOT_ARCHITECTURE = re.compile(
     r"_.*|id2label|label2id|auto_map|\w*_implementation|quantization_config|transformers_\w*"
@@ -80,24 +85,14 @@ class HuggingFace(Backbone):
         _require_transformers()
         if stated.get("model.architecture"):  # the spec has been resolved before
             return {}
-        source, text = stated[_FIELD].removeprefix(PREFIX), stated.get("data.inputs") == "text"
+        source = stated[_FIELD].removeprefix(PREFIX)
+        relevant = json.dumps({key: stated[key] for key in _DECIDING if key in stated}, default=str)
         try:
             with _as_data_error(source):
                 folder = _folder(source, stated.get("model.revision"))
-                architecture = _architecture_in(folder)
-                config = _config(architecture, text=text)
-                with torch.device("meta"):
-                    model = _new_model(config)
-                _check_inputs(source, model, text=text)
-                if text:
-                    usual = _text_defaults(folder, config, stated)
-                else:
-                    usual = _image_defaults(folder, model, stated)
+                return _defaults_of(source, folder, relevant, _version_of(folder))
         except DataError as error:
             raise SpecError(_FIELD, str(error).removeprefix(f"{_FIELD}: ")) from None
-        blocks = len(getattr(config, "depths", ())) or getattr(config, "num_hidden_layers", 1)
-        facts = {"model.architecture": architecture, "model.blocks": blocks}
-        return usual | facts | {"training.epochs": 3}
 
     @property
     def layers(self) -> int:
@@ -107,7 +102,8 @@ class HuggingFace(Backbone):
         """Return the model's whole tokenizer as JSON, which the library `tokenizers` reads."""
         source = self.config.backbone.removeprefix(PREFIX)
         with _as_data_error(source):
-            return str(_tokenizer(_folder(source, self.config.revision)).backend_tokenizer.to_str())
+            folder = _folder(source, self.config.revision)
+            return str(_tokenizer(folder, _version_of(folder)).backend_tokenizer.to_str())
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         options, text = self.config, not size
@@ -225,6 +221,12 @@ def _downloaded(source: str, revision: str | None, patterns: tuple[str, ...]) ->
     return Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
 
 
+def _version_of(folder: Path) -> object:
+    """Return what changes with a folder's files, as a key for what was read from them."""
+    files = sorted([*folder.glob("*.*"), *folder.glob("1_Pooling/*")])
+    return tuple((file.name, file.stat().st_mtime_ns) for file in files)
+
+
 def _json_in(folder: Path, name: str) -> Any:
     file = folder / name
     return json.loads(file.read_bytes()) if file.is_file() else {}
@@ -241,7 +243,8 @@ def _only_architecture(stated: Any) -> Any:
     return {key: _only_architecture(stated[key]) for key in kept}
 
 
-def _tokenizer(folder: Path) -> Any:
+@functools.lru_cache(maxsize=4)
+def _tokenizer(folder: Path, version: object) -> Any:
     from tokenizers import normalizers
     from transformers import AutoTokenizer
 
@@ -318,11 +321,37 @@ def _check_ignores_padding(source: str, encoder: TextEncoder) -> None:
 # Pooling and preprocessing
 
 
+@functools.lru_cache(maxsize=64)  # since every variant of a sweep asks
+def _defaults_of(source: str, folder: Path, relevant: str, version: object) -> Mapping[str, Any]:
+    stated, architecture = json.loads(relevant), _architecture_in(folder)
+    text = stated.get("data.inputs") == "text"
+    config = _config(architecture, text=text)
+    with torch.device("meta"):
+        model = _new_model(config)
+    _check_inputs(source, model, text=text)
+    usual = (
+        _text_defaults(folder, config, stated) if text else _image_defaults(folder, model, stated)
+    )
+    blocks = len(getattr(config, "depths", ())) or getattr(config, "num_hidden_layers", 1)
+    return usual | {
+        "model.architecture": architecture,
+        "model.blocks": blocks,
+        "training.epochs": 3,
+    }
+
+
+def _stated_count(stated: Mapping[str, Any], key: str) -> int:
+    """Return a stated whole number, or 0. Validation reports one that is unusable."""
+    with suppress(KeyError, ValidationError):
+        return TypeAdapter[int](Count).validate_python(stated[key])
+    return 0
+
+
 def _text_defaults(folder: Path, config: Any, stated: Mapping[str, Any]) -> dict[str, Any]:
-    tokenizer = _tokenizer(folder)
+    tokenizer = _tokenizer(folder, _version_of(folder))
     positions = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
     most = min(tokenizer.model_max_length, positions)
-    if isinstance(asked := stated.get("data.max_tokens"), int) and asked > most:
+    if _stated_count(stated, "data.max_tokens") > most:
         raise SpecError("data.max_tokens", f"this model takes at most {most} tokens; lower it.")
     usual = _json_in(folder, "sentence_bert_config.json").get("max_seq_length") or _MOST_TOKENS
     pooling = stated.get("model.pooling") or _text_pooling(folder, config, tokenizer)
@@ -359,7 +388,7 @@ def _image_defaults(folder: Path, model: Any, stated: Mapping[str, Any]) -> dict
         )
     processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     size, resize = _sizes(processor)
-    if isinstance(asked := stated.get("data.size"), int):  # the same share is then cropped
+    if asked := _stated_count(stated, "data.size"):  # the same share is then cropped
         size, resize = asked, [round(side * asked / size) for side in resize]
     # The pixels reach us in 0 to 1, whatever factor the processor would have scaled them by.
     scale = 255 * processor.rescale_factor if processor.do_rescale else 255
