@@ -245,8 +245,8 @@ class Trainer:
         task.step = self.place.steps_in_task
         if not draws:
             raise StabgapError(
-                f"the phase {phase.name!r} of {self.spec.method.name} has no images in task "
-                f"{task.number}; give it some, or leave the phase out."
+                f"the phase {phase.name!r} of {self.spec.method.name} has no {self.data.noun} "
+                f"in task {task.number}; give it some, or leave the phase out."
             )
         self._compiled_size = usual_size(draws) if self.spec.training.compile else None
         train_only(method, optimizer.parameters)
