@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 SPEC_FORMAT = 2
 """Of a posted spec. In format 1, sections did not merge and some defaults were others."""
-_HAD_ANOTHER_MEMORY = {"lwf", "ewc", "si", "mas", "er", "er_ace", "mir", "derpp", "agem"}
 _NAMED_NO_PHASE = {
     *("agem", "aper", "coda_prompt", "derpp", "dualprompt", "er", "er_ace", "ewc", "exploit"),
     *("fetril", "finetune", "gdumb", "gem", "icarl", "inflora", "joint", "l2p", "lucir", "lwf"),
@@ -23,14 +22,26 @@ _NAMED_NO_PHASE = {
 }
 """The methods whose batches are the same under either `training.seed_by`."""
 _FORMER_PREDICTORS = {"icarl": "nmc", "slca": "aligned"}
-_STEERED = {"l2p", "dualprompt", "coda_prompt", "inflora"}
-_FROM_PRETRAINED = _STEERED | {"simplecil", "aper", "ranpac", "slca"}
-_PILOTS_SETTINGS = {
-    "l2p": {"method.length", "method.chosen", "method.pull"},
-    "dualprompt": {"method.pull", "training.lr"},
+_FORMER_METHOD_OPTIONS: dict[str, FlatSpec] = {
+    "derpp": {"model.head_classes": "seen"},
+    "dualprompt": {"method.init": "wide"},
+    "l2p": {"method.init": "wide"},
+    "sgm": {"method.adamw": False},
 }
-"""The defaults that were PILOT's, and are now those of the authors' code."""
+_PROMPT_DEFAULTS = ("model.head_init", "method.pull", "training.clip_norm")
+_CHANGED_METHOD_DEFAULTS = {
+    **dict.fromkeys(("agem", "derpp", "er", "ewc", "lwf", "mas", "mir", "si"), MEMORY_SIZES),
+    "coda_prompt": ("model.head_init",),
+    "dualprompt": (*_PROMPT_DEFAULTS, "training.lr"),
+    "er_ace": (*MEMORY_SIZES, "model.head", "method.stream_weight"),
+    "inflora": ("model.head_init",),
+    "l2p": (*_PROMPT_DEFAULTS, "method.length", "method.chosen"),
+}
+"""For each method, the fields that it fills in otherwise than release 0.1 did."""
 _NULL_WAS_THE_DEFAULT = {"training.clip_norm"}
+_HAD_A_PADDED_CROP = {
+    *("aper", "coda_prompt", "dualprompt", "inflora", "l2p", "ranpac", "simplecil", "slca"),
+}
 _FILE_READERS = ("image_folder", "image_list", "parquet")
 _NAMED_SETS = {
     *("aircraft", "cars", "cifar10", "cifar100", "cub200", "digits", "domainnet", "fashion_mnist"),
@@ -47,13 +58,7 @@ def resolved_spec(spec: Document) -> Document:
         return spec
     settings.setdefault("training.softmax", "seen")
     settings.setdefault("data.interpolation", "bilinear")
-    if settings.get("method.name") not in _NAMED_NO_PHASE:
-        settings.setdefault("training.seed_by", "phase")
-    settings |= _former_baselines(settings)
-    if settings.get("method.name") in _PILOTS_SETTINGS:
-        settings.setdefault("method.init", "wide")
-    if settings.get("method.name") == "sgm":
-        settings.setdefault("method.adamw", False)
+    settings |= _former_options(settings)
     settings["data.keep_overlap"] = True
     dataset = settings.get("data.name")
     settings["data.legacy_reading"] = dataset not in _NAMED_SETS
@@ -66,19 +71,17 @@ def resolved_spec(spec: Document) -> Document:
     return nest(settings)
 
 
-def _former_baselines(settings: FlatSpec) -> FlatSpec:
-    """Return the settings under which today's methods compute what a stored run's did."""
-    method = settings.get("method.name")
-    former: FlatSpec = {}
+def _former_options(settings: FlatSpec) -> FlatSpec:
+    """Return the newer options under which today's code computes what a stored run's did."""
+    if "method.name" not in settings:  # a variant that has no stored run
+        return {}
+    method, scenario = settings["method.name"], settings.get("scenario.name", "class")
+    former = dict(_FORMER_METHOD_OPTIONS.get(method, {}))
+    if method not in _NAMED_NO_PHASE:
+        former["training.seed_by"] = "phase"
     if settings.get("data.name") in ("mnist", "fashion_mnist"):
         former["data.grey"] = False
-    if method == "derpp":
-        former["model.head_classes"] = "seen"
-    if method in ("ewc", "si", "mas") and settings.get("scenario.name") not in (
-        None,
-        "class",
-        "task",
-    ):
+    if method in ("ewc", "si", "mas") and scenario not in ("class", "task"):
         former["method.anchor_head"] = False
     if settings.get("training.softmax") == "new":
         former["training.freeze_old_rows"] = False
@@ -158,33 +161,18 @@ def _replacing_sections(body: Any, stated_sections: set[str], shared_grid: FlatS
 
 def _changed_defaults(variant: Variant, stored: FlatSpec) -> set[str]:
     """Return the keys that today's defaults might fill in otherwise than this run has them."""
-    keys = {"data.class_sort", "training.seed_by", "evaluation.first_steps"} & stored.keys()
-    if stored.get("method.name") in _HAD_ANOTHER_MEMORY:
-        keys.update(MEMORY_SIZES)
-    keys.update(_former_baselines(stored))
-    if stored.get("method.name") == "er_ace":
-        keys |= {"model.head", "method.stream_weight"}
+    method = stored.get("method.name", "")
+    keys = {"data.class_sort", "evaluation.first_steps"} & stored.keys()
+    keys.update(_former_options(stored), _CHANGED_METHOD_DEFAULTS.get(method, ()))
     if stored.get("model.pretrained"):
         keys |= {"data.interpolation", "model.strict"} & stored.keys()
-    keys |= _former_pretrained_defaults(stored)
+        if method in _HAD_A_PADDED_CROP and stored.get("data.pad"):
+            keys |= {"data.augment", "data.pad"}
     if stored.get("data.name") in _FILE_READERS:
         keys.add("data.name")
     keys -= variant.settings.keys()
     if stored.get("data.subset") in _RENAMED_SUBSETS.values():  # even a stated name has changed
         keys.add("data.subset")
-    return keys
-
-
-def _former_pretrained_defaults(stored: FlatSpec) -> set[str]:
-    """Return the keys whose defaults have changed for `sgm` and the methods for transformers."""
-    method = stored.get("method.name")
-    keys = {"method.adamw"} if method == "sgm" else set()
-    if method in _STEERED:
-        keys.add("model.head_init")
-    if method in _PILOTS_SETTINGS:
-        keys |= {"method.init", "training.clip_norm", *_PILOTS_SETTINGS[method]}
-    if method in _FROM_PRETRAINED and stored.get("model.pretrained") and stored.get("data.pad"):
-        keys |= {"data.augment", "data.pad"}
     return keys
 
 
