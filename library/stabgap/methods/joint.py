@@ -23,7 +23,7 @@ class Joint(Method):
         if spec.memory.per_class != "all":
             raise SpecError(
                 "memory",
-                f"{spec.method.name} trains on every earlier image and takes no memory size; "
+                f"{spec.method.name} trains on all earlier examples and takes no memory size; "
                 "remove it (in a variant, write `memory: {}`) or use finetune.",
             )
 

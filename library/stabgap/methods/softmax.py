@@ -56,6 +56,6 @@ def refuse_one_class_tasks(spec: RunSpec, sizes: Sequence[int] | None) -> None:
     if spec.training.softmax == "new" and 1 in trained:
         raise SpecError(
             "training.softmax",
-            f"task {trained.index(1) + 1} has one class, so under `new` its images would have no "
-            "loss and would not be learned; set this to seen, or give every task two classes.",
+            f"task {trained.index(1) + 1} has one class, so under `new` its examples would have "
+            "no loss and would not be learned; set this to seen, or give every task two classes.",
         )
