@@ -40,7 +40,7 @@ def fall_values(
             if switch["cadence"] == series and switch["task"] >= from_task:
                 by_classifier[switch["classifier"]].append(switch)
         found.append({label: _means(switches) for label, switches in by_classifier.items()})
-        if head in by_classifier:
+        if head and head in by_classifier:
             troughs[place] = _parts_at_troughs(by_classifier[head], run.parts)
     names = {name for switches in troughs.values() for parts in switches for name in parts}
     for place, switches in troughs.items():

@@ -282,7 +282,7 @@ def _largest_parts(falls: Sequence[Fall]) -> Iterator[str]:
                 leading[fall.wording(name).one].append(_name(fall) + sized)
             elif view == "repair" or fall.parts("repair"):
                 reasons[_why_missing(fall, view)].append(_name(fall))
-        subject, clauses = "the largest part of the head's fall", []
+        subject, clauses = "the largest part of the head's fall", list[str]()
         for wording, names in leading.items():
             clauses.append(f"in {_which(names, falls)}, {'it' if clauses else subject} {wording}")
         if clauses:

@@ -298,7 +298,9 @@ def _by_epoch(subject: Subject, cohort: Cohort, points: list[Point], series: str
         # Epochs beyond the last evaluation are taken to be as long as those before it.
         pace = known[newest] / newest if (newest := max(known)) and known[newest] else 1
         known.setdefault(last, pace * last)
-        updates_at[task] = np.interp(range(last + 1), *zip(*sorted(known.items()), strict=True))
+        updates_at[task] = np.interp(
+            range(last + 1), sorted(known), [known[n] for n in sorted(known)]
+        )
     curves: dict[str, list[Point]] = defaultdict(list)
     for point in points:
         updates = updates_at[point["task"]]
@@ -309,7 +311,7 @@ def _by_epoch(subject: Subject, cohort: Cohort, points: list[Point], series: str
 
 def _updates_at_epochs(subject: Subject, cohort: Cohort) -> dict[int, dict[int, float]]:
     """Return, by task and evaluated epoch, the seeds' mean count of updates since the switch."""
-    row, ends = metrics.c, {}
+    row, ends = metrics.c, dict[tuple[int, int], int]()
     moment = (row.run_id, row.task, row.epoch)
     query = select(*moment, func.max(row.step)).group_by(*moment).order_by(*moment)
     query = query.where(row.run_id.in_(cohort.ids), row.cadence == "epoch")

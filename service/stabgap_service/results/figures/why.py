@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from sqlalchemy import select
 
-from stabgap_service.results.figures.chart import Chart, channel, distinct, pens_by, tips
+from stabgap_service.results.figures.chart import Chart, Spec, channel, distinct, pens_by, tips
 from stabgap_service.results.figures.curves import (
     MOST_POINTS,
     Stretch,
@@ -55,7 +55,7 @@ def why(subject: Subject) -> Chart:
     x["scale"] |= {"padding": 0}
     y = channel("total", "quantitative", "Fall (points)", axis={"tickCount": 6}, stack=None)
     sizes = [channel(name, "quantitative", name, format=".1f") for name in ("points", "total")]
-    areas = [
+    areas: list[Spec] = [
         {
             "mark": {"type": "area", "opacity": 0.85},
             "encoding": {"x": x, "y": y | {"field": f"{side}_from"}, "y2": {"field": f"{side}_to"}}
@@ -78,7 +78,7 @@ def why(subject: Subject) -> Chart:
         notes.append(f"without {counted(len(lacking), 'variant')} lacking this view")
     if len(drawn) == 1 and lacking:  # a lone panel has no title
         notes += drawn
-    layers = [*areas, whole, pointer]
+    layers: list[Spec] = [*areas, whole, pointer]
     return Chart(
         f"{_TITLES[view]} after {when}", rows, layers, "variant", notes=notes, spread=False
     )
