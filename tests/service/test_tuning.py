@@ -86,6 +86,18 @@ def test_who_goes_on_does_not_depend_on_the_order_of_arrival(database, order):
         assert jobs.retry(conn, ~halving.STOPPED) == 0
 
 
+def test_halving_ranks_each_method_by_its_predictor(database):
+    variants = {"replay": {}, "means": {"evaluation.predictor": "nmc"}}
+    ids = submit(database, **tiny(*VALIDATED, variants=variants), tuning={"halve_after": [1]})
+    for run, scored in zip(ids, [("head", 0.5), ("nmc", 0.6)], strict=True):
+        send(database, claim(database, run), [started(), evaluation(1), PAUSED])
+        with database.write() as conn:
+            row = update(tables.metrics).filter_by(run_id=run)
+            conn.execute(row.values(classifier=scored[0], acc=scored[1], task_end=True))
+            halving.advance(conn, 1)
+    assert [row.status for row in rows(database, tables.runs)] == ["halved", "queued"]
+
+
 def test_a_paused_run_that_is_cancelled_and_retried_starts_again(database):
     (run,) = submit(database, **tiny(*VALIDATED), tuning={"halve_after": [1]})
     send(database, claim(database, run), [started(), evaluation(1), PAUSED])
