@@ -124,7 +124,8 @@ def extrapolate(ledger, tasks):
             # 50 test and 50 training images of each class, and at most all the exemplars.
             "scheduled updates": steps * (100 * so_far + EXEMPLARS * old),
             "its rows at epochs": so_far,
-            "interventions": explained * old,
+            # Three passes over the test images, one for the means, and one for the statistics.
+            "interventions": explained * (200 * old + min(50 * old, 1024)),
             "gradients": explained,
             "a task's end": so_far,
         }

@@ -37,6 +37,8 @@ from stabgap.state_dicts import Saved, Tensors, under, within
 
 _GRADIENT_EXAMPLES = 256
 """Of the old tasks, and as many of the new one."""
+_STATISTICS_EXAMPLES = 1024
+"""More would hardly change a mean or a variance."""
 _REPRODUCED_WITHIN = 0.01
 """Earlier tensors must give the earlier accuracy. Rounding can change a few answers."""
 _BACKBONE = ("weights", "statistics")
@@ -376,7 +378,8 @@ class _Tasks:
 def _fresh_statistics(network: Network, train: Split, rows: Labels) -> Iterator[None]:
     """Normalise by the mean of the statistics of shuffled batches of these examples."""
     # A batch of one class would hide the variance between classes, and one example has none.
-    plan = _in_batches(np.resize(_shuffled(rows), max(len(rows), 2)), max(train.batch_size, 4))
+    rows = _shuffled(rows)[:_STATISTICS_EXAMPLES]
+    plan = _in_batches(np.resize(rows, max(len(rows), 2)), max(train.batch_size, 4))
     buffers = network.tensors["statistics"].values()
     with _holding([(buffer, torch.zeros_like(buffer)) for buffer in buffers]):
         with ExitStack() as restore:
