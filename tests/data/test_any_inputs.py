@@ -138,6 +138,8 @@ def test_an_exported_model_predicts_from_raw_examples(spec_for, kind, tmp_path):
     assert model.predict([]) == []
     with pytest.raises(stabgap.DataError, match="this model takes"):
         model.predict([[1.0, 2.0]])
+    with pytest.raises(stabgap.DataError, match="this model takes"):
+        model.predict(pd.DataFrame({"text": ["my card"]}))
     if kind != "text":
         frame = pd.DataFrame(VECTORS, columns=list("abcde"))
         assert model.predict(frame[list("edcba")].assign(label=0), "nmc") == predicted

@@ -100,8 +100,10 @@ def test_hugging_faces_class_names_are_used_in_their_order(tmp_path):
         ("a.csv", "text,label\n", "has no rows"),
         ("a.jsonl", '{"text": "a", "label": "a"}\n{"text": \n', "line 2 is not one JSON object"),
         ("a.jsonl", '{"text": "a", "label": ["a", "b"]}\n', "multi-label"),
+        ("a.jsonl", '{"text": "a", "y": 1}\n' * 50 + '{"split": "test"}', "line 51 has a split"),
         ("a.jsonl", '{"text": ["a"], "label": "a"}\n', "['a'] is not a text"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_what_could_be_misread_is_refused_with_its_place(tmp_path, name, content, said):
     (tmp_path / name).write_text(content)
@@ -161,6 +163,8 @@ def test_clinc150_is_the_same_from_its_published_file_and_from_json_lines(tmp_pa
     (tmp_path / "data_full.json").write_text(json.dumps(splits | {"oos_test": [["so", "oos"]]}))
     for split, rows in splits.items():
         json_lines(tmp_path / f"lines/{split}.jsonl", ["text", "intent"], rows)
-    dataset = intents.Clinc150(resolve_one({"data": "clinc150"}).data)
+    dataset = intents.Clinc150(
+        resolve_one({"data": "clinc150", "evaluation.split": "validation"}).data
+    )
     expected = [sorted(splits[split]) for split in ("train", "test", "val")]
     assert pairs(dataset.load(tmp_path)) == pairs(dataset.load(tmp_path / "lines")) == expected

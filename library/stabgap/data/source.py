@@ -150,6 +150,8 @@ class Dataset(Component):
     """The number of classes if it is known without the files; splits are then checked early."""
     side: ClassVar[int | None] = None
     """The side of its images if they are all one small square."""
+    has_validation: ClassVar[bool] = False
+    """Whether a set that states its `classes` has a validation split of its own."""
     needs_path: ClassVar[bool] = False
     published: ClassVar[bool] = False
     """Whether it is a named set, whose splits stay as published even where they share an image."""

@@ -3,7 +3,7 @@
 import hashlib
 import reprlib
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -88,6 +88,8 @@ class Tokenizer:
 
     def batches(self, examples: Any) -> Iterator[Tensor]:
         """Yield the network's input for the texts that a user gives to an exported model."""
+        if isinstance(examples, Mapping) or hasattr(examples, "columns"):  # which list their keys
+            raise DataError("this model takes texts; give it the column of texts, not the table.")
         several = isinstance(examples, Iterable) and not isinstance(examples, str)
         texts = list(examples) if several else [examples]
         for number, text in enumerate(texts):

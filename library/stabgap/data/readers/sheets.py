@@ -26,7 +26,7 @@ from stabgap import heartbeat
 from stabgap.data.readers.files import suffix_of
 from stabgap.data.readers.lists import MISSING
 from stabgap.data.readers.parquet import stated_names
-from stabgap.data.readers.tables import headed
+from stabgap.data.readers.tables import SPLIT_HEADINGS, headed
 from stabgap.data.vectors import as_float32, rows_at_once
 from stabgap.errors import DataError, some
 
@@ -288,7 +288,13 @@ class _JsonLines(_Lines):
         return list(dict.fromkeys(key for _, found in first for key in found))
 
     def _rows(self) -> Iterator[_Row]:
+        known = set(self.names)
         for line, found in self._objects():
+            if late := headed(found.keys() - known, SPLIT_HEADINGS):
+                raise DataError(
+                    f"{self.file}, line {line} has a {late[0]}, which the first lines lack; give "
+                    "it in every line."
+                )
             yield line, [found.get(name) for name in self.names]
 
     def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:

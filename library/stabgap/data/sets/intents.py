@@ -69,7 +69,7 @@ class Banking77(Intents):
 class Clinc150(Intents):
     """22,500 requests to an assistant in 150 intents, by Larson et al. (2019); CC BY 3.0."""
 
-    classes = 150
+    classes, has_validation = 150, True
     defaults: ClassVar[Mapping[str, Any]] = {"scenario.tasks": 10}
     whole = "data_full.json"
 
