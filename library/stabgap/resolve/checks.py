@@ -43,7 +43,8 @@ def check_run(spec: RunSpec) -> None:
     backbone = registry.find("backbone", model.backbone).component
     if dataset.needs_path and not data.path:
         raise SpecError("data.path", f"{data.name} reads your own files; say where they are.")
-    if spec.evaluation.split == "validation" and not data.validation and dataset.classes:
+    lacks_validation = dataset.classes and not (data.validation or dataset.has_validation)
+    if spec.evaluation.split == "validation" and lacks_validation:
         raise SpecError("evaluation.split", "there is no validation split; set data.validation.")
     if (side := data.size or dataset.side) and side < backbone.least_size:
         least = backbone.least_size
