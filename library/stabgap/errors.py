@@ -57,6 +57,11 @@ class ServiceError(StabgapError):
         self.status = status
 
 
+def how_to_install(extra: str) -> str:
+    """Say how to install an optional extra. stabgap is installed from its source, not by name."""
+    return f"in stabgap's checkout, run: pip install -c constraints.txt -e '.[{extra}]'"
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Suggest the known word that is nearest to an unknown one, or else list them all."""
     options = sorted(known)

@@ -2,13 +2,12 @@
 
 from importlib.util import find_spec
 
+from stabgap.errors import how_to_install
+
 
 def require_extra(integration: str, extra: str, *packages: str) -> None:
     """Raise ModuleNotFoundError, with the command that installs them, if packages are missing."""
     for package in packages:
         if find_spec(package) is None:
-            raise ModuleNotFoundError(
-                f"{integration} needs {package}; in stabgap's checkout, run: "
-                f"pip install -c constraints.txt -e '.[{extra}]'",
-                name=package,
-            )
+            message = f"{integration} needs {package}; {how_to_install(extra)}"
+            raise ModuleNotFoundError(message, name=package)
