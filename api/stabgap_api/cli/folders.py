@@ -113,7 +113,7 @@ def sync(
     try:
         module = import_module(f"stabgap_api.trackers.{tracker}")
     except ImportError as error:
-        raise StabgapError(f"{error}; install it with pip install 'stabgap[{tracker}]'.") from None
+        raise StabgapError(f"{error}; {how_to_install(tracker)}") from None
     target = getattr(module, f"{tracker.capitalize()}Tracker")(to)
     seen: dict[int, object] = {}
     points = 0
