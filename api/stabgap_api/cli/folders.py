@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from stabgap.errors import ServiceError, StabgapError
+from stabgap.errors import ServiceError, StabgapError, how_to_install
 from stabgap.runs.events import ENDED
 from stabgap_api.cli.common import AsJson, ExperimentId, connected, count_runs, get
 from stabgap_api.cli.output import complain, print_json, say
