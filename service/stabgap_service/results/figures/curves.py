@@ -278,7 +278,7 @@ def _curves(
     """Return a thinned curve for each classifier, with an `x` on which a task is one unit long."""
     if cadence == "step":
         stretches = read_stretches(subject, cohort, table, value, *where)
-        return list(_by_update(cohort, stretches, bounds))
+        return list(_by_update(subject, cohort, stretches, bounds))
     keys, where = ("classifier", "task", "epoch"), (table.c.cadence == "epoch", *where)
     points = over_seeds(subject, cohort, table, value, keys, *where, bounds=bounds)
     return _by_epoch(subject, cohort, points, "classifier")
@@ -325,15 +325,20 @@ def _updates_at_epochs(subject: Subject, cohort: Cohort) -> dict[int, dict[int, 
     }
 
 
-def _by_update(cohort: Cohort, stretches: Stretches, bounds: Bounds) -> Iterator[Point]:
+def _by_update(
+    subject: Subject, cohort: Cohort, stretches: Stretches, bounds: Bounds
+) -> Iterator[Point]:
+    evaluated = _updates_at_epochs(subject, cohort)  # a scalar may have no value at a task's end
     for classifier, tasks in stretches.items():
-        length = 0
+        length = 0.0
         for task, runs in tasks.items():
             # Task by task, so that each keeps its own lowest point and its end.
             points = averaged(list(runs.values()), MOST_POINTS // len(tasks), bounds)
             # A task that is under way is taken to be as long as the one before.
             under_way = not any(run.ended for run in runs.values())
-            length = max(points[-1]["update"], length * under_way)
+            length = max(
+                points[-1]["update"], length * under_way, *evaluated.get(task, {}).values()
+            )
             whose = {"variant": cohort.label, "classifier": classifier, "task": task}
             yield from (whose | p | {"x": _x(task, p["update"], length)} for p in points)
 
