@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stabgap.errors import SpecError, StabgapError
-from stabgap.runs.events import Event
+from stabgap.runs.events import Event, MetricsRow
 from stabgap_api.cli.output import complain
 
 if TYPE_CHECKING:
@@ -171,7 +171,7 @@ class _Folders:
         folders = [folder for folder in self._folders.values() if folder]
         for folder in folders:
             history = folder.history
-            ends = [f"{row['classifier']} {100 * row['acc']:.2f}" for row in history.last_task_end]
+            ends = [_accuracy(row) for row in history.last_task_end]
             scores = f"; ACC after task {history.tasks_ended}: {', '.join(ends)}" if ends else ""
             _say(f"{folder.path}: {history.state.status}{scores}")
         if folders:
@@ -234,6 +234,12 @@ def _foreground_group() -> int | None:
             return os.tcgetpgrp(terminal.fileno())
     except OSError:
         return None
+
+
+def _accuracy(row: MetricsRow) -> str:
+    """ACC is the mean over tasks. PyCIL prints the accuracy on all images, so say that too."""
+    mean, pooled = f"{100 * row['acc']:.2f}", f"{100 * row['acc_pooled']:.2f}"
+    return f"{row['classifier']} {mean}" + ("" if pooled == mean else f" ({pooled} of all images)")
 
 
 def _say(text: str) -> None:

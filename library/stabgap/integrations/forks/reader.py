@@ -9,17 +9,23 @@ from typing import Any
 import numpy as np
 
 from stabgap.errors import StabgapError
+from stabgap.evaluation.entries import as_stored
 from stabgap.evaluation.monitor import Monitor
 from stabgap.evaluation.monitor_folder import started_data
 from stabgap.evaluation.step_schedule import examples_per_class, is_step_due
 from stabgap.integrations.forks.plan import check_evaluation
 from stabgap.runs.events import ClassRow, Event, LossRow, MetricsRow, ProgressData, log, typed
-from stabgap.spec.schema import Evaluation
+from stabgap.runs.schema import MAX_TASK
+from stabgap.spec.schema import Evaluation, NameOrOptions
 
 Message = Mapping[str, Any]
 
 _PARTS = {"available": ("memory", "task"), "seen": ("earlier", "task")}
 """The roles of the examples that a classifier is fitted on, by its source."""
+_MID_TASK_COLUMNS = {
+    *("min_acc", "wc_acc", "min_acc_in_task", "wc_acc_in_task", "sg", "sg_tasks", "sg_points"),
+    *("aaa", "wf10", "wf100", "wp10", "wp100"),
+}
 _STRETCH = 1000
 """Updates in one answer about the schedule."""
 _USUAL_CLASSES = 100
@@ -27,15 +33,9 @@ _USUAL_CLASSES = 100
 _ROUNDING = 0.005001
 """PyCIL rounds a percentage to two decimals."""
 _DATA_NAMES = {
-    "cifar10": ("cifar10_aa", "seq-cifar10", "seq-cifar10-224", "seq-cifar10-224-rs"),
-    "cifar100": (
-        "cifar224",
-        "cifar100_aa",
-        "seq-cifar100",
-        "seq-cifar100-224",
-        "seq-cifar100-224-rs",
-    ),
-    "cub200": ("cub", "seq-cub200", "seq-cub200-rs"),
+    "cifar10": ("cifar10_aa", "seq-cifar10", "seq-cifar10-224"),
+    "cifar100": ("cifar224", "cifar100_aa", "seq-cifar100", "seq-cifar100-224"),
+    "cub200": ("cub", "seq-cub200"),
     "imagenet": ("imagenet1000", "seq-imagenet1k"),
     "imagenet_a": ("imageneta",),
     "imagenet_r": ("imagenetr", "seq-imagenet-r"),
@@ -79,6 +79,8 @@ class RunReader:
         """Of the classes so far, by label."""
         self._task = self._tasks_ended = 0
         self._said: set[str] = set()
+        self._unwatched: set[str] = set()
+        """The classifiers that an evaluation in mid-task has left out, after a switch."""
         self._monitor: Monitor | None = None
 
     def read(self, message: Message) -> list[Event]:
@@ -103,7 +105,7 @@ class RunReader:
         except Exception as error:
             reason = str(error) if isinstance(error, StabgapError) else repr(error)
             self._fail(f"measuring stopped: {reason}", traceback.format_exc())
-        events, self._events[:] = [*self._events], []
+        events, self._events = self._events, []
         return events
 
     def schedule(self, first: int, epoch_scored: bool) -> dict[str, Any]:
@@ -113,7 +115,7 @@ class RunReader:
             for updates in range(first, first + _STRETCH)
             if is_step_due(self._evaluation, self._task, updates, epoch_scored=epoch_scored)
         ]
-        return {"due": due, "until": first + _STRETCH - 1, "per_class": self._per_class}
+        return {"due": due, "until": first + _STRETCH - 1, **self._sizes}
 
     def cut_short(self, failure: str | None, interrupted: bool) -> list[Event]:
         """Return the last events of a run whose process went without ending it.
@@ -132,59 +134,54 @@ class RunReader:
         return self._events
 
     def _begin(self, message: Message) -> None:
-        described, evaluation = message["run"], self._evaluation
+        described, missing = message["run"], message["missing"]
+        spec = {"command": self._command, **_sections(described)}
+        self.run = MeasuredRun(described["seed"], str(described["method"]), spec)
+        self.is_open = True
         self._tasks: int | None = described["tasks"]
         self._is_domain = described["scenario"] == "domain"
-        method = {"name": f"{described['code_base']}/{described['method']}"}
-        spec: dict[str, Any] = {"command": self._command}
-        spec["method"] = method | {"settings": described["settings"]}
-        spec["scenario"] = {"name": described["scenario"]}
-        if name := described["data"]:
-            known = (ours for ours, theirs in _DATA_NAMES.items() if str(name).lower() in theirs)
-            spec["data"] = {"name": next(known, name)}
-        self.run = MeasuredRun(described["seed"], str(described["method"]), spec)
-        self.is_open, self._is_mnist = True, spec.get("data") == {"name": "mnist"}
+        self._is_mnist = spec.get("data") == {"name": "mnist"}
 
-        notes = [_note(what, reason) for what, reason in message["missing"].items()]
-        fitters = check_evaluation(evaluation).fitters
-        self._sources = {fitter.config.label: fitter.source for fitter in fitters}
-        listed, metrics = evaluation.classifiers, evaluation.metrics
-        if "features" in message["missing"]:
-            listed = [
-                entry for entry, fitter in zip(listed, fitters, strict=True) if not fitter.source
-            ]
-            self._sources = {label: None for label, fit in self._sources.items() if not fit}
+        fitters = check_evaluation(self._evaluation).fitters
         started = started_data([("classifier", fitter.config.name) for fitter in fitters])
         started["versions"] |= described["versions"]
-        started |= {"device": described["device"], "threads": described["threads"]}
-        self._events.append(typed("started", started | {"data_notes": notes or None}))
-        if not listed:
+        started["device"], started["threads"] = described["device"], described["threads"]
+        started["data_notes"] = [_note(what, why) for what, why in missing.items()] or None
+        self._events.append(typed("started", started))
+
+        if "features" in missing:
+            fitters = [fitter for fitter in fitters if fitter.source is None]
+        if not fitters:
             raise StabgapError("the features cannot be read, and `head` is not a listed classifier")
-        groups, tasks = described["classes"] or _USUAL_CLASSES, self._tasks or 1
-        groups *= tasks if self._is_domain else 1
-        self._per_class = [
-            examples_per_class(evaluation, "test", groups, tasks),
-            examples_per_class(evaluation, "train", groups, tasks),
-        ]
-        sizes = dict(
-            zip(("step_test_per_class", "step_train_per_class"), self._per_class, strict=True)
-        )
+        self._sources = {fitter.config.label: fitter.source for fitter in fitters}
+        spec["evaluation"] = self._make_monitor(described, [as_stored(f.config) for f in fitters])
+
+    def _make_monitor(self, described: Message, classifiers: list[NameOrOptions]) -> dict[str, Any]:
+        """Make the run's Monitor, and return the `evaluation` section that describes it."""
+        evaluation, tasks = self._evaluation, self._tasks or 1
+        groups = (described["classes"] or _USUAL_CLASSES) * (tasks if self._is_domain else 1)
+        self._sizes = {
+            "step_test_per_class": examples_per_class(evaluation, "test", groups, tasks),
+            "step_train_per_class": examples_per_class(evaluation, "train", groups, tasks),
+        }
         steps = evaluation.model_dump(include={"first_steps", "every_steps", "from_task"})
         self._monitor = Monitor(
             None,
             seed=described["seed"] or 0,
-            classifiers=listed,
-            metrics=metrics,
+            classifiers=classifiers,
+            metrics=evaluation.metrics,
             scenario=described["scenario"],
-            step_series=steps | sizes,
+            step_series=steps | self._sizes,
             on_event=self._add_scored,
         )
-        resolved = {
-            key: self._monitor.spec["evaluation"][key] for key in ("classifiers", "metrics")
-        }
-        spec["evaluation"] = evaluation.model_dump(mode="json") | resolved
+        section = evaluation.model_dump(mode="json")
+        section["classifiers"] = classifiers
+        section["metrics"] = self._monitor.spec["evaluation"]["metrics"]
         if not described["classes"]:  # `auto` would claim as many examples as in stabgap's own loop
-            spec["evaluation"] |= sizes
+            section |= self._sizes
+        if evaluation.from_task >= MAX_TASK:  # reports then read from the rows when it was scored
+            del section["every_epochs"]
+        return section
 
     def _say_missing(self, missing: Mapping[str, str]) -> None:
         for what in missing.keys() - self._said:
@@ -240,6 +237,8 @@ class RunReader:
         fitted = [label for label, source in self._sources.items() if source in given]
         if "refused" in self._said:
             fitted = []
+        if self._task > 1 and not message["task_end"]:
+            self._unwatched |= self._sources.keys() - {*heads, *fitted}
         given["test"] = self._sample(arrays, ["test"])
         given |= {key: message[key] for key in ("step", "epoch", "cadence", "task_end")}
         if not (heads or fitted):
@@ -253,9 +252,8 @@ class RunReader:
             if not fitted:
                 raise
             self._say_missing({"refused": str(error)})
-            if not heads:
-                raise
-            rows = self._monitor.observe(**given, only=heads)
+            self._evaluate(message)  # with the head alone
+            return
         if message["task_end"]:
             try:
                 _require_printed(message["printed"], [r for r in rows if r["classifier"] in heads])
@@ -280,6 +278,13 @@ class RunReader:
     def _add_scored(self, event: Event) -> None:
         for row in event.data.get("class_metrics", ()):  # the Monitor knows classes by their labels
             row["class_name"] = self._names[int(row["class_name"])]
+        # From the tasks' ends alone, a gap would look smaller than those beside it.
+        for table in ("metrics", "task_metrics"):
+            for row in event.data.get(table, ()):
+                if row["classifier"] in self._unwatched:
+                    row |= dict.fromkeys(row.keys() & _MID_TASK_COLUMNS)
+        if switches := event.data.get("switches"):
+            switches[:] = [row for row in switches if row["classifier"] not in self._unwatched]
         self._events.append(event)
 
     def _fail(self, reason: str, trace: str = "") -> None:
@@ -291,6 +296,20 @@ class RunReader:
         self.is_open = False
         if last:
             self._events.append(last)
+
+
+def _sections(described: Message) -> dict[str, Any]:
+    """Return what a spec can say of a run that an adapter has described."""
+    name = f"{described['code_base']}/{described['method']}"
+    sections = {
+        "method": {"name": name, "settings": described["settings"]},
+        "scenario": {"name": described["scenario"]},
+    }
+    if data := described["data"]:
+        plain = str(data).lower().removesuffix("-rs")  # which is Mammoth's choice of a ResNet
+        known = (ours for ours, theirs in _DATA_NAMES.items() if plain in theirs)
+        sections["data"] = {"name": next(known, data)}
+    return sections
 
 
 def _note(what: str, reason: str) -> str:

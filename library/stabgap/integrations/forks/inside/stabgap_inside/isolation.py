@@ -58,7 +58,8 @@ def _keep_attributes(undo: ExitStack, learner: Any) -> None:
             # The copy is on the host, so that it takes none of the GPU's memory.
             undo.callback(_restore_tensor, value, value.data, value.data.to("cpu", copy=True))
         elif isinstance(value, (torch.Generator, np.random.RandomState)):
-            undo.callback(value.set_state, value.get_state())
+            generator: Any = value
+            undo.callback(generator.set_state, generator.get_state())
         elif isinstance(value, np.random.Generator):
             undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import re
 from contextlib import ExitStack
 from pathlib import PurePath
@@ -200,11 +201,8 @@ class PyCIL(Adapter):
 def _reaches_eval_cnn(learner_class: type) -> bool:
     """Return whether `eval_task` names `_eval_cnn`, itself or through that of a base class."""
     for base in learner_class.__mro__:
-        function = vars(base).get("eval_task")
-        while hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
-        if function is not None:
-            names = function.__code__.co_names
+        if "eval_task" in vars(base):
+            names = inspect.unwrap(vars(base)["eval_task"]).__code__.co_names
             if "_eval_cnn" in names or "eval_task" not in names:
                 return "_eval_cnn" in names
     return False

@@ -217,7 +217,8 @@ class Run:
     ) -> dict[str, Any]:
         most_tested = most_trained = None
         if cadence == "step" and self._schedule:
-            most_tested, most_trained = self._schedule["per_class"]
+            most_tested = self._schedule["step_test_per_class"]
+            most_trained = self._schedule["step_train_per_class"]
         arrays: dict[str, Any] = {}
         with self._reading():
             # Whole batches are scored, since some methods' answers depend on the batch.
