@@ -1,6 +1,7 @@
 """Parameters and their gradients as one vector, for the methods that do geometry on them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -118,13 +119,22 @@ def _factors(
     outputs = [output for _, _, output in passed]
     *slopes, of_logits = torch.autograd.grad(loss(out.logits), [*outputs, out.logits])
 
+    head = net.head
+    linears: list[tuple[Tensor, Tensor | None, Tensor, Tensor]] = [
+        (linear.weight, linear.bias, inputs, slope)
+        for (linear, inputs, _), slope in zip(passed, slopes, strict=True)
+    ]
+    blocks = list(zip_longest(head.weights, head.biases))
+    if future := list(head.future.values()):
+        blocks += zip_longest(future[:1], future[1:])
+    start = 0
+    for rows, bias in blocks:
+        linears.append((rows, bias, out.features, of_logits[:, start : start + len(rows)]))
+        start += len(rows)
+
     ones, factors = of_logits.new_ones(len(x), 1), {}
-    for (linear, inputs, _), slope in zip(passed, slopes, strict=True):
-        factors |= {linear.weight: (slope, inputs.detach()), linear.bias: (slope, ones)}
-    head, start = net.head, 0
-    biases = list(head.biases) or [None] * len(head.weights)
-    blocks: list[Sequence[Tensor | None]] = list(zip(head.weights, biases, strict=True))
-    for rows, *bias in [*blocks, list(head.future.values())] if head.future else blocks:
-        slope, start = of_logits[:, start : start + len(rows)], start + len(rows)
-        factors |= {rows: (slope, out.features.detach())} | dict.fromkeys(bias, (slope, ones))
+    for weight, bias, inputs, slope in linears:
+        factors[weight] = slope, inputs.detach()
+        if bias is not None:
+            factors[bias] = slope, ones
     return factors

@@ -36,7 +36,9 @@ class TransformedImages(InputsView):
             for values in (config.mean, config.std)
         )
         self._marks = np.array([self._mark(transform) for transform in self._transforms])
-        self._sources = self._all_sources()
+        sources = self._all_sources()
+        self._sources = None if sources is None else sent(sources, self.device)
+        self._needs_black = sources is not None and sources.max() == sources.shape[1]
 
     def batches(
         self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0
@@ -63,7 +65,7 @@ class TransformedImages(InputsView):
     def transforms_content(self) -> str:
         return hashlib.sha256(self._marks[self._looks].tobytes()).hexdigest()
 
-    def _all_sources(self) -> Tensor | None:
+    def _all_sources(self) -> Indices | None:
         """Return each transform's sources, if all of them only move pixels."""
         _, height, width = self.shape
         rows = []
@@ -74,8 +76,7 @@ class TransformedImages(InputsView):
                 rows.append(transform.sources(height, width))
             else:
                 return None
-        self._needs_black = max(row.max() for row in rows) == height * width
-        return sent(np.stack(rows), self.device)
+        return np.stack(rows)
 
     def _moved(self, x: Tensor, sources: Tensor, looks: Indices) -> Tensor:
         """Move the pixels of a whole batch at once, however many tasks it mixes."""
@@ -86,7 +87,8 @@ class TransformedImages(InputsView):
         alike = len(looks) and (looks == looks[0]).all()
         taken = sources[looks[0]] if alike else sources.index_select(0, sent(looks, self.device))
         moved = pixels.permute(2, 0, 1).gather(2, taken.expand(x.shape[1], len(x), -1))
-        return moved.permute(1, 2, 0).contiguous().unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+        channels_last = moved.permute(1, 2, 0).contiguous().view(len(x), *x.shape[2:], x.shape[1])
+        return channels_last.permute(0, 3, 1, 2)
 
     def _mark(self, transform: Transform | None) -> int:
         """A function cannot be hashed, so what it does to a fixed batch stands for it."""
