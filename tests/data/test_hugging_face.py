@@ -245,4 +245,4 @@ def test_transformers_weights_on_another_backbone_point_to_hf(tmp_path):
 
 def test_a_missing_extra_is_named_with_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "pip install 'stabgap[hf]'" in refusal({"data": "banking77"})[1]
+    assert "pip install -c constraints.txt -e '.[hf]'" in refusal({"data": "banking77"})[1]

@@ -18,7 +18,7 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 from torch import nn
 
 from stabgap import registry
-from stabgap.errors import DataError, SpecError, StabgapError, some
+from stabgap.errors import DataError, SpecError, StabgapError, how_to_install, some
 from stabgap.nets.backbones.encoders import ImageEncoder, Pooling, TextEncoder
 from stabgap.nets.net import Backbone
 from stabgap.registry import register
@@ -160,9 +160,7 @@ class HuggingFace(Backbone):
 
 def _require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None:
-        raise SpecError(
-            _FIELD, "hf/ backbones need transformers; install it with `pip install 'stabgap[hf]'`."
-        )
+        raise SpecError(_FIELD, f"hf/ backbones need transformers; {how_to_install('hf')}")
 
 
 @contextmanager
