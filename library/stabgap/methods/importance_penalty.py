@@ -25,7 +25,7 @@ class Anchored(ExemplarFree):
     def __init__(self, config: Any, net: Net) -> None:
         super().__init__(config, net)
         self._holds_head = False
-        self.anchor = nn.Buffer(torch.zeros(0))  # `grow` fills it
+        self.anchor = nn.Buffer(torch.zeros(0, device=net.device))  # `grow` fills it
 
     def grow(self, task: Task) -> None:
         super().grow(task)

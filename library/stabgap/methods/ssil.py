@@ -13,7 +13,7 @@ from torch import Tensor
 from stabgap.errors import SpecError
 from stabgap.methods.base import FirstTask, Method
 from stabgap.methods.losses import cross_entropy_within
-from stabgap.methods.lwf import LwF, distil_tasks
+from stabgap.methods.lwf import DistillationConfig, distil_tasks
 from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
@@ -29,7 +29,7 @@ class SSIL(Method):
     ignores_softmax = "always keeps old and new classes in separate softmaxes"
     first_task = FirstTask("cross-entropy")
 
-    class Config(LwF.Config):
+    class Config(DistillationConfig):
         replay_batch_size: BatchSize = Field(32, description="Exemplars added to every batch.")
 
     @classmethod
