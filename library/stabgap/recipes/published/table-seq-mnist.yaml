@@ -15,6 +15,9 @@ cells:
   agem-200: {method: agem, measure: acc, mean: 45.72, std: 4.26, ours: 50.18, ours_std: null, seeds: 1}
   agem-500: {method: agem, measure: acc, mean: 46.66, std: 5.85, ours: 50.44, ours_std: null, seeds: 1}
   icarl-200: {method: icarl, measure: acc, mean: 70.51, std: 0.53, ours: 71.16, ours_std: null, seeds: 1}
-  icarl-500: {method: icarl, measure: acc, mean: 70.1, std: 1.08, ours: 73.42, ours_std: null, seeds: 1}
+  icarl-500: {method: icarl, measure: acc, mean: 70.1, std: 1.08, ours: 73.42, ours_std: null, seeds: 1,
+    note: "The published code casts exemplars with pixels from 0 to 1 to integers, so it replays
+    almost black images, and gains nothing from more of them. Ours replays the real ones. Mending
+    the cast raised that code from 69.9 to 71.8, on one seed with 200 exemplars."}
   derpp-200: {method: derpp, measure: acc, mean: 85.61, std: 1.4}
   derpp-500: {method: derpp, measure: acc, mean: 91.0, std: 1.49}
