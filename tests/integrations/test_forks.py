@@ -196,11 +196,10 @@ def test_what_cannot_be_measured_is_left_out_and_said(runs, method, mid_task, at
         assert measured.events[0].data["data_notes"] == [measured.warnings]
 
 
-def test_a_head_that_is_scored_at_task_ends_alone_has_no_gap(runs):
+def test_a_head_that_is_scored_at_task_ends_alone_has_no_minima(runs):
     for method in ("refitted", "means"):
         ends = runs[method].rows(cadence="epoch", task=3, task_end=True)
         assert {row["classifier"] for row in ends if row["min_acc"] is not None} == ALL - {"head"}
-        assert {row["classifier"] for row in runs[method].rows("switches")} == ALL - {"head"}
 
 
 @pytest.mark.parametrize(

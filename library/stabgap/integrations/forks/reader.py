@@ -283,8 +283,6 @@ class RunReader:
             for row in event.data.get(table, ()):
                 if row["classifier"] in self._unwatched:
                     row |= dict.fromkeys(row.keys() & _MID_TASK_COLUMNS)
-        if switches := event.data.get("switches"):
-            switches[:] = [row for row in switches if row["classifier"] not in self._unwatched]
         self._events.append(event)
 
     def _fail(self, reason: str, trace: str = "") -> None:
