@@ -57,7 +57,7 @@ def _region(name: str) -> str:
 
 def _published(name: str, table: PublishedTable) -> str:
     standing = table.standing()
-    status = f"{standing}." if standing else "**Not reproduced**: it has only had a shortened run."
+    status = f"{standing}." if standing else "**Not reproduced.**"
     rows = [
         [
             f"`{variant}`",

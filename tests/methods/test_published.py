@@ -1,7 +1,6 @@
 """The cheapest cells of the standard tables, trained in full."""
 
 import os
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ from stabgap.recipes.tables import LEAST_TOLERANCE, published_tables
 from stabgap.spec.parse import read
 from stabgap.spec.rewrite import with_overrides
 from support.inputs import runs
-from support.tiny_runs import ROOT, rows
+from support.tiny_runs import rows
 
 pytestmark = pytest.mark.slow
 
@@ -23,17 +22,11 @@ the tag neurips2020: the mean of five seeds, which range from 79.36 to 80.45."""
 
 
 @pytest.fixture(scope="module")
-def mnist(tmp_path_factory):
+def mnist():
     """MNIST is too large to ship, and no test downloads, so it runs where the data is at hand."""
-    if folder := os.environ.get("TEST_MNIST"):
-        return Path(folder).resolve()
-    archive = ROOT.parent / "shared" / "data" / "mnist.tar.gz"
-    if not archive.is_file():
+    if not (folder := os.environ.get("TEST_MNIST")):
         pytest.skip("MNIST is not here; set TEST_MNIST to its folder")
-    folder = tmp_path_factory.mktemp("mnist")
-    with tarfile.open(archive) as packed:
-        packed.extractall(folder, filter="data")
-    return folder
+    return Path(folder).resolve()
 
 
 def accuracy(table, cell, *overrides):
