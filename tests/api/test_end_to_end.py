@@ -215,4 +215,6 @@ def test_methods_of_every_kind_run_through_the_service(sqlite_service):
     del spec["memory"]
     experiment = sqlite_service.finish(spec)
     assert [run["reason"] for run in experiment["runs"] if run["status"] != "succeeded"] == []
-    assert len(sqlite_service.client.results(experiment)) == 3 * len(names) >= 3 * 20
+    results = sqlite_service.client.results(experiment)
+    assert list(results[results.classifier == "nme"].variant) == ["icarl"]
+    assert len(results[results.classifier != "nme"]) == 3 * len(names) >= 3 * 20
