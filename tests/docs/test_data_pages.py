@@ -9,7 +9,7 @@ from stabgap import registry
 from stabgap.data import cache
 from stabgap.data.images import cached, decoding, loading
 from stabgap.data.kinds import kind_of
-from stabgap.spec import parse
+from stabgap.spec import extends, parse
 from support.encoders import tiny_bert, tiny_hub  # noqa: F401
 from support.inputs import resolved, runs
 
@@ -62,7 +62,7 @@ def test_every_backbone_is_listed(entry):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
 def test_every_example_resolves(example):
-    assert runs(example)
+    assert runs(extends.load(example))
 
 
 def test_the_quoted_limits_are_the_real_ones():
