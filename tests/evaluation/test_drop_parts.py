@@ -23,7 +23,6 @@ from stabgap.evaluation.explainer import Explainer, Network, Split
 from stabgap.evaluation.scoring import ClassLayout, Moment, Observation, Sample, Scorer
 from stabgap.resolve.runs import resolve_one
 from support.tiny_runs import (
-    METHODS,
     MLP,
     ONLINE,
     SCENARIOS,
@@ -264,10 +263,12 @@ def test_neither_the_schedule_nor_explain_changes_training_or_the_epoch_series()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
-def test_nor_under_any_other_method(method):
-    few = {"data.train_per_class": 10, "data.test_per_class": 4, "training.epochs": 1}
-    assert_only_adds_rows(method, few)
+@pytest.mark.parametrize(
+    "method",
+    ["aanet", "aper", "bic", "coda_prompt", "gdumb", "inflora", "l2p", "podnet", "ranpac", "sgm"],
+)
+def test_nor_under_methods_that_change_the_networks_form(method):
+    assert_only_adds_rows(method, {})
 
 
 @pytest.mark.parametrize(("method", "more"), [("finetune", {}), ("er", ONLINE)], ids=str)
