@@ -104,6 +104,20 @@ def test_a_file_without_a_header_or_with_decimal_commas_is_read_only_when_told(t
     assert everything(load(commas, decimal_comma=True)) == sorted(ROWS)
 
 
+def test_the_order_of_the_columns_changes_no_row_and_no_prediction(tmp_path):
+    found = []
+    for name, order in (("plain", [0, 1, 2, 3]), ("moved", [2, 0, 1, 3])):
+        rows = [[row[n] for n in order] for row in ROWS]
+        file = write_csv(tmp_path / f"{name}.csv", [HEADER[n] for n in order], rows)
+        spec = {"data": {"path": str(file)}, "model.hidden": 8, "training.epochs": 2}
+        events = list(stabgap.train(spec, artifacts=tmp_path / name))
+        model = stabgap.load(max((tmp_path / name).rglob("weights-task*")))
+        scores = [event.data for event in events if event.kind in ("evaluation", "losses")]
+        found.append((scores, model.predict([row[:3] for row in rows])))
+    assert found[0] == found[1]
+    assert len(set(found[0][1])) > 1
+
+
 def test_a_test_file_may_have_its_columns_in_another_order(tmp_path):
     write_csv(tmp_path / "set/train.csv", HEADER, ROWS[:16])
     write_csv(tmp_path / "set/test.csv", HEADER[::-1], [row[::-1] for row in ROWS[16:]])

@@ -8,6 +8,7 @@ from stabgap import SpecError, registry
 from stabgap.resolve.runs import resolve_stored
 from stabgap.spec.parse import read
 from stabgap.spec.rewrite import with_overrides
+from support.encoders import tiny_bert, tiny_hub  # noqa: F401
 from support.inputs import refusal, resolved, runs
 from support.minute import TRANSFORMER
 
@@ -278,6 +279,7 @@ def test_a_path_alone_names_the_data_set(path, name):
 NEEDED = {"domain": {"scenario.permutations": 2}} | {
     name: {"model.backbone": "timm/vit_tiny_patch16_224"} for name in TRANSFORMER
 }
+NEEDED |= {"hf/resnet18": {"data.name": "text"}, "none": {"data.name": "vectors"}}
 
 
 def _built_ins():
@@ -289,6 +291,7 @@ def _built_ins():
 
 
 @pytest.mark.parametrize("choice", [*_built_ins(), {"model.pretrained": True}])
+@pytest.mark.usefixtures("tiny_hub")
 def test_a_resolved_spec_is_valid_and_resolves_to_itself(choice):
     spec = resolved({"data.name": "cifar10", "data.path": "x", "seeds": [5]} | choice)
     assert resolved(json.dumps(spec.model_dump(mode="json"))) == spec

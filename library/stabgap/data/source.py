@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic
@@ -74,7 +75,7 @@ class Rows:
     labels: Indices
     domains: Indices | None = None
     columns: list[str] | None = None
-    """The heading of each of a vector's numbers, if they have any."""
+    """The training file's headings, in its order. The table has them in `heading_order`."""
 
     @property
     def count(self) -> int:
@@ -191,3 +192,13 @@ def first_of_each_class(labels: Indices, most: int | None) -> Indices:
 def data_root_of(stated: str | Path | None = None) -> Path:
     """Return the folder at which a relative `data.path` starts."""
     return Path(stated or os.environ.get("STABGAP_DATA_ROOT") or ".").expanduser()
+
+
+def in_number_order(names: Collection[str]) -> list[str]:
+    """Sort `2` before `10`, and `class_2` before `class_10`."""
+
+    def key(name: str) -> tuple[list[int | str], str]:
+        parts = re.split("([0-9]{1,30})", name)
+        return [int(part) if n % 2 else part for n, part in enumerate(parts)], name
+
+    return sorted(names, key=key)

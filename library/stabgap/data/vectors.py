@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stabgap import heartbeat
 from stabgap.data.inputs import Indices, Inputs
-from stabgap.data.source import Rows
+from stabgap.data.source import Rows, in_number_order
 from stabgap.errors import DataError, some
 from stabgap.runtime import sent
 
@@ -41,7 +41,8 @@ class Scaling:
         (width,) = self.shape
         if isinstance(examples, Tensor):
             examples = examples.float().numpy(force=True)
-        if hasattr(examples, "columns") and (columns := self.description["columns"]):
+        columns = self.description["columns"]
+        if columns and hasattr(examples, "columns"):
             frame = examples.rename(columns=str)  # a pandas DataFrame, whose order may be another
             if lacking := [name for name in columns if name not in frame.columns]:
                 raise DataError(f"this model takes the columns {some(lacking)} too; add them.")
@@ -59,6 +60,8 @@ class Scaling:
         rows = rows.reshape(-1, width)
         if problem := first_not_finite(rows):
             raise DataError(f"{problem}.")
+        if columns:
+            rows = rows.take(heading_order(columns), axis=1)
         step = rows_at_once(width)
         for start in range(0, len(rows), step):
             yield self(rows[start : start + step])
@@ -121,6 +124,12 @@ class Vectors(Inputs):
         for start in range(0, len(indices), step):
             heartbeat.beat()
             yield self._rows(indices[start : start + step])
+
+
+def heading_order(columns: list[str]) -> list[int]:
+    """Return the columns' positions, sorted by heading, so that a file's order changes no run."""
+    positions = {name: position for position, name in enumerate(columns)}
+    return [positions[name] for name in in_number_order(columns)]
 
 
 def rows_at_once(width: int) -> int:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 LEAST_TOLERANCE = 1.5
 """In points. Some published deviations are so small that no other code could be within two."""
-_FOLDER = Path(__file__).parent
+_FOLDER = Path(__file__).parent / "published"
 
 
 class Cell(BaseModel):
@@ -63,7 +63,7 @@ class PublishedTable(BaseModel):
 
 @cache
 def published_tables() -> dict[str, PublishedTable]:
-    files = sorted((_FOLDER / "published").glob("*.yaml"))
+    files = sorted(_FOLDER.glob("table-*.yaml"))
     return {f.stem: PublishedTable.model_validate(yaml.safe_load(f.read_bytes())) for f in files}
 
 

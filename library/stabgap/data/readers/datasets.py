@@ -17,7 +17,7 @@ from stabgap.data.readers.sheets import JSON_LINES
 from stabgap.data.readers.split_names import split_in
 from stabgap.data.readers.tables import ClassOrder
 from stabgap.data.rows import IMAGE_SETTINGS, UNCHANGED_IMAGE_SETTINGS, RowsConfig
-from stabgap.data.source import Dataset, Rows, Source, data_root_of, locate
+from stabgap.data.source import Dataset, Rows, Source, data_root_of, in_number_order, locate
 from stabgap.errors import DataError, some
 from stabgap.registry import register
 from stabgap.spec.schema import IMAGENET_STATISTICS, Label
@@ -146,7 +146,7 @@ class ImageFolder(_ImageFiles):
     orders: ClassVar[Mapping[str, ClassOrder]] = {
         "auto": folders.in_fitting_order,
         "text": sorted,
-        "numeric": folders.in_number_order,
+        "numeric": in_number_order,
     }
 
     class Config(_UserConfig):

@@ -11,7 +11,7 @@ from stabgap.data.readers import files, split_names
 from stabgap.data.readers.files import holds_only_folders, image_files, name_of, subfolders
 from stabgap.data.readers.split_names import PLAIN_NAMES, by_split, split_in, with_test
 from stabgap.data.readers.tables import ClassOrder, Record, source_of
-from stabgap.data.source import Source, Split
+from stabgap.data.source import Source, Split, in_number_order
 from stabgap.errors import DataError, some
 
 ClassFolders = dict[str, Path]
@@ -58,16 +58,6 @@ def read_domains(root: Path, order: ClassOrder) -> Source:
                     for file in image_files(place, others)
                 )
     return source_of(records, notes + _ignored(others), order)
-
-
-def in_number_order(names: Collection[str]) -> list[str]:
-    """Sort `2` before `10`, and `class_2` before `class_10`."""
-
-    def key(name: str) -> tuple[list[int | str], str]:
-        parts = re.split("([0-9]{1,30})", name)
-        return [int(part) if n % 2 else part for n, part in enumerate(parts)], name
-
-    return sorted(names, key=key)
 
 
 def in_fitting_order(names: Collection[str]) -> list[str]:

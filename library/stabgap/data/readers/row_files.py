@@ -27,6 +27,7 @@ from stabgap.data.readers.sheets import JSON_LINES, Format, Sheet, is_number, op
 from stabgap.data.readers.tables import Record, Table, TableReader, headed, plain, stated_column
 from stabgap.data.source import Rows, Source
 from stabgap.data.text import tidy
+from stabgap.data.vectors import heading_order
 from stabgap.errors import DataError, SpecError, some
 
 SUFFIXES = (*lists.SUFFIXES, *JSON_LINES)
@@ -270,8 +271,11 @@ class VectorReader(_RowReader):
         source, columns = super()._source(path, files), self._columns
         if len(columns) != source.train.table.shape[1]:  # some hold lists
             return source
-        source.notes.append(f"The features are the columns {some(columns)}, in that order.")
-        return source.with_splits(lambda rows: replace(rows, columns=columns))
+        table, order = source.train.table, heading_order(columns)
+        if order != sorted(order):
+            table = table.take(order, axis=1)
+        source.notes.append(f"The features are the columns {some(columns[n] for n in order)}.")
+        return source.with_splits(lambda rows: replace(rows, table=table, columns=columns))
 
     def inputs_in(self, sheet: Sheet, candidates: list[str]) -> list[str]:
         file = sheet.file
