@@ -2,7 +2,9 @@
 
 import io
 import json
+import shutil
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -210,6 +212,22 @@ def through_a_file(state):
 def events(folder):
     lines = map(json.loads, (folder / "events.jsonl").read_text().splitlines())
     return [(line["kind"], line["data"]) for line in lines]
+
+
+def test_the_stored_example_of_a_state_still_resumes(tmp_path):
+    """The example is the folder and the state after the first nine calls. Never make it again."""
+    example, every = Path(__file__).parent / "monitor-state-1", [*calls(updates=2)]
+    with Monitor(tmp_path / "whole", step_series=FEW) as monitor:
+        for call in every:
+            call(monitor)
+    shutil.copytree(example / "run", tmp_path / "cut")
+    state = torch.load(example / "state.pt", weights_only=True)
+    with Monitor(tmp_path / "cut", step_series=FEW, resume=state) as monitor:
+        for call in every[9:]:
+            call(monitor)
+    for name in ("metrics", "switches", "drop_parts"):
+        expected = [pytest.approx(row) for row in table(tmp_path / "whole", name)]
+        assert table(tmp_path / "cut", name) == expected != []
 
 
 def test_a_run_resumed_at_any_call_writes_the_same_events(tmp_path):
