@@ -75,4 +75,4 @@ def test_the_readme_works_word_for_word(sqlite_service):
     number = json.loads(subprocess.check_output(["sh", "-ec", submission], **options))["id"]
     rest = "stabgap " + re.sub(r"(watch|report|plot|experiment_id =) 2\b", rf"\1 {number}", rest)
     shown = subprocess.check_output(["sh", "-ec", rest], cwd=service.folder, **options)
-    assert re.search(r"variant +seed +task +before +lowest +after\n(.*\n)+lwf +1 +5 ", shown)
+    assert re.search(r"variant +seed +task +before +lowest +after *\n(.*\n)+lwf +1 +5 ", shown)
