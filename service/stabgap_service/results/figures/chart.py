@@ -226,11 +226,19 @@ def arrange(chart: Chart, width: int, height: int | None) -> Spec:
 def heading(title: str, notes: Sequence[str], width: int) -> Spec:
     """Return the title and subtitle, folded if the figure is too narrow for them."""
 
-    def folded(text: str, letter: float) -> str | list[str]:
-        lines = textwrap.wrap(text, int((width - 2 * _PADDING) / letter), break_on_hyphens=False)
-        return lines if len(lines) > 1 else text
+    def folded(phrases: Sequence[str], letter: float) -> str | list[str]:
+        """Break between phrases, and inside one only if it fills a line by itself."""
+        most = int((width - 2 * _PADDING) / letter)
+        lines: list[str] = []
+        for phrase in [*(f"{phrase};" for phrase in phrases[:-1]), *phrases[-1:]]:
+            if lines and len(joined := f"{lines[-1]} {phrase}") <= most:
+                lines[-1] = joined
+            else:
+                lines += textwrap.wrap(phrase, most, break_on_hyphens=False)
+        return lines if len(lines) > 1 else "; ".join(phrases)
 
-    return {"text": folded(title, 7.4), "subtitle": folded("; ".join(notes), 5.7)}
+    # These widths of a letter allow for a browser's wider fonts, since a longer line would be cut.
+    return {"text": folded([title], 7.4), "subtitle": folded(notes, 6.3)}
 
 
 def config(chart: Chart, width: int, theme: Theme) -> Spec:
