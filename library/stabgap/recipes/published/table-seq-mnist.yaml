@@ -19,5 +19,5 @@ cells:
     note: "The published code casts exemplars with pixels from 0 to 1 to integers, so it replays
     almost black images, and gains nothing from more of them. Ours replays the real ones. Mending
     the cast raised that code from 69.9 to 71.8, on one seed with 200 exemplars."}
-  derpp-200: {method: derpp, measure: acc, mean: 85.61, std: 1.4}
-  derpp-500: {method: derpp, measure: acc, mean: 91.0, std: 1.49}
+  derpp-200: {method: derpp, measure: acc, mean: 85.61, std: 1.4, ours: 84.85, ours_std: null, seeds: 1}
+  derpp-500: {method: derpp, measure: acc, mean: 91.0, std: 1.49, ours: 91.16, ours_std: null, seeds: 1}
