@@ -11,5 +11,5 @@ cells:
   mas: {method: mas, measure: acc, mean: 19.52, std: 0.29, ours: 19.72, ours_std: null, seeds: 1}
   rehearsal-1100: {method: finetune, measure: acc, mean: 90.78, std: 0.85, ours: 92.04, ours_std: null, seeds: 1}
   rehearsal-4400: {method: finetune, measure: acc, mean: 95.59, std: 0.49, ours: 95.92, ours_std: null, seeds: 1}
-  gem-1100: {method: gem, measure: acc, mean: 92.2, std: 0.12}
+  gem-1100: {method: gem, measure: acc, mean: 92.2, std: 0.12, ours: 91.78, ours_std: null, seeds: 1}
   offline: {method: retrain, measure: acc, mean: 97.53, std: 0.3, ours: 97.51, ours_std: null, seeds: 1}
