@@ -1,3 +1,4 @@
+from contextlib import closing
 from functools import cache
 
 import pytest
@@ -7,6 +8,7 @@ from stabgap_service.db.schema import open_database
 from stabgap_service.settings import Settings
 from support.browser import PATIENCE_MS, chromium
 from support.runs import tiny
+from support.site import Site
 
 
 @cache
@@ -83,8 +85,37 @@ def sqlite_swept(sqlite_service):
     return _swept(sqlite_service)
 
 
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """The service that the dashboard's tests share: on SQLite, and without Ray."""
+    with closing(Site(tmp_path_factory.mktemp("site"))) as running:
+        yield running.start()
+
+
+@pytest.fixture(scope="session")
+def postgresql_site(tmp_path_factory, postgres):
+    with closing(Site(tmp_path_factory.mktemp("site"), **postgres.new_database())) as running:
+        yield running.start()
+
+
+@pytest.fixture(params=["site", "postgresql_site"])
+def each_site(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def site_study(site):
+    return _study(site)
+
+
+@pytest.fixture
+def site_swept(site):
+    return _swept(site)
+
+
 @pytest.fixture(scope="module")
 def browser(need):
+    """One for each file, since no other test can start an event loop beside Playwright's."""
     with chromium(need) as launched:
         yield launched
 
@@ -105,6 +136,7 @@ def visit(browser):
     def go(service, place="#/", signed_in=True):
         if service.url not in origins:
             origins.append(service.url)
+            service.http.get("/static/vega.js")  # which takes a service seconds to build
             page.goto(f"{service.url}/#token={service.token}" if signed_in else service.url)
             expect(page.locator("main > *").first).to_be_visible()
         page.evaluate("place => { location.hash = place }", place)

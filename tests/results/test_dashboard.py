@@ -12,14 +12,15 @@ from results.pages import button, fits, points, saved, status
 from results.written import HOSTILE, NOW, add_curve, add_experiment, add_run, listing, run_row
 from stabgap_service import tables
 from stabgap_service.results.figures.draw import KINDS
+from support.browser import TRAINING_MS
 from support.runs import Gate, tiny
-from support.service import Service
+from support.site import Site
 
 pytestmark = pytest.mark.slow
 
 
-def test_submit_watch_cancel_and_retry(visit, service, tmp_path):
-    gate, page = Gate(tmp_path), visit(service)
+def test_submit_watch_cancel_and_retry(visit, sqlite_service, tmp_path):
+    gate, page = Gate(tmp_path), visit(sqlite_service)
     try:
         page.get_by_role("link", name="New experiment").click()
         page.get_by_label("Spec").fill(json.dumps(gate.spec))
@@ -27,6 +28,7 @@ def test_submit_watch_cancel_and_retry(visit, service, tmp_path):
         expect(page.get_by_role("status")).to_contain_text("The spec is valid: 1 run.")
         button(page, "Submit").click()
         page.get_by_role("link", name=re.compile(r"^Run\s\d+")).click()
+        gate.reached()
 
         # Three classifiers, after task 1's four epochs and two of task 2.
         expect(page.locator("h1")).to_contain_text("Run")
@@ -40,37 +42,37 @@ def test_submit_watch_cancel_and_retry(visit, service, tmp_path):
         gate.open()
     button(page, "Retry").click()
 
-    expect(status(page)).to_have_text("succeeded")
+    expect(status(page)).to_have_text("succeeded", timeout=TRAINING_MS)
     expect(page.locator(".figure").first).to_have_attribute("data-points", "36")
     assert line.bounding_box()["width"] > 1.5 * short
     expect(page.locator("main")).to_contain_text("Attempt 2 started.")
-    model = service.http.get(f"/v1/runs/{page.url.rpartition('/')[2]}/export")
+    model = sqlite_service.http.get(f"/v1/runs/{page.url.rpartition('/')[2]}/export")
     assert saved(page, button(page, "Export model").click).read_bytes() == model.content
 
 
-def test_a_bad_spec_and_a_failed_run_say_why(visit, sqlite_service, tmp_path):
-    page = visit(sqlite_service, "#/new")
+def test_a_bad_spec_and_a_failed_run_say_why(visit, site, tmp_path):
+    page = visit(site, "#/new")
     page.get_by_label("Spec").fill("data: digits\ntraining: {epoch: 3}")
     button(page, "Submit").click()
     expect(page.get_by_role("status")).to_contain_text("did you mean")
     assert "422" in visit.errors.pop()  # the browser logs every refusal
 
-    experiment = sqlite_service.finish(Gate(tmp_path, then="raise").spec)
-    visit(sqlite_service, f"#/experiments/{experiment['id']}")
+    experiment = site.finish(Gate(tmp_path, then="raise").spec)
+    visit(site, f"#/experiments/{experiment['id']}")
     expect(page.locator(".card.error")).to_contain_text("the gate is shut")
     page.locator(".card.error a").click()
     page.get_by_text("Traceback", exact=True).click()
     expect(page.locator("details pre").first).to_contain_text("after_step")
 
-    visit(sqlite_service, f"#/experiments/{experiment['id']}")
+    visit(site, f"#/experiments/{experiment['id']}")
     page.once("dialog", lambda dialog: dialog.accept())
     button(page, "Delete").click()
     expect(page.locator("h1")).to_have_text("Experiments")
-    assert not sqlite_service.rows("SELECT 1 FROM experiments WHERE id = :id", id=experiment["id"])
+    assert not site.rows("SELECT 1 FROM experiments WHERE id = :id", id=experiment["id"])
 
 
-def test_every_figure_is_drawn_and_can_be_saved(visit, sqlite_service, sqlite_study):
-    page = visit(sqlite_service, f"#/experiments/{sqlite_study['id']}")
+def test_every_figure_is_drawn_and_can_be_saved(visit, site, site_study):
+    page = visit(site, f"#/experiments/{site_study['id']}")
     figure, tabs = page.locator(".figure"), page.locator(".tabs button")
     expect(tabs).to_have_count(len(KINDS))
     expect(page.locator(".verdict p").first).to_contain_text("At a task switch")
@@ -92,8 +94,8 @@ def test_every_figure_is_drawn_and_can_be_saved(visit, sqlite_service, sqlite_st
     assert r"\toprule" in latex.read_text()
 
 
-def test_experiments_and_variants_are_compared(visit, sqlite_service, sqlite_study, sqlite_swept):
-    page = visit(sqlite_service)
+def test_experiments_and_variants_are_compared(visit, site, site_study, site_swept):
+    page = visit(site)
     for name in ("study", "swept"):
         page.get_by_label("Search").fill(name)
         page.get_by_label(f"Choose {name}", exact=True).check()
@@ -108,8 +110,10 @@ def test_experiments_and_variants_are_compared(visit, sqlite_service, sqlite_stu
     expect(page.get_by_label("Compare…")).to_have_value("")
 
 
-def test_the_sql_console(visit, service, study):
-    page = visit(service, "#/sql")
+def test_the_sql_console(visit, each_site):
+    with each_site.database.write() as conn:
+        add_run(conn, experiment := add_experiment(conn, "queried"), {"head": {}})
+    page = visit(each_site, "#/sql")
     expect(button(page, "Run query")).to_be_visible()
     for entry in page.locator(".entries button").all():
         with page.expect_response("**/v1/sql?*") as answer:
@@ -118,11 +122,11 @@ def test_the_sql_console(visit, service, study):
         expect(button(page, "Run query")).to_be_enabled()
     assert sorted(page.locator(".entries code").all_inner_texts()) == sorted(tables.READABLE)
 
-    query = f"SELECT name, '<b>x</b>' AS bold FROM experiments WHERE id = {study['id']}"
+    query = f"SELECT name, '<b>x</b>' AS bold FROM experiments WHERE id = {experiment}"
     page.get_by_label("Query").fill(query)
     page.get_by_label("Query").press("Control+Enter")
-    expect(page.locator("td")).to_have_text(["study", "<b>x</b>"])
-    assert saved(page, button(page, "CSV").click).read_text() == "name,bold\nstudy,<b>x</b>\n"
+    expect(page.locator("td")).to_have_text(["queried", "<b>x</b>"])
+    assert saved(page, button(page, "CSV").click).read_text() == "name,bold\nqueried,<b>x</b>\n"
 
     page.get_by_label("Query").fill("DELETE FROM runs")
     button(page, "Run query").click()
@@ -130,9 +134,9 @@ def test_the_sql_console(visit, service, study):
     assert "422" in visit.errors.pop()
 
 
-def test_hostile_names_stay_text(visit, sqlite_service):
+def test_hostile_names_stay_text(visit, site):
     spec = tiny("training.epochs=1", name=HOSTILE, tags=[HOSTILE], variants={HOSTILE: {}, "b": {}})
-    experiment = sqlite_service.finish(spec)
+    experiment = site.finish(spec)
     address = f"#/experiments/{experiment['id']}"
     for place, where in [
         ("#/", "tbody tr:first-child .tag"),
@@ -141,7 +145,7 @@ def test_hostile_names_stay_text(visit, sqlite_service):
         (address, ".verdict"),
         (f"{address}?figure=accuracy", ".figure .role-legend"),
     ]:
-        page = visit(sqlite_service, place)
+        page = visit(site, place)
         expect(page.locator(where).first).to_contain_text(HOSTILE)
         assert page.locator("main img").count() == 0
     page.locator(".figure .mark-symbol.role-mark path").first.hover(force=True)
@@ -149,65 +153,65 @@ def test_hostile_names_stay_text(visit, sqlite_service):
     assert page.locator("#vg-tooltip-element img").count() == 0
 
 
-def test_an_imported_run_with_many_classifiers(visit, sqlite_service):
+def test_an_imported_run_with_many_classifiers(visit, site):
     labels = ["z", "10", "2", "constructor", HOSTILE]
     scores = {"acc": 0.5, "sg": 0.25, "min_acc_in_task": 0.4, "ltb": 0.1}
     latest = {label: scores | {"place": place} for place, label in enumerate(labels)}
-    with sqlite_service.database.write() as conn:
+    with site.database.write() as conn:
         experiment = add_experiment(conn)
         spec = listing(*labels) | {"keep_weights": "none"}
         fields = {"spec": spec, "latest": latest, "imported": True}
         run = add_run(conn, experiment, {label: {"sg": -0.5} for label in labels}, **fields)
         conn.execute(update(tables.stages).where(tables.stages.c.run_id == run).values(gmacs=None))
 
-    page = visit(sqlite_service, f"#/runs/{run}")
+    page = visit(site, f"#/runs/{run}")
     expect(page.locator("td .dot")).to_have_text(labels)
     expect(page.locator(".heading p").first).to_contain_text("imported")
     expect(page.locator(".heading button")).to_have_count(0)
 
-    visit(sqlite_service, f"#/experiments/{experiment}")
+    visit(site, f"#/experiments/{experiment}")
     expect(page.get_by_role("columnheader", name="ACC z / 10")).to_be_visible()
     expect(page.locator("td", has_text="-50.0")).to_have_count(len(labels))
     assert page.locator("main img").count() == 0
 
 
-def test_a_failed_analysis_is_shown_until_it_is_made_good(visit, sqlite_service):
+def test_a_failed_analysis_is_shown_until_it_is_made_good(visit, site):
     def analysed(**outcome):
         job = {"run_id": run, "kinds": ["probe"], "options": {}, "created_at": NOW}
-        with sqlite_service.database.write() as conn:
+        with site.database.write() as conn:
             needs = {"priority": 0, "cpus": 1, "cpus_auto": False}
             conn.execute(insert(tables.analyses), job | needs | outcome)
 
-    with sqlite_service.database.write() as conn:
+    with site.database.write() as conn:
         run = add_run(conn, add_experiment(conn), {"head": {}})
     analysed(status="failed", reason="too few images", traceback="in probe")
 
-    page = visit(sqlite_service, f"#/runs/{run}")
+    page = visit(site, f"#/runs/{run}")
     expect(page.locator(".card.error h2")).to_have_text("An analysis failed (probe)")
     expect(page.locator(".card.error pre")).to_have_text(["too few images", "in probe"])
     analysed(status="succeeded")
     expect(page.locator(".card.error")).to_have_count(0)
 
 
-def test_signing_in(visit, sqlite_service):
-    page = visit(sqlite_service, "#/cluster", signed_in=False)
-    for wrong in ("wrong", f"“{sqlite_service.token}”"):
+def test_signing_in(visit, site):
+    page = visit(site, "#/cluster", signed_in=False)
+    for wrong in ("wrong", f"“{site.token}”"):
         page.get_by_label("Token").fill(wrong)
         button(page, "Sign in").click()
         expect(page.get_by_label("Token")).to_have_value("")
         expect(page.locator("main")).to_contain_text("That token is not this service's.")
-    page.get_by_label("Token").fill(sqlite_service.token)
+    page.get_by_label("Token").fill(site.token)
     button(page, "Sign in").click()
 
     expect(page.locator("main")).to_contain_text("CPUs in use")
     page.reload()
     expect(page.locator("main")).to_contain_text("CPUs in use")
-    assert sqlite_service.token not in page.url
+    assert site.token not in page.url
     visit.errors[:] = [error for error in visit.errors if "401" not in error]
 
 
-def test_the_theme_follows_the_system_until_it_is_chosen(visit, sqlite_service, sqlite_study):
-    page = visit(sqlite_service, f"#/experiments/{sqlite_study['id']}")
+def test_the_theme_follows_the_system_until_it_is_chosen(visit, site, site_study):
+    page = visit(site, f"#/experiments/{site_study['id']}")
     title = page.locator(".figure text", has_text="What would bring accuracy back")
     expect(title).to_have_attribute("fill", "#1c2330")
     page.emulate_media(color_scheme="dark")
@@ -219,7 +223,7 @@ def test_the_theme_follows_the_system_until_it_is_chosen(visit, sqlite_service, 
 
 
 def test_empty_and_with_a_thousand_runs_on_a_phone(visit, tmp_path):
-    with closing(Service(tmp_path, cpus=1)) as service:
+    with closing(Site(tmp_path, trains=False)) as service:
         page = visit(service.start())
         page.set_viewport_size({"width": 375, "height": 700})
         expect(page.locator("main")).to_contain_text("No experiments yet")
