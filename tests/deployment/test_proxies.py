@@ -9,7 +9,7 @@ from stabgap import Client, ServiceError
 from stabgap_service.errors import SetupError
 from stabgap_service.settings import load_settings
 from support import nginx
-from support.browser import chromium
+from support.browser import TRAINING_MS, chromium
 from support.runs import Gate, tiny
 from support.service import Service
 
@@ -60,7 +60,7 @@ def test_the_client_and_the_dashboard_see_a_run_while_it_trains(behind, path, ne
             expect(status := page.locator(".heading .status").first).to_have_text("running")
         finally:
             gate.open()
-        expect(status).to_have_text("succeeded")
+        expect(status).to_have_text("succeeded", timeout=TRAINING_MS)
         assert [e.data["status"] for e in events if e.kind == "status"][-1] == "succeeded"
         assert page.evaluate("Object.keys(localStorage)") == [f"stabgap-token{path}"]
     assert errors == []
