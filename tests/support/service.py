@@ -44,11 +44,13 @@ class Service:
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
         self.process = None
 
+    def command(self):
+        return [BIN / "stabgap", "serve", "--port", str(self.port)]
+
     def start(self):
-        command = [BIN / "stabgap", "serve", "--port", str(self.port)]
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                command, env=self.env, cwd=self.folder, stdout=log, stderr=log
+                self.command(), env=self.env, cwd=self.folder, stdout=log, stderr=log
             )
         until(self._answers, "the service to answer")
         return self
