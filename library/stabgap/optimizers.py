@@ -12,7 +12,8 @@ from stabgap import registry
 from stabgap.errors import SpecError
 from stabgap.registry import Component, register
 from stabgap.spec.keys import tidy_keys
-from stabgap.spec.schema import NameOrOptions, Positive, Section, Training, build
+from stabgap.spec.schema import NameOrOptions, Positive, Training
+from stabgap.spec.section import Section, build
 
 ParameterGroups = list[dict[str, Any]]
 _Decay = Annotated[float, Field(ge=0, lt=1)]

@@ -97,7 +97,8 @@ def _evaluation(overrides: list[str], task_ends: bool) -> "Evaluation":
     from stabgap.runs.schema import MAX_TASK
     from stabgap.spec.keys import flatten, nest
     from stabgap.spec.rewrite import with_overrides
-    from stabgap.spec.schema import Evaluation, build
+    from stabgap.spec.schema import Evaluation
+    from stabgap.spec.section import build
 
     for assignment in overrides:
         if not assignment.strip().lower().startswith("evaluation"):

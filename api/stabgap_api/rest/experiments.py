@@ -13,7 +13,8 @@ from stabgap.spec.command import COMMAND_KEYS, CommandSpec
 from stabgap.spec.expand import check_seeds
 from stabgap.spec.extends import written_out
 from stabgap.spec.keys import states_command
-from stabgap.spec.schema import SECTIONS, Label, Section, Seed, build
+from stabgap.spec.schema import SECTIONS, Label, Seed
+from stabgap.spec.section import Section, build
 from stabgap_api.rest import responses
 from stabgap_api.rest.concurrency import RESULTS_LIMIT, SPECS_LIMIT
 from stabgap_api.rest.dependencies import (

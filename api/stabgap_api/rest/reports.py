@@ -9,7 +9,7 @@ from pydantic import Field
 
 from stabgap.errors import SpecError
 from stabgap.runs.events import Cadence
-from stabgap.spec.schema import Section, build
+from stabgap.spec.section import Section, build
 from stabgap_api.figure_kinds import FigureKind
 from stabgap_api.rest.concurrency import RESULTS_LIMIT, SQL_LIMIT
 from stabgap_api.rest.dependencies import (

@@ -12,7 +12,8 @@ from pydantic_core import to_json
 from sse_starlette import EventSourceResponse
 
 from stabgap.runs.events import ENDED, Cadence, DropView
-from stabgap.spec.schema import Analysis, Section, build
+from stabgap.spec.schema import Analysis
+from stabgap.spec.section import Section, build
 from stabgap_api.rest import responses
 from stabgap_api.rest.concurrency import SPECS_LIMIT
 from stabgap_api.rest.dependencies import (

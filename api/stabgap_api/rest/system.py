@@ -14,7 +14,7 @@ from stabgap import __version__, stored_code
 from stabgap.data import cache
 from stabgap.errors import SpecError
 from stabgap.recipes import Recipe, recipes
-from stabgap.spec.schema import Section, build
+from stabgap.spec.section import Section, build
 from stabgap_api.rest import responses
 from stabgap_api.rest.concurrency import SPECS_LIMIT
 from stabgap_api.rest.dependencies import (

@@ -10,7 +10,8 @@ from stabgap.errors import SpecError, suggest
 from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.evaluation.score_metrics import Metric
 from stabgap.spec.keys import tidy_keys
-from stabgap.spec.schema import FIRST_CLASSIFIERS, MAX_ENTRIES, NameOrOptions, Section, build
+from stabgap.spec.schema import FIRST_CLASSIFIERS, MAX_ENTRIES, NameOrOptions
+from stabgap.spec.section import Section, build
 
 StatedEntries = Iterable[str | Mapping[str, Any]]
 

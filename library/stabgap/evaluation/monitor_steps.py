@@ -14,7 +14,8 @@ from stabgap.errors import DataError, SpecError, suggest
 from stabgap.evaluation.monitor_batches import Batch, Batches, TaskLoader, first_in_each_class
 from stabgap.evaluation.scoring import Labels, Observation, Sample
 from stabgap.evaluation.step_schedule import examples_per_class, has_step_series
-from stabgap.spec.schema import Evaluation, build
+from stabgap.spec.schema import Evaluation
+from stabgap.spec.section import build
 
 StepSeries = bool | Mapping[str, Any]
 """Whether there is a step series, or the keys of a spec's `evaluation` that describe it."""

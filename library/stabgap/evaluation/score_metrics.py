@@ -12,7 +12,7 @@ from torch import Tensor
 from stabgap.errors import StabgapError
 from stabgap.evaluation.classifiers.base import isolated
 from stabgap.registry import Component, register
-from stabgap.spec.schema import Section
+from stabgap.spec.section import Section
 
 MAX_NAME = 100
 

@@ -21,7 +21,8 @@ from stabgap.nets.net import Net, Output
 from stabgap.optimizers import optimizer_config, resolved_optimizer
 from stabgap.runtime import sent
 from stabgap.schedules import shuffled_batches
-from stabgap.spec.schema import Count, RunSpec, Training, Whole, build
+from stabgap.spec.schema import Count, RunSpec, Training, Whole
+from stabgap.spec.section import build
 
 UNNAMED = "train"
 """The name of a phase that was given none."""

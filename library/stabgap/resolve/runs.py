@@ -22,7 +22,8 @@ from stabgap.spec.command import COMMAND_KEYS, TRAINING_KEYS, CommandSpec, as_wo
 from stabgap.spec.expand import Overrides, Variant, check_size, expand
 from stabgap.spec.keys import KIND_OF, MEMORY_SIZES, FlatSpec, flatten, nest
 from stabgap.spec.parse import Document
-from stabgap.spec.schema import SECTIONS, Evaluation, Resources, RunSpec, Section, Training, build
+from stabgap.spec.schema import SECTIONS, Evaluation, Resources, RunSpec, Training
+from stabgap.spec.section import Section, build
 
 _ONLINE_DEFAULTS = {
     "training.epochs": 1,

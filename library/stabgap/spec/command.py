@@ -10,7 +10,8 @@ from pydantic import AfterValidator, Field
 
 from stabgap.errors import SpecError, suggest
 from stabgap.spec.parse import Document
-from stabgap.spec.schema import Evaluation, Label, Resources, RunSpec, Section, Seed
+from stabgap.spec.schema import Evaluation, Label, Resources, RunSpec, Seed
+from stabgap.spec.section import Section
 
 
 def _within_folder(path: str) -> str:

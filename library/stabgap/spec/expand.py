@@ -22,7 +22,8 @@ from stabgap.spec.keys import (
     without_tuning,
 )
 from stabgap.spec.parse import Document
-from stabgap.spec.schema import Section, Seed, build
+from stabgap.spec.schema import Seed
+from stabgap.spec.section import Section, build
 
 _DRAWS_FOR_EACH = 20
 

@@ -1,103 +1,11 @@
-"""Every field of a spec, and the checks that name a bad one in plain words."""
+"""Every field of a spec."""
 
 import re
-import reprlib
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    SerializeAsAny,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from stabgap.errors import SpecError, suggest
-
-
-class Section(BaseModel):
-    """A group of options. It is frozen, and refuses unknown keys."""
-
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-    )
-
-    @field_validator("*", mode="wrap")
-    @classmethod
-    def _as_people_type(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            result = handler(value)
-        except ValidationError as error:
-            for spelling in _spellings(value, error):
-                with suppress(ValidationError):
-                    result = handler(spelling)
-                    break
-            else:
-                raise error from None
-        if _holds_bool(value) and not _holds_bool(result):
-            raise ValueError("should be a number, not true or false")
-        return result
-
-
-def _spellings(value: Any, error: ValidationError) -> list[Any]:
-    """Return what else a refused value may mean: `crop_flip` for `Crop-Flip`, or a list of one."""
-    if isinstance(value, list):
-        return [[_word(item) for item in value]]
-    if error.errors()[0]["type"] != "list_type":
-        return [_word(value)]
-    return [[]] if value is None else [[value], [_word(value)]]
-
-
-def _holds_bool(value: Any) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(item, bool) for item in items)
-
-
-def _word(value: Any) -> Any:
-    is_word = isinstance(value, str) and value.strip()[:1].isalpha()
-    return value.strip().lower().replace("-", "_") if is_word else value
-
-
-S = TypeVar("S", bound=Section)
-
-
-def build(model: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
-    """Validate one flat section, naming each bad field by its dotted key."""
-    # Keys arrive in lower case, and a plug-in may call an option `T`. The first spelling wins.
-    spelt = {name.lower(): name for name in model.model_fields}
-    values = {spelt.get(key, key): value for key, value in reversed(list(values.items()))}
-    try:
-        return model.model_validate(values)
-    except ValidationError as invalid:
-        rules: dict[str, list[str]] = {}
-        for error in invalid.errors():
-            rule = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            rules.setdefault(str(error["loc"][0]) if error["loc"] else "", []).append(rule)
-    problems = []
-    for name, broken in rules.items():
-        rule = ", or ".join(dict.fromkeys(broken))
-        if not name:
-            message = rule
-        elif name not in model.model_fields:
-            message = f"unknown key; {suggest(name, model.model_fields)}"
-        elif name not in values:
-            message = "this key is required; add it."
-        elif values[name] is None:
-            message = "this key has no value; give one, or remove the key for its default."
-        else:
-            message = f"{reprlib.repr(values[name])} is not allowed: {rule[0].lower()}{rule[1:]}."
-        problems.append((f"{prefix}.{name}".strip("."), message))
-    raise SpecError(*problems[0], *problems[1:])
-
+from stabgap.spec.section import Section, as_word
 
 MAX_EPOCHS = 100_000
 MAX_PASSES = 1_000
@@ -105,7 +13,7 @@ MAX_ENTRIES = 64
 FIRST_CLASSIFIERS = ("head", "nmc", "nmc_oracle")
 """The default list. A resolved spec holds these as bare names."""
 
-# For what the data bounds in any case, such as images of a class.
+# For what the data bounds in any case, such as examples of a class.
 Count = Annotated[int, Field(ge=1, le=100_000_000)]
 Whole = Annotated[int, Field(ge=0, le=100_000_000)]
 # For what multiplies a run's cost.
@@ -149,22 +57,22 @@ class DataConfig(Section):
     )
     download: bool = Field(True, description="Fetch a missing set that can be downloaded.")
     train_per_class: Count | None = Field(
-        None, description="Keep the first N training images of each class, in file order."
+        None, description="Keep the first N training examples of each class, in file order."
     )
     test_per_class: Count | None = Field(
         None,
-        description="Keep the first N scored images of each class, whether test or validation.",
+        description="Keep the first N scored examples of each class, whether test or validation.",
     )
     validation: Share | None = Field(
-        None, description="Share of the training images to hold out, between 0 and 1."
+        None, description="Share of the training examples to hold out, between 0 and 1."
     )
     test_fraction: Share = Field(
         0.2,
-        description="Share of the images held out for testing, when the data has no test split.",
+        description="Share of the examples held out for testing, when the data has no test split.",
     )
     split_seed: Seed = Field(
         0,
-        description="Fixes which images are held out for validation and testing, and the "
+        description="Fixes which examples are held out for validation and testing, and the "
         "corruptions' noise, whatever the run's seed.",
     )
     augment: Literal["none", "crop", "crop_flip", "resized_crop"] = Field(
@@ -229,8 +137,8 @@ class DataConfig(Section):
     skip_unreadable: bool = Field(False, description="Count and skip bad files instead of failing.")
     keep_overlap: bool = Field(
         False,
-        description="Train on images that are also test or validation images. It is true for the "
-        "named sets, which stay as they were published.",
+        description="Train on examples that are also test or validation examples. It is true for "
+        "the named sets, which stay as they were published.",
     )
     legacy_reading: bool = Field(
         False,
@@ -407,12 +315,12 @@ class MemoryConfig(Section):
         "random",
         description="How exemplars are chosen: `random`, `herding` or `first` (in file order), "
         "which choose for each class at a task's end; `by_task`, an equal random share of every "
-        "task; or `reservoir` or `balanced`, which take images as they come.",
+        "task; or `reservoir` or `balanced`, which take examples as they come.",
     )
     oversample: bool = Field(
         False,
-        description="Where exemplars are shuffled among the task's images, repeat them until they "
-        "are about as many as those.",
+        description="Where exemplars are shuffled among the task's examples, repeat them until "
+        "they are about as many as those.",
     )
     rounding: Literal["floor", "ceil"] = Field(
         "floor",
@@ -435,7 +343,7 @@ class MemoryConfig(Section):
 
     @property
     def streams(self) -> bool:
-        """Whether the memory takes images as they come. Others choose at a task's end."""
+        """Whether the memory takes examples as they come. Others choose at a task's end."""
         return self.selection in ("reservoir", "balanced")
 
     @property
@@ -454,10 +362,10 @@ class Training(Section):
     first_task_weight_decay: Annotated[float, Field(ge=0)] | None = Field(
         None, description="The `weight_decay` of the first task, if it differs."
     )
-    batch_size: int = Field(128, ge=2, le=1_000_000, description="Images in a batch.")
+    batch_size: int = Field(128, ge=2, le=1_000_000, description="Examples in a batch.")
     online: bool = Field(
         False,
-        description="Train in one pass over the images, without being told where a task ends.",
+        description="Train in one pass over the data, without being told where a task ends.",
     )
     updates_per_batch: Passes = Field(
         1,
@@ -533,7 +441,7 @@ class Training(Section):
     softmax: Literal["seen", "new"] = Field(
         "seen",
         description="The logits that the default loss covers. `seen`: those of all classes so far. "
-        "`new`: an image of the new task is scored among the new classes only, and a "
+        "`new`: an example of the new task is scored among the new classes only, and a "
         "replayed one among all. Some methods default to `new` when there is no "
         "memory, and some refuse it.",
     )
@@ -550,7 +458,7 @@ class Training(Section):
     )
     micro_batch_size: Annotated[int, Field(ge=2, le=1_000_000)] | None = Field(
         None,
-        description="Accumulate each batch's gradient from pieces of this many images, to save "
+        description="Accumulate each batch's gradient from pieces of this many examples, to save "
         "memory. BatchNorm then normalises each piece alone, which changes the result.",
     )
     activation_checkpointing: bool = Field(
@@ -605,7 +513,7 @@ class Evaluation(Section):
         "weights. This share of it is kept at each update.",
     )
     split: Literal["test", "validation"] = Field(
-        "test", description="The images that are scored: `test` or `validation`."
+        "test", description="The examples that are scored: `test` or `validation`."
     )
     every_epochs: Count = Field(
         1, description="Evaluate after every Nth epoch. A task's end is always evaluated."
@@ -649,7 +557,7 @@ class Evaluation(Section):
         if not isinstance(stated, dict):
             return stated
         regular = str(stated.get("every_steps", 0)).strip() != "0"
-        if _word(stated.get("first_steps", 0 if regular else "auto")) == "auto":
+        if as_word(stated.get("first_steps", 0 if regular else "auto")) == "auto":
             return stated
         return {"first_steps": 0, "step_test_per_class": 50, "step_train_per_class": None} | stated
 
@@ -661,10 +569,10 @@ class AnalysisOptions(Section):
         "on augmented images, as the stability-plasticity paper does.",
     )
     probe_epochs: Epochs = Field(60, description="Epochs of the `paper` recipe.")
-    cka_batch_size: int = Field(256, ge=4, le=8192, description="Images in a CKA batch.")
-    cka_passes: Passes = Field(10, description="Shuffled passes that CKA makes over the images.")
+    cka_batch_size: int = Field(256, ge=4, le=8192, description="Examples in a CKA batch.")
+    cka_passes: Passes = Field(10, description="Shuffled passes that CKA makes over the data.")
     tsne_classes: Count = Field(5, description="Classes of the last task that t-SNE draws.")
-    tsne_images: Count = Field(20, description="Images of each class that t-SNE draws.")
+    tsne_images: Count = Field(20, description="Examples of each class that t-SNE draws.")
 
 
 class Resources(Section):

@@ -7,7 +7,8 @@ from sqlalchemy import Connection, Select, Table, case, func, select
 
 from stabgap.errors import SpecError
 from stabgap.spec.command import is_command
-from stabgap.spec.schema import AnalysisOptions, build
+from stabgap.spec.schema import AnalysisOptions
+from stabgap.spec.section import build
 from stabgap_service.db.database import rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
 from stabgap_service.store import files, queue, schemas

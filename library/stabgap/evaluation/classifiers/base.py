@@ -13,7 +13,7 @@ from stabgap import registry
 from stabgap.errors import StabgapError, some
 from stabgap.registry import Component
 from stabgap.runtime import seeded, sent
-from stabgap.spec.schema import Section
+from stabgap.spec.section import Section
 
 T = TypeVar("T")
 FitOn = Literal["available", "memory", "seen", "stored"]
