@@ -4,21 +4,30 @@ import ctypes
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from stabgap import resource_limits
+from stabgap import registry, resource_limits
 from stabgap.errors import NoGpuError
 from stabgap.runs.events import Precision
+from stabgap.spec.schema import RunSpec
 
 _GPUS = ("cuda", "mps")
 NO_FLOAT64 = {"mps"}
 """The types of device that have no float64, and so hand that work to the CPU."""
+HALF_TYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}
+"""The precisions in which a backbone runs under autocast."""
+_FIRST_WITH_TENSOR_CORES = (7, 0)
+_PRODUCTS = {
+    *("convolution", "convolution_backward", "conv2d", "linear", "matmul"),
+    *("mm", "addmm", "bmm", "baddbmm"),
+}
 
 
 # Choosing a device
@@ -91,14 +100,84 @@ def limit_memory(device: str, share: float) -> None:
         torch.mps.set_per_process_memory_fraction(float(share))
 
 
-def precision_on(device: torch.device, asked: str) -> Precision:
-    """Resolve `training.precision` on a device. TF32 exists only on GPUs, from Ampere on."""
-    cuda = device.type == "cuda"
-    if asked == "auto" and cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+def usable_memory(device: torch.device) -> float:
+    """Return how many bytes of a GPU's memory this process may use. A CPU sets no limit."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    if device.type != "cuda":
+        return np.inf
+    whole: int = torch.cuda.get_device_properties(device).total_memory
+    return whole * torch.cuda.get_per_process_memory_fraction(device.index)
+
+
+# Precision
+
+
+def precision_of(spec: RunSpec, device: torch.device, kept: Precision | None = None) -> Precision:
+    """Resolve `training.precision` on a device, by a rule and never by a timing.
+
+    Args:
+        spec: The run's spec.
+        device: Where it trains.
+        kept: What an earlier attempt or another seed used. It takes the place of the spec's.
+    """
+    asked = kept or spec.training.precision
+    if asked == "auto":
+        gains = registry.find("backbone", spec.model.backbone).component.gains_from_bf16
+        return fastest_precision(device) if gains or device.type != "cpu" else "fp32"
+    if asked == "tf32" and not (device.type == "cuda" and torch.cuda.is_tf32_supported()):
+        return "fp32"
+    return asked
+
+
+def fastest_precision(device: torch.device) -> Precision:
+    """Return the half precision that a device has instructions for, or else fp32."""
+    if device.type == "cpu" and cpu_has_bf16():
         return "bf16"
-    if asked == "tf32" and cuda and torch.cuda.is_tf32_supported():
-        return "tf32"
-    return "bf16" if asked == "bf16" else "fp32"
+    if device.type != "cuda":
+        return "fp32"
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16"
+    has_fp16 = torch.cuda.get_device_capability(device) >= _FIRST_WITH_TENSOR_CORES
+    return "fp16" if has_fp16 else "fp32"
+
+
+def cpu_has_bf16() -> bool:
+    """Return whether the CPU has bf16 instructions, and `ONEDNN_MAX_CPU_ISA` allows them."""
+    return torch.cpu._is_avx512_bf16_supported() and _cpu_has_kernels("bf16")
+
+
+def half_math(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    """Keep a half precision usable on a CPU that torch has no fast kernels of it for.
+
+    A retry or a seed can land on such a CPU, where torch's own loops take many times as long.
+    """
+    if device.type == "cpu" and precision in HALF_TYPES and not _cpu_has_kernels(precision):
+        return _ProductsInFloat32()
+    return nullcontext()
+
+
+@cache
+def _cpu_has_kernels(half: str) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if half == "bf16":
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+class _ProductsInFloat32(TorchDispatchMode):
+    """Multiplies half-precision tensors as hardware does: sums in float32, then one rounding."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = func.overloadpacket.__name__ in _PRODUCTS and not func._schema.is_mutable
+        if not is_product or args[0].dtype not in HALF_TYPES.values():
+            return func(*args, **(kwargs or {}))
+        widened = [given.float() if isinstance(given, Tensor) else given for given in args]
+        result, half = func(*widened, **(kwargs or {})), args[0].dtype
+        if isinstance(result, Tensor):
+            return result.to(half)
+        return tuple(None if gradient is None else gradient.to(half) for gradient in result)
 
 
 # Moving tensors

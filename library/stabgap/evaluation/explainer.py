@@ -7,7 +7,7 @@ back, or recomputes the normalisation statistics, scores the old tasks, and rest
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,7 @@ from stabgap.evaluation.scoring import (
     Sample,
     among_first_classes,
 )
+from stabgap.nets.loss_scale import LossScale
 from stabgap.runtime import float64_device, sent
 from stabgap.state_dicts import Saved, Tensors, under, within
 
@@ -55,6 +56,7 @@ class Network:
         logits: Runs the head on features, and returns the scores of the first so many classes,
             in the order in which the run met them.
         outside: Parameters outside `module` that reach its features, as through a hook.
+        loss_scale: Takes the gradients, which need a scale in fp16.
     """
 
     module: nn.Module
@@ -62,6 +64,7 @@ class Network:
     features: Callable[[Any], Tensor]
     logits: Callable[[Tensor, int], Tensor]
     outside: Sequence[Tensor] = ()
+    loss_scale: LossScale = field(default_factory=lambda: LossScale(needed=False))
 
     @cached_property
     def norms(self) -> list[_NormBase]:
@@ -335,7 +338,7 @@ class Explainer:
                     logits = logits.masked_fill(sent(of_other_tasks, logits.device), -torch.inf)
                 loss = F.cross_entropy(logits, sent(labels, logits.device), reduction="sum")
             if loss.requires_grad:
-                gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
+                gradients = network.loss_scale.grad(loss, trained)
                 for total, gradient in zip(totals, gradients, strict=True):
                     total.add_(gradient, alpha=1 / len(rows))
         return totals

@@ -32,6 +32,7 @@ from stabgap.formats.upgrade import tensor_file
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_stored
 from stabgap.runs.events import Event, typed
+from stabgap.runtime import HALF_TYPES, fastest_precision
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors
 
@@ -210,7 +211,7 @@ def task_weights(
         "task": task,
         "sizes": data.layout.sizes[:task],
         "classes": data.class_names[: data.layout.classes_through(task)],
-        "bf16": net.bf16,
+        **{half: net.precision == half for half in HALF_TYPES},
         "preprocessing": data.train.describe(),
     }
     return net.published_state() | {PROTOTYPES: means}, header | fingerprints(data)
@@ -221,9 +222,13 @@ def rebuild(tensors: Tensors, header: FileHeader, device: torch.device) -> tuple
     spec = resolve_stored(header["spec"])
     shape = kind_of(spec.data).shape_in(header["preprocessing"])
     model = spec.model.model_copy(update={"pretrained": False, "weights_key": None})
-    bf16 = header["bf16"] and (device.type == "cuda" or spec.training.precision == "bf16")
+    # A half precision that `auto` chose is kept only where it is also the quickest.
+    wanted = (spec.training.precision, fastest_precision(device))
+    precision = next((half for half in HALF_TYPES if header.get(half) and half in wanted), "fp32")
     with torch.random.fork_rng([]):
-        net = Net.for_inputs(model, shape, device, bf16=bf16, speedups=spec.training.speedups)
+        net = Net.for_inputs(
+            model, shape, device, precision=precision, speedups=spec.training.speedups
+        )
         method = registry.find("method", spec.method.name).component(spec.method, net)
         for number in range(1, header["task"] + 1):
             method.enter(spec, header["sizes"], number)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from stabgap.runs.events import Precision
+
 
 @dataclass(frozen=True)
 class Job:
@@ -30,6 +32,8 @@ class Job:
     """The experiment's stored code, which a slot installs before its first job."""
     device: str = "cpu"
     threads: int | None = None
+    precision: Precision | None = None
+    """What the run's first attempt used, or else another seed of its variant, if any has begun."""
     patient: bool = False
     """Wait out a passing fault of the artifact store, instead of failing with it."""
     shared: str | None = None

@@ -18,6 +18,7 @@ from stabgap.runs.folder import RunFolder
 from stabgap.runs.schema import FolderError, new_identity
 from stabgap.runtime import (
     default_threads,
+    half_math,
     keep_freed_memory,
     local_device,
     random_state,
@@ -164,7 +165,10 @@ def execute(job: Job) -> Generator[Event, None, None]:
         keep_freed_memory()
     events, run_state = attempt.events(), None
     while True:
-        with run_settings(job.threads, training.deterministic, tf32=training.precision == "tf32"):
+        with (
+            run_settings(job.threads, training.deterministic, tf32=training.precision == "tf32"),
+            half_math(device, training.precision),
+        ):
             caller_state = random_state(device)
             try:
                 set_random_state(run_state or caller_state, device)
