@@ -11,6 +11,10 @@ from support import postgres as server
 from support.registry import own_registry  # noqa: F401
 from support.service import Service
 
+# With this, `precision: auto` is fp32 on every CPU, also in the processes that tests start. So
+# results match stored ones whether or not the machine has bf16.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+
 settings.register_profile(
     "seeded",
     derandomize=True,

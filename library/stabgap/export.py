@@ -1,6 +1,6 @@
 """Using a trained model: `stabgap.load(path).predict(examples)`."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from stabgap.data.kinds import kind_of
 from stabgap.errors import DataError, SpecError, StabgapError
 from stabgap.evaluation.classifiers.nmc import nmc_scores
 from stabgap.resolve.catalog import load_plugins
-from stabgap.runtime import float32_math
+from stabgap.runtime import float32_math, half_math
 from stabgap.training.checkpoint import PROTOTYPES, read_file, rebuild
 
 StoredClassifier = Literal["head", "nmc"]
@@ -94,9 +94,11 @@ class Model:
             )
         return np.asarray(np.repeat(np.arange(len(self._sizes)) + 1, self._sizes) != task)
 
-    def _precision(self) -> AbstractContextManager[None]:
-        """The settings are the whole process's, so a model on the CPU leaves them alone."""
-        return float32_math(tf32=self._tf32) if self._net.device.type == "cuda" else nullcontext()
+    def _precision(self) -> AbstractContextManager[object]:
+        """TF32's settings are the whole process's, so a model on the CPU leaves them alone."""
+        if self._net.device.type == "cuda":
+            return float32_math(tf32=self._tf32)
+        return half_math(self._net.device, self._net.precision)
 
 
 def load(path: str | Path, device: str = "cpu") -> Model:

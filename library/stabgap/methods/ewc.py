@@ -73,7 +73,8 @@ class EWC(Anchored):
         squares = torch.zeros_like(self.fisher)
         for batch in task.batches(draws, "fisher"):
             logits = task.own_logits(self.net(batch.x).logits, batch.y)
-            squares += gradient_of(F.cross_entropy(logits, logits.argmax(1)), self.anchored()) ** 2
+            loss = F.cross_entropy(logits, logits.argmax(1))
+            squares += gradient_of(self.net, loss, self.anchored()) ** 2
         return squares / len(draws)
 
     def _of_images(self, task: Task) -> Tensor:

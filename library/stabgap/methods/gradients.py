@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from stabgap.nets.heads import LinearHead
 from stabgap.nets.net import Chain, Net, evaluating
+from stabgap.runtime import HALF_TYPES
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 """From logits and labels to a loss."""
@@ -21,9 +22,9 @@ def trained(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
-def gradient_of(loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+def gradient_of(net: Net, loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     """Return the loss's gradient as one vector, leaving each parameter's `grad` alone."""
-    return flat(torch.autograd.grad(loss, parameters, materialize_grads=True))
+    return flat(net.loss_scale.grad(loss, parameters))
 
 
 def step_gradient(parameters: Iterable[Tensor]) -> Tensor:
@@ -47,7 +48,7 @@ def gradients_by_batch(
     if not _is_dense(net, parameters):
         with evaluating(net):
             losses = (loss(net(x).logits, y) for x, y in batches)
-            return torch.stack([gradient_of(batch_loss, parameters) for batch_loss in losses])
+            return torch.stack([gradient_of(net, batch_loss, parameters) for batch_loss in losses])
     sizes = [len(y) for _, y in batches]
 
     def total(logits: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def squared_gradients(
         return flat(slopes.square().T @ inputs.square() for slopes, inputs in pairs)
     total = torch.zeros_like(flat(parameters))
     for one, label in zip(x.split(1), y.split(1), strict=True):
-        total += gradient_of(losses(net(one).logits, label).sum(), parameters).square()
+        total += gradient_of(net, losses(net(one).logits, label).sum(), parameters).square()
     return total
 
 
@@ -89,7 +90,7 @@ def _is_dense(net: Net, parameters: Sequence[Tensor]) -> bool:
     plain = (Chain, nn.ModuleList, nn.Sequential, nn.Flatten, nn.ReLU, nn.Linear)
     layers = [layer for _, layer in net.extractor.named_modules(remove_duplicate=False)]
     return (
-        not net.bf16
+        net.precision not in HALF_TYPES
         and type(net.head) is LinearHead
         and not net.head.corrections
         and all(type(layer) in plain for layer in layers)

@@ -466,10 +466,12 @@ class Training(Section):
         description="Compute each block's activations again in the backward pass, to save memory. "
         "The result stays the same.",
     )
-    precision: Literal["auto", "fp32", "tf32", "bf16"] = Field(
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = Field(
         "auto",
-        description="`fp32`, `tf32` or `bf16`. TF32 is float32 whose products are rounded to 10 "
-        "bits; only NVIDIA GPUs have it. Auto: bf16 on a GPU that has it.",
+        description="`fp32`, `tf32`, `bf16` or `fp16`, for the backbone. TF32 is float32 whose "
+        "products are rounded to 10 bits; only NVIDIA GPUs have it. Auto: bf16 on a GPU that has "
+        "it, fp16 on an older one, and on a CPU bf16 if it has that and the backbone gains by it. "
+        "A run keeps its first attempt's choice, and a variant's seeds share one.",
     )
     speedups: bool = Field(
         True,
