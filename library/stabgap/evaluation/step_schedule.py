@@ -1,8 +1,13 @@
 """After which updates the `step` series is scored, and on how many examples. It needs no torch."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
 
 from stabgap.spec.schema import Evaluation
+
+if TYPE_CHECKING:
+    from stabgap.data.task_stream import TaskStream
 
 _ALWAYS_UNTIL = 32
 """The default schedule runs at least to this update, however short the epochs are."""
@@ -61,6 +66,17 @@ def examples_per_class(
         return stated
     examples = _MOST_EXAMPLES * _USUAL_TASKS // max(tasks, _USUAL_TASKS)
     return max(_FEWEST_PER_CLASS, min(_MOST_PER_CLASS[split], examples // groups))
+
+
+def examples_per_class_of(config: Evaluation, data: "TaskStream") -> dict[str, int | None]:
+    """Return `examples_per_class` for each split of a run's data."""
+    tested, tasks = data.test_tasks > 0, data.layout.tasks
+    test_groups = len(np.unique(data.test.labels[tested] * (tasks + 1) + data.test_tasks[tested]))
+    train_groups = int(np.count_nonzero(data.layout.train_counts))
+    return {
+        "test": examples_per_class(config, "test", test_groups, tasks),
+        "train": examples_per_class(config, "train", train_groups, tasks),
+    }
 
 
 def _is_three_times_a_power_of_two(number: int) -> bool:
