@@ -19,7 +19,7 @@ import stabgap
 from stabgap.errors import SpecError
 from stabgap.evaluation.drop_parts import ALL_CHANGES, CAUSES, cause_parts
 from stabgap.evaluation.entries import classifier_entries
-from stabgap.evaluation.explainer import Explainer, Network, Split
+from stabgap.evaluation.explainer import ExamplesSoFar, Explainer, Network
 from stabgap.evaluation.scoring import ClassLayout, Moment, Observation, Sample, Scorer
 from stabgap.resolve.runs import resolve_one
 from support.tiny_runs import (
@@ -105,7 +105,7 @@ def test_known_answers_hold_for_any_module(seed, frozen, normalised, new_classes
         for tensor in [] if frozen else model[:3].state_dict().values():
             tensor.add_(torch.rand(tensor.shape).to(tensor))
         network = Network(model, model[3], model[:3], lambda h, n: model[3](h)[:, :n])
-        split = Split(labels[:count], tasks[:count], lambda plan: (x[p] for p in plan), 8)
+        split = ExamplesSoFar(labels[:count], tasks[:count], lambda plan: (x[p] for p in plan), 8)
         sample = Sample({"live": {None: model[:3](x[:count]).detach()}}, split.labels, split.tasks)
         at, logits = Moment(task, "train", 1, task, task_end=True), model(x[:count]).detach()
         seen = Observation(at, layout, sample, {"live": logits}, seen=sample)

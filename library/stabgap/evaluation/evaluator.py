@@ -18,7 +18,7 @@ from stabgap.errors import DivergedError, StabgapError
 from stabgap.evaluation import step_schedule
 from stabgap.evaluation.classifiers.base import Fitter
 from stabgap.evaluation.entries import build_metrics, classifier_entries
-from stabgap.evaluation.explainer import Explainer, Network, Split
+from stabgap.evaluation.explainer import ExamplesSoFar, Explainer, Network
 from stabgap.evaluation.features import Embedder
 from stabgap.evaluation.scoring import (
     ByLayer,
@@ -264,10 +264,10 @@ class Evaluator:
                 explainer.end_task(network, observation, test, train)
         return replace(observation, explanation=explanation)
 
-    def _split(self, role: Role, indices: Indices) -> Split:
+    def _split(self, role: Role, indices: Indices) -> ExamplesSoFar:
         inputs = self._data.test if role == "test" else self._data.train
         sample = self._sample(role, indices, {})
-        return Split(
+        return ExamplesSoFar(
             sample.labels,
             sample.tasks,
             batches=lambda plan: inputs.batches(indices[rows] for rows in plan),

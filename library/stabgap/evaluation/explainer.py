@@ -89,7 +89,7 @@ class Network:
 
 
 @dataclass(frozen=True)
-class Split:
+class ExamplesSoFar:
     """Examples of all tasks so far, which can be passed through a network again.
 
     Args:
@@ -152,7 +152,7 @@ class Explainer:
 
     @torch.no_grad()
     def explain(
-        self, network: Network, observation: Observation, test: Split, train: Split
+        self, network: Network, observation: Observation, test: ExamplesSoFar, train: ExamplesSoFar
     ) -> Explanation | None:
         """Explain the fall at one evaluation, or return None in the first task.
 
@@ -179,7 +179,7 @@ class Explainer:
 
     @torch.no_grad()
     def end_task(
-        self, network: Network, observation: Observation, test: Split, train: Split
+        self, network: Network, observation: Observation, test: ExamplesSoFar, train: ExamplesSoFar
     ) -> None:
         """Remember a task's end, which the next task's falls are measured from.
 
@@ -323,7 +323,7 @@ class Explainer:
         network: Network,
         trained: Sequence[Tensor],
         layout: ClassLayout,
-        train: Split,
+        train: ExamplesSoFar,
         rows: Labels,
     ) -> list[Tensor]:
         rows = _shuffled(rows)[:_GRADIENT_EXAMPLES]
@@ -348,7 +348,11 @@ class _Tasks:
     """The examples of an observation's first tasks, which `layout` describes."""
 
     def __init__(
-        self, observation: Observation, layout: ClassLayout, test: Split, train: Split
+        self,
+        observation: Observation,
+        layout: ClassLayout,
+        test: ExamplesSoFar,
+        train: ExamplesSoFar,
     ) -> None:
         self.observation, self.layout, self.test, self.train = observation, layout, test, train
         whole = observation.layout
@@ -378,7 +382,7 @@ class _Tasks:
 
 
 @contextmanager
-def _fresh_statistics(network: Network, train: Split, rows: Labels) -> Iterator[None]:
+def _fresh_statistics(network: Network, train: ExamplesSoFar, rows: Labels) -> Iterator[None]:
     """Normalise by the mean of the statistics of shuffled batches of these examples."""
     # A batch of one class would hide the variance between classes, and one example has none.
     rows = _shuffled(rows)[:_STATISTICS_EXAMPLES]

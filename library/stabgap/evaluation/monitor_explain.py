@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from stabgap.errors import DataError
-from stabgap.evaluation.explainer import Network, Split
+from stabgap.evaluation.explainer import ExamplesSoFar, Network
 from stabgap.evaluation.model_reader import ModelReader, logits_in
 from stabgap.evaluation.monitor_batches import Batch, Inputs
 from stabgap.evaluation.monitor_checks import Classes
@@ -39,7 +39,7 @@ def network_of(reader: ModelReader, example: Batch, classes: Classes) -> Iterato
         yield Network(reader.model, head, lambda batch: run(batch, False)[0][None], logits)
 
 
-def split_of(name: str, batches: Sequence[Batch], classes: Classes) -> Split:
+def split_of(name: str, batches: Sequence[Batch], classes: Classes) -> ExamplesSoFar:
     """Make the examples of some batches available in any order."""
     stated = np.concatenate([batch.labels for batch in batches])
     tasks = [batch.tasks for batch in batches if batch.tasks is not None]
@@ -51,7 +51,7 @@ def split_of(name: str, batches: Sequence[Batch], classes: Classes) -> Split:
         for rows in plan:
             yield Batch(_stacked([examples[row] for row in rows]), stated[rows], None)
 
-    return Split(sample.labels, sample.tasks, picked, max(len(b.labels) for b in batches))
+    return ExamplesSoFar(sample.labels, sample.tasks, picked, max(len(b.labels) for b in batches))
 
 
 def _stacked(examples: Sequence[tuple[Inputs, int]]) -> Inputs:
