@@ -263,7 +263,7 @@ def test_images_too_large_for_the_device_give_the_same_batches(root, monkeypatch
         return torch.cat(batches), train.waited_seconds
 
     resident, waited = epoch()
-    monkeypatch.setattr("stabgap.data.images.batches._memory", lambda _: 1000)
+    monkeypatch.setattr("stabgap.data.images.batches.usable_memory", lambda _: 1000)
     fetched, waited_then = epoch()
     assert torch.equal(resident, fetched)
     assert waited == 0 < waited_then

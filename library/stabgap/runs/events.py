@@ -9,7 +9,7 @@ from typing import Any, Literal, NotRequired, overload
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 Cadence = Literal["epoch", "step"]
-Precision = Literal["fp32", "tf32", "bf16"]
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Level = Literal["info", "warning", "error"]
 ArtifactKind = Literal["weights", "checkpoint", "frozen"]
 DropView = Literal["repair", "cause"]
