@@ -32,7 +32,13 @@ def ours(spec, device):
 
 def bare(spec, work, device, passes):
     gpu = device.type == "cuda"
-    net = Net(resolve_one(spec).model, 3, (work.size, work.size), device, bf16=gpu)
+    net = Net(
+        resolve_one(spec).model,
+        3,
+        (work.size, work.size),
+        device,
+        precision="bf16" if gpu else "fp32",
+    )
     net.head.grow(work.classes, device)
     optimiser = torch.optim.SGD(net.parameters(), LR / 100, foreach=True)
     most = max(size for _, size in passes)

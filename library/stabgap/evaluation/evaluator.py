@@ -78,6 +78,7 @@ class Snapshot:
             features=lambda x: net.embed(x)[0],
             logits=lambda features, classes: net.head(features)[:, :classes],
             outside=self.method_parameters if hooked else (),
+            loss_scale=net.loss_scale,
         )
 
     @cached_property

@@ -233,7 +233,7 @@ def _numerics(net: Net) -> list[Any]:
         hardware = [torch.cuda.get_device_name(net.device), backends.cuda.matmul.fp32_precision]
     else:
         hardware = [net.device.type, _processor(), torch.get_num_threads()]
-    modes = [net.bf16, net.speedups, torch.are_deterministic_algorithms_enabled()]
+    modes = [net.precision, net.speedups, torch.are_deterministic_algorithms_enabled()]
     return [*hardware, *modes, __version__, str(torch.__version__)]
 
 

@@ -16,7 +16,10 @@ from stabgap import registry
 from stabgap.errors import SpecError
 from stabgap.nets.cpu_kernels.convolutions import LiveConv, speed_up
 from stabgap.nets.heads import HEADS, Head
+from stabgap.nets.loss_scale import LossScale
 from stabgap.registry import Component
+from stabgap.runs.events import Precision
+from stabgap.runtime import HALF_TYPES
 from stabgap.spec.schema import ModelConfig
 
 
@@ -34,6 +37,8 @@ class Backbone(Component):
     """Input channels, if fixed; grey images are then repeated."""
     cpus: ClassVar[int] = 4
     """The most threads that `resources.cpus: auto` gives it."""
+    gains_from_bf16: ClassVar[bool] = False
+    """It is large enough for bf16 to repay the casts on a CPU, so `precision: auto` takes that."""
     least_size: ClassVar[int] = 1
     can_be_pretrained: ClassVar[bool] = False
     notes: Sequence[str] = ()
@@ -174,7 +179,7 @@ class Net(nn.Module):
         size: tuple[int, int],
         device: torch.device,
         *,
-        bf16: bool = False,
+        precision: Precision = "fp32",
         speedups: bool = True,
     ) -> None:
         """Build the backbone, with its pretrained weights if it has any, and an empty head.
@@ -184,7 +189,7 @@ class Net(nn.Module):
             channels: The number of channels of an input image.
             size: Its height and width.
             device: Where the network is placed.
-            bf16: Run the backbone in bfloat16.
+            precision: What the backbone computes in. Weights, features and the head are float32.
             speedups: Replace plain convolutions by faster forms, which store the same weights.
         """
         super().__init__()
@@ -193,7 +198,8 @@ class Net(nn.Module):
             least = self.backbone.least_size
             raise SpecError("data.size", f"{config.backbone} needs {least} pixels or more; set it.")
         self.channels, self.size = self.backbone.channels or channels, size
-        self.device, self.bf16, self.speedups = device, bf16, speedups
+        self.device, self.precision, self.speedups = device, precision, speedups
+        self.loss_scale = LossScale(needed=precision == "fp16")
         self.frozen = False
         """Set by a method's `grow`: the extractor does not change in this task."""
         self._fixed: set[str] = set()
@@ -204,7 +210,7 @@ class Net(nn.Module):
 
     @classmethod
     def for_inputs(
-        cls, config: ModelConfig, shape: Sequence[int], device: torch.device, **options: bool
+        cls, config: ModelConfig, shape: Sequence[int], device: torch.device, **options: Any
     ) -> "Net":
         """Build the network for examples of this shape. The options are the constructor's."""
         size: Any = tuple(shape[1:])
@@ -214,7 +220,8 @@ class Net(nn.Module):
         """Return a batch's features and maps. Known features of `extractor.plain()` save a pass."""
         if x.ndim == 4 and x.shape[1] != self.channels:
             x = x.expand(-1, self.channels, -1, -1).contiguous(memory_format=torch.channels_last)
-        with torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext():
+        half = HALF_TYPES.get(self.precision)
+        with torch.autocast(self.device.type, half) if half else nullcontext():
             features: Features = self.extractor(x) if plain is None else self.extractor(x, plain)
         return features
 

@@ -53,6 +53,7 @@ class HuggingFace(Backbone):
     """A text or image encoder of transformers, as hf/<owner>/<name> or hf/<folder>."""
 
     inputs, can_be_pretrained = ("images", "text"), True
+    gains_from_bf16 = True
 
     class Config(Backbone.Config):
         revision: Label | None = Field(None, description="The branch, tag or commit on the hub.")

@@ -50,7 +50,7 @@ def _he_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv
 
 
 class _ResNet(Torchvision):
-    stages, ends_before_relu = 4, True
+    stages, ends_before_relu, gains_from_bf16 = 4, True, True
 
     class Config(Backbone.Config):
         stem: Literal["imagenet", "cifar"] = Field(
@@ -96,6 +96,7 @@ class ResNet32(Backbone):
     """The CIFAR ResNet-32: three stages of five blocks."""
 
     stages, ends_before_relu, channels = 3, True, 3
+    gains_from_bf16 = True
 
     class Config(Backbone.Config):
         shortcut: Literal["projection", "zeros"] = Field(

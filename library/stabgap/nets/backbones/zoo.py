@@ -95,7 +95,7 @@ class Torchvision(Backbone):
 class Vgg11(Torchvision):
     """torchvision's VGG11, without BatchNorm; features are its last 4,096 units."""
 
-    least_size = 32
+    least_size, gains_from_bf16 = 32, True
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         model = torchvision_model(self)
@@ -121,7 +121,7 @@ class EfficientNetB4(Torchvision):
 class Timm(Backbone):
     """Any timm model, vision transformers included, as timm/<name>."""
 
-    channels, can_be_pretrained = 3, True
+    channels, can_be_pretrained, gains_from_bf16 = 3, True, True
 
     class Config(Backbone.Config):
         strict: bool = Field(
