@@ -32,7 +32,7 @@ from stabgap.evaluation.scoring import (
 from stabgap.nets.net import Net, evaluating
 from stabgap.runs.events import Event, log, typed
 from stabgap.runtime import float64_device, sent, separate_randomness
-from stabgap.spec.schema import FIRST_CLASSIFIERS, Evaluation, RunSpec
+from stabgap.spec.schema import FIRST_CLASSIFIERS, RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
 
 Examples = dict[Role, Indices]
@@ -134,7 +134,7 @@ class Evaluator:
         self._unchecked: list[tuple[Moment, Tensor]] = []
         """Each queued evaluation, and on the device whether the network's output was finite."""
         self._layouts = [ClassLayout.after(data.layout, t + 1) for t in range(data.layout.tasks)]
-        self._per_class = _examples_per_class(config, data)
+        self._per_class = step_schedule.examples_per_class_of(config, data)
         self._last_task = spec.scenario.stop_after_task or data.layout.tasks
         self._explainer = None
         if config.explain:
@@ -465,17 +465,6 @@ class Evaluator:
             if before := within(f"before/{weights}", tensors):
                 layers = self._scorer.layers("drift", weights)
                 self._before[weights] = {layer: before[str(layer)].to(device) for layer in layers}
-
-
-def _examples_per_class(config: Evaluation, data: TaskStream) -> dict[str, int | None]:
-    """Return how many examples of each class in each task the step series reads, by split."""
-    tested, tasks = data.test_tasks > 0, data.layout.tasks
-    test_groups = len(np.unique(data.test.labels[tested] * (tasks + 1) + data.test_tasks[tested]))
-    train_groups = int(np.count_nonzero(data.layout.train_counts))
-    return {
-        "test": step_schedule.examples_per_class(config, "test", test_groups, tasks),
-        "train": step_schedule.examples_per_class(config, "train", train_groups, tasks),
-    }
 
 
 def _rows(features: ByLayer, among: Indices, indices: Indices) -> ByLayer:
