@@ -20,7 +20,7 @@ from stabgap.resolve.catalog import load_plugins, plugin_digests
 from stabgap.resolve.runs import check_method, resolve_stored
 from stabgap.resolve.weights import with_weights_located
 from stabgap.runs.events import ArtifactData, ArtifactKind, ClassRow, Event, StartedData, log, typed
-from stabgap.runtime import device_name, precision_on
+from stabgap.runtime import device_name, precision_of
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import Saved
 from stabgap.training.analyses import analyse
@@ -45,7 +45,11 @@ class Attempt:
     """Runs a job, and reads and writes its files."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self.spec = job, _resolved_here(job)
+        spec = _resolved_here(job)
+        precision = precision_of(spec, torch.device(job.device), job.precision)
+        training = spec.training.model_copy(update={"precision": precision})
+        self._job, self.spec = job, spec.model_copy(update={"training": training})
+        self._usual_precision = precision_of(spec, torch.device(job.device))
         self._files = TensorFiles(job.artifacts) if job.artifacts else None
         self._weights = dict(job.weights)
         self._frozen = FrozenFile(job.folder)
@@ -80,6 +84,11 @@ class Attempt:
             refuse_one_class_tasks(spec, data.layout.sizes)
         yield _started(spec, data, checkpoint)
         yield from notes
+        if spec.training.precision != self._usual_precision:
+            yield log(
+                f"It keeps {spec.training.precision}, in which it or another seed of its variant "
+                f"began. A new experiment would use {self._usual_precision} on this device."
+            )
         yield from _describe(spec, data, trainer.learner.net.backbone.notes)
         first = trainer.place.task + 1 if trainer.place.ended else trainer.place.task
         for number in range(first, trainer.tasks + 1):
@@ -207,7 +216,7 @@ def _started(spec: RunSpec, data: TaskStream, checkpoint: str | None) -> Event:
         threads=torch.get_num_threads(),
         versions=versions,
         plugins=plugin_digests(spec),
-        precision=precision_on(device, spec.training.precision),
+        precision=precision_of(spec, device),
         data=data.content,
         source=data.source_content,
         data_notes=data.notes,
