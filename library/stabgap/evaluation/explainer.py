@@ -125,6 +125,18 @@ def check_explainable(classifiers: Sequence[Classifier.Config], field: str) -> N
         raise SpecError(field, "this explains the head's fall; add head to the classifiers.")
 
 
+def passes_to_explain(module: nn.Module, old_test: int, old_train: int, new_train: int) -> int:
+    """Estimate the work of explaining an evaluation of so many examples, in forward passes of one.
+
+    A pass with gradients counts as three.
+    """
+    passes = 3 * (min(old_train, _GRADIENT_EXAMPLES) + min(new_train, _GRADIENT_EXAMPLES))
+    if any(isinstance(layer, _NormBase) for layer in module.modules()):
+        # Two mixtures of weights and statistics are scored, and so are fresh statistics.
+        passes += 3 * old_test + old_train + min(old_train, _STATISTICS_EXAMPLES)
+    return passes
+
+
 class Explainer:
     """Finds the statistics' part of a fall, its causes, and the gradients on old and new examples.
 
