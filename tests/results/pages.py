@@ -5,6 +5,10 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+def card(page, title):
+    return page.locator(".card", has=page.get_by_role("heading", name=title, exact=True))
+
+
 def status(page):
     return page.locator(".heading .status").first
 

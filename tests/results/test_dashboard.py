@@ -94,22 +94,6 @@ def test_every_figure_is_drawn_and_can_be_saved(visit, site, site_study):
     assert r"\toprule" in latex.read_text()
 
 
-def test_experiments_and_variants_are_compared(visit, site, site_study, site_swept):
-    page = visit(site)
-    for name in ("study", "swept"):
-        page.get_by_label("Search").fill(name)
-        page.get_by_label(f"Choose {name}", exact=True).check()
-    button(page, "Compare").click()
-
-    expect(page.locator(".figure svg")).to_contain_text("memory.per_class=4")
-    page.get_by_label("Compare…").select_option("study / cosine")
-    page.get_by_label("with…").select_option("study / replay")
-    expect(page.locator("h3").last).to_contain_text("Differences from study / replay")
-    page.get_by_label("All against…").select_option("study / cosine")
-    expect(page.locator(".verdict p").last).to_contain_text("Against study / cosine")
-    expect(page.get_by_label("Compare…")).to_have_value("")
-
-
 def test_the_sql_console(visit, each_site):
     with each_site.database.write() as conn:
         add_run(conn, experiment := add_experiment(conn, "queried"), {"head": {}})

@@ -160,7 +160,12 @@ def test_a_method_is_spoken_of_and_ranked_by_its_predictor(sqlite_conn):
     assert [row["classifier"] for row in both["summary"] if row["predictor"]] == ["head", "nme"]
     assert "on old tasks under NME falls from 87.5% to 82.5%" in alone["verdict"]
     assert "of the head's fall of 50.0 points, 35.0 come back" in alone["verdict"]
-    assert [stated["name"] for stated in report(conn, experiment, best=True)["best"]] == ["icarl"]
+    best = report(conn, experiment, best=True)
+    assert [stated["name"] for stated in best["best"]] == ["icarl"]
+    assert best["verdict"].startswith(
+        "Of 2 variants, the best is icarl, by the final validation ACC of the classifier head for "
+        "replay, and of the classifier NME for icarl.\n"
+    )
     against = report(conn, experiment, against="replay")["tables"][-1]
     assert against["rows"][0][:3] == ["icarl", "NME − head", "+4.0"]
 

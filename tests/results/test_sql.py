@@ -237,7 +237,7 @@ def test_the_command_gives_every_format(service, study, tmp_path):
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "a.csv"), expected)
     pd.testing.assert_frame_equal(pd.DataFrame(answer["rows"], columns=answer["columns"]), expected)
     assert lines[0].split() == list(expected.columns)
-    assert lines[2].split() == [str(expected.run_id[0]), "replay", f"{expected.acc[0]:.6g}"]
+    assert lines[2].split() == [str(expected.run_id[0]), "replay", str(expected.acc[0])]
 
 
 COUNTING = FOREVER.replace("max(i)", "i")

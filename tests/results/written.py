@@ -40,6 +40,10 @@ def resolved(scenario="class", online=False, **evaluation):
     return spec | {"evaluation": usual | evaluation}
 
 
+def with_rate(rate):
+    return resolved() | {"training": {"online": False, "lr": rate}}
+
+
 def add_run(conn, experiment, final=None, classes=(2, 2), images=(70, 72), plugins=None, **run):
     """`final` maps classifiers to the values of their last row."""
     run_id = conn.scalar(
@@ -87,6 +91,15 @@ def add_curve(conn, run_id, accuracies, task=1, classifier="head"):
 
 def add_settings(conn, run_id, spec):
     conn.execute(insert(tables.run_params), param_rows(run_id, spec))
+
+
+def add_variants(conn, name, specs, **run):
+    """An experiment with one finished run of each spec. `specs` is by the variants' names."""
+    experiment = add_experiment(conn, name)
+    for variant, spec in specs.items():
+        run_id = add_run(conn, experiment, {"head": {}}, variant=variant, spec=spec, **run)
+        add_settings(conn, run_id, spec)
+    return experiment
 
 
 def add_trained(conn, experiment, curves, epoch_steps=2, every=1, **run):

@@ -90,7 +90,7 @@ def print_table(
 
 
 def print_report(report: "Report") -> None:
-    from stabgap_service.results.render import data_lines, opening_lines
+    from stabgap_service.results.render import all_tables, contrast_notes, data_lines, opening_lines
 
     say(report["title"], "bold")
     if sentences := opening_lines(report):
@@ -99,10 +99,11 @@ def print_report(report: "Report") -> None:
     for line in data_lines(report):
         say(line, "dim")
     say()
-    for shown in report["tables"]:
+    for shown in all_tables(report):
         say(f"{shown['title']}\n")
         console().print(_results(shown))
         say()
+    say_paragraphs(contrast_notes(report))
     if any(shown.get("best") for shown in report["tables"]):
         say(f"{_BEST} leads its column by more than both standard deviations.", "dim")
     for note in report["notes"]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stabgap.errors import SpecError, some, suggest
+from stabgap.errors import SpecError, some
 from stabgap_service.results import conditions
 from stabgap_service.results.frame import Frame
 from stabgap_service.results.labels import counted, few
@@ -17,7 +17,7 @@ from stabgap_service.results.measures import (
     paired,
 )
 from stabgap_service.results.shapes import Difference
-from stabgap_service.results.variants import Cohort
+from stabgap_service.results.variants import Cohort, suggest_variant
 
 
 class Side(NamedTuple):
@@ -95,12 +95,11 @@ def data_differences(first: Cohort, second: Cohort) -> list[str]:
 
 
 def named(cohorts: Sequence[Cohort], name: str, option: str) -> Cohort:
-    found = [cohort for cohort in cohorts if name == cohort.label] or [
-        cohort for cohort in cohorts if name in (cohort.origin.label, cohort.origin.name)
-    ]
+    exact = [cohort for cohort in cohorts if name in (cohort.key, cohort.label)]
+    found = exact or [cohort for cohort in cohorts if name in cohort.names]
     if not found:
-        known = {word for cohort in cohorts for word in (cohort.label, cohort.origin.name)}
-        raise SpecError(option, f"no variant is labelled {name!r}; {suggest(name, known)}")
+        fix = suggest_variant(name, cohorts)
+        raise SpecError(option, f"no variant is labelled {name!r}; {fix}")
     if len(found) > 1:
         labels = [cohort.label for cohort in found]
         raise SpecError(option, f"{name!r} stands for several rows; use one of {labels}.")

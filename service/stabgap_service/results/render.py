@@ -33,9 +33,10 @@ pre { background: #f4f6f9; padding: 0.8em }
 def markdown(report: Report) -> str:
     lines = [*opening_lines(report), *data_lines(report)]
     parts = [f"## {_markdown(report['title'])}", *map(_markdown, lines)]
-    for table in report["tables"]:
+    for table in all_tables(report):
         parts += [f"{_markdown(table['title'])}:", _markdown_table(table)]
-    return "\n\n".join([*parts, *map(_markdown, remarks(report))]) + "\n"
+    parts += map(_markdown, [*contrast_notes(report), *remarks(report)])
+    return "\n\n".join(parts) + "\n"
 
 
 def opening_lines(report: Report) -> list[str]:
@@ -44,6 +45,16 @@ def opening_lines(report: Report) -> list[str]:
 
 def data_lines(report: Report) -> list[str]:
     return [line for data in report["data"] for line in (f"Data: {data['text']}", *data["notes"])]
+
+
+def all_tables(report: Report) -> list[TextTable]:
+    """Return the tables of results, and then those of what differs between the experiments."""
+    contrast = report["what_differs"]
+    return report["tables"] + (contrast["tables"] if contrast else [])
+
+
+def contrast_notes(report: Report) -> list[str]:
+    return report["what_differs"]["notes"] if report["what_differs"] else []
 
 
 def remarks(report: Report) -> list[str]:
@@ -114,7 +125,8 @@ def html_page(
         *(_element("p", line) for line in opening_lines(report)),
         *(_element("p", line, 'class="note"') for line in data_lines(report)),
         "<h2>Tables</h2>",
-        *(line for table in report["tables"] for line in _html_table(table)),
+        *(line for table in all_tables(report) for line in _html_table(table)),
+        *(_element("p", note) for note in contrast_notes(report)),
         *(_element("p", note, 'class="note"') for note in report["notes"]),
         *(_element("p", f"Warning: {text}", 'class="warning"') for text in report["warnings"]),
         *(["<h2>Figures</h2>"] if figures else []),

@@ -13,7 +13,8 @@ from stabgap_service.results.classifiers import labels_of, shown_names
 from stabgap_service.results.comparisons import Pair
 from stabgap_service.results.frame import Frame, missed, read_frame
 from stabgap_service.results.inventory import data_used
-from stabgap_service.results.labels import counted, in_a_row
+from stabgap_service.results.labels import counted, few, in_a_row
+from stabgap_service.results.makeup import what_differs
 from stabgap_service.results.measures import (
     MEASURES,
     PARTS,
@@ -85,8 +86,10 @@ def build_report(
     known = shown_names(entry.label for entry in listed)
     chosen = labels_of(classifiers, known)
     kept = {None, *(chosen or known)}
+    sentences = []
     if best:
-        cohorts = frame.best(cohorts, chosen)
+        rivals, cohorts = cohorts, frame.best(cohorts, chosen)
+        sentences += _how_chosen(frame, rivals, cohorts, chosen, known)
     pairs = _pairs(frame, cohorts, compare, against, chosen, known)
     pairs = [pair for pair in pairs if {side.classifier for side in pair} <= kept]
     in_runs = [name for name in measures if name not in SHARES]
@@ -106,7 +109,7 @@ def build_report(
         axes = replace(axes, measures=tuple(measures or ["acc"]))
     layout = pivot_of(conn, findings, axes, names) if axes else usual_tables(findings)
     falls = [_fall(frame, cohort, chosen) for cohort in cohorts]
-    sentences = opening(falls, named=len(cohorts) > 1)
+    sentences += opening(falls, named=len(cohorts) > 1)
     if pairs and (compare or against):
         table, conclusion = compared(findings, in_runs or _COMPARED)
         layout.tables.append(table)
@@ -119,6 +122,8 @@ def build_report(
     shown = [experiments.require(conn, number) for number in names]
     return {
         "experiments": [{"id": row["id"], "name": row["name"]} for row in shown],
+        "variants": {cohort.key: cohort.label for cohort in cohorts if frame.classifiers(cohort)},
+        "what_differs": what_differs(conn, names, cohorts),
         "minima": minima,
         "unequal_tasks": findings.unequal_tasks,
         "summary": findings.summary,
@@ -205,7 +210,7 @@ def _pairs(
         return comparisons.two_variants(frame, cohorts, compare)
     if against is None:
         return comparisons.against_classifier(frame, cohorts)
-    is_variant = any(against in (c.label, c.origin.label, c.origin.name) for c in cohorts)
+    is_variant = any(against in cohort.names for cohort in cohorts)
     if not is_variant and against in (*classifiers, *classifiers.values()):
         return comparisons.against_classifier(frame, cohorts, *labels_of([against], classifiers))
     baseline = comparisons.named(cohorts, against, "against")
@@ -217,6 +222,33 @@ def _fall(frame: Frame, cohort: Cohort, chosen: Sequence[str]) -> Fall:
     classifier, evaluated = frame.deciding(cohort, chosen), cohort.cadences[series]
     scored_by = "the score" if conditions.has_only_scores(cohort.facts) else "accuracy"
     return Fall(cohort.label, cohort.setup, values, classifier, series, evaluated, scored_by)
+
+
+def _how_chosen(
+    frame: Frame,
+    rivals: list[Cohort],
+    winners: list[Cohort],
+    chosen: Sequence[str],
+    names: dict[str, str],
+) -> Iterator[str]:
+    """Say which variants are the best, and by which classifiers they were ranked."""
+    if not winners:
+        return
+    ranked_by = defaultdict(list)
+    for cohort in rivals:
+        if frame.finals(cohort, classifier := cohort.deciding_classifier(chosen)):
+            ranked_by[names[classifier]].append(cohort.label)
+    ranked = sum(map(len, ranked_by.values()))
+    judges = [
+        f"the classifier {name}" + (f" for {few(labels)}" if len(ranked_by) > 1 else "")
+        for name, labels in ranked_by.items()
+    ]
+    best = "the best is" if len(winners) == 1 else "the best of their groups are"
+    text = (
+        f"Of {counted(ranked, 'variant')}, {best} {few([cohort.label for cohort in winners])}, by "
+        f"the final validation ACC of {', and of '.join(judges)}."
+    )
+    yield " ".join(text.split())  # a paragraph is one line, whatever a label holds
 
 
 def _selection_warnings(cohorts: list[Cohort], *, best: bool) -> Iterator[str]:

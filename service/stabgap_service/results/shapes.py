@@ -105,8 +105,19 @@ class NumberTable(TypedDict):
     rows: list[list[str | float | bool | None]]
 
 
+class Contrast(TypedDict):
+    """The settings and the code in which experiments differ, variant by variant."""
+
+    tables: list[TextTable]
+    notes: list[str]
+
+
 class Report(TypedDict):
     experiments: list[ReportedExperiment]
+    variants: dict[str, str]
+    """The label of each variant with results, by a key that names it even after a rename."""
+    what_differs: Contrast | None
+    """If the variants are of several experiments."""
     minima: Minima
     unequal_tasks: bool
     summary: list[SummaryRow]

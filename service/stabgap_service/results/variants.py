@@ -51,6 +51,11 @@ class Origin:
     tuned_by: str | None
     """The experiment's `tuning.classifier`."""
 
+    @property
+    def key(self) -> str:
+        """A name for links, such as `12/lwf`. Unlike the label, a rename does not change it."""
+        return f"{self.experiment_id}/{self.name}"
+
 
 @dataclass
 class Cohort:
@@ -72,6 +77,15 @@ class Cohort:
     @cached_property
     def label(self) -> str:
         return qualified(self.origin.label, self.qualifier)
+
+    @cached_property
+    def key(self) -> str:
+        return qualified(self.origin.key, self.qualifier)
+
+    @cached_property
+    def names(self) -> set[str]:
+        """All that it may be asked for by. Its variant's other cohorts share some of these."""
+        return {self.key, self.label, self.origin.key, self.origin.label, self.origin.name}
 
     @property
     def first(self) -> RunRecord:
@@ -171,16 +185,19 @@ def read_cohorts(
 
 
 def picked(cohorts: Sequence[Cohort], asked: Sequence[str]) -> list[Cohort]:
-    """Return the cohorts that `asked` names, by label or by variant; all, if it is empty."""
-    names = [{cohort.label, cohort.origin.label, cohort.origin.name} for cohort in cohorts]
-    known, wanted = set[str]().union(*names), set(asked)
+    """Return the cohorts that `asked` names, by key, label or variant; all, if it is empty."""
+    known, wanted = {name for cohort in cohorts for name in cohort.names}, set(asked)
     if unknown := [name for name in asked if name not in known]:
-        raise SpecError("variant", f"no variant is {unknown[0]!r}; {suggest(unknown[0], known)}")
-    return [
-        cohort
-        for cohort, answers_to in zip(cohorts, names, strict=True)
-        if not wanted or answers_to & wanted
-    ]
+        raise SpecError(
+            "variant", f"no variant is {unknown[0]!r}; {suggest_variant(unknown[0], cohorts)}"
+        )
+    return [cohort for cohort in cohorts if not wanted or cohort.names & wanted]
+
+
+def suggest_variant(typed: str, cohorts: Sequence[Cohort]) -> str:
+    return suggest(
+        typed, {name for cohort in cohorts for name in (cohort.label, cohort.origin.name)}
+    )
 
 
 def _conditions(
