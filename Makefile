@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 USABLE := .venv/.usable
 READY := .venv/.installed
+AXE := .venv/node_modules/axe-core
 # A file's tests share their fixtures, so each file goes to one process. Threads that spin while
 # they wait would take the other process's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -19,7 +20,7 @@ test-quick: $(READY)
 test: $(READY)
 	$(PYTEST) -m "not slow"
 
-test-slow: $(READY)
+test-slow: $(READY) $(AXE)
 	$(PYTEST) -m slow
 
 lint: $(READY)
@@ -33,6 +34,10 @@ install: $(READY)
 $(READY): $(USABLE)
 	$(INSTALL) --editable '.[dev]'
 	@touch $@
+
+# Without npm this fails, and the test of accessibility skips.
+$(AXE): | $(USABLE)
+	-npm install --silent --prefix .venv --no-save --no-package-lock --ignore-scripts axe-core@4.13.0
 
 $(USABLE): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("stabgap needs Python 3.11 or newer; name one with make PYTHON=...")'
