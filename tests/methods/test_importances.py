@@ -20,7 +20,7 @@ def followed(settings):
 
     def loss(batch, out):
         backbone = list(run.net.extractor.parameters())
-        slope = gradient_of(F.cross_entropy(run.net(batch.x).logits, batch.y), backbone)
+        slope = gradient_of(run.net, F.cross_entropy(run.net(batch.x).logits, batch.y), backbone)
         steps.append((run.method.position().detach(), slope))
         return usual(batch, out)
 
@@ -57,7 +57,9 @@ def test_mas_averages_each_images_absolute_gradient_then_each_task_with_the_past
     for number in (1, 2):
         x = torch.cat(list(run.through(number).task.images.in_order(run.task.data)))
         backbone = list(run.net.eval().extractor.parameters())
-        each = [gradient_of(run.net(one).logits.norm() ** 2, backbone) for one in x.split(1)]
+        each = [
+            gradient_of(run.net, run.net(one).logits.norm() ** 2, backbone) for one in x.split(1)
+        ]
         mean = torch.stack(each).abs().mean(0)
         expected = mean if expected is None else (expected + mean) / 2
         torch.testing.assert_close(run.method.importance, expected, atol=1e-5, rtol=1e-3)

@@ -93,7 +93,7 @@ def test_a_step_follows_the_projected_gradient(method, options):
         chosen = torch.isin(batch.y, torch.tensor(classes))
         assert chosen.sum() == (32 if classes == run.task.new else 20 * len(classes))
         return gradient_of(
-            F.cross_entropy(run.net(batch.x[chosen]).logits, batch.y[chosen]), weights
+            run.net, F.cross_entropy(run.net(batch.x[chosen]).logits, batch.y[chosen]), weights
         )
 
     gradient, share = slope(run.task.new), options.get("method.stream_weight", 1)

@@ -213,7 +213,7 @@ def test_ewc_can_sum_each_images_squared_gradient_over_the_tasks(fisher):
             logs = run.net(one).logits[0].log_softmax(0)
             chosen = logs.max() if fisher == "prediction" else logs[label]
             weight = 1 if fisher == "prediction" else chosen.exp().detach()
-            expected += weight * gradient_of(chosen, parameters) ** 2 / len(x)
+            expected += weight * gradient_of(run.net, chosen, parameters) ** 2 / len(x)
     torch.testing.assert_close(run.method.fisher, expected, atol=1e-6, rtol=1e-3)
 
 

@@ -44,7 +44,7 @@ class AFC(ProxyMethod):
         with evaluating(self):
             for batch in task.batches(draws, "importance"):
                 out = self.net(batch.x)
-                slopes = torch.autograd.grad(nca(out.logits, batch.y) * len(batch.y), out.maps)
+                slopes = self.net.loss_scale.grad(nca(out.logits, batch.y) * len(batch.y), out.maps)
                 squares += torch.cat([energy(slope).sum((0, 2, 3)) for slope in slopes])
         stages = (squares + 1e-30).split(self.widths)  # a perfect fit counts all channels alike
         self.importance.copy_(torch.cat([stage / stage.mean() for stage in stages]))

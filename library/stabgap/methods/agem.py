@@ -57,7 +57,8 @@ class AGEM(ER):
             return
         (x, y), weights = batch.note[0], trained(self)
         with evaluating(self):
-            reference = gradient_of(self.task.cross_entropy(self.net(x).logits, y), weights)
+            loss = self.task.cross_entropy(self.net(x).logits, y)
+            reference = gradient_of(self.net, loss, weights)
         gradient = step_gradient(weights)
         self.log("projected", gradient @ reference < 0)
         set_step_gradient(weights, project(gradient, reference))

@@ -35,6 +35,6 @@ class MAS(ImportancePenalty):
         with evaluating(self):
             for x in task.images.batches(chosen[:, None]):
                 logits = self.net(x).logits[:, task.new.start if task.gives_task else 0 :]
-                total += gradient_of(logits.square().sum(), weights).abs()
+                total += gradient_of(self.net, logits.square().sum(), weights).abs()
         self.importance.lerp_(total / len(chosen), 1 if task.first else 1 / 2)
         self.anchor.copy_(self.position().detach())

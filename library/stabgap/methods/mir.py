@@ -77,7 +77,7 @@ class MIR(ER):
         weights = {name: w for name, w in self.net.named_parameters() if w.requires_grad}
         spare = {name: buffer.clone() for name, buffer in self.net.named_buffers()}
         loss = self.stream_loss(functional_call(self.net, spare, (x,)).logits, y)
-        slopes = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+        slopes = self.net.loss_scale.grad(loss, list(weights.values()))
         rates = {True: training.lr * training.backbone_lr_factor, False: training.lr}
         return {
             name: w.detach() - rates[w in backbone] * slope

@@ -22,7 +22,7 @@ from stabgap.methods.task import HEAD_WARMUP, Batch, Draw, Phase, Task
 from stabgap.nets.adapters.lora import LowRank
 from stabgap.nets.net import Features, Net, Output
 from stabgap.nets.passes import keeping_statistics
-from stabgap.runtime import precision_on, sent
+from stabgap.runtime import precision_of, sent
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
 from stabgap.training.optimizers import PhaseOptimizer, train_only
@@ -48,7 +48,7 @@ def update(
         with torch.no_grad():
             out.teacher = forward(teacher, batch.x)
     terms = (phase.loss or method.loss)(batch, out)
-    reduce(torch.add, terms.values()).backward()
+    method.net.loss_scale.backward(reduce(torch.add, terms.values()), method.parameters())
     if optimizer.revises_gradients:
         _revise_gradients(method, phase, optimizer, batch, out.teacher)
     if phase.name == HEAD_WARMUP:
@@ -76,7 +76,7 @@ def _revise_gradients(
             out = method.training_pass(method.net, batch.x)
             out.teacher = teacher
             loss = reduce(torch.add, (phase.loss or method.loss)(batch, out).values())
-            loss.backward()
+            method.net.loss_scale.backward(loss, method.parameters())
             for adapter in adapters:
                 adapter.after_backward()
         return loss.detach()
@@ -93,10 +93,14 @@ class Learner:
 
     def __init__(self, spec: RunSpec, data: TaskStream, device: torch.device) -> None:
         self._spec, self._data = spec, data
-        bf16 = precision_on(device, spec.training.precision) == "bf16"
+        precision = precision_of(spec, device)
         torch.manual_seed(seeds.key(spec.seed, "weights"))
         self.net = Net.for_inputs(
-            spec.model, data.train.shape, device, bf16=bf16, speedups=spec.training.speedups
+            spec.model,
+            data.train.shape,
+            device,
+            precision=precision,
+            speedups=spec.training.speedups,
         )
         kind = registry.find("method", spec.method.name).component
         self.method: Method = kind(spec.method, self.net)
@@ -174,7 +178,8 @@ class Learner:
             tensors |= under("teacher", self.teacher.state_dict())
         if not task_ended and method.task.selected is not None:
             tensors[SELECTED] = torch.tensor(method.task.selected)
-        return tensors, {"offered": self.memory.offered, "logbook": method.logbook.state_dict()}
+        header = {"offered": self.memory.offered, "logbook": method.logbook.state_dict()}
+        return tensors, header | {"loss_scale": self.net.loss_scale.state_dict()}
 
     def load_state_dict(
         self, tensors: Tensors, header: FileHeader, *, task: int, task_ended: bool
@@ -190,6 +195,7 @@ class Learner:
             method.task.selected = tensors[SELECTED].numpy()
         self.memory.indices, self.memory.offered = tensors["memory"].numpy(), header["offered"]
         method.logbook.load_state_dict(header["logbook"])
+        self.net.loss_scale.load_state_dict(header.get("loss_scale", {}))
 
 
 def usual_size(draws: Sequence[Draw]) -> int:

@@ -26,7 +26,7 @@ from stabgap.data.images.corruptions import Corruptions
 from stabgap.data.images.decoding import Framing, Pixels, as_image
 from stabgap.data.inputs import Indices, Inputs
 from stabgap.data.source import Split
-from stabgap.runtime import sent
+from stabgap.runtime import sent, usable_memory
 
 Draws = np.ndarray | None
 """The uniform numbers that decide how images are augmented, a row for each; None if not."""
@@ -142,7 +142,7 @@ class HeldImages(Images):
         super().__init__(labels, pipeline)
         self._host = pixels
         self._resident: Tensor | None = None
-        if pixels.nbytes < _DEVICE_SHARE * _memory(self.device):
+        if pixels.nbytes < _DEVICE_SHARE * usable_memory(self.device):
             self._resident = torch.from_numpy(pixels).to(self.device)
 
     def _content(self, indices: Indices) -> bytes:
@@ -278,13 +278,3 @@ def _grouped(requests: Iterable[Request], images: int) -> Iterator[list[Request]
             group, count = [], 0
     if group:
         yield group
-
-
-def _memory(device: torch.device) -> float:
-    """Return how much of a GPU's memory this process may use."""
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    if device.type != "cuda":
-        return np.inf
-    whole: int = torch.cuda.get_device_properties(device).total_memory
-    return whole * torch.cuda.get_per_process_memory_fraction(device.index)
