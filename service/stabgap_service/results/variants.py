@@ -188,16 +188,14 @@ def picked(cohorts: Sequence[Cohort], asked: Sequence[str]) -> list[Cohort]:
     """Return the cohorts that `asked` names, by key, label or variant; all, if it is empty."""
     known, wanted = {name for cohort in cohorts for name in cohort.names}, set(asked)
     if unknown := [name for name in asked if name not in known]:
-        raise SpecError(
-            "variant", f"no variant is {unknown[0]!r}; {suggest_variant(unknown[0], cohorts)}"
-        )
+        fix = suggest_variant(unknown[0], cohorts)
+        raise SpecError("variant", f"no variant is {unknown[0]!r}; {fix}")
     return [cohort for cohort in cohorts if not wanted or cohort.names & wanted]
 
 
 def suggest_variant(typed: str, cohorts: Sequence[Cohort]) -> str:
-    return suggest(
-        typed, {name for cohort in cohorts for name in (cohort.label, cohort.origin.name)}
-    )
+    known = {name for cohort in cohorts for name in (cohort.label, cohort.origin.name)}
+    return suggest(typed, known)
 
 
 def _conditions(
