@@ -136,8 +136,7 @@ def sql(
         )
     answer = {} if chosen == "csv" else response.json()
     if chosen == "table":
-        rows = [[f"{v:.6g}" if isinstance(v, float) else v for v in row] for row in answer["rows"]]
-        print_table(answer["columns"], rows)
+        print_table(answer["columns"], answer["rows"])
     elif chosen == "parquet":
         write(_parquet(answer["columns"], answer["rows"]), output)
     else:

@@ -46,7 +46,10 @@ export class View {
     return node;
   }
 
-  /** A region with a list to tick several from. With none ticked, all are meant. */
+  /**
+   * A region with a list to tick several from. With none ticked, all are meant. It shows names, or
+   * pairs of a value and its label.
+   */
   several(key, plural, also = {}) {
     const summary = el("summary");
     const retitle = () => {
@@ -57,12 +60,13 @@ export class View {
     return region("span", (names) => {
       retitle();
       const item = (name) => {
+        const [value, label = value] = [name].flat();
         const onchange = () => {
           const ticked = [...node.querySelectorAll(":checked")].map((box) => box.value);
           this.set({ ...also, [key]: ticked });
         };
-        const checked = this.all(key).includes(name);
-        return el("label", el("input", { type: "checkbox", value: name, checked, onchange }), name);
+        const checked = this.all(key).includes(value);
+        return el("label", el("input", { type: "checkbox", value, checked, onchange }), label);
       };
       const node = el("details.several", summary, el(".card", names.map(item)));
       node.onkeydown = (event) => event.key === "Escape" && ((node.open = false), summary.focus());
