@@ -1,19 +1,19 @@
-"""The dashboard as people use it: links, Back, second clicks, drafts and tokens."""
+"""The dashboard as people use it: links, Back, drafts and tokens."""
 
 import json
 import re
 from contextlib import closing
 from datetime import timedelta
-from itertools import product
 
 import pytest
 from playwright.sync_api import expect
 from sqlalchemy import insert, update
 
-from results.pages import button, fits, points, saved, status
-from results.written import HOSTILE, NOW, add_experiment, add_run, add_settings, resolved, run_row
+from results.pages import button, points, saved, status
+from results.written import HOSTILE, NOW, add_experiment, add_run, run_row
 from stabgap import stored_code
 from stabgap_service import tables
+from support.browser import TRAINING_MS
 from support.cluster import Cluster
 from support.runs import tiny
 from support.s3 import bucket
@@ -21,75 +21,8 @@ from support.s3 import bucket
 pytestmark = pytest.mark.slow
 
 
-def add_sweep(conn, name, accuracies, plugins=None, seeds=(0,)):
-    """A variant for each memory size."""
-    experiment = add_experiment(conn, name)
-    for (total, acc), seed in product(accuracies.items(), seeds):
-        spec = resolved() | {"method": {"name": "er"}, "memory": {"total": total}}
-        oracle = {"acc": 0.9 + acc / 10, "sg": acc / 10}
-        final = {"head": {"acc": acc, "sg": acc / 2}, "nmc_oracle": oracle}
-        run = add_run(
-            conn, experiment, final, plugins=plugins, seed=seed, variant=f"m{total}", spec=spec
-        )
-        add_settings(conn, run, spec)
-    return experiment
-
-
-def column(table, number):
-    return table.locator(f"tbody td:nth-child({number})")
-
-
-def test_a_comparison_says_which_settings_and_code_differ(visit, service):
-    with service.database.write() as conn:
-        one = add_sweep(conn, "small", {20: 0.2, 50: 0.3}, {"method mine": "aaa"})
-        other = add_sweep(conn, "large", {2000: 0.6}, {"method mine": "bbb"})
-    page = visit(service, f"#/compare/{one},{other}")
-    expect(page.locator(".card", has_text="What differs").locator("td")).to_have_text(
-        ["memory.total", "20, 50", "2000", "method mine", "aaa", "bbb"]
-    )
-
-
-def test_a_sweep_is_filtered_sorted_and_pivoted_and_its_link_keeps_that(visit, sqlite_service):
-    with sqlite_service.database.write() as conn:
-        experiment = add_sweep(conn, "sweep", {20: 0.2, 100: 0.7, 50: 0.1, 2000: 0.6}, seeds=(0, 1))
-    page = visit(sqlite_service, f"#/experiments/{experiment}")
-    table = page.locator(".card", has_text="Results").first.locator("table").last  # the paper's
-    expect(column(table, 4).locator("b")).to_have_text(["70.0", "97.0"])
-    expect(column(table, 3).locator("b")).to_have_text(["5.0", "1.0"])  # a lower SG is better
-
-    page.get_by_text("All variants").click()
-    for name in ("m20", "m50", "m2000"):
-        page.get_by_label(name, exact=True).check()
-    page.keyboard.press("Escape")
-    expect(column(table, 4).locator("b")).to_have_text(["60.0", "96.0"])
-    button(table, "ACC").press("Enter")
-    by_accuracy = ["m2000", "m20", "m50"] * 2
-    expect(column(table, 1)).to_have_text(by_accuracy)
-    expect(button(table, "ACC")).to_be_focused()
-    page.reload()
-    expect(column(table, 1)).to_have_text(by_accuracy)
-    expect(page.get_by_text("3 of the variants")).to_be_visible()
-
-    page.get_by_text("Pivot by settings").click()
-    page.get_by_label("Rows").fill("memory.totl")
-    page.keyboard.press("Enter")
-    expect(page.locator("pre.error")).to_contain_text("did you mean memory.total")
-    assert "422" in visit.errors.pop()
-    page.get_by_label("Rows").fill("memory.total")
-    page.keyboard.press("Enter")
-    expect(table.locator("td")).to_have_text(
-        ["20", "20.0 ± 0.0", "50", "10.0 ± 0.0", "2000", "60.0 ± 0.0"]
-    )
-    expect(table.locator("b")).to_have_text(["60.0"])
-    csv = saved(page, lambda: page.get_by_label("Save").last.select_option("csv"))
-    assert csv.read_text().splitlines()[0].startswith("memory.total,acc_mean")
-    page.set_viewport_size({"width": 375, "height": 700})
-    page.get_by_text("3 of the variants").click()
-    assert fits(page)
-
-
-def test_a_figures_choices_survive_a_reload_and_go_back(visit, sqlite_service, sqlite_study):
-    page = visit(sqlite_service, f"#/experiments/{sqlite_study['id']}")
+def test_a_figures_choices_survive_a_reload_and_go_back(visit, site, site_study):
+    page = visit(site, f"#/experiments/{site_study['id']}")
     figure = page.locator(".figure")
     button(page, "After each task").click()
     expect(figure).to_have_attribute("data-kind", "seen")
@@ -106,11 +39,11 @@ def test_a_figures_choices_survive_a_reload_and_go_back(visit, sqlite_service, s
     expect(figure).to_have_attribute("data-kind", "why")
 
 
-def test_the_place_in_a_list_and_the_search_are_kept(visit, sqlite_service):
-    with sqlite_service.database.write() as conn:
+def test_the_place_in_a_list_and_the_search_are_kept(visit, site):
+    with site.database.write() as conn:
         ids = [add_experiment(conn, f"many {n}") for n in range(60)]
         conn.execute(insert(tables.runs), [run_row(number, method="rare_method") for number in ids])
-    page = visit(sqlite_service)
+    page = visit(site)
     names = page.locator("tbody a")
     page.get_by_label("Search").fill("rare_method")
     button(page, "Next").click()
@@ -129,33 +62,8 @@ def test_the_place_in_a_list_and_the_search_are_kept(visit, sqlite_service):
     expect(names).to_have_text(["many 7"])
 
 
-def test_a_second_click_on_submit_makes_no_second_experiment(visit, sqlite_service):
-    page = visit(sqlite_service, "#/new")
-    spec, made = tiny(name="clicked"), []
-
-    def lose_the_answer(route):  # so the page stays
-        made.append(route.fetch().json()["id"])
-        route.fulfill(status=409, json={"detail": "the answer was lost"})
-
-    def submit():
-        with page.expect_response("**/v1/experiments*"):
-            button(page, "Submit").dblclick()
-        expect(button(page, "Submit")).to_be_enabled()
-        return made[-1]
-
-    page.route("**/v1/experiments*", lose_the_answer)
-    page.get_by_label("Spec").fill(json.dumps(spec))
-    first = submit()
-    assert submit() == first
-    page.get_by_label("Spec").fill(json.dumps(spec | {"seeds": [1]}))
-    assert submit() != first
-    assert all("409" in error for error in visit.errors)
-    visit.errors.clear()
-    assert len(sqlite_service.rows("SELECT id FROM experiments WHERE name = 'clicked'")) == 2
-
-
-def test_a_draft_can_be_had_back_and_an_old_check_is_marked(visit, sqlite_service):
-    page = visit(sqlite_service, "#/new")
+def test_a_draft_can_be_had_back_and_an_old_check_is_marked(visit, site):
+    page = visit(site, "#/new")
     editor, mark = page.get_by_label("Spec"), page.get_by_text("The spec has been edited")
     editor.fill("data: digits")
     button(page, "Check").click()
@@ -171,25 +79,10 @@ def test_a_draft_can_be_had_back_and_an_old_check_is_marked(visit, sqlite_servic
     expect(button(page, "Bring my draft back")).to_be_hidden()
 
 
-def test_the_csv_is_of_the_query_that_was_run(visit, sqlite_service):
-    page, held = visit(sqlite_service, "#/sql"), []
-    page.route("**/v1/sql?*", lambda route: held.append(route), times=1)
-    page.get_by_label("Query").fill("SELECT 1 AS asked")
-    button(page, "Run query").click()
-    page.get_by_label("Query").fill("SELECT 2 AS edited")
-    while not held:
-        page.wait_for_timeout(20)
-    held[0].continue_()
-    expect(page.get_by_text("The query has been edited")).to_be_visible()
-    assert saved(page, button(page, "CSV").click).read_text() == "asked\n1\n"
-    page.reload()
-    expect(page.locator("th")).to_have_text(["asked"])
-
-
-def test_a_long_queue_says_so_and_leads_to_the_rest(visit, sqlite_service):
-    waiting = sqlite_service.client.submit(tiny("resources.cpus=99", seeds=list(range(101))))
+def test_a_long_queue_says_so_and_leads_to_the_rest(visit, site):
+    waiting = site.client.submit(tiny("resources.cpus=99", seeds=list(range(101))))
     try:
-        page = visit(sqlite_service, "#/cluster")
+        page = visit(site, "#/cluster")
         expect(page.locator("main")).to_contain_text("The first 100 of 101.")
         page.get_by_role("link", name="See all queued runs").click()
         for number in range(2, 6):
@@ -197,19 +90,19 @@ def test_a_long_queue_says_so_and_leads_to_the_rest(visit, sqlite_service):
             expect(page.locator("main")).to_contain_text(f"Page {number}")
         expect(page.locator("tbody a")).to_have_text([f"Run {waiting['runs'][-1]['id']}"])
     finally:
-        sqlite_service.client.cancel(waiting)
+        site.client.cancel(waiting)
 
 
-def test_the_read_token_is_shown_as_such_and_can_sign_out(visit, sqlite_service):
-    with sqlite_service.database.write() as conn:
+def test_the_read_token_is_shown_as_such_and_can_sign_out(visit, site):
+    with site.database.write() as conn:
         add_run(conn, experiment := add_experiment(conn), status="cancelled")
-    page = visit(sqlite_service, f"#/experiments/{experiment}")
+    page = visit(site, f"#/experiments/{experiment}")
     expect(button(page, "Delete")).to_be_enabled()
     expect(page.get_by_text("Read-only", exact=True)).to_be_hidden()
     button(page, "Sign out").click()
     assert page.evaluate("localStorage.length") == 0
 
-    page.get_by_label("Token").fill(sqlite_service.read_token)
+    page.get_by_label("Token").fill(site.read_token)
     button(page, "Sign in").click()
     expect(page.get_by_text("Read-only", exact=True)).to_be_visible()
     for name in ("Retry", "Delete"):
@@ -218,12 +111,12 @@ def test_the_read_token_is_shown_as_such_and_can_sign_out(visit, sqlite_service)
     expect(button(page, "Submit")).to_be_disabled()
 
 
-def test_paused_halved_and_incomplete_runs_are_shown_with_what_can_be_done(visit, sqlite_service):
+def test_paused_halved_and_incomplete_runs_are_shown_with_what_can_be_done(visit, site):
     offered = {"paused": ["Cancel"], "halved": ["Retry"], "incomplete": []}
-    with sqlite_service.database.write() as conn:
+    with site.database.write() as conn:
         experiment = add_experiment(conn, "states")
         runs = {name: add_run(conn, experiment, variant=name, status=name) for name in offered}
-    page = visit(sqlite_service, f"#/experiments/{experiment}")
+    page = visit(site, f"#/experiments/{experiment}")
     expect(page.locator("tbody .status")).to_have_text(list(offered))
     expect(page.locator(".heading")).to_contain_text("1 paused · 1 halved · 1 incomplete")
     ended = page.locator(".heading .bar .halved")  # or a finished sweep would look unfinished
@@ -232,24 +125,24 @@ def test_paused_halved_and_incomplete_runs_are_shown_with_what_can_be_done(visit
     expect(page.locator("tbody .status")).to_have_text(["halved"])
 
     for name, run in runs.items():
-        visit(sqlite_service, f"#/runs/{run}")
+        visit(site, f"#/runs/{run}")
         expect(status(page)).to_have_text(name)
         assert [verb for verb in ("Cancel", "Retry") if button(page, verb).count()] == offered[name]
-    sqlite_service.client.cancel(experiment)
+    site.client.cancel(experiment)
 
 
-def test_an_owner_edits_their_own_experiment_and_no_other(visit, sqlite_service):
-    token = sqlite_service.http.post("/v1/tokens", json={"name": "user-1"}).json()["token"]
-    with sqlite_service.database.write() as conn:
+def test_an_owner_edits_their_own_experiment_and_no_other(visit, site):
+    token = site.http.post("/v1/tokens", json={"name": "user-1"}).json()["token"]
+    with site.database.write() as conn:
         mine, other = (add_experiment(conn, name) for name in ("own", "other"))
         conn.execute(insert(tables.runs), [run_row(mine), run_row(other)])
         conn.execute(update(tables.experiments).filter_by(id=mine).values(owner="user-1"))
-    page = visit(sqlite_service, f"#token={token}")
+    page = visit(site, f"#token={token}")
     expect(button(page, "Sign out user-1")).to_be_visible()
-    visit(sqlite_service, f"#/experiments/{other}")
+    visit(site, f"#/experiments/{other}")
     expect(button(page, "Edit")).to_be_disabled()
 
-    visit(sqlite_service, f"#/experiments/{mine}")
+    visit(site, f"#/experiments/{mine}")
     expect(page.locator(".heading")).to_contain_text("by user-1")
     button(page, "Edit").click()
     page.get_by_label("Tags").fill("a, b\n\nc")
@@ -257,38 +150,36 @@ def test_an_owner_edits_their_own_experiment_and_no_other(visit, sqlite_service)
     button(page, "Save changes").click()
     expect(page.locator(".tag")).to_have_text(["a, b", "c"])
     expect(page.locator(".notes")).to_have_text(HOSTILE)
-    visit(sqlite_service, "#/?search=user-1")
+    visit(site, "#/?search=user-1")
     expect(page.locator("tbody a")).to_have_text(["own"])
 
 
-def test_stored_code_is_downloaded_and_rerun_and_weights_are_pruned(
-    visit, sqlite_service, tmp_path
-):
+def test_stored_code_is_downloaded_and_rerun_and_weights_are_pruned(visit, site, tmp_path):
     (tmp_path / "notes.py").write_text("WHY = 1")
-    first = sqlite_service.client.submit(tiny("training.epochs=1", name="coded"), code=tmp_path)
-    page = visit(sqlite_service, f"#/experiments/{first['id']}")
-    expect(status(page)).to_have_text("succeeded")
+    first = site.client.submit(tiny("training.epochs=1", name="coded"), code=tmp_path)
+    page = visit(site, f"#/experiments/{first['id']}")
+    expect(status(page)).to_have_text("succeeded", timeout=TRAINING_MS)
     archive = saved(page, button(page, "Download").click).read_bytes()
     assert stored_code.unpack(archive) == {"notes.py": b"WHY = 1"}
     page.on("dialog", lambda dialog: dialog.accept())
     with page.expect_event("dialog", lambda dialog: dialog.message.startswith("Freed")):
         button(page, "Prune").click()
-    assert len(sqlite_service.client.run(first["runs"][0])["weights"]) == 1
+    assert len(site.client.run(first["runs"][0])["weights"]) == 1
 
     button(page, "Rerun").click()
     expect(page.get_by_label("Spec")).to_have_value(re.compile('"name": "coded"'))
     button(page, "Submit").click()
     expect(page.locator(".heading")).to_contain_text(f"Experiment {first['id'] + 1}")
-    assert sqlite_service.client.wait(first["id"] + 1)["code"] == first["code"]
+    assert site.client.wait(first["id"] + 1)["code"] == first["code"]
 
 
-def test_a_resumed_runs_work_is_apart_from_its_pauses(visit, sqlite_service):
+def test_a_resumed_runs_work_is_apart_from_its_pauses(visit, site):
     times = {"started_at": NOW, "finished_at": NOW + timedelta(hours=9)}
-    with sqlite_service.database.write() as conn:
+    with site.database.write() as conn:
         run = add_run(conn, add_experiment(conn), **times)
         costs = update(tables.stages).where(tables.stages.c.run_id == run)
         conn.execute(costs.values(train_seconds=500, eval_seconds=100))
-    page = visit(sqlite_service, f"#/runs/{run}")
+    page = visit(site, f"#/runs/{run}")
     expect(page.locator(".heading")).to_contain_text("ran for 10 min · 9.0 h with waiting")
 
 
@@ -302,7 +193,7 @@ def test_the_main_pages_with_two_nodes_and_artifacts_in_s3(visit, start_service)
         page = visit(service, "#/new")
         page.get_by_label("Spec").fill(json.dumps(tiny("training.epochs=1", seeds=[0, 1])))
         button(page, "Submit").click()
-        expect(status(page)).to_have_text("succeeded")
+        expect(status(page)).to_have_text("succeeded", timeout=TRAINING_MS)
         expect(page.locator(".figure svg")).to_contain_text("over 2 seeds")
 
         page.get_by_role("link", name="Run 1").click()

@@ -1,4 +1,4 @@
-import { get, token } from "./api.js";
+import { ask, get, kept, session } from "./api.js";
 import { theme } from "./figure.js";
 import { main, Page, sleep } from "./page.js";
 import { cluster, runs } from "./pages/cluster.js";
@@ -8,7 +8,7 @@ import { compare } from "./pages/compare.js";
 import { run } from "./pages/run.js";
 import { sql } from "./pages/sql.js";
 import { submit } from "./pages/submit.js";
-import { el, empty, link, notify } from "./ui.js";
+import { el, empty, link, notices } from "./ui.js";
 import { address } from "./view.js";
 
 const ROUTES = [
@@ -21,25 +21,25 @@ const ROUTES = [
   [/^\/sql$/, sql],
   [/^\/cluster$/, cluster],
 ];
-const [readOnly, signOut] = ["read-only", "sign-out"].map((id) => document.getElementById(id));
+const [readOnly, signOut, health] = ["read-only", "sign-out", "health"].map((id) =>
+  document.getElementById(id),
+);
+const HEALTH_PATIENCE_MS = 20_000;
 let current;
 
 function visit() {
   current?.leave();
-  notify(null);
-  return (current = new Page({ signIn, missing }));
+  notices.clear();
+  return (current = new Page(missing));
 }
 
 function missing(text) {
-  visit().show(
-    "Not found",
-    el(".card", empty("Not found", text, link("#/", "Back to the experiments"))),
-  );
+  const back = link(kept.get("list") ?? "#/", "Back to the experiments");
+  visit().show("Not found", el(".card", empty("Not found", text, back)));
 }
 
-function signIn(complaint) {
-  token.forget();
-  readOnly.hidden = signOut.hidden = true;
+function signIn() {
+  readOnly.hidden = signOut.hidden = health.hidden = true;
   const input = el("input", {
     type: "password",
     placeholder: "Token",
@@ -48,8 +48,7 @@ function signIn(complaint) {
   });
   const onsubmit = (event) => {
     event.preventDefault();
-    token.set(input.value.trim());
-    route();
+    session.signIn(input.value.trim());
   };
   const form = el("form.row", { onsubmit }, input, el("button.primary", "Sign in"));
   const text = [
@@ -59,53 +58,67 @@ function signIn(complaint) {
     el("code", "stabgap token"),
     " prints.",
   ];
-  visit().show(
-    "Sign in",
-    el(".card", empty("Sign in", text, form, complaint && el("span.error", complaint))),
-  );
+  const refusal = "That token is not this service's, or has been revoked.";
+  const complaint = session.token === "" && el("span.error", { role: "alert" }, refusal);
+  visit().show("Sign in", el(".card", empty("Sign in", text, form, complaint)));
+  input.focus();
+}
+
+/** Shows who is signed in, and removes what this tab kept for anyone else. */
+function welcome({ name, role }) {
+  const person = name ? `named ${name}` : role;
+  if (kept.get("person") !== person) kept.clear();
+  kept.set("person", person);
+  readOnly.hidden = role !== "reader";
+  signOut.textContent = name ? `Sign out ${name}` : "Sign out";
 }
 
 function route() {
   // After the #, which a browser never sends, so that no log holds it.
   const carried = new URLSearchParams(location.hash.slice(1)).get("token");
   if (carried) {
-    token.set(carried);
     history.replaceState(null, "", `${location.pathname}#/`);
+    if (carried !== session.token) return session.signIn(carried);
   }
   const { path } = address();
   const section = ["/sql", "/cluster", "/new"].includes(path) ? path : "/";
   for (const tab of document.querySelectorAll("nav a"))
     tab.ariaCurrent = tab.hash === `#${section}` ? "page" : null;
-  if (!token.get()) return signIn();
+  if (!session.token) return signIn();
   const [pattern, render] = ROUTES.find(([pattern]) => pattern.test(path)) ?? [];
   if (!render) return missing("There is no such page.");
   const page = visit();
   signOut.hidden = false;
-  main.inert = true; // the last page's controls would write into this page's address
+  main.inert = main.ariaBusy = true; // the last page's controls would write into this address
   page.attempt(async () => {
-    page.me = await page.insist("v1/me");
+    page.me = await get("v1/me");
     if (page.left) return;
-    readOnly.hidden = page.me.role !== "reader";
-    signOut.textContent = page.me.name ? `Sign out ${page.me.name}` : "Sign out";
+    welcome(page.me);
     await render(page, ...path.match(pattern).slice(1));
   });
 }
 
+/** Unlike a page's requests it has a deadline, so a connection that hangs is noticed too. */
 async function watchHealth() {
-  const health = document.getElementById("health");
   for (; ; await sleep(health.hidden ? 1000 : 3000)) {
-    const found =
-      token.get() && !document.hidden ? await get("v1/cluster").catch(() => null) : null;
-    health.hidden = !found;
-    if (!found) continue;
-    const { running, queued } = found.counts.runs;
-    health.className = `status ${!found.ready ? "cancelled" : running ? "running" : "queued"}`;
-    health.textContent = !found.ready
-      ? "Ray is not ready"
-      : running + queued
-        ? `${running} running · ${queued.toLocaleString("en")} queued`
-        : "Idle";
+    if (!session.token || document.hidden) continue;
+    const signal = AbortSignal.timeout(HEALTH_PATIENCE_MS);
+    const [tone, words] = healthOf(await ask("v1/cluster", { signal }).catch(() => null));
+    Object.assign(health, { className: `status ${tone}`, textContent: words });
+    health.hidden = !session.token;
   }
+}
+
+function healthOf(cluster) {
+  if (!cluster) return ["failed", "No answer"];
+  if (!cluster.ready) return ["cancelled", "Ray is not ready"];
+  const { runs, analyses } = cluster.counts;
+  const [running, queued] = ["running", "queued"].map((name) => runs[name] + analyses[name]);
+  if (!running && !queued) return ["queued", "Idle"];
+  return [
+    running ? "running" : "queued",
+    `${running} running · ${queued.toLocaleString("en")} queued`,
+  ];
 }
 
 const chosen = localStorage.getItem("stabgap-theme");
@@ -121,10 +134,7 @@ onresize = () => {
   clearTimeout(resizing);
   resizing = setTimeout(() => current.restyle(), 200);
 };
-signOut.onclick = () => {
-  sessionStorage.clear(); // drafts, which the next reader should not see
-  signIn();
-};
-onhashchange = route;
+signOut.onclick = session.signOut;
+onhashchange = session.onchange = route;
 route();
 watchHealth();

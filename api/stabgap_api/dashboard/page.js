@@ -1,59 +1,86 @@
-import { get } from "./api.js";
-import { notify, sentence } from "./ui.js";
+import { kept } from "./api.js";
+import { focusOn, notices, sentence } from "./ui.js";
 import { View } from "./view.js";
 
 export const main = document.querySelector("main");
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+// The browser would restore it before a page has its data, and so is too short.
+history.scrollRestoration = "manual";
 
 /** One visit to a page: what it shows, and the polling that ends when the reader leaves. */
 export class Page {
   left = false;
   me;
   view = new View();
-  #paused = false;
-  #polling;
-  #failing = false;
+  /** Whether Back, Forward or a reload led here. A new entry of the history has no state. */
+  isReturn = history.state !== null;
+  #missing;
   #update = async () => {};
+  #updating;
+  #stopped = false;
+  #scrollWanted = null;
   #leaving = [];
   #restyling = [];
-  #instead;
 
-  /** `instead` has the pages that take this one's place: `signIn` and `missing`. */
-  constructor(instead) {
-    this.#instead = instead;
+  /** `missing` shows the page that takes this one's place if its subject is gone. */
+  constructor(missing) {
+    this.#missing = missing;
+    if (!this.isReturn) history.replaceState({}, "");
   }
 
   show(title, ...parts) {
     if (this.left) return;
     document.title = `${title} · stabgap`;
+    const followsAnother = main.hasChildNodes();
     main.replaceChildren(...parts);
-    main.inert = false;
-    scrollTo(0, 0);
+    main.inert = main.ariaBusy = false;
+    if (followsAnother) focusOn(main);
+    this.#keepScroll();
   }
 
+  /** Goes back to where the reader was while the page fills, unless they move first. */
+  #keepScroll() {
+    const name = () => `scroll ${location.hash}`;
+    const remember = () => kept.set(name(), scrollY);
+    this.#scrollWanted = (this.isReturn && kept.get(name())) || null;
+    scrollTo(0, this.#scrollWanted ?? 0);
+    remember();
+    this.view.onChange(remember);
+    const filling = new ResizeObserver(this.#restoreScroll);
+    filling.observe(main);
+    this.onLeave(() => filling.disconnect());
+    this.#listen("scroll", remember);
+    for (const input of ["wheel", "pointerdown", "keydown"])
+      this.#listen(input, () => (this.#scrollWanted = null));
+  }
+
+  #restoreScroll = () => this.#scrollWanted && scrollTo(0, this.#scrollWanted);
+
+  #listen(type, listener) {
+    addEventListener(type, listener);
+    this.onLeave(() => removeEventListener(type, listener));
+  }
+
+  /**
+   * Does work that only reads, again and again while its failure may pass. The banner tells of a
+   * failure until the same work has succeeded.
+   */
   attempt = async (work) => {
-    try {
-      await work();
-      if (this.#failing) notify(null);
-      this.#failing = false;
-    } catch (error) {
-      if (this.left) return;
-      if (error.status === 401) return this.#instead.signIn("That token is not this service's.");
-      if (error.status === 404)
-        return this.#instead.missing(`${sentence(error.message.split(";")[0])}.`);
-      this.#failing = true;
-      notify(error.message);
+    for (; !this.left; await sleep(1000)) {
+      try {
+        const result = await work();
+        notices.set(work);
+        return result;
+      } catch (error) {
+        if (this.left) return;
+        const { message } = error;
+        if (error.status === 404) return this.#missing(`${sentence(message.split(";")[0])}.`);
+        notices.set(work, error.mayPass ? `${message} Trying again…` : message);
+        if (!error.mayPass) return;
+      }
     }
   };
-
-  /** The answer to something that a page cannot be shown without, once the service gives it. */
-  async insist(path) {
-    for (let found; !this.left; await sleep(1000)) {
-      await this.attempt(async () => (found = await get(path)));
-      if (found) return found;
-    }
-    throw new Error("The page was left.");
-  }
 
   /** A button that changes something. `owner` is that of the experiment, where there is one. */
   writing(button, owner = this.me.name) {
@@ -68,21 +95,28 @@ export class Page {
 
   /** Slower when an update is slow, so that a large experiment cannot keep the service busy. */
   async poll(update) {
-    this.#update = update;
-    while (!this.left) {
+    let took = 0;
+    this.#update = async () => {
+      if (this.#stopped) return;
       const started = performance.now();
-      await (this.#polling = this.refresh());
-      await sleep(Math.max(700, 3 * (performance.now() - started)));
-      while ((document.hidden || this.#paused) && !this.left) await sleep(500);
+      await (this.#updating = update());
+      took = performance.now() - started;
+    };
+    while (!this.left) {
+      await this.refresh();
+      if (!this.left) this.#restoreScroll();
+      this.#scrollWanted = null; // the page is whole
+      await sleep(Math.max(700, 3 * took));
+      while (document.hidden && !this.left) await sleep(500);
     }
   }
 
   /** Ends polling once the update under way is done. It goes on only if `work` fails. */
   async stopFor(work) {
-    this.#paused = true;
-    await this.#polling;
+    this.#stopped = true;
+    await Promise.allSettled([this.#updating]);
     await work().catch((error) => {
-      this.#paused = false;
+      this.#stopped = false;
       throw error;
     });
   }

@@ -1,6 +1,19 @@
 // Pieces that several pages show.
 import { get, post } from "./api.js";
-import { action, bar, card, duration, el, link, percent, region, status, table } from "./ui.js";
+import {
+  action,
+  bar,
+  card,
+  classifier,
+  duration,
+  el,
+  focusOn,
+  link,
+  percent,
+  region,
+  status,
+  table,
+} from "./ui.js";
 
 const ENDED = ["succeeded", "failed", "cancelled", "halved", "incomplete"];
 const STATUSES = ["queued", "running", "paused", ...ENDED];
@@ -23,41 +36,44 @@ export function whereabouts(run) {
 
 const SPELLED = new Map(Object.entries({ nmc: "NMC", nmc_oracle: "oracle NMC" }));
 
-/** A run's newest scores, each with its classifier's `name`, in the spec's order. */
+/** A run's newest scores, each with its classifier's `label` and `name`, in the spec's order. */
 export function latest(run) {
   const found = Object.entries(run.latest ?? {});
   // A run stored without places has at most head, nmc and nmc_oracle, which sort as they should.
   found.sort(([a, one], [b, other]) => one.place - other.place || a.localeCompare(b));
   const names = found.map(([label]) => SPELLED.get(label) ?? label);
   const distinct = new Set(names).size === names.length;
-  return found.map(([label, scores], n) => ({ ...scores, name: distinct ? names[n] : label }));
+  return found.map(([label, scores], n) => ({
+    ...scores,
+    label,
+    name: distinct ? names[n] : label,
+  }));
 }
 
-export function runTable(runs) {
-  const firsts = (run) => latest(run).slice(0, 2);
-  const joined = (run, text) => firsts(run).map(text).join(" / ");
-  const names = (run) => joined(run, (scores) => scores.name);
-  const sets = [...new Set(runs.map(names).filter(Boolean))];
-  const alike = sets.length <= 1; // then the header can name them
-  const scores = (run) => ["acc", "sg"].map((key) => joined(run, (found) => percent(found[key])));
-  const rows = runs.map((run) => [
-    link(`#/runs/${run.id}`, `Run\u00a0${run.id}`),
-    el(".label", run.variant),
-    run.seed,
-    status(run.status),
-    ...(alike ? [] : [el(".label", names(run))]),
-    ...scores(run),
-    el(
-      ".note",
-      run.status === "running" && bar({ running: run.progress?.fraction ?? 0 }),
-      el(run.status === "failed" ? "span.error" : "span.soft", whereabouts(run)),
-      run.analysis_error && el("span.error", " · an analysis failed"),
-    ),
-  ]);
-  const measures = ["ACC", "SG"].map((name) => [name, ...(alike ? sets : [])].join(" "));
-  const words = ["Run", "Variant", "Seed", "Status", ...(alike ? [] : ["Classifiers"])];
-  const figures = (n) => n >= words.length && n < words.length + measures.length;
-  return table([...words, ...measures, "Progress"], rows, figures);
+/** Runs with the figures that a report leads with. `withExperiment` is for runs of several. */
+export function runTable(runs, { withExperiment = false } = {}) {
+  const predicting = (run) => latest(run).find((scores) => scores.label === run.predictor);
+  const columns = Object.entries({
+    Run: (run) => link(`#/runs/${run.id}`, `Run\u00a0${run.id}`),
+    Experiment: withExperiment && ((run) => el(".label", experimentLink(run))),
+    Owner: withExperiment && runs.some((run) => run.owner) && ((run) => run.owner),
+    Variant: (run) => el(".label", run.variant),
+    Seed: (run) => run.seed,
+    Status: (run) => status(run.status),
+    Classifier: (run) => run.predictor && classifier(predicting(run).name),
+    ACC: (run) => percent(predicting(run)?.acc),
+    Drop: (run) => percent(predicting(run)?.drop),
+    Progress: (run) =>
+      el(
+        ".note",
+        run.status === "running" && bar({ running: run.progress?.fraction ?? 0 }),
+        el(run.status === "failed" ? "span.error" : "span.soft", whereabouts(run)),
+        run.analysis_error && el("span.error", " · an analysis failed"),
+      ),
+  }).filter(([, cell]) => cell);
+  const header = columns.map(([title]) => title);
+  const rows = runs.map((run) => columns.map(([, cell]) => cell(run)));
+  return table(header, rows, (n) => ["ACC", "Drop"].includes(header[n]));
 }
 
 export function progressOf(experiment) {
@@ -74,12 +90,12 @@ export const tally = (counts) =>
     .map(([name, n]) => `${n.toLocaleString("en")} ${name}`)
     .join(" · ");
 
-/** Cancel and retry, for an experiment or a run. */
-export function controls(page, path, { active, stopped, owner }) {
-  const button = (label, verb) =>
-    page.writing(action(label, () => post(`${path}/${verb}`).then(page.refresh)), owner);
-  return [active && button("Cancel", "cancel"), stopped && button("Retry", "retry")];
-}
+/** A button that posts to a route of an experiment or a run, and then shows the outcome. */
+export const command = (page, owner, label, path, body) =>
+  page.writing(
+    action(label, () => post(path, body).then(page.refresh)),
+    owner,
+  );
 
 export const specCard = (title, spec) =>
   el(
@@ -99,39 +115,52 @@ export const specCard = (title, spec) =>
  */
 export function pager(page, path, query) {
   const cursors = () => page.view.all("after");
-  const button = (label, after) => action(label, () => page.view.set({ after: after() }));
-  const node = region(
-    ".row",
-    (depth, next) =>
-      (depth > 0 || next != null) && [
-        el("span.soft.grow", `Page ${depth + 1}`),
-        depth > 0 && button("Previous", () => cursors().slice(0, -1)),
-        next != null && button("Next", () => [...cursors(), next]),
-      ],
-  );
+  const turnTo = async (after) => {
+    await page.view.set({ after });
+    const list = node.closest(".card");
+    if (list.getBoundingClientRect().top < 0) list.scrollIntoView();
+    focusOn(list);
+  };
+  const node = region(".row", (before, next) => {
+    if (!before.length && next == null) return [];
+    const button = (label, after) => el("button", { onclick: () => turnTo(after) }, label);
+    return [
+      el("span.soft.grow", `Page ${before.length + 1}`),
+      before.length > 0 && button("Previous", before.slice(0, -1)),
+      next != null && button("Next", [...before, next]),
+    ];
+  });
   page.view.onChange((changes) => "after" in changes && page.refresh());
-  let latest = 0;
   node.load = async (show) => {
-    const turn = ++latest;
-    const found = await get(path, { ...query(), cursor: cursors().at(-1) });
-    if (turn !== latest) return; // a slow answer to an earlier search
-    node.show(cursors().length, found.next);
+    const asked = () => ({ ...query(), cursor: cursors().at(-1) });
+    const sent = asked();
+    const found = await get(path, sent);
+    if (page.left || JSON.stringify(sent) !== JSON.stringify(asked())) return; // a late answer
+    if (!found.items.length && cursors().length)
+      return page.view.set({ after: cursors().slice(0, -1) }, { replace: true });
+    node.show(cursors(), found.next);
     show(found.items);
   };
   return node;
 }
 
-/** A card with the runs that `query` selects, in pages. */
-export function runList(page, query) {
+/** A card with the runs of one experiment, or else of all, in pages. */
+export function runList(page, { experiment_id }) {
   const options = new Map([["", "Any status"], ...STATUSES.map((name) => [name, name])]);
   const filter = page.view.choice("status", "Status", options, { after: [] });
-  const pages = pager(page, "v1/runs", () => ({ ...query, limit: 25, status: filter.value }));
-  const rows = region(".scroll.whole", (items) =>
-    items.length ? runTable(items) : el("p.soft", "No run has this status."),
-  );
+  const pages = pager(page, "v1/runs", () => ({ experiment_id, limit: 25, status: filter.value }));
+  const rows = region(".scroll", (items, filtered) => {
+    if (items.length) return runTable(items, { withExperiment: !experiment_id });
+    return el("p.soft", filtered ? "No run has this status." : "There are no runs yet.");
+  });
   const node = card(null, el(".row", el("h2.grow", "Runs"), filter), rows, pages);
-  return Object.assign(node, { refresh: () => pages.load(rows.show) });
+  const refresh = () => pages.load((items) => rows.show(items, filter.value));
+  return Object.assign(node, { refresh });
 }
 
+/** An imported or an old experiment may have a name of which nothing can be seen. */
+export const nameOf = ({ id, name }) => (/[^\s\p{C}]/u.test(name) ? name : `Experiment ${id}`);
+export const experimentLink = ({ experiment_id: id, experiment: name }) =>
+  link(`#/experiments/${id}`, nameOf({ id, name }));
 export const tags = (experiment) => experiment.tags.map((tag) => [el("span.tag", tag), " "]);
 export const owner = (experiment) => experiment.owner && el("span.soft", `by ${experiment.owner}`);

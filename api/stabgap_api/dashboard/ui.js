@@ -77,12 +77,18 @@ export function tabs(label, options, onchange) {
 
 /** A list of things to do, which goes back to its label after each. */
 export function menu(label, options, work) {
-  const node = choice(label, { "": `${label}…`, ...options }, async () => {
+  const node = choice(label, { "": `${label}…`, ...options }, () => {
     const chosen = node.value;
     node.value = "";
-    await work(chosen).catch((error) => notify(error.message));
+    return perform(label, () => work(chosen));
   });
   node.options[0].hidden = true;
+  // On a closed list, these keys would choose an item at once.
+  node.onkeydown = (event) => {
+    if (event.ctrlKey || event.metaKey || !/^(Arrow.*|Page.*|Home|End|\w)$/.test(event.key)) return;
+    event.preventDefault();
+    node.showPicker?.();
+  };
   return node;
 }
 
@@ -97,42 +103,96 @@ export function onChange() {
   };
 }
 
-export function notify(message) {
-  const notice = document.getElementById("notice");
-  notice.textContent = message ?? "";
-  notice.hidden = !message;
+/** The banner. It has a message for each source of trouble, which only that source takes away. */
+export const notices = {
+  messages: new Map(),
+  set(source, message) {
+    if (message === this.messages.get(source)) return;
+    if (message) this.messages.set(source, message);
+    else this.messages.delete(source);
+    const banner = document.getElementById("notice");
+    banner.replaceChildren(...[...new Set(this.messages.values())].map((text) => el("p", text)));
+    banner.hidden = !this.messages.size;
+  },
+  clear() {
+    for (const source of this.messages.keys()) this.set(source);
+  },
+};
+
+/** Does what the user asked for, once. A failure stays in the banner until the next action. */
+async function perform(label, work) {
+  notices.set(perform);
+  try {
+    await work();
+  } catch (error) {
+    const message = error.unanswered
+      ? `“${label}” got no answer from the service, and may not have happened. Try it again.`
+      : `“${label}” failed: ${error.message}`;
+    notices.set(perform, message);
+  }
 }
 
-/** A button that is disabled while its work runs, and reports a failure. */
+// An action may put another button under the pointer, as Cancel puts Retry. So after an action,
+// the rest of a double-click presses nothing. A click's `detail` is its place in such a series.
+let hasActed = false;
+addEventListener(
+  "click",
+  (event) => {
+    if (event.detail === 1) hasActed = false;
+    if (event.detail < 2 || !hasActed) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+
+/** A button that does nothing more while its work runs, and reports a failure. */
 export function action(label, work, kind = "") {
   const button = el(`button${kind}`, label);
   button.onclick = async () => {
-    button.disabled = true;
-    notify(null);
-    try {
-      await work();
-    } catch (error) {
-      notify(error.message);
-    }
-    button.disabled = false;
+    if (button.ariaDisabled) return;
+    hasActed = button.ariaDisabled = true; // `disabled` would take the focus away
+    await perform(label, work);
+    button.ariaDisabled = null;
   };
   return button;
 }
 
-/** A region that is rebuilt only when its data changes, so that focus and selections survive. */
+/** Moves the focus to any element, without scrolling or adding a stop for the Tab key. */
+export function focusOn(node) {
+  if (node.tabIndex < 0) node.tabIndex = -1;
+  node.focus({ preventScroll: true });
+}
+
+/** A region that is rebuilt only when its data changes. The focus stays within it. */
 export function region(tag, render) {
-  const node = el(tag);
-  let shown;
+  const node = el(tag, { hidden: true });
+  let shown, postponed;
   node.show = (...data) => {
+    clearTimeout(postponed);
     const key = JSON.stringify(data);
     if (key === shown) return;
+    // A click is lost if its target is replaced between the press and the release.
+    if (node.matches(":active")) return void (postponed = setTimeout(node.show, 50, ...data));
     shown = key;
+    const focused = node.contains(document.activeElement) && document.activeElement;
     const parts = [render(...data)].flat(Infinity).filter(Boolean);
     node.replaceChildren(...parts);
     node.hidden = !parts.length;
+    if (focused) focusOn(twinOf(focused, node) ?? node);
   };
-  node.hidden = true;
   return node;
+}
+
+/** The control within `parent` that has taken the place of `old`, and does the same. */
+function twinOf(old, parent) {
+  const purpose = (control) => [
+    control.ariaLabel ?? control.textContent,
+    control.href,
+    control.value,
+  ];
+  const controls = [...parent.querySelectorAll(old.localName)];
+  return controls.find((control) => String(purpose(control)) === String(purpose(old)));
 }
 
 /** A place for the answer to a text in `editor`. It is marked while that text is another. */

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Query, Response
-from pydantic import Field
+from pydantic import Field, field_validator
 from sqlalchemy import Connection, select
 
 from stabgap.spec.command import COMMAND_KEYS, CommandSpec
@@ -74,6 +74,16 @@ class Edit(Section):
     name: Label | None = None
     tags: list[Label] | None = Field(None, max_length=100)
     notes: str | None = Field(None, max_length=10_000, description="Empty removes them.")
+    was: dict[Literal["name", "tags", "notes"], Any] = Field(
+        {}, description="Values that the caller last saw. If one has changed, the answer is a 409."
+    )
+
+    @field_validator("name")
+    @classmethod
+    def _is_visible(cls, name: str | None) -> str | None:
+        if name and not name.strip():
+            raise ValueError("it is only spaces; type a name")
+        return name and name.strip()
 
 
 def _whole(conn: Connection, experiment_id: int) -> responses.ExperimentWithRuns:
@@ -132,8 +142,8 @@ def list_experiments(
 ) -> JsonResponse:
     """List experiments, newest first. `search` is that of `stabgap list`."""
     with service.database.read() as conn:
-        filters = experiments.filters(conn, search, owner, tag)
-        return page(experiments.page(conn, cursor, limit + 1, filters), limit)
+        found = experiments.page(conn, cursor, limit + 1, search=search, owner=owner, tags=tag)
+    return page(found, limit)
 
 
 @router.get("/{id}", response_model=responses.ExperimentWithRuns)
@@ -151,9 +161,11 @@ def get_experiment(service: CurrentService, id: Id, with_runs: bool = True) -> J
 )
 def edit_experiment(service: CurrentService, id: Id, body: Body) -> JsonResponse:
     """Change an experiment's name, tags or notes. The spec stays as it was posted."""
-    values = build(Edit, body).model_dump(exclude_none=True)
+    asked = build(Edit, body).model_dump()
+    seen = asked.pop("was")
+    values = {key: None if v == "" else v for key, v in asked.items() if v is not None}
     with service.database.write() as conn:
-        experiments.edit(conn, id, {key: None if v == "" else v for key, v in values.items()})
+        experiments.edit_unless_changed(conn, id, values, seen)
         return JsonResponse(experiments.get(conn, id))
 
 

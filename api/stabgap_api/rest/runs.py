@@ -214,7 +214,7 @@ def events(
 ) -> EventSourceResponse:
     """Stream server-sent events: the stored ones after `Last-Event-ID`, new ones, and `end`."""
 
-    def look(cursor: int) -> tuple[schemas.ListedRun, Sequence[Mapping[str, Any]]]:
+    def look(cursor: int) -> tuple[schemas.RunRow, Sequence[Mapping[str, Any]]]:
         with service.database.read() as conn:
             return runs.require(conn, id), stream.after(conn, id, cursor, _STREAM_BATCH)
 

@@ -54,7 +54,7 @@ def create(
     if source.code:
         code.hold(conn, source.code)
     first = variants[0].spec
-    name = first["name"] or _default_name([variant.spec for variant in variants])
+    name = (first["name"] or "").strip() or _default_name([variant.spec for variant in variants])
     values = {"name": name, "tags": first["tags"], "spec": posted, "owner": owner}
     values |= asdict(source) | {"idempotency_key": _owners_key(key, owner) if key else None}
     values["spec_format"] = upgrade.SPEC_FORMAT

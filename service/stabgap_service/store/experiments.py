@@ -1,16 +1,17 @@
 """Finding, reading, editing, pruning and deleting experiments."""
 
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any, cast
 
 from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Connection,
-    Text,
     case,
-    column,
     delete,
     exists,
     func,
@@ -19,6 +20,9 @@ from sqlalchemy import (
     update,
 )
 
+from stabgap.errors import SpecError
+from stabgap.spec.expand import tuning_of
+from stabgap.spec.parse import Document
 from stabgap_service.db.database import rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
 from stabgap_service.store import code, files, jobs, schemas
@@ -27,6 +31,7 @@ from stabgap_service.tables import (
     CANCELLED,
     FAILED,
     INCOMPLETE,
+    PAUSED,
     QUEUED,
     RUNNING,
     STATUSES,
@@ -46,6 +51,13 @@ def is_imported(conn: Connection, experiment_id: int) -> bool:
     return bool(conn.scalar(select(imported)))
 
 
+def tuning_classifier(posted: Document) -> str | None:
+    """Return a posted spec's `tuning.classifier`."""
+    with suppress(SpecError):  # an imported experiment's spec need not be a whole one
+        return tuning_of(posted).classifier
+    return None
+
+
 def lock(conn: Connection, experiment_id: int) -> None:
     """Lock an experiment against others who add runs, until the transaction ends."""
     edit(conn, experiment_id, {"name": experiments.c.name})
@@ -55,6 +67,22 @@ def lock(conn: Connection, experiment_id: int) -> None:
 def edit(conn: Connection, experiment_id: int, values: Mapping[str, Any]) -> None:
     if values:
         conn.execute(update(experiments).filter_by(id=experiment_id).values(values))
+
+
+def edit_unless_changed(
+    conn: Connection, experiment_id: int, values: Mapping[str, Any], seen: Mapping[str, Any]
+) -> None:
+    """Edit an experiment, unless that would overwrite a value other than the one in `seen`."""
+    lock(conn, experiment_id)
+    present: Mapping[str, Any] = require(conn, experiment_id)
+    compared = [field for field in values if field in seen]
+    # A field that has its new value already may have got it from this request, sent twice.
+    if changed := [name for name in compared if present[name] not in (seen[name], values[name])]:
+        raise ConflictError(
+            f"the {' and '.join(changed)} of experiment {experiment_id} changed meanwhile, so "
+            "nothing was saved."
+        )
+    edit(conn, experiment_id, values)
 
 
 def remove(conn: Connection, experiment_id: int) -> list[int]:
@@ -118,15 +146,52 @@ def page(
     conn: Connection,
     before: int | None,
     limit: int,
-    conditions: Sequence[ColumnElement[bool]] = (),
+    *,
+    search: str | None = None,
+    owner: str | None = None,
+    tags: Sequence[str] = (),
 ) -> list[schemas.ListedExperiment]:
-    """List the experiments that meet the conditions, which `filters` makes, newest first."""
-    query = select(*_NAMED).where(*conditions).order_by(experiments.c.id.desc()).limit(limit)
+    """List the experiments that match a search, an owner and every tag, newest first."""
+    query = select(*_NAMED).order_by(experiments.c.id.desc())
     if before is not None:
         query = query.where(experiments.c.id < before)
-    named: list[schemas.ExperimentName] = rows_of(conn, query)
-    tallies = _tallies(conn, [row["id"] for row in named])
-    return [{**row, **tallies[row["id"]]} for row in named]
+    if owner:
+        query = query.where(experiments.c.owner == owner)
+    named: list[schemas.ExperimentName] = rows_of(
+        conn, query if search or tags else query.limit(limit)
+    )
+    matches = _matcher(conn, search or "")
+    wanted = (row for row in named if set(tags) <= set(row["tags"]) and matches(row))
+    found = list(islice(wanted, limit))
+    tallies = _tallies(conn, [row["id"] for row in found])
+    return [{**row, **tallies[row["id"]]} for row in found]
+
+
+def _matcher(conn: Connection, search: str) -> Callable[[schemas.ExperimentName], bool]:
+    """Return a test of whether an experiment matches a search.
+
+    It is not SQL, since SQLite folds the case of ASCII alone, and PostgreSQL that of its locale.
+    """
+    if not search:
+        return lambda _: True
+    sought = _folded(search)
+    used = conn.execute(select(*runs.c["experiment_id", "method", "dataset"]).distinct())
+    trained = {number for number, *names in used if any(sought in _folded(n) for n in names)}
+
+    def matches(experiment: schemas.ExperimentName) -> bool:
+        if experiment["id"] in trained or str(experiment["id"]) == search.removeprefix("#"):
+            return True
+        texts = [experiment["name"], experiment["notes"], experiment["owner"], *experiment["tags"]]
+        return any(sought in _folded(text) for text in texts if text)
+
+    return matches
+
+
+def _folded(text: str) -> str:
+    """Make texts equal that differ only in case, or in how their letters are composed."""
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    # Turkish pairs i with a dotted capital, and I with a dotless i.
+    return folded.replace("i\u0307", "i").replace("\u0131", "i")
 
 
 def _tallies(conn: Connection, ids: Sequence[int]) -> dict[int, schemas.Tally]:
@@ -144,41 +209,11 @@ def _tallies(conn: Connection, ids: Sequence[int]) -> dict[int, schemas.Tally]:
 
 def _tally(counts: Counter[str], partly_done: float) -> schemas.Tally:
     active = sum(counts[status] for status in ACTIVE)
-    if active:
-        status = QUEUED if counts[QUEUED] == counts.total() else RUNNING
-    else:  # the worst ending of any run; being halved is no failure
-        status = next((end for end in (FAILED, CANCELLED, INCOMPLETE) if counts[end]), SUCCEEDED)
+    # What is under way comes first, and then the worst ending. Being halved is no failure.
+    telling = (RUNNING, QUEUED, PAUSED, FAILED, CANCELLED, INCOMPLETE)
+    status = next((name for name in telling if counts[name]), SUCCEEDED)
     return {
         "counts": cast(schemas.StatusCounts, {name: counts[name] for name in STATUSES}),
         "status": status,
         "fraction": (counts.total() - active + partly_done) / counts.total(),
     }
-
-
-def filters(
-    conn: Connection, search: str | None, owner: str | None, tags: Sequence[str]
-) -> list[ColumnElement[bool]]:
-    """Return the conditions that select experiments by a search, an owner and tags."""
-    found: list[ColumnElement[bool]] = [exists().where(_each_tag(conn) == tag) for tag in tags]
-    if search:
-        found.append(_matches(conn, search))
-    if owner:
-        found.append(experiments.c.owner == owner)
-    return found
-
-
-def _each_tag(conn: Connection) -> ColumnElement[str]:
-    """Unpack the tags as text, since SQLite's JSON escapes every letter beyond ASCII."""
-    items = func.json_each if conn.dialect.name == "sqlite" else func.jsonb_array_elements_text
-    return items(experiments.c.tags).table_valued(column("value", Text)).c.value
-
-
-def _matches(conn: Connection, search: str) -> ColumnElement[bool]:
-    def within(*fields: ColumnElement[str]) -> ColumnElement[bool]:
-        return or_(*(field.icontains(search, autoescape=True) for field in fields))
-
-    trained = select(runs.c.experiment_id).where(within(runs.c.method, runs.c.dataset))
-    named = within(*experiments.c["name", "notes", "owner"])
-    tagged = exists().where(within(_each_tag(conn)))
-    numbered = experiments.c.id.cast(Text) == search.removeprefix("#")
-    return or_(named, tagged, numbered, experiments.c.id.in_(trained))

@@ -12,7 +12,8 @@ from stabgap.spec.section import build
 from stabgap_service.db.database import rows_of
 from stabgap_service.errors import ConflictError, NotFoundError
 from stabgap_service.store import files, queue, schemas
-from stabgap_service.store.jobs import JOB_TABLES, add_analysis
+from stabgap_service.store.jobs import JOB_TABLES, add_analysis, of_its_experiment
+from stabgap_service.store.run_scores import with_scores
 from stabgap_service.tables import (
     FAILED,
     QUEUED,
@@ -44,6 +45,12 @@ _WORK_SECONDS = (
     .where(stages.c.run_id == runs.c.id)
     .label("work_seconds")
 )
+_DERIVED = {
+    "analysis_error": _ANALYSIS_ERROR,
+    "work_seconds": _WORK_SECONDS,
+    "experiment": of_its_experiment(runs, "name").label("experiment"),
+    "owner": of_its_experiment(runs, "owner"),
+}
 _PAGED: dict[type, tuple[Table, tuple[str, ...]]] = {
     schemas.Metrics: (metrics, ("step", "task", "epoch", "cadence", "classifier")),
     schemas.Scalar: (scalars, ("task", "epoch", "step", "cadence", "name", "classifier")),
@@ -55,11 +62,11 @@ _PAGED: dict[type, tuple[Table, tuple[str, ...]]] = {
 
 
 def _select(table: Table, shape: type) -> Select[*tuple[Any, ...]]:
-    known = {**table.c, _ANALYSIS_ERROR.name: _ANALYSIS_ERROR, _WORK_SECONDS.name: _WORK_SECONDS}
+    known = {**table.c, **_DERIVED}
     return select(*(known[name] for name in shape.__annotations__))
 
 
-_LISTED = _select(runs, schemas.ListedRun)
+_LISTED = _select(runs, schemas.RunRow)
 
 
 def _one(conn: Connection, shape: type[T], run_id: int) -> T:
@@ -69,8 +76,8 @@ def _one(conn: Connection, shape: type[T], run_id: int) -> T:
     return found[0]
 
 
-def require(conn: Connection, run_id: int) -> schemas.ListedRun:
-    return _one(conn, schemas.ListedRun, run_id)
+def require(conn: Connection, run_id: int) -> schemas.RunRow:
+    return _one(conn, schemas.RunRow, run_id)
 
 
 def get(conn: Connection, run_id: int) -> schemas.RunDetails:
@@ -78,9 +85,10 @@ def get(conn: Connection, run_id: int) -> schemas.RunDetails:
         query = _select(table, shape).where(table.c.run_id == run_id)
         return rows_of(conn, query.order_by(*table.primary_key))
 
+    stored = _one(conn, schemas.StoredRun, run_id)
     return {
-        **_one(conn, schemas.StoredRun, run_id),
-        "owner": conn.scalar(select(queue.owner_of(runs)).where(runs.c.id == run_id)),
+        **stored,
+        **with_scores(conn, [stored])[0],
         "weights": sorted(files.weights(conn, run_id)),
         "attempts": rows_in(attempts, schemas.AttemptRow),
         "stages": rows_in(stages, schemas.TaskEnd),
@@ -98,7 +106,9 @@ def page(
     query = _LISTED.where(runs.c.id > after).order_by(runs.c.id).limit(limit)
     if experiment_id is not None:
         query = query.where(runs.c.experiment_id == experiment_id)
-    return rows_of(conn, query.where(runs.c.status == status) if status else query)
+    if status:
+        query = query.where(runs.c.status == status)
+    return with_scores(conn, rows_of(conn, query))
 
 
 def measured_page(
@@ -149,7 +159,7 @@ def next_in_line(conn: Connection, limit: int) -> list[schemas.ListedRun]:
     line = ranked.subquery().c
     front = select(line.owner, line.id).where(line.rank <= limit)
     ids = queue.in_turn(conn, conn.execute(front.order_by(line.priority.desc(), line.id)).all())
-    found: list[schemas.ListedRun] = rows_of(conn, _LISTED.where(runs.c.id.in_(ids[:limit])))
+    found = with_scores(conn, rows_of(conn, _LISTED.where(runs.c.id.in_(ids[:limit]))))
     return sorted(found, key=lambda run: ids.index(run["id"]))
 
 

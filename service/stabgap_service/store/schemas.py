@@ -87,10 +87,15 @@ class Latest(TypedDict):
     ltb: float | None
     sg_points: NotRequired[float | None]
     place: NotRequired[int]
+    drop: NotRequired[float | None]
+    """As in a report: the mean over the switches whose task has ended."""
 
 
-class ListedRun(_JobFields):
+class RunRow(_JobFields):
     experiment_id: int
+    experiment: str
+    """Its experiment's name."""
+    owner: str | None
     variant: str
     seed: int
     method: str
@@ -105,7 +110,12 @@ class ListedRun(_JobFields):
     """Training and evaluating its ended tasks, without pauses or repeated work."""
 
 
-class StoredRun(ListedRun):
+class ListedRun(RunRow):
+    predictor: str | None
+    """The classifier in `latest` whose figures stand for the run, as they do in a report."""
+
+
+class StoredRun(RunRow):
     spec: dict[str, Any]
     traceback: str | None
     uuid: str | None
@@ -142,8 +152,7 @@ class AnalysisRow(_JobFields):
     traceback: str | None
 
 
-class RunDetails(StoredRun):
-    owner: str | None
+class RunDetails(StoredRun, ListedRun):
     weights: list[int]
     """The tasks whose weights are stored."""
     attempts: list[AttemptRow]

@@ -1,31 +1,33 @@
 import { download, get, post, request } from "../api.js";
 import { labelsEditor } from "../edit.js";
 import { figure } from "../figure.js";
-import { controls, owner, progressOf, runList, specCard, tags, tally } from "../parts.js";
+import { command, nameOf, owner, progressOf, runList, specCard, tags, tally } from "../parts.js";
 import { report } from "../report.js";
 import { action, count, el, isActive, link, onChange, region, status, when } from "../ui.js";
+import { returnToList } from "./experiments.js";
 
 export function experiment(page, id) {
   const path = `v1/experiments/${id}`;
   const remove = async () => {
     if (!confirm("Delete this experiment, with its rows and files?")) return;
     await page.stopFor(() => request(path, { method: "DELETE" })); // or it would poll what is gone
-    location.hash = "#/";
+    if (!page.left) returnToList(id);
   };
   const prune = async () => {
     if (!confirm("Delete the weights of its succeeded runs, but for their last task's?")) return;
     const { bytes } = await post(`${path}/prune`, { keep: "last" });
     alert(`Freed ${(bytes / 1e6).toFixed(1)} MB.`);
   };
-  const editor = labelsEditor(page);
+  const editor = labelsEditor(page, path);
   const head = region(".row", (shown, can) => [
     el("h1", shown.name),
     status(shown.status),
     el("span.grow", tags(shown), owner(shown)),
-    controls(page, path, { ...can, owner: shown.owner }),
+    can.active && command(page, shown.owner, "Cancel", `${path}/cancel`),
+    can.stopped && command(page, shown.owner, "Retry", `${path}/retry`),
     page.writing(action("Rerun", () => (location.hash = `#/new?from=${id}`))),
     can.succeeded && page.writing(action("Prune", prune), shown.owner),
-    page.writing(action("Edit", () => editor.open(path)), shown.owner),
+    page.writing(action("Edit", editor.open), shown.owner),
     page.writing(action("Delete", remove), shown.owner),
   ]);
   const state = region(".stack", (shown) => [
@@ -54,7 +56,7 @@ export function experiment(page, id) {
     const shown = await get(path, { with_runs: false });
     const { counts } = shown;
     head.show(
-      { name: shown.name, status: shown.status, tags: shown.tags, owner: shown.owner },
+      { name: nameOf(shown), status: shown.status, tags: shown.tags, owner: shown.owner },
       {
         active: isActive(shown),
         stopped: counts.failed + counts.cancelled > 0,

@@ -1,4 +1,5 @@
-import { owner, pager, progressOf, tags, tally } from "../parts.js";
+import { kept } from "../api.js";
+import { nameOf, owner, pager, progressOf, tags, tally } from "../parts.js";
 import { card, el, empty, link, region, status, table, when } from "../ui.js";
 
 export function experiments(page) {
@@ -20,23 +21,29 @@ export function experiments(page) {
     },
     "Compare",
   );
-  const enable = () => (compare.disabled = view.all("chosen").length < 2);
-  view.onChange(enable);
-  enable();
+  const follow = () => {
+    compare.disabled = view.all("chosen").length < 2;
+    kept.set("list", location.hash || "#/");
+  };
+  view.onChange(follow);
+  follow();
   const pages = pager(page, "v1/experiments", () => ({ limit: 25, search: search.value.trim() }));
-  const tick = ({ id, name }) =>
+  const tick = (experiment) =>
     el("input", {
       type: "checkbox",
-      checked: view.all("chosen").includes(String(id)),
-      ariaLabel: `Choose ${name}`,
-      onchange: () => view.toggle("chosen", String(id), { replace: true }),
+      checked: view.all("chosen").includes(String(experiment.id)),
+      ariaLabel: `Choose ${nameOf(experiment)}`,
+      onchange: () => view.toggle("chosen", String(experiment.id), { replace: true }),
     });
-  const body = region(".scroll.whole.overview", (items, searching) => {
+  const body = region(".scroll.overview", (items, searching) => {
     if (!items.length && searching)
-      return empty("No match", "No experiment has that id, name, tag, note, owner, method or data set.");
+      return empty(
+        "No match",
+        "No experiment has that id, name, tag, note, owner, method or data set.",
+      );
     if (!items.length) {
       const text =
-        "Every run scores the same weights with the head and a nearest-mean classifier, so you see how much forgetting is the head's. The demo takes seconds.";
+        "An experiment shows how far accuracy falls when a new task begins, why, and what would bring it back. The demo takes seconds.";
       return empty(
         "No experiments yet",
         text,
@@ -48,7 +55,7 @@ export function experiments(page) {
       el("span.soft", experiment.id),
       el(
         ".label",
-        link(`#/experiments/${experiment.id}`, el("b", experiment.name)),
+        link(`#/experiments/${experiment.id}`, el("b", nameOf(experiment))),
         " ",
         tags(experiment),
         owner(experiment),
@@ -66,4 +73,13 @@ export function experiments(page) {
     card(null, body, pages),
   );
   page.poll(() => pages.load((items) => body.show(items, Boolean(search.value))));
+}
+
+/** Goes from a deleted experiment to the list as it was last seen. Back skips the experiment. */
+export function returnToList(deleted) {
+  const query = new URLSearchParams(kept.get("list")?.split("?")[1]);
+  query.delete("chosen", deleted);
+  // With a state, this counts as a return, which restores the scroll position.
+  history.replaceState({}, "", query.size ? `#/?${query}` : "#/");
+  dispatchEvent(new HashChangeEvent("hashchange"));
 }

@@ -1,6 +1,6 @@
-import { download, get, post } from "../api.js";
+import { download, get } from "../api.js";
 import { figure } from "../figure.js";
-import { controls, latest, specCard, whereabouts } from "../parts.js";
+import { command, experimentLink, latest, specCard, whereabouts } from "../parts.js";
 import {
   action,
   bar,
@@ -20,37 +20,31 @@ import {
 
 const MEASURES = {
   acc: "ACC (%)",
+  drop: "Drop at a switch (points)",
   min_acc_in_task: "min-ACC in this task (%)",
-  sg: "Stability gap in this task (%)",
-  sg_points: "The same drop, in points",
+  sg: "SG in this task (%)",
+  sg_points: "SG (points)",
   ltb: "Latest-task bias (%)",
 };
-const MOST_TILED = 3;
+const ANALYSES = { analysis: ["probe", "cka", "tsne"] };
 
 export function run(page, id) {
   const path = `v1/runs/${id}`;
-  const analyze = () =>
-    post(`${path}/analyses`, { analysis: ["probe", "cka", "tsne"] }).then(page.refresh);
-  const head = region(".row", (name, analysing, weights, imported, owner) => [
+  const exportModel = () => download(`run-${id}.safetensors`, `${path}/export`);
+  const head = region(".row", (name, owner, can) => [
     el("h1", `Run ${id}`),
     el("span.grow", status(name)),
-    controls(page, path, {
-      active: isActive({ status: name }) || analysing,
-      stopped: !imported && ["failed", "cancelled", "halved"].includes(name),
-      owner,
-    }),
-    name === "succeeded" &&
-      weights.includes(1) &&
-      !analysing &&
-      page.writing(action("Analyze", analyze), owner),
-    name === "succeeded" &&
-      weights.length > 0 &&
-      action("Export model", () => download(`run-${id}.safetensors`, `${path}/export`)),
+    can.cancel && command(page, owner, "Cancel", `${path}/cancel`),
+    can.retry && command(page, owner, "Retry", `${path}/retry`),
+    can.cancelAnalysis && command(page, owner, "Cancel analysis", `${path}/cancel`),
+    can.analyze && command(page, owner, "Analyze", `${path}/analyses`, ANALYSES),
+    can.export && action("Export model", exportModel),
   ]);
   const state = region(".stack", (shown) => [
     el(
       "p.soft",
-      link(`#/experiments/${shown.experiment_id}`, `Experiment ${shown.experiment_id}`),
+      experimentLink(shown),
+      shown.owner && ` by ${shown.owner}`,
       shown.variant !== "default" && ` · ${shown.variant}`,
       ` · seed ${shown.seed}`,
       shown.spec.method && ` · ${shown.method} on ${shown.dataset} · ${shown.backbone} backbone`,
@@ -61,15 +55,15 @@ export function run(page, id) {
       whereabouts(shown) &&
       el("p.soft", whereabouts(shown)),
     shown.analyses
-      .filter((job) => !["succeeded", "failed"].includes(job.status))
+      .filter(
+        (job) => isActive(job) || (job.status === "cancelled" && job === shown.analyses.at(-1)),
+      )
       .map((job) =>
         el("p.soft", status(job.status), ` Analysis (${job.kinds.join(", ")}) ${whereabouts(job)}`),
       ),
   ]);
   const failures = region(".stack", (jobs) => jobs.map(failure));
-  const tiles = region(".stack", (scores) =>
-    scores.length > MOST_TILED ? scoreTable(scores) : scores.length > 0 && scoreTiles(scores),
-  );
+  const scores = region("section.card.stack", scoreTable);
   const figures = Object.entries({ "left-": "accuracy", "right-": "average" }).map(([side, kind]) =>
     figure(page, { run: id }, [kind], side),
   );
@@ -122,7 +116,7 @@ export function run(page, id) {
     `Run ${id}`,
     el(".heading", head, state),
     failures,
-    tiles,
+    scores,
     el(".columns", figures),
     el(".columns", stages, attempts),
     log,
@@ -146,15 +140,27 @@ export function run(page, id) {
   const moved = onChange();
   page.poll(async () => {
     const shown = await get(path);
-    head.show(shown.status, shown.analyses.some(isActive), shown.weights, shown.imported, shown.owner);
+    head.show(shown.status, shown.owner, possible(shown));
     state.show(shown);
     failures.show(failed(shown));
-    tiles.show(latest(shown));
+    scores.show(latest(shown), shown.predictor);
     stages.show(shown.stages.filter((row) => row.train_seconds != null));
     attempts.show(shown.attempts);
     spec.show(shown.spec);
     await moved(shown, () => Promise.all([readLog(), ...figures.map((one) => one.refresh())]));
   });
+}
+
+/** What can be done with a run in its present state. */
+function possible(run) {
+  const [succeeded, analysing] = [run.status === "succeeded", run.analyses.some(isActive)];
+  return {
+    cancel: isActive(run),
+    retry: !run.imported && ["failed", "cancelled", "halved"].includes(run.status),
+    cancelAnalysis: analysing,
+    analyze: succeeded && !analysing && run.weights.includes(1),
+    export: succeeded && run.weights.length > 0,
+  };
 }
 
 const versions = (attempt) =>
@@ -175,7 +181,9 @@ function failure({ title, reason, traceback }) {
 function failed(shown) {
   const redone = (job) =>
     job.kinds.every((kind) =>
-      shown.analyses.some((o) => o.id > job.id && o.status === "succeeded" && o.kinds.includes(kind)),
+      shown.analyses.some(
+        (o) => o.id > job.id && o.status === "succeeded" && o.kinds.includes(kind),
+      ),
     );
   const analyses = shown.analyses
     .filter((job) => !redone(job))
@@ -185,26 +193,19 @@ function failed(shown) {
     .map(({ title, reason, traceback }) => ({ title, reason, traceback }));
 }
 
-function scoreTiles(scores) {
-  const score = (key) => (scored) =>
-    el(
-      "div",
-      el("b", percent(scored[key])),
-      el("small", classifier(scored.name)),
-      key === "sg" && scored.sg_points != null && el("small", `${percent(scored.sg_points)} points`),
-    );
-  const tiles = Object.entries(MEASURES)
-    .filter(([key]) => key !== "sg_points")
-    .map(([key, title]) => el(".card", el("p.soft", title), el(".row", scores.map(score(key)))));
-  return el(".tiles", tiles);
-}
-
-function scoreTable(scores) {
-  const columns = Object.entries(MEASURES);
+function scoreTable(scores, predictor) {
+  if (!scores.length) return [];
+  const columns = Object.entries(MEASURES).filter(([key]) =>
+    scores.some((row) => row[key] != null),
+  );
   const header = ["Classifier", ...columns.map(([, title]) => title)];
-  const rows = scores.map((scored) => [
-    classifier(scored.name),
-    ...columns.map(([key]) => percent(scored[key])),
-  ]);
-  return card(null, el(".scroll", table(header, rows, (n) => n > 0)));
+  const rows = scores.map((row) => {
+    const leads = scores.length > 1 && row.label === predictor;
+    const figures = columns.map(([key]) => percent(row[key]));
+    return [[classifier(row.name), leads && el("span.soft", " · stands for the run")], ...figures];
+  });
+  return el(
+    ".scroll",
+    table(header, rows, (n) => n > 0),
+  );
 }

@@ -1,74 +1,164 @@
-import { request } from "../api.js";
-import { action, answerTo, card, choice, count, el, table, type } from "../ui.js";
+import { ask, get, kept, request } from "../api.js";
+import {
+  action,
+  answerTo,
+  card,
+  choice,
+  count,
+  duration,
+  el,
+  link,
+  sentence,
+  table,
+  type,
+} from "../ui.js";
 
-const DRAFT = "stabgap-draft";
-const REPLACED = "stabgap-replaced-drafts";
-const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+const MOST_VARIANTS = 50;
+const UNANSWERED =
+  "The service did not answer, so the experiment may not have been made. Submit again: this " +
+  "spec will not be queued twice.";
 
 export async function submit(page) {
-  const { items } = await page.insist("v1/recipes");
+  const from = /^\d+$/.test(page.view.get("from")) ? page.view.get("from") : "";
+  const { items } = await get("v1/recipes");
   const texts = new Map(items.map((recipe) => [recipe.name, recipe.text]));
-  const from = /^\d+$/.test(page.view.get("from")) && page.view.get("from");
-  const old = from && (await page.insist(`v1/experiments/${from}`));
-  const { code, git_commit, git_dirty } = old || {};
-  // The same text sent again, by a second click or after a lost answer, is the same experiment.
-  let key = newKey();
+  const { code, git_commit, git_dirty, spec } = from ? await toRerun(from) : {};
+  if (page.left) return;
+  const start = spec ?? texts.get("demo");
+
+  // Each address has its own draft, so a rerun shows no spec but its experiment's.
+  const draft = kept.get(`draft ${from}`) ?? { text: start, replaced: [] };
+  const keep = (changes) => kept.set(`draft ${from}`, Object.assign(draft, changes));
   const editor = el("textarea", {
     rows: 18,
     spellcheck: false,
     ariaLabel: "Spec",
-    value: sessionStorage.getItem(DRAFT) ?? texts.get("demo"),
+    value: draft.text,
     oninput: () => {
-      sessionStorage.setItem(DRAFT, editor.value);
-      key = newKey();
+      keep({ text: editor.value });
+      restore.hidden = !draft.replaced.length;
+      if (editor.value !== texts.get(recipes.value)) recipes.value = "";
     },
   });
-  const replaced = JSON.parse(sessionStorage.getItem(REPLACED) ?? "[]");
-  const isOwn = (text) => text.trim() && ![...texts.values()].includes(text);
-  const replace = (text, keep) => {
-    if (isOwn(editor.value)) replaced[keep](editor.value);
-    sessionStorage.setItem(REPLACED, JSON.stringify(replaced));
-    restore.hidden = !replaced.length;
+  const wasTyped = (text) => text.trim() && text !== start && ![...texts.values()].includes(text);
+  const replace = (text) => {
+    if (wasTyped(editor.value)) draft.replaced.push(editor.value);
     type(editor, text);
   };
-  const restore = el(
-    "button",
-    { hidden: !replaced.length, onclick: () => replace(replaced.pop(), "unshift") },
-    "Bring my draft back",
-  );
+  // What it replaces goes to the far end, so that each click brings an older draft.
+  const bringBack = () => {
+    if (wasTyped(editor.value)) draft.replaced.unshift(editor.value);
+    type(editor, draft.replaced.pop());
+    editor.focus();
+  };
+  const restore = action("Bring my draft back", bringBack);
+  restore.hidden = !draft.replaced.length;
   const recipes = choice(
     "Recipe",
     new Map([["", "Start from a recipe…"], ...items.map(({ name }) => [name, name])]),
-    () => recipes.value && replace(texts.get(recipes.value), "push"),
+    () => recipes.value && replace(texts.get(recipes.value)),
   );
-  editor.addEventListener("input", () => {
-    if (editor.value !== texts.get(recipes.value)) recipes.value = "";
-  });
-  // Only once, so that a reload keeps what was typed since.
-  if (old && !page.view.get("filled")) {
-    replace(await (await request(`v1/experiments/${from}/spec`)).text(), "push");
-    page.view.set({ filled: "yes" }, { replace: true });
-  }
-  const outcome = answerTo(editor, ".stack", "spec");
+  if (from && !page.isReturn) replace(start);
 
-  const send = (dry_run) => async () => {
-    const body = editor.value;
+  const outcome = answerTo(editor, ".stack", "spec");
+  const send = (body, query, headers) =>
+    ask("v1/experiments", {
+      method: "POST",
+      body,
+      query: { code, git_commit, git_dirty, ...query },
+      headers,
+    });
+  const check = async () => {
+    const text = editor.value;
+    await send(text, { dry_run: true }).then(
+      (found) => outcome.show(text, checked(found)),
+      (error) => outcome.show(text, el("pre.error", error.message)),
+    );
+  };
+  const queue = async () => {
+    const text = editor.value;
+    // One text has one key, and so makes one experiment: from this entry of the browser's history
+    // always, and from a later visit too if no answer came.
+    const earlier = [history.state?.sent, draft.unanswered].find((sent) => sent?.text === text);
+    const sent = earlier ?? { text, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
+    history.replaceState({ sent }, "");
+    keep({ unanswered: sent });
     try {
-      const query = { dry_run, code, git_commit, git_dirty };
-      const options = { method: "POST", body, query, headers: { "Idempotency-Key": key } };
-      const found = await (await request("v1/experiments", options)).json();
-      if (!dry_run) return void (location.hash = `#/experiments/${found.id}`);
-      const rows = found.runs.slice(0, 200).map((run) => [run.variant, run.seed]);
-      outcome.show(
-        body,
-        el("p.verdict", `The spec is valid: ${count(found.runs.length, "run")}.`),
-        el(".scroll", table(["Variant", "Seed"], rows)),
-      );
+      const { id } = await send(text, {}, { "Idempotency-Key": sent.key });
+      if (page.left) return;
+      keep({ unanswered: null });
+      location.hash = `#/experiments/${id}`;
     } catch (error) {
-      outcome.show(body, el("pre.error", error.message));
+      if (page.left) throw error; // for the banner, since the editor is gone
+      outcome.show(text, el("pre.error", error.unanswered ? UNANSWERED : error.message));
     }
   };
-  const buttons = [action("Submit", send(false), ".primary"), action("Check", send(true))];
+  const buttons = [action("Submit", queue, ".primary"), action("Check", check)];
+  const source = link(`#/experiments/${from}`, `experiment ${from}`);
+  page.show(
+    "New experiment",
+    el("h1", "New experiment"),
+    el(
+      ".columns",
+      card(
+        null,
+        el(".row", el("h2.grow", "Spec, as YAML or JSON"), restore, recipes),
+        editor,
+        from
+          ? el("p.soft", "This starts from ", source, code && ", and runs its stored code", ".")
+          : el(
+              "p.soft",
+              "To change only part of a recipe, begin with ",
+              el("code", "extends: NAME"),
+              ".",
+            ),
+        el(
+          ".row",
+          buttons.map((button) => page.writing(button)),
+        ),
+        outcome,
+      ),
+      catalogCard(page),
+    ),
+  );
+}
+
+async function toRerun(id) {
+  const experiment = await get(`v1/experiments/${id}`, { with_runs: false });
+  return { ...experiment, spec: await (await request(`v1/experiments/${id}/spec`)).text() };
+}
+
+/** What a dry run found: a row for each variant, since all have the same seeds. */
+function checked({ runs, estimate, warnings = [] }) {
+  const variants = runs.filter((run) => run.seed === runs[0].seed);
+  const seeds = runs.length / variants.length;
+  const rows = variants
+    .slice(0, MOST_VARIANTS)
+    .map(({ variant, spec }) => [
+      el(".label", variant),
+      spec.method?.name ?? "a command",
+      spec.data?.name ?? "–",
+      spec.model?.backbone ?? "–",
+    ]);
+  const sum =
+    runs.length > 1 &&
+    ` That is ${count(variants.length, "variant")} with ${count(seeds, "seed")}.`;
+  const which = estimate.runs < runs.length ? `${estimate.runs} of them take` : "it takes";
+  return el(
+    ".stack",
+    el("p.verdict", `The spec is valid: ${count(runs.length, "run")}.`, sum),
+    warnings.map((warning) => el("p.warning", sentence(warning))),
+    estimate.runs > 0 &&
+      el(
+        "p.soft",
+        `Going by similar runs, ${which} about ${duration(estimate.seconds)}, one run at a time.`,
+      ),
+    el(".scroll", table(["Variant", "Method", "Data", "Backbone"], rows)),
+    variants.length > rows.length && el("p.soft", `These are the first ${rows.length} variants.`),
+  );
+}
+
+function catalogCard(page) {
   const installed = el(".scroll", el("p.soft", "Loading…"));
   const kind = page.view.choice("catalog", "Catalog", {
     methods: "Methods",
@@ -79,30 +169,17 @@ export async function submit(page) {
     metrics: "Metrics",
     optimizers: "Optimisers",
   });
-  page.show(
-    "New experiment",
-    el("h1", "New experiment"),
-    el(
-      ".columns",
-      card(
-        null,
-        el(".row", el("h2.grow", "Spec, as YAML or JSON"), restore, recipes),
-        editor,
-        code && el("p.soft", `It runs the code that is stored with experiment ${from}.`),
-        el(".row", buttons.map((button) => page.writing(button))),
-        outcome,
-      ),
-      card(null, el(".row", el("h2.grow", "Installed"), kind), installed),
-    ),
-  );
-  const catalog = await page.insist("v1/catalog");
-  const list = () => {
-    const rows = catalog[kind.value || "methods"].map((item) => [
-      el("code", item.name),
-      [item.summary, el("p.soft", el("code", Object.keys(item.options).join(", ")))],
-    ]);
-    installed.replaceChildren(table(["Name", "What it is, and its options"], rows));
-  };
-  page.view.onChange(list);
-  list();
+  page.attempt(async () => {
+    const catalog = await get("v1/catalog");
+    const list = () => {
+      const rows = catalog[kind.value || "methods"].map((item) => [
+        el("code", item.name),
+        [item.summary, el("p.soft", el("code", Object.keys(item.options).join(", ")))],
+      ]);
+      installed.replaceChildren(table(["Name", "What it is, and its options"], rows));
+    };
+    page.view.onChange(list);
+    list();
+  });
+  return card(null, el(".row", el("h2.grow", "Installed"), kind), installed);
 }
