@@ -99,7 +99,7 @@ def test_the_everyday_work_is_done_with_keys_alone(visit, site, tmp_path):
     keys.insert_text("by keys")
     press(button(page, "Save changes"))
     expect(page.locator("h1")).to_have_text("by keys")
-    expect(button(page, "Edit")).to_be_focused()
+    expect(page.locator(".heading")).to_be_focused()
 
     figure = page.locator(".figure")
     expect(figure).to_have_attribute("data-kind", "why")
