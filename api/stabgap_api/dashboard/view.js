@@ -23,7 +23,7 @@ export class View {
       for (const value of [values].flat()) if (value) query.append(key, value);
     }
     const place = `#${path}${query.size ? `?${query}` : ""}`;
-    if (place !== location.hash) history[replace ? "replaceState" : "pushState"](null, "", place);
+    if (place !== location.hash) history[replace ? "replaceState" : "pushState"](history.state, "", place);
     return Promise.all(this.#listeners.map((work) => work(changes)));
   }
 
