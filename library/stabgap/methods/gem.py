@@ -32,7 +32,6 @@ class GEM(Method):
 
     needs_memory = True
     supports = ("task_labels", "shared_classes")
-    resizes_batches = True
     first_task = FirstTask("cross-entropy")
     defaults = {"memory.selection": "first"}
 

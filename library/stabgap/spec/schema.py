@@ -484,8 +484,8 @@ class Training(Section):
     )
     compile: bool = Field(
         False,
-        description="Compile the backbone's training pass with `torch.compile`, using CUDA graphs "
-        "on a GPU.",
+        description="Record the whole step and replay it, on a GPU as one CUDA graph. A step that "
+        "cannot be replayed runs eagerly, and the log says why. It has never run on a GPU.",
     )
     checkpoint_seconds: float = Field(60, ge=0, description="Least time between checkpoints.")
 
