@@ -40,7 +40,8 @@ export function duration(seconds) {
 export function table(header, rows, figures = () => false) {
   const cell = (tag) => (value, n) => el(figures(n) ? `${tag}.number` : tag, value);
   const body = rows.map((row) => el("tr", row.map(cell("td"))));
-  return el("table", el("thead", el("tr", header.map(cell("th")))), el("tbody", body));
+  const head = el("thead", el("tr", header.map(cell("th"))));
+  return el("table", { tabIndex: 0 }, head, el("tbody", body)); // so that keys can scroll it
 }
 
 export function bar(shares) {
