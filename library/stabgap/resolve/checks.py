@@ -92,12 +92,6 @@ def check_method(spec: RunSpec, sizes: Sequence[int] | None) -> None:
         )
     if method.ignores_softmax:
         refuse_other_softmax(spec, method.ignores_softmax)
-    if method.resizes_batches and spec.training.compile:
-        raise SpecError(
-            "training.compile",
-            f"{name} changes the size of each batch, so its passes would not be compiled; "
-            "remove this.",
-        )
     method.check(spec, sizes)
     _check_classifiers(spec, sizes)
 
