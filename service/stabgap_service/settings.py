@@ -65,6 +65,8 @@ class Settings(BaseSettings):
     """A run fails after this many retries in a row without a new checkpoint."""
     retry_seconds: float = Field(2, ge=0)
     """The wait before the first retry. It doubles each time, up to 5 minutes."""
+    hold_out_seconds: float = Field(60, gt=0, le=1800)
+    """How long a faulty or occupied GPU is held out before it is probed again; at most 1800."""
     heartbeat_seconds: float = Field(60, gt=0)
     """An actor that does not answer for this long is replaced."""
     stall_seconds: float = Field(1800, gt=0)
@@ -119,6 +121,10 @@ class Settings(BaseSettings):
     def _url(cls, place: str | None) -> str | None:
         local = place is not None and "://" not in place
         return str(Path(place).expanduser().absolute()) if place and local else place
+
+    @property
+    def cluster_can_grow(self) -> bool:
+        return bool(self.ray_address or self.ray_host)
 
     @property
     def plugin_names(self) -> list[str]:
