@@ -28,8 +28,7 @@ def check_vit(spec: RunSpec, blocks: int = 1, *, hooked: bool = True) -> int:
     Args:
         spec: The run's spec.
         blocks: The least number of blocks that the method needs.
-        hooked: The method hooks parts in at each pass, as prompts and adapters do, which rules
-            out `training.compile`.
+        hooked: Whether the method hooks parts in at each pass. The same backbones suit either.
     """
     method, backbone = spec.method.name, spec.model.backbone
     if (shape := _depth_and_width(backbone)) is None:
@@ -44,12 +43,6 @@ def check_vit(spec: RunSpec, blocks: int = 1, *, hooked: bool = True) -> int:
             "model.backbone",
             f"{method} is set to use {blocks} blocks, and {backbone} has {depth}; use a deeper "
             "one, or fewer blocks in the method's options.",
-        )
-    if hooked and spec.training.compile:
-        raise SpecError(
-            "training.compile",
-            f"{method} reaches into the transformer at each pass, which cannot be compiled; "
-            "remove this.",
         )
     return width
 
