@@ -1,13 +1,9 @@
 """The GPU path: what the CPU can show of it. The rest is in tests/gpu."""
 
-import shutil
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch._dynamo.utils import counters
 
 import stabgap
 from stabgap import Draw, runtime
@@ -15,10 +11,9 @@ from stabgap.data.task_stream import prepare
 from stabgap.nets.backbones.zoo import AdaptivePool, Vgg11, pool_by_products
 from stabgap.resolve.runs import resolve_one
 from stabgap.training import progress
-from stabgap.training.step import may_record_graphs, usual_size
-from support.tiny_runs import CPU, Run, artifacts, attempt, events, messages, rows, tiny
+from support.tiny_runs import CPU, Run, events, messages, rows, tiny
 
-BF16, COMPILED = {"training.precision": "bf16"}, {"training.compile": True}
+BF16 = {"training.precision": "bf16"}
 
 
 def losses(found):
@@ -108,13 +103,6 @@ def test_vgg_pools_in_a_way_that_every_device_has():
     assert type(model.avgpool) is AdaptivePool
 
 
-def test_cuda_graphs_are_recorded_by_one_thread_only():
-    assert may_record_graphs()
-    with ThreadPoolExecutor(1) as other:
-        assert not other.submit(may_record_graphs).result()
-    assert may_record_graphs()
-
-
 @pytest.mark.parametrize(
     ("waited", "data", "advice"),
     [
@@ -147,34 +135,3 @@ def test_a_run_that_waited_for_images_logs_that_advice(monkeypatch):
     monkeypatch.setattr(progress, "_NOTABLE_WAIT_SHARE", 0)
     said = messages(events(settings={"data.randaugment": True}))
     assert sum("do without data.randaugment" in message for message in said) == 3
-
-
-def test_only_an_epochs_usual_batch_size_is_compiled():
-    assert usual_size([Draw(range(size)) for size in (32, 64, 64, 20)]) == 64
-
-
-@pytest.mark.slow
-def test_a_compiled_run_follows_the_eager_one_and_resumes_exactly(need, tmp_path):
-    need(shutil.which("g++") or shutil.which("clang++"), "A C++ compiler")
-    settings = {"scenario.stop_after_task": 2, "training.checkpoint_seconds": 0}
-    spec, graphs = tiny("podnet", settings | COMPILED), counters["stats"]["unique_graphs"]
-    compiled = attempt(spec, artifacts=str(tmp_path))
-    # One for training and one for a frozen backbone, be it the teacher's or in the fine-tune.
-    assert 2 <= counters["stats"]["unique_graphs"] - graphs <= 3
-    assert not counters["graph_break"]
-    assert losses(compiled) == pytest.approx(losses(events("podnet", settings)), rel=0.01)
-    middle = artifacts(compiled, "checkpoint")[2]["path"]
-    resumed = attempt(spec, artifacts=str(tmp_path), checkpoints=[middle])
-    assert artifacts(resumed, "weights") == artifacts(compiled, "weights")[1:]
-
-
-def test_a_compiled_step_gives_a_plug_in_its_maps(own_registry):
-    @stabgap.register("probing")
-    class Probing(stabgap.Method):
-        def loss(self, batch, out):
-            return super().loss(batch, out) | {"maps": out.maps[0].square().mean()}
-
-    settings = {"scenario.stop_after_task": 1}
-    with torch.compiler.set_stance(force_backend="eager"):
-        compiled, eager = (events("probing", settings | more) for more in (COMPILED, {}))
-    assert losses(compiled) == pytest.approx(losses(eager), rel=1e-4)

@@ -1,7 +1,8 @@
 """The one protocol through which training, evaluation and methods read a split."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,18 @@ if TYPE_CHECKING:  # The readers import `Indices`, and need no torch.
     import torch
 
 Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class RawInput:
+    """Tensors on the device, and the operations there that make the network's input of them."""
+
+    tensors: Sequence["torch.Tensor"]
+    prepare: Callable[..., "torch.Tensor"] | None = None
+    """None if the one tensor is that input already."""
+
+    def prepared(self) -> "torch.Tensor":
+        return self.prepare(*self.tensors) if self.prepare else self.tensors[0]
 
 
 class Inputs(ABC):
@@ -34,6 +47,12 @@ class Inputs(ABC):
             rng: Decides the augmentation. Without it there is none.
             start: How many batches to skip. The rest are the same as if none had been skipped.
         """
+
+    def raw_batches(
+        self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0
+    ) -> Iterator[RawInput]:
+        """Yield what `batches` does, leaving undone any augmentation that a CUDA graph can do."""
+        return (RawInput([x]) for x in self.batches(plan, rng, start))
 
     @abstractmethod
     def example(self) -> "torch.Tensor":
