@@ -95,7 +95,7 @@ def test_a_terminal_gets_live_progress(sqlite_service, cli, tmp_path):
                 pass
     os.close(screen)
     assert watcher.returncode == 1
-    assert all(words in shown for words in (b"ACC head / NMC", b"/3, epoch ", b"\x1b["))
+    assert all(words in shown for words in (b"classifier", b"/3, epoch ", b"\x1b["))
 
 
 @pytest.mark.parametrize(
