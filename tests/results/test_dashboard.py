@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 from sqlalchemy import insert, update
 
-from results.pages import button, fits, points, saved, status
+from results.pages import button, card, fits, points, saved, status
 from results.written import HOSTILE, NOW, add_curve, add_experiment, add_run, listing, run_row
 from stabgap_service import tables
 from stabgap_service.results.figures.draw import KINDS
@@ -154,7 +154,7 @@ def test_an_imported_run_with_many_classifiers(visit, site):
     expect(page.locator(".heading button")).to_have_count(0)
 
     visit(site, f"#/experiments/{experiment}")
-    expect(page.get_by_role("columnheader", name="ACC z / 10")).to_be_visible()
+    expect(card(page, "Runs").locator(".dot")).to_have_text("z")
     expect(page.locator("td", has_text="-50.0")).to_have_count(len(labels))
     assert page.locator("main img").count() == 0
 
@@ -183,7 +183,7 @@ def test_signing_in(visit, site):
         page.get_by_label("Token").fill(wrong)
         button(page, "Sign in").click()
         expect(page.get_by_label("Token")).to_have_value("")
-        expect(page.locator("main")).to_contain_text("That token is not this service's.")
+        expect(page.locator("main")).to_contain_text("That token is not this service's")
     page.get_by_label("Token").fill(site.token)
     button(page, "Sign in").click()
 

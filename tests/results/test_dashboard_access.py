@@ -23,24 +23,26 @@ DIP = [[[900]] * 4, [[300, 800], [500, 800], [700, 800], [800, 800]]]
 MOST_TABS = 120
 FOCUS = """(targets) => {
     const focused = document.activeElement;
-    if (focused === document.body) return { seen: true };  // between the page's end and its start
+    if (focused === document.body) return { seen: true, name: 'body' };  // past the end
     const box = focused.getBoundingClientRect();
     const inWindow = box.width > 0 && box.bottom > 0 && box.top < innerHeight;
     const seen = inWindow && getComputedStyle(focused).outlineStyle !== "none";
-    return { arrived: targets.includes(focused), seen, name: focused.outerHTML.slice(0, 200) };
+    return { arrived: targets.includes(focused), seen, name: focused.outerHTML.slice(0, 80) };
 }"""
 
 
 def tab_to(target, key="Tab"):
     """Press Tab until `target` has the focus, which must be seen at every stop."""
     expect(target).to_be_visible()
+    passed = []
     for _ in range(MOST_TABS):
         target.page.keyboard.press(key)
         focus = target.evaluate_all(FOCUS)
         assert focus["seen"], focus["name"]
         if focus.get("arrived"):
             return
-    raise AssertionError(f"Tab does not reach {target}")
+        passed.append(focus["name"])
+    raise AssertionError(f"Tab does not reach {target}; it passed {list(dict.fromkeys(passed))}")
 
 
 def press(target, key="Enter", by="Tab"):
@@ -184,7 +186,7 @@ def test_axe_finds_no_serious_fault_on_any_page_in_either_theme(visit, site, nee
             page.get_by_text(name, exact=True).first.click()
         expect(page.locator("main")).to_contain_text(words)
         for figure in page.locator(".figure").all():
-            expect(figure).to_have_attribute("data-points", re.compile(""))
+            expect(figure).to_have_attribute("data-points", re.compile(r"\d"))
         faults[place] = serious_faults(page)
 
     check("#/", "Sign in")

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, select
 
 from stabgap.errors import SpecError, suggest
 from stabgap.runs.events import Cadence, ProgressData
-from stabgap.spec.expand import Overrides, expand, groups_of, tuning_of
+from stabgap.spec.expand import Overrides, expand, groups_of
 from stabgap.spec.keys import as_text
 from stabgap.spec.parse import Document
 from stabgap_service.results import conditions
@@ -262,7 +262,7 @@ def _origins(
             for name, stated in variants.items()
         ]
         labels = list(map(_plain_label, variants, overrides))
-        uses, tuned_by = Counter(labels), _tuned_by(posted)
+        uses, tuned_by = Counter(labels), experiments.tuning_classifier(posted)
         for name, label, stated, rivals in zip(
             variants, labels, overrides, groups_of(overrides), strict=True
         ):
@@ -283,9 +283,3 @@ def _expanded(posted: Document) -> dict[str, Overrides]:
     with suppress(SpecError):  # an imported experiment's spec need not be a whole one
         return {variant.label: variant.overrides for variant in expand(posted)[0]}
     return {}
-
-
-def _tuned_by(posted: Document) -> str | None:
-    with suppress(SpecError):
-        return tuning_of(posted).classifier
-    return None
