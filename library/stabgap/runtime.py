@@ -3,7 +3,7 @@
 import ctypes
 import os
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
@@ -153,7 +153,7 @@ def half_math(device: torch.device, precision: str) -> AbstractContextManager[ob
     A retry or a seed can land on such a CPU, where torch's own loops take many times as long.
     """
     if device.type == "cpu" and precision in HALF_TYPES and not _cpu_has_kernels(precision):
-        return _ProductsInFloat32()
+        return _Float32Sums()
     return nullcontext()
 
 
@@ -166,18 +166,25 @@ def _cpu_has_kernels(half: str) -> bool:
     return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
-class _ProductsInFloat32(TorchDispatchMode):
-    """Multiplies half-precision tensors as hardware does: sums in float32, then one rounding."""
-
+class _Float32Sums(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_product = func.overloadpacket.__name__ in _PRODUCTS and not func._schema.is_mutable
-        if not is_product or args[0].dtype not in HALF_TYPES.values():
-            return func(*args, **(kwargs or {}))
-        widened = [given.float() if isinstance(given, Tensor) else given for given in args]
-        result, half = func(*widened, **(kwargs or {})), args[0].dtype
-        if isinstance(result, Tensor):
-            return result.to(half)
-        return tuple(None if gradient is None else gradient.to(half) for gradient in result)
+        return with_float32_sums(func, args, kwargs or {})
+
+
+def with_float32_sums(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call one of torch's operations. A half-precision product is computed as hardware does it.
+
+    That is with sums in float32, and one rounding of the result.
+    """
+    if operation.overloadpacket.__name__ not in _PRODUCTS or operation._schema.is_mutable:
+        return operation(*args, **kwargs)
+    if (half := args[0].dtype) not in HALF_TYPES.values():
+        return operation(*args, **kwargs)
+    widened = [given.float() if isinstance(given, Tensor) else given for given in args]
+    result = operation(*widened, **kwargs)
+    if isinstance(result, Tensor):
+        return result.to(half)
+    return tuple(None if gradient is None else gradient.to(half) for gradient in result)
 
 
 # Moving tensors
@@ -191,6 +198,27 @@ def sent(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
         values = values.pin_memory()
     # Apple's GPU would read the source after it has been freed: PyTorch issue 139550.
     return values.to(device, non_blocking=values.is_cpu and device.type != "mps")
+
+
+def fetched(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Copy tensors to the host, which waits for a GPU only once for all of them."""
+    copies, devices = [], set()
+    for tensor in tensors:
+        copies.append(tensor.detach().to("cpu", non_blocking=tensor.is_cuda))
+        if tensor.is_cuda:
+            devices.add(tensor.device)
+    for device in devices:
+        torch.cuda.synchronize(device)
+    return copies
+
+
+def all_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    """Tell whether two lists hold equal tensors. The host waits for a GPU only once."""
+    if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
+        return False
+    if all(tensor.is_cpu for tensor in first):
+        return all(map(torch.equal, first, second))
+    return all(fetched((a == b).all() for a, b in zip(first, second, strict=True)))
 
 
 def float64_device(device: torch.device) -> torch.device:

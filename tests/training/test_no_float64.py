@@ -1,12 +1,27 @@
 """Runs on a stand-in for Apple's GPU, which has no float64. None of this has met a real one."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import pytest
 import torch
 
-from methods.borrowed import borrowed_gpu
 from stabgap import registry, runtime
 from stabgap.evaluation.analysis import cka, probe
+from support.pretend_cuda import Card
 from support.tiny_runs import Run, rows
+
+
+@contextmanager
+def borrowed_gpu():
+    """Its tensors say that they are on torch's `meta` device."""
+    card, autocast = Card(torch.device("meta"), has_float64=False), torch.autocast
+    with (
+        patch.object(runtime, "NO_FLOAT64", {"meta"}),
+        patch.object(torch, "autocast", lambda _, *more, **named: autocast("cpu", *more, **named)),
+        card.working(),
+    ):
+        yield card.device
 
 
 def test_the_stand_in_refuses_float64_and_mixing_but_computes():

@@ -33,7 +33,7 @@ from stabgap.evaluation.scoring import (
     among_first_classes,
 )
 from stabgap.nets.loss_scale import LossScale
-from stabgap.runtime import float64_device, sent
+from stabgap.runtime import fetched, float64_device, sent
 from stabgap.state_dicts import Saved, Tensors, under, within
 
 _GRADIENT_EXAMPLES = 256
@@ -323,7 +323,8 @@ class Explainer:
         )
 
         def dot(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-            return math.fsum(float((a * b).sum()) for a, b in zip(first, second, strict=True))
+            products = [(a * b).sum() for a, b in zip(first, second, strict=True)]
+            return math.fsum(map(float, fetched(products)))
 
         old_norm, new_norm = math.sqrt(dot(on_old, on_old)), math.sqrt(dot(on_new, on_new))
         lengths = old_norm * new_norm

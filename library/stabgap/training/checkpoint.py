@@ -32,7 +32,7 @@ from stabgap.formats.upgrade import tensor_file
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_stored
 from stabgap.runs.events import Event, typed
-from stabgap.runtime import HALF_TYPES, fastest_precision
+from stabgap.runtime import HALF_TYPES, fastest_precision, fetched
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors
 
@@ -52,14 +52,18 @@ class DamagedError(DataError):
 def pack(tensors: Tensors, header: FileHeader) -> bytes:
     """Return the content of a file with these tensors and this header."""
     plain, storages = {}, set()
-    for name, tensor in tensors.items():
-        on_host = tensor.detach().cpu().contiguous()
+    for name, tensor in _on_host(tensors).items():
+        on_host = tensor.contiguous()
         # safetensors refuses shared memory. Loading copies in place, so what was tied stays tied.
         storage = on_host.untyped_storage().data_ptr()
         plain[name] = on_host.clone() if storage in storages else on_host
         storages.add(storage)
     stamped = header | {"format": FORMAT}
     return safetensors.torch.save(plain, {"stabgap": json.dumps(stamped)})
+
+
+def _on_host(tensors: Tensors) -> Tensors:
+    return dict(zip(tensors, fetched(tensors.values()), strict=True))
 
 
 def unpack(content: bytes, name: str) -> Saved:
@@ -172,8 +176,9 @@ class FrozenFile:
 
     def due(self, net: Net) -> bytes | None:
         """Return the file's content, if it has not been stored yet and there is any."""
-        if self._path or not (tensors := {tensor_digest(t): t for t in net.frozen_weights()}):
+        if self._path or not (weights := fetched(net.frozen_weights())):
             return None
+        tensors = {tensor_digest(weight): weight for weight in weights}
         self._keys = set(tensors)
         return pack(tensors, {})
 
@@ -190,6 +195,7 @@ class FrozenFile:
         """Replace each tensor that the frozen file has by a reference to it."""
         if self._path is None:
             return tensors, header
+        tensors = _on_host(tensors)
         there = {
             name: key for name, t in tensors.items() if (key := tensor_digest(t)) in self._keys
         }

@@ -10,6 +10,7 @@ from pathlib import Path
 from stabgap.evaluation.features import extractor_digest, tensor_digest
 from stabgap.resolve.catalog import plugin_digests
 from stabgap.runs.events import Event, log
+from stabgap.runtime import fetched, usable_memory
 from stabgap.training.checkpoint import TensorFiles, pack
 from stabgap.training.step import SELECTED
 from stabgap.training.trainer import Pause, Trainer
@@ -74,8 +75,9 @@ def first_task_key(trainer: Trainer, code: bytes | None = None) -> str | None:
     if spec.model.head_classes == "all" or spec.model.head_init == "xavier":
         settings["classes"] = sum(data.layout.sizes)
     names = data.class_names[: data.layout.classes_through(1)]
-    weights = [tensor_digest(tensor) for tensor in method.state_dict().values()]
+    weights = [tensor_digest(tensor) for tensor in fetched(method.state_dict().values())]
     facts = [settings, names, weights, plugin_digests(spec), _library_digest()]
+    facts.append(usable_memory(method.net.device))  # which sets the evaluation's batches
     digest = hashlib.sha256(json.dumps(facts).encode())
     digest.update(extractor_digest(method.net) + (code or b""))
     # Where tasks share classes, the first task already scores the later ones' test examples.

@@ -40,6 +40,14 @@ class Job:
     """Where runs share their first task, under `artifacts`."""
 
 
+def must_change_precision(chosen: Precision | None, kept: Precision | None) -> bool:
+    """Tell whether an attempt must start again, since another seed was first and chose otherwise.
+
+    TF32 binds no one, because a device that lacks it cannot follow.
+    """
+    return chosen is not None and kept not in (None, "tf32", chosen)
+
+
 _notice = False
 
 

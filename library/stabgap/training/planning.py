@@ -1,8 +1,8 @@
 """Matching a spec's runs with the run folders that an output folder already holds.
 
 One rule decides everything here: the seeds of a variant in one experiment have the same settings,
-plug-in code and data. So a run resumes, and a new seed joins, only where these are the same.
-A folder that has nothing to resume is unused: it binds no later run, and may be replaced.
+plug-in code, data and precision. So a run resumes, and a new seed joins, only where these are the
+same. A folder that has nothing to resume is unused: a run of another spec may replace it.
 """
 
 import hashlib
@@ -20,8 +20,17 @@ from stabgap.data.source import locate
 from stabgap.errors import DataError, SpecError, some
 from stabgap.resolve.catalog import plugin_digests
 from stabgap.resolve.runs import resolve, resolve_stored
+from stabgap.runs.events import Precision
 from stabgap.runs.folder import History, read
-from stabgap.runs.schema import EVENTS, FORMAT, HEADER, FolderError, RunHeader, folder_name
+from stabgap.runs.schema import (
+    EVENTS,
+    FORMAT,
+    HEADER,
+    FolderError,
+    RunHeader,
+    folder_name,
+    read_lines,
+)
 from stabgap.spec.expand import expand
 from stabgap.spec.keys import as_mapping, as_text, flatten, tidy_keys
 from stabgap.spec.parse import Document
@@ -60,6 +69,22 @@ class PlannedRun:
             if _has_results(history):
                 _check_same_code(history, planned)
             return history
+
+    def kept_precision(self) -> Precision | None:
+        """Return the precision of the run's first attempt, or else of another seed's, if any."""
+        variant = self.header.variant
+        folders = [
+            (path, header)
+            for experiment in _stored_experiments(self.path.parent, [variant])
+            for path, header in experiment[variant]
+            if path == self.path or header.experiment == self.header.experiment
+        ]
+        for path, header in sorted(folders, key=lambda folder: folder[0] != self.path):
+            with suppress(FolderError):  # a damaged folder binds no other
+                for line in read_lines(path, header):
+                    if line.event.kind == "started":
+                        return line.event.data.get("precision")
+        return None
 
 
 def plan(posted: Document, out: Path, data_root: Path) -> list[PlannedRun]:

@@ -2,12 +2,13 @@
 
 import bdb
 import tempfile
-from collections.abc import Generator
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from filelock import SoftFileLock, Timeout
 
 from stabgap import registry
 from stabgap.data.source import data_root_of
@@ -29,8 +30,10 @@ from stabgap.spec.extends import load
 from stabgap.spec.parse import SpecLike
 from stabgap.spec.schema import RunSpec
 from stabgap.training.attempt import Attempt
-from stabgap.training.job import Job
+from stabgap.training.job import Job, must_change_precision
 from stabgap.training.planning import PlannedRun, plan
+
+_START_LOCK_SECONDS = 10
 
 
 def train(
@@ -105,14 +108,46 @@ def train_in_folder(
                 f"defaults: {', '.join(run.kept_settings)}. For today's, use another --out."
             )
         try:
-            for event in execute(_folder_job(folder, data_root, device, first_tasks)):
-                yield _store(event, folder)
+            job = _folder_job(folder, data_root, device, first_tasks)
+            yield from _execute_in_folder(job, run, folder)
         except bdb.BdbQuit:  # leaving the debugger is no more a failure than Ctrl-C is
             raise
         except Exception as error:
             with suppress(FolderError):  # on a full disk, the first error is the one to show
                 folder.fail(error)
             raise
+
+
+def _execute_in_folder(job: Job, run: PlannedRun, folder: RunFolder) -> Iterator[Event]:
+    """Do the job in the precision that its variant keeps, and store each event.
+
+    Seeds that start at once on unlike machines choose differently. The first to record its choice
+    wins, and the others start again.
+    """
+    with closing(execute(replace(job, precision=run.kept_precision()))) as events:
+        for event in events:
+            if event.kind != "started":
+                yield _store(event, folder)
+                continue
+            with _one_start_at_a_time(folder.path.parent):
+                if must_change_precision(event.data["precision"], run.kept_precision()):
+                    break
+                event = _store(event, folder)
+                folder.mark()  # which makes it visible to other machines
+            yield event
+        else:
+            return
+    yield from _execute_in_folder(job, run, folder)
+
+
+@contextmanager
+def _one_start_at_a_time(out: Path) -> Iterator[None]:
+    """Lock by creating a file, since some shared disks have other locks only within one machine."""
+    with ExitStack() as stack:
+        # A kill can leave the file behind, and that must not stop every later run.
+        with suppress(Timeout):
+            stack.enter_context(SoftFileLock(out / ".starting", timeout=_START_LOCK_SECONDS))
+        yield
 
 
 def _folder_job(

@@ -14,6 +14,7 @@ from torch import Tensor
 from stabgap import heartbeat
 from stabgap.evaluation.classifiers.base import Classifier, FitOn, by_class
 from stabgap.registry import register
+from stabgap.runtime import sent
 from stabgap.spec.schema import Passes, Positive
 
 _DRAWS = 256
@@ -49,9 +50,9 @@ class Aligned(Classifier):
             heartbeat.beat()
             rate = config.lr * (1 + math.cos(math.pi * epoch / config.epochs)) / 2
             optimiser.param_groups[0]["lr"] = rate
-            noise = torch.randn(classes, _DRAWS, means.shape[1], generator=generator).to(means)
-            drawn = (centres[:, None] + noise @ roots.mT).flatten(0, 1)
-            order = torch.randperm(len(drawn), generator=generator).to(means.device)
+            noise = torch.randn(classes, _DRAWS, means.shape[1], generator=generator)
+            drawn = (centres[:, None] + sent(noise, means.device) @ roots.mT).flatten(0, 1)
+            order = sent(torch.randperm(len(drawn), generator=generator), means.device)
             for rows in order.split(_DRAWS):
                 logits = F.linear(drawn[rows], weight, bias)
                 length = (logits.square() @ in_task + 1e-14).sqrt().mean(1, keepdim=True)
@@ -75,9 +76,11 @@ class Aligned(Classifier):
         gaussians = {"means": means, "roots": roots, "tasks": tasks}
         for name, earlier in kept.items():
             gaussians[name][tuple(map(slice, earlier.shape))] = earlier  # features may have widened
-        for label, group in zip(*by_class(features.double(), labels), strict=True):
+        present, groups = by_class(features.double(), labels)
+        for label, group in zip(present.tolist(), groups, strict=True):
             means[label] = mean = group.mean(0)
             covariance = (group - mean).T @ (group - mean) / max(1, len(group) - 1)
             covariance.diagonal().add_(_RIDGE)
-            roots[label] = torch.linalg.cholesky(covariance)
+            # The ridge makes it positive definite, and checking that would wait for the device.
+            roots[label] = torch.linalg.cholesky_ex(covariance).L
         return gaussians

@@ -39,8 +39,8 @@ class FeCAM(Classifier):
         groups = by_class(features.double() if self.rooted else unit(features), labels)[1]
         means = torch.stack([group.mean(0) for group in groups])
         self.means = unit(means.sqrt()) if self.rooted else means
-        diagonals, rows, weights = zip(*map(self._inverse_correlation, groups), strict=True)
-        self.diagonals, self.rows, self.weights = torch.stack(diagonals), torch.cat(rows), weights
+        diagonals, rows, forms = zip(*map(self._inverse_correlation, groups), strict=True)
+        self.diagonals, self.rows, self.forms = torch.stack(diagonals), torch.cat(rows), forms
         self.offsets = torch.cat([row @ mean for row, mean in zip(rows, self.means, strict=True)])
 
     def scores(self, features: Tensor) -> Tensor:
@@ -50,40 +50,39 @@ class FeCAM(Classifier):
     def _distances(self, points: Tensor) -> Tensor:
         scaled = self.diagonals * self.means
         plain = points.square() @ self.diagonals.T - 2 * points @ scaled.T
-        squares = (self.rows @ points.T).sub_(self.offsets[:, None]).square_()
-        parts = squares.split([len(weight) for weight in self.weights])
-        explained = [weight @ part for weight, part in zip(self.weights, parts, strict=True)]
+        projected = (self.rows @ points.T).sub_(self.offsets[:, None])
+        pairs = zip(self.forms, projected.split([len(form) for form in self.forms]), strict=True)
+        explained = [(form @ part).mul_(part).sum(0) for form, part in pairs]
         return plain + (scaled * self.means).sum(1) - torch.stack(explained, 1)
 
     def _inverse_correlation(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return it in the form diag(diagonal) − rowsᵀ·diag(weights)·rows."""
+        """Return it in the form diag(diagonal) − rowsᵀ·form·rows, with no wait for the device."""
         samples = features.sqrt() if self.rooted else features
         shifted = samples - samples[0]  # so that a constant feature is centred to exactly 0
         spread = (shifted - shifted.mean(0)) / max(len(samples) - 1, 1) ** 0.5
         variances = spread.square().sum(0)
-        if not variances.any():  # one image, or copies of it
-            return torch.ones_like(variances), spread[:0], variances[:0]
-        on, off = _twice_shrunk(spread, variances) if self.rooted else (float(variances.mean()), 0)
+        on, off = variances.mean(), variances.new_zeros(())
+        if self.rooted:
+            on, off = _twice_shrunk(spread, variances)
+        on = torch.where(on > 0, on, 1)  # one image, or copies of it, then gives the identity
         if len(spread) > spread.shape[1]:
             spread = torch.linalg.qr(spread, mode="r").R
 
         factor = F.pad(spread, (0, 0, 0, 1), value=1)
-        mixing = F.pad(spread.new_ones(len(spread)), (0, 1), value=off)
+        mixing = torch.cat([spread.new_ones(len(spread)), off[None]])
         inner = mixing[:, None] * (factor @ factor.T)
         inner.diagonal().add_(on - off)
-        weights, vectors = torch.linalg.eigh(torch.linalg.solve(inner, mixing.diag()))
+        form = torch.linalg.solve_ex(inner, mixing.diag()).result
         whole = variances + on
-        return whole / (on - off), vectors.T @ (factor * whole.sqrt()), weights / (on - off)
+        return whole / (on - off), factor * whole.sqrt(), form / (on - off)
 
 
-def _twice_shrunk(spread: Tensor, variances: Tensor) -> tuple[float, float]:
+def _twice_shrunk(spread: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
     """Return what is added on and off the diagonal: each part's mean entry, twice over.
 
     The first mean off the diagonal skips exact zeros, which are those of constant features.
     """
-    dim, varying = len(variances), int(variances.count_nonzero())
-    on = 3 * float(variances.mean())
-    if varying < 2:
-        return on, 0
-    total = float(spread.sum(1).square().sum() - variances.sum())
-    return on, 2 * total / (varying * (varying - 1)) + total / (dim * (dim - 1))
+    dim, varying = len(variances), variances.count_nonzero()
+    total = spread.sum(1).square().sum() - variances.sum()
+    off = 2 * total / (varying * (varying - 1)) + total / (dim * (dim - 1))
+    return 3 * variances.mean(), torch.where(varying < 2, 0, off)

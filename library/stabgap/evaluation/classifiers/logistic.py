@@ -6,6 +6,7 @@ from pydantic import Field
 from torch import Tensor
 
 from stabgap.evaluation.classifiers.base import Classifier, unit
+from stabgap.evaluation.lbfgs import minimise
 from stabgap.registry import register
 from stabgap.spec.schema import Passes, Positive
 
@@ -24,23 +25,24 @@ class Logistic(Classifier):
         inputs, strength = unit(features), float(self.config.strength)
         targets = F.one_hot(labels, classes).to(inputs)
         shares: Tensor = 1 / (classes * targets.sum(0)[labels, None])
-        weight, bias = inputs.new_zeros(inputs.shape[1], classes), inputs.new_zeros(classes)
+        sizes = [inputs.shape[1] * classes, classes]
+
+        def weight_and_bias(point: Tensor) -> tuple[Tensor, Tensor]:
+            weight, bias = point.split(sizes)
+            return weight.view(-1, classes), bias
 
         # The gradient is written out, so that a caller's inference mode makes no difference.
-        def loss() -> Tensor:
+        def objective(point: Tensor) -> tuple[Tensor, Tensor]:
+            weight, bias = weight_and_bias(point)
             logs: Tensor = (inputs @ weight + bias).log_softmax(1)
             errors = shares * (logs.exp() - targets)
-            weight.grad, bias.grad = inputs.T @ errors + strength * weight, errors.sum(0)
-            return strength / 2 * weight.square().sum() - (shares * targets * logs).sum()
+            loss = strength / 2 * weight.square().sum() - (shares * targets * logs).sum()
+            return loss, torch.cat(
+                [(inputs.T @ errors + strength * weight).flatten(), errors.sum(0)]
+            )
 
-        torch.optim.LBFGS(
-            [weight, bias],
-            max_iter=self.config.iterations,
-            history_size=10,
-            line_search_fn="strong_wolfe",
-        ).step(loss)
-        self.weight: Tensor = weight
-        self.bias: Tensor = bias
+        best = minimise(objective, inputs.new_zeros(sum(sizes)), self.config.iterations, 1e-8)
+        self.weight, self.bias = weight_and_bias(best)
 
     def scores(self, features: Tensor) -> Tensor:
         return unit(features) @ self.weight + self.bias

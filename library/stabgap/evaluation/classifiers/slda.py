@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stabgap.evaluation.classifiers.base import Classifier, by_class
 from stabgap.registry import register
+from stabgap.runtime import sent
 
 
 @register("slda")
@@ -40,8 +41,10 @@ def _streaming_errors(features: Tensor, labels: Tensor) -> Tensor:
     """Unrolled, the paper's update is a sum of n/(n+1)·eeᵀ, with e taken from the mean so far."""
     errors = torch.empty_like(features)
     earlier = torch.arange(len(features), device=features.device)
-    for rows in by_class(earlier, labels)[1]:
-        group = features[rows]
-        before = group.cpu().cumsum(0).to(group) - group  # a GPU has no deterministic cumsum
-        errors[rows] = group - before / earlier[: len(group), None].clamp(min=1)
+    by_label = by_class(earlier, labels)[1]
+    # A GPU has no deterministic cumsum, so the host takes all the classes' at once.
+    groups = features[torch.cat(list(by_label))].cpu().split([len(rows) for rows in by_label])
+    for rows, group in zip(by_label, groups, strict=True):
+        before = (group.cumsum(0) - group) / torch.arange(len(group))[:, None].clamp(min=1)
+        errors[rows] = sent(group - before, features.device)
     return errors * (earlier.double() / (earlier + 1)).sqrt()[:, None]
