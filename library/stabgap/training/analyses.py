@@ -13,6 +13,7 @@ from stabgap.errors import DataError
 from stabgap.evaluation.analysis.cka import compare
 from stabgap.evaluation.analysis.probe import probe
 from stabgap.evaluation.analysis.tsne import tsne
+from stabgap.evaluation.batch_size import fit_to_memory
 from stabgap.nets.net import Net
 from stabgap.runs.events import AnalysisData, Event, typed
 from stabgap.spec.schema import RunSpec
@@ -40,7 +41,9 @@ def analyse(
     def stored(task: int) -> Generator[Event, None, Net]:
         tensors, header = yield from read(weights[task])
         check_same_data(header, spec, data, since="this run stored its weights")
-        return rebuild(tensors, header, device)[1]
+        _, net = rebuild(tensors, header, device)
+        fit_to_memory(net, data.train, data.test)
+        return net
 
     first = yield from stored(tasks[0])
     against, inputs = first, (data.test, data.test)
