@@ -12,7 +12,8 @@ from results.written import HOSTILE, add_curve, add_experiment, add_run
 from stabgap_api.figure_kinds import FigureKind
 from stabgap_service.results.figures.converter import convert
 from stabgap_service.results.figures.curves import MOST_POINTS, thin
-from stabgap_service.results.figures.draw import KINDS, render
+from stabgap_service.results.figures.draw import render
+from stabgap_service.results.figures.kinds import KINDS
 from support.processes import until
 from support.runs import tiny
 
@@ -104,7 +105,7 @@ def test_confusion_is_the_share_of_each_true_tasks_images(service, study):
     where = "variant = 'replay' AND classifier = 'head' AND task = 2 AND true_task = 1"
     images = stored(service, "confusion", study, where).groupby("predicted_task").images.sum()
 
-    assert set(found.panel) == {"head", "NMC", "oracle NMC"}
+    assert set(found.classifier) == {"head", "NMC", "oracle NMC"}
     shown = found.query("classifier == 'head' and true_task == 1").share
     assert list(shown) == pytest.approx(list(100 * images / images.sum()), abs=1e-3)
 
@@ -196,6 +197,12 @@ def test_users_text_stays_text_in_a_figure(database):
         ("accuracy", {"task": 9}, 409, "no such task"),
         ("accuracy", {"variant": "memory.perclass=1"}, 422, "did you mean memory.per_class=1?"),
         ("sweep", {"key": "training.epoch"}, 422, "did you mean training.epochs?"),
+        ("accuracy", {"width": "colum"}, 422, "'column' or 'page'"),
+        ("accuracy", {"y_range": [9, 1]}, 422, "the lower one first"),
+        ("accuracy", {"y_range": [0, "nan"]}, 422, "finite number"),
+        ("accuracy", {"label": "haed=H"}, 422, "did you mean head?"),
+        ("accuracy", {"label": "memory.per_class=1"}, 422, "write memory.per_class=1=LABEL"),
+        ("accuracy", {"best": True}, 422, "scored on test data"),
         ("accuracy", {"run": 1}, 422, "which experiments to draw, or else which run"),
         ("accuracy", {"experiment": 999_999}, 404, "no experiment 999999"),
     ],

@@ -17,7 +17,8 @@ from results.written import (
 )
 from stabgap.errors import SpecError
 from stabgap_service import tables
-from stabgap_service.results.figures.draw import render
+from stabgap_service.results.figures.draw import panel_of, render
+from stabgap_service.results.figures.style import Style
 
 CURVE = [[[500], [900]], [[100, 600], [700, 800]]]
 
@@ -25,7 +26,7 @@ CURVE = [[[500], [900]], [[100, 600], [700, 800]]]
 def pens(figure):
     (line,) = [
         layer["encoding"]
-        for layer in figure.get("spec", figure)["layer"]
+        for layer in panel_of(figure)["layer"]
         if "strokeDash" in layer["encoding"]
     ]
     colours, dashes = line["color"]["scale"], line["strokeDash"]["scale"]
@@ -129,15 +130,15 @@ def test_swept_numbers_read_as_they_are_written(sqlite_conn):
         assert points(found, "variant") == [("model.head_scale=16",)]
 
 
-def test_a_narrow_figure_has_no_empty_panel_and_the_height_asked(sqlite_conn):
+def test_a_narrow_figure_names_its_axis_once_and_has_the_height_asked(sqlite_conn):
     experiment = add_experiment(sqlite_conn)
     for variant in "ab":
         curves = dict.fromkeys(("head", "nmc", "nmc_oracle"), CURVE)
         add_trained(sqlite_conn, experiment, curves, variant=variant)
 
-    figure = drawn(sqlite_conn, "accuracy", experiment, width=400, height=90)
+    figure = drawn(sqlite_conn, "accuracy", experiment, style=Style(width=400, height=90))
 
     root = ElementTree.fromstring(render(figure, "svg"))
-    assert [node.text for node in root.iter(f"{SVG}text")].count("Task being trained") == 3
+    assert [node.text for node in root.iter(f"{SVG}text")].count("Task being trained") == 1
     assert float(root.get("width")) <= 400
-    assert figure["spec"]["height"] == 90
+    assert panel_of(figure)["height"] == 90

@@ -19,6 +19,9 @@ OutputOption = Annotated[
 ]
 ClassifierOption = Annotated[list[str] | None, typer.Option(help="Only these classifiers.")]
 VariantOption = Annotated[list[str] | None, typer.Option(help="Only these variants.")]
+BestOption = Annotated[
+    bool, typer.Option("--best", help="Show each sweep's best variant on validation data.")
+]
 
 
 def report(
@@ -50,9 +53,7 @@ def report(
     ] = None,
     classifier: ClassifierOption = None,
     variant: VariantOption = None,
-    best: Annotated[
-        bool, typer.Option("--best", help="Show each sweep's best variant on validation data.")
-    ] = False,
+    best: BestOption = False,
     output: OutputOption = None,
     as_json: AsJson = False,
 ) -> None:
@@ -86,6 +87,7 @@ def plot(
         str | None, typer.Option(help="The sweep figure's setting, or the scalars figure's name.")
     ] = None,
     variant: VariantOption = None,
+    best: BestOption = False,
     classifier: ClassifierOption = None,
     cadence: Annotated[
         Literal["epoch", "step"] | None,
@@ -98,9 +100,24 @@ def plot(
     reference_run: Annotated[
         int | None, typer.Option(help="For the cka figure: the run that `analyze` compared with.")
     ] = None,
-    width: Annotated[int, typer.Option(help="The figure's width, in points.")] = 780,
+    width: Annotated[
+        str, typer.Option(help="`column` or `page` for a two-column paper, or a number of points.")
+    ] = "780",
     height: Annotated[int | None, typer.Option(help="Each panel's height, in points.")] = None,
     title: Annotated[bool, typer.Option(help="Leave it out where a caption says it.")] = True,
+    legend: Annotated[
+        Literal["bottom", "top", "right", "none"], typer.Option(help="Where the legend goes.")
+    ] = "bottom",
+    label: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=LABEL", help="Rename a legend's entry or a panel."),
+    ] = None,
+    x_label: Annotated[str | None, typer.Option(help="The title of the x axis.")] = None,
+    y_label: Annotated[str | None, typer.Option(help="The title of the y axis.")] = None,
+    y_range: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="LOW HIGH", help="The range of the y axis, or of a matrix's colours."),
+    ] = None,
     output: OutputOption = None,
 ) -> None:
     """Draw a figure as SVG, PNG or PDF, with bands over seeds."""
@@ -108,8 +125,10 @@ def plot(
     format = _format_of(output, (".svg", ".png", ".pdf", ".json"))
     asked: dict[str, Any] = {"experiment": experiments, "run": run, "variant": variant}
     asked |= {"task": task, "task_aware": task_aware, "key": key, "reference_run": reference_run}
-    asked |= {"classifier": classifier, "cadence": cadence, "view": view}
+    asked |= {"classifier": classifier, "cadence": cadence, "view": view, "best": best}
     asked |= {"width": width, "height": height, "title": title, "format": format}
+    asked |= {"legend": legend, "label": label, "x_label": x_label, "y_label": y_label}
+    asked["y_range"] = list(y_range or ())
     with connected() as client:
         write(client.request("GET", f"/v1/figures/{kind}", params=asked).content, output)
 

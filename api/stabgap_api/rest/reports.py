@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from stabgap.errors import SpecError
 from stabgap.runs.events import Cadence
@@ -24,9 +24,10 @@ from stabgap_api.rest.dependencies import (
 )
 from stabgap_api.rest.responses import JsonResponse, SqlAnswer, VegaLiteSpec, files_of
 from stabgap_service.db.query import run_query
-from stabgap_service.results.figures.chart import Theme
 from stabgap_service.results.figures.converter import vega_script
 from stabgap_service.results.figures.draw import draw, gallery, render
+from stabgap_service.results.figures.kinds import Offer, offer
+from stabgap_service.results.figures.style import Legend, PaperWidth, Style, Theme
 from stabgap_service.results.figures.subject import choose
 from stabgap_service.results.latex import latex
 from stabgap_service.results.measures import View
@@ -45,6 +46,9 @@ _WRITERS = {
 Words = list[Annotated[str, Field(max_length=1000, pattern=NO_NUL)]]
 ClassifierQuery = Annotated[list[str], Query(description="Show only these classifiers.")]
 VariantQuery = Annotated[list[str], Query(description="Show only these variants.")]
+BestQuery = Annotated[bool, Query(description="Only each group's best variant.")]
+AxisLabel = Annotated[str | None, Query(max_length=200, pattern=NO_NUL)]
+Width = Annotated[int, Field(ge=240, le=2400)] | PaperWidth
 
 
 class Sql(Section):
@@ -102,7 +106,7 @@ def report(
     metrics: Annotated[Words, Query(description="Measures to show and compare.")] = [],  # noqa: B006
     classifier: ClassifierQuery = [],  # noqa: B006
     variant: VariantQuery = [],  # noqa: B006
-    best: Annotated[bool, Query(description="Only each group's best variant.")] = False,
+    best: BestQuery = False,
 ) -> Response:
     """Report means over seeds. `rows`, `columns` or `metrics` give one pivoted table instead."""
     ids, axes = [id, *also], Axes.asked(rows, columns, metrics)
@@ -130,6 +134,20 @@ def report(
     return PlainTextResponse(write(found), media_type=media_type)
 
 
+@router.get("/v1/figures", dependencies=READER + RESULTS_LIMIT)
+def figures(
+    service: CurrentService,
+    experiment: Annotated[Ids, Query(max_length=100)] = [],  # noqa: B006
+    run: Number = None,
+    variant: VariantQuery = [],  # noqa: B006
+    best: BestQuery = False,
+) -> Offer:
+    """List the kinds of figure, and what each needs if these runs lack its data."""
+    with service.database.read() as conn:
+        subject = choose(conn, experiment, run, variant)
+        return offer(subject.only_the_best() if best else subject)
+
+
 @router.get(
     "/v1/figures/{kind}",
     dependencies=READER + RESULTS_LIMIT,
@@ -142,6 +160,7 @@ def figure(
     experiment: Annotated[Ids, Query(max_length=100)] = [],  # noqa: B006
     run: Number = None,
     variant: VariantQuery = [],  # noqa: B006
+    best: BestQuery = False,
     task: Number = None,
     task_aware: bool = False,
     key: Annotated[
@@ -157,10 +176,16 @@ def figure(
     format: Literal["json", "svg", "png", "pdf"] = "json",
     theme: Theme = "light",
     title: bool = True,
-    width: Annotated[int, Query(ge=240, le=2400)] = 780,
+    width: Annotated[Width, Query(description="In points, or a paper's column or page.")] = 780,
     height: Annotated[int | None, Query(ge=60, le=2400, description="Each panel's height.")] = None,
+    legend: Legend = "bottom",
+    label: Annotated[Words, Query(max_length=100, description="Each is `NAME=LABEL`.")] = [],  # noqa: B006
+    x_label: AxisLabel = None,
+    y_label: AxisLabel = None,
+    y_range: Annotated[list[FiniteFloat], Query(description="The low and the high end.")] = [],  # noqa: B006
 ) -> Response:
     """Draw experiments or one run. `json` is its Vega-Lite spec, and may be empty."""
+    style = Style(width, height, theme, title, legend, x_label, y_label, y_range, label)
     with service.database.read() as conn:
         subject = replace(
             choose(conn, experiment, run, variant),
@@ -172,7 +197,7 @@ def figure(
             cadence=cadence,
             view=view,
         )
-        spec = draw(kind, subject, width, theme, titled=title, height=height)
+        spec = draw(kind, subject.only_the_best() if best else subject, style)
     if format == "json":
         return JsonResponse(spec)
     return Response(render(spec, format), media_type=_MEDIA_TYPES[format])

@@ -1,6 +1,9 @@
 """Figures of the analyses: probes, CKA and t-SNE."""
 
-from sqlalchemy import ColumnElement, func, select
+from dataclasses import replace
+from typing import Any
+
+from sqlalchemy import ColumnElement, Select, func, select
 
 from stabgap_service import tables
 from stabgap_service.results.figures.chart import (
@@ -12,9 +15,17 @@ from stabgap_service.results.figures.chart import (
     distinct,
     pens_by,
     tips,
+    tooltip_fields,
     variant_pens,
 )
-from stabgap_service.results.figures.subject import Point, Subject, last_task, over_seeds
+from stabgap_service.results.figures.subject import (
+    Point,
+    Subject,
+    last_task,
+    over_seeds,
+    which_task,
+)
+from stabgap_service.results.variants import Cohort
 from stabgap_service.tables import probes
 
 _X_MARK = "M-0.9,-0.9L0.9,0.9M-0.9,0.9L0.9,-0.9"
@@ -25,16 +36,29 @@ def probe(subject: Subject) -> Chart:
 
 
 def probe_tasks(subject: Subject) -> Chart:
-    return _probe(subject, "Probe accuracy on each task's classes", probes.c.eval_task > 0)
+    chart = _probe(subject, "Probe accuracy on each task's classes", probes.c.eval_task > 0)
+    rows = [row | {"panel": f"on task {row['eval_task']}"} for row in chart.rows]
+    return replace(chart, rows=rows, panels=("panel",))
+
+
+def stored_cka(subject: Subject, cohort: Cohort) -> Select[Any]:
+    row = tables.cka.c
+    return select(row.task).where(row.run_id.in_(cohort.ids), *_against(subject))
+
+
+def _against(subject: Subject) -> list[ColumnElement[bool]]:
+    row = tables.cka.c
+    if subject.reference_run is None:
+        return [row.reference_run_id == row.run_id, row.reference_task == 1]
+    return [row.reference_run_id == subject.reference_run]
 
 
 def cka(subject: Subject) -> Chart:
     table, row, rows = tables.cka, tables.cka.c, []
-    against, keys = "the first task's", ("branch", "layer_index", "layer")
+    against, keys = "the first task's", ("task", "branch", "layer_index", "layer")
     for cohort in subject.cohorts:
-        where = [row.reference_run_id == row.run_id, row.reference_task == 1]
+        where = _against(subject)
         if subject.reference_run is not None:
-            where = [row.reference_run_id == subject.reference_run]
             newest = select(func.max(row.reference_task)).where(row.run_id.in_(cohort.ids), *where)
             if task := subject.conn.scalar(newest):
                 against = f"those of task {task} in run {subject.reference_run}"
@@ -48,11 +72,13 @@ def cka(subject: Subject) -> Chart:
             points = [point for point in points if point["branch"] == last]
         for point in points:
             branch = f"branch {point['branch']}" if point["branch"].isdigit() else point["branch"]
-            series = subject.panel(cohort, branch) if len(branches) > 1 else cohort.label
+            series = cohort.label
+            if len(branches) > 1:
+                series = f"{cohort.label}, {branch}" if len(subject.cohorts) > 1 else branch
             rows.append(point | {"series": series})
     x = counting_axis("layer_index", "Layer, from input to output", rows)
-    layers = banded(x, "CKA", variant_pens(subject, rows, "series"), ("series", "layer"), dots=True)
-    when = f"task {subject.task}" if subject.task else "the last task"
+    when, pens = which_task(rows), variant_pens(subject, rows, "series")
+    layers = banded(x, f"CKA after {when}", pens, ("series", "layer"), dots=True)
     return Chart(f"CKA of {when}'s weights with {against}", rows, layers)
 
 
@@ -81,17 +107,24 @@ def tsne(subject: Subject) -> Chart:
     title = "t-SNE of the last task's classes, before and after"
     notes = ["one seed"] if any(len(cohort.shown) > 1 for cohort in subject.cohorts) else []
     return Chart(
-        title, rows, [dots], "variant", square=True, notes=notes, unshared=("x", "y"), framed=True
+        title,
+        rows,
+        [dots],
+        ("variant",),
+        square=True,
+        notes=notes,
+        unshared=("x", "y"),
+        framed=True,
     )
 
 
 def _probe(subject: Subject, title: str, which: ColumnElement[bool]) -> Chart:
     keys = ("eval_task", "task")
     rows = [
-        point | {"panel": f"task {point['eval_task']}"}
+        point
         for cohort in subject.cohorts
         for point in over_seeds(subject, cohort, probes, 100 * probes.c.acc, keys, which)
     ]
     x = counting_axis("task", "Extractor after task", rows)
-    layers = banded(x, "Accuracy (%)", variant_pens(subject, rows), ("variant", "task"), dots=True)
-    return Chart(title, rows, layers, "panel")
+    pens, told = variant_pens(subject, rows), tooltip_fields(rows, "task")
+    return Chart(title, rows, banded(x, "Probe accuracy (%)", pens, told, dots=True))

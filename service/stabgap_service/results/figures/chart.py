@@ -1,10 +1,8 @@
-"""The parts that figures share: marks, the pens that tell lines apart, sizes and themes."""
+"""The parts that figures share: marks, and the pens that tell lines apart."""
 
-import math
-import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import HEAD, NMC, ORACLE
@@ -21,13 +19,8 @@ _DASHES = [[1, 0], [6, 3], [1.5, 2], [8, 2.5, 1.5, 2.5], [13, 3], [3.5, 5.5]]
 _DASHES += [[7, 2, 1.5, 2, 1.5, 2], [1.5, 5], [13, 3, 4, 3], [1.5, 2, 1.5, 7]]
 _SHAPES = ["circle", "square", "triangle-up", "diamond", "cross", "triangle-down"]
 _SHAPES += ["triangle-left", "triangle-right", "M-1,-1L1,1V-1L-1,1Z", "M-1,-1L1,1H-1L1,-1Z"]
-_STROKE = {"symbolType": "stroke", "symbolSize": 800, "symbolStrokeWidth": 1.8}
+_STROKE = {"symbolType": "stroke", "symbolSize": 800, "symbolStrokeWidth": 1.8, "clipHeight": 14}
 _PENS = len(_COLOURS)
-Theme = Literal["light", "dark"]
-_INKS = {"light": ("#1c2330", "#5d6878", "#e9ecf0"), "dark": ("#e6e9ef", "#9aa4b4", "#2b323e")}
-_FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
-_PADDING, _AXIS_WIDTH, _SPACING, _LETTER = 10, 72, 18, 6.6
-_LEAST_PANEL, _OWN_AXIS, _LEGEND_SYMBOL = 150, 52, 48
 
 
 @dataclass
@@ -37,10 +30,10 @@ class Chart:
     title: str
     rows: list[Point]
     layers: list[Spec]
-    panel: str | None = None
-    """The field that has a small chart for each of its values."""
-    columns: int | None = None
-    """Of panels, where a row of them has a meaning."""
+    panels: tuple[str, ...] = ()
+    """One or two fields. Each value, or pair of values, has a small chart."""
+    numbers: Spec | None = None
+    """A layer that writes each cell's value, where the cells are large enough."""
     square: bool = False
     framed: bool = False
     ground: str | None = None
@@ -52,6 +45,25 @@ class Chart:
     """The series that it follows through training."""
     spread: bool = True
     """Whether it shows the seeds' deviation too."""
+
+    @property
+    def legends(self) -> dict[str, list[str]]:
+        """The entries of each legend, by its field."""
+        return {
+            shown["field"]: shown["scale"]["domain"]
+            for shown in map(self.layers[-1]["encoding"].get, ("color", "shape"))
+            if shown and shown["type"] == "nominal" and shown["legend"] is not None
+        }
+
+    @property
+    def names(self) -> list[str]:
+        """What the legends, the panels and a named axis say, and so what a user can rename."""
+        x = self.layers[-1]["encoding"]["x"]
+        fields = [*self.legends, *self.panels]
+        if x["type"] == "nominal":
+            fields.append(x["field"])
+        found = dict.fromkeys(name for shown in fields for name in distinct(self.rows, shown))
+        return [name for name in found if name != "default"]
 
 
 def distinct(rows: Sequence[Mapping[str, object]], name: str) -> list[Any]:
@@ -85,7 +97,7 @@ def banded(
 ) -> list[Spec]:
     """Draw a mean line in a band of one deviation over seeds. `told` is for the tooltip."""
     base, lines = {"x": x, "color": pens["color"], **shared}, pens["color"]["scale"]["domain"]
-    y = channel("mean", "quantitative", y_title, scale={"zero": False}, axis={"tickCount": 6})
+    y = channel("mean", "quantitative", y_title, scale={"zero": False})
     tooltip = [*tips(*told), channel("mean", "quantitative", y_title or "value", format=".3~f")]
     return [
         {
@@ -173,12 +185,12 @@ def has_too_many_classifiers(rows: Sequence[Point]) -> bool:
 
 def by_classifier(
     subject: Subject, rows: list[Point], places: Mapping[str, int] | None = None
-) -> tuple[Spec, str | None]:
-    """Return the pens and the panel: a pen for each classifier if that will do, else a panel."""
+) -> tuple[Spec, tuple[str, ...]]:
+    """Return the pens and the panels: a pen for each classifier if that will do, else a panel."""
     if len(distinct(rows, "variant")) > 1 or has_too_many_classifiers(rows):
         pens = pens_by(rows, "variant", places) if places else variant_pens(subject, rows)
-        return pens, "classifier"
-    return classifier_pens(subject, rows), None
+        return pens, ("classifier",)
+    return classifier_pens(subject, rows), ()
 
 
 def _numbers(values: Sequence[str], places: Mapping[str, int]) -> list[int]:
@@ -191,93 +203,3 @@ def _numbers(values: Sequence[str], places: Mapping[str, int]) -> list[int]:
     rest = [value for value in values if value not in numbers]
     numbers |= {value: free[n % len(free)] for n, value in enumerate(rest)}
     return [numbers[value] for value in values]
-
-
-def arrange(chart: Chart, width: int, height: int | None) -> Spec:
-    """Lay out one chart, or a small one for each panel, within about `width` pixels."""
-    order, room = distinct(chart.rows, chart.panel) if chart.panel else [], width - _AXIS_WIDTH
-    if len(order) < 2:
-        if chart.square:
-            side = min(room, 360)
-            return {"layer": chart.layers, "width": side, "height": height or side}
-        fit = {"type": "fit-x", "contains": "padding"}
-        height = height or min(300, max(200, width * 9 // 20))
-        return {"layer": chart.layers, "width": width, "height": height, "autosize": fit}
-    gap = _SPACING + _OWN_AXIS * (chart.unshared == ("y",))
-    columns = _columns(len(order), chart.columns, room // (_LEAST_PANEL + gap - _SPACING))
-    each = (room - gap * (columns - 1)) // columns - 2
-    each = min(each, 280) if chart.square else each
-    height = height or (each if chart.square else min(260, max(150, each * 4 // 5)))
-    header: Spec = {"labelLimit": each}
-    if max(map(len, order)) * _LETTER > each:  # cut short, many titles would look alike
-        header["labelExpr"] = "split(datum.value, ', ')"
-    resolve = {"scale": dict.fromkeys(chart.unshared, "independent")}
-    if len(order) % columns:  # a shared axis would also be drawn under the places left over
-        resolve["axis"] = {"x": "independent"}
-    return {
-        "facet": channel(chart.panel or "", "nominal", sort=order, header=header),
-        "spec": {"layer": chart.layers, "width": each, "height": height},
-        "columns": columns,
-        "spacing": _SPACING,
-        "resolve": resolve,
-    }
-
-
-def heading(title: str, notes: Sequence[str], width: int) -> Spec:
-    """Return the title and subtitle, folded if the figure is too narrow for them."""
-
-    def folded(phrases: Sequence[str], letter: float) -> str | list[str]:
-        """Break between phrases, and inside one only if it fills a line by itself."""
-        most = int((width - 2 * _PADDING) / letter)
-        lines: list[str] = []
-        for phrase in [*(f"{phrase};" for phrase in phrases[:-1]), *phrases[-1:]]:
-            if lines and len(joined := f"{lines[-1]} {phrase}") <= most:
-                lines[-1] = joined
-            else:
-                lines += textwrap.wrap(phrase, most, break_on_hyphens=False)
-        return lines if len(lines) > 1 else "; ".join(phrases)
-
-    # These widths of a letter allow for a browser's wider fonts, since a longer line would be cut.
-    return {"text": folded([title], 7.4), "subtitle": folded(notes, 6.3)}
-
-
-def config(chart: Chart, width: int, theme: Theme) -> Spec:
-    ink, soft, line = _INKS[theme]
-    labels = {"labelFontSize": 11, "titleFontSize": 12, "titleFontWeight": "normal"}
-    return {
-        "font": _FONT,
-        "background": "white" if theme == "light" else "transparent",
-        "padding": _PADDING,
-        "view": {"stroke": line if chart.framed else None, "fill": chart.ground},
-        "title": {"anchor": "start", "fontSize": 14, "offset": 12, "limit": width - 2 * _PADDING}
-        | {"color": ink, "subtitleColor": soft},
-        "axis": labels
-        | {"labelColor": soft, "titleColor": soft, "titlePadding": 8, "labelPadding": 4}
-        | {"gridColor": line, "domainColor": line, "tickColor": line},
-        "axisY": {"domain": False, "ticks": False, "labelPadding": 7},
-        "legend": labels
-        | {"orient": "bottom", "offset": 12, "labelColor": ink, "titleColor": soft}
-        | {"labelFontSize": 12, "labelLimit": width - 90, "columnPadding": 14, "symbolOpacity": 1}
-        | {"layout": {"bottom": {"margin": 28, "offset": 12}}}
-        | {"columns": _legend_columns(chart, width - _AXIS_WIDTH)},
-        "header": {"labelColor": ink, "labelFontSize": 12, "labelFontWeight": "bold"}
-        | {"labelBaseline": "bottom", "labelPadding": 8},
-        "rule": {"color": soft},
-        "line": {"color": ink},
-    }
-
-
-def _legend_columns(chart: Chart, room: int) -> int:
-    hue = chart.layers[-1]["encoding"]["color"]
-    widths = [
-        len(str(name)) * _LETTER + _LEGEND_SYMBOL for name in hue.get("scale", {}).get("domain", ())
-    ]
-    return max(1, len(widths) if sum(widths) <= room else int(room // max(widths)))
-
-
-def _columns(panels: int, wanted: int | None, fitting: int) -> int:
-    """Choose rows of even length. A row that has a meaning but cannot be whole is cut evenly."""
-    most = max(1, min(fitting, wanted or 5))
-    if wanted and panels > wanted:
-        return max(n for n in range(1, most + 1) if wanted % n == 0)
-    return math.ceil(panels / math.ceil(panels / most))

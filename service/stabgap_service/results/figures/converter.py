@@ -27,8 +27,9 @@ class Converter:
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
 
-    def convert(self, spec: dict[str, Any], format: Format) -> bytes:
-        request = json.dumps([spec, format]).encode() + b"\n"
+    def convert(self, figure: dict[str, Any] | str, format: Format, ppi: int = 144) -> bytes:
+        """Draw a Vega-Lite spec, or convert the text of an SVG file. `ppi` is a PNG's."""
+        request = json.dumps([figure, format, ppi]).encode() + b"\n"
         with self._lock:
             line = self._ask(request)
             if not line.endswith(b"\n"):
@@ -86,14 +87,16 @@ def _serve() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever Vega prints is no reply
     for line in sys.stdin:
-        spec, format = json.loads(line)
+        svg, format, ppi = json.loads(line)
         try:
+            if not isinstance(svg, str):
+                svg = vl_convert.vegalite_to_svg(svg, allowed_base_urls=[])
             if format == "svg":
-                file = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]).encode()
+                file = svg.encode()
             elif format == "png":
-                file = vl_convert.vegalite_to_png(spec, scale=2, allowed_base_urls=[])
+                file = vl_convert.svg_to_png(svg, ppi=ppi)
             else:
-                file = vl_convert.vegalite_to_pdf(spec, allowed_base_urls=[])
+                file = vl_convert.svg_to_pdf(svg)
             reply = {"file": base64.b64encode(file).decode()}
         except ValueError as error:
             reply = {"error": str(error)}

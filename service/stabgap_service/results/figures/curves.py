@@ -20,14 +20,11 @@ from stabgap_service.results.figures.chart import (
     banded,
     by_classifier,
     channel,
-    classifier_pens,
     counting_axis,
     distinct,
-    has_too_many_classifiers,
     pens_by,
     tooltip_fields,
     uprights,
-    variant_pens,
 )
 from stabgap_service.results.figures.subject import (
     ANY,
@@ -174,12 +171,13 @@ def accuracy(subject: Subject) -> Chart:
     task = subject.task or 1
     title = subject.titled(f"accuracy on task {task}")
     value, of_task = subject.accuracy(task_metrics), task_metrics.c.eval_task == task
-    return _percentages(subject, title, "Accuracy (%)", task_metrics, value, of_task)
+    return _percentages(subject, title, f"{title} (%)", task_metrics, value, of_task)
 
 
 def average(subject: Subject) -> Chart:
     title = subject.titled("average accuracy over the tasks seen")
-    return _percentages(subject, title, "ACC (%)", metrics, subject.accuracy(metrics))
+    y_title = subject.titled("average accuracy (%)")
+    return _percentages(subject, title, y_title, metrics, subject.accuracy(metrics))
 
 
 def gap(subject: Subject) -> Chart:
@@ -203,7 +201,7 @@ def loss(subject: Subject) -> Chart:
             point["low"] = max(point["low"], min(point["mean"], 0))
         rows += _by_epoch(subject, cohort, points, "term")
     layers = _task_layers(subject, rows, "Loss", pens_by(rows, "term"), "term", restarts=True)
-    return Chart("Training loss", rows, layers, "variant")
+    return Chart("Training loss", rows, layers, ("variant",))
 
 
 def scalars(subject: Subject) -> Chart:
@@ -219,12 +217,13 @@ def scalars(subject: Subject) -> Chart:
         for point in _scalar(subject, cohort, name, subject.cadence or "epoch")
         or _scalar(subject, cohort, name, subject.cadence or "step")
     ]
-    pens = classifier_pens(subject, rows)
-    if len(subject.cohorts) > 1:
-        pens = variant_pens(subject, rows)
-        for row in (row for row in rows if row["classifier"] != _LOGGED):
-            row["panel"] += f", {row['classifier']}"
     alone = shown[0] if len(shown) == 1 else None
+    pens, panels = by_classifier(subject, rows)
+    if not alone:
+        for row in rows:
+            if panels and row["classifier"] != _LOGGED:
+                row["panel"] += f", {row['classifier']}"
+        panels = ("panel",)
     layers = _task_layers(subject, rows, alone, pens, "classifier", restarts=False)
     notes = []
     if 1 < len(shown) < len(names):
@@ -234,7 +233,8 @@ def scalars(subject: Subject) -> Chart:
     cadence: Cadence | None = (
         None if len(by_epoch) != 1 else "epoch" if True in by_epoch else "step"
     )
-    return Chart(title, rows, layers, "panel", notes=notes, unshared=("y",), cadence=cadence)
+    unshared = () if alone else ("y",)
+    return Chart(title, rows, layers, panels, notes=notes, unshared=unshared, cadence=cadence)
 
 
 def _scalar(subject: Subject, cohort: Cohort, name: str, cadence: Cadence) -> list[Point]:
@@ -261,9 +261,9 @@ def _percentages(
     rows, cadence = [], subject.series
     for cohort in subject.cohorts:
         rows += _curves(subject, cohort, cadence, table, 100 * value, *where, bounds=bounds)
-    pens, panel = by_classifier(subject, rows)
+    pens, panels = by_classifier(subject, rows)
     layers = _task_layers(subject, rows, y_title, pens, "classifier", restarts=restarts)
-    return Chart(title, rows, layers, panel, cadence=cadence)
+    return Chart(title, rows, layers, panels, cadence=cadence)
 
 
 def _curves(
@@ -386,10 +386,11 @@ def seen(subject: Subject) -> Chart:
         unit, x = "classes", counting_axis("classes", "Classes seen", rows)
     else:
         unit, x = "tasks", counting_axis("task", "After task", rows)
-    pens, panel = by_classifier(subject, rows)
+    pens, panels = by_classifier(subject, rows)
     told = tooltip_fields(rows, "classifier", "task")
     title = subject.titled(f"accuracy over the {unit} seen, after each task")
-    return Chart(title, rows, banded(x, "Accuracy (%)", pens, told, dots=True), panel)
+    layers = banded(x, subject.titled("accuracy (%)"), pens, told, dots=True)
+    return Chart(title, rows, layers, panels)
 
 
 def _classes_so_far(subject: Subject, cohort: Cohort) -> dict[int, int]:
@@ -405,33 +406,29 @@ def steps(subject: Subject) -> Chart:
     """Draw an old task's accuracy during each later task. Update 0 is the switch."""
     shown = subject.task or 1
     rows = [point for cohort in subject.cohorts for point in _later(subject, cohort, shown)]
-    pens = classifier_pens(subject, rows)
-    columns = len(distinct(rows, "task")) if len(subject.cohorts) > 1 else None
-    rows.sort(key=lambda row: (subject.variants.index(row["variant"]), row["task"]))
-    if has_too_many_classifiers(rows):
-        rows.sort(key=lambda row: row["task"])
-        for row in rows:
-            row["panel"] = f"{row['classifier']}, task {row['task']}"
-        pens, columns = variant_pens(subject, rows), None
-    x = update_axis("Updates into the task", rows)
-    layers = banded(x, "Accuracy (%)", pens, ("classifier", "task", "update"), dots=False)
-    title = subject.titled(f"accuracy on task {shown}, update by update")
-    return Chart(title, rows, layers, "panel", columns, cadence="step")
+    rows.sort(key=lambda row: row["task"])
+    pens, panels = by_classifier(subject, rows)
+    x = _update_axis("Updates into the task", rows)
+    measure = subject.titled(f"accuracy on task {shown}")
+    told = tooltip_fields(rows, "classifier", "task", "update")
+    layers = banded(x, f"{measure} (%)", pens, told, dots=False)
+    return Chart(f"{measure}, update by update", rows, layers, ("panel", *panels), cadence="step")
 
 
 def boundary(subject: Subject) -> Chart:
     """Draw all switches aligned. Each run's are averaged first, so the band is over seeds."""
     rows = [point for cohort in subject.cohorts for point in _around(subject, cohort)]
-    pens, panel = by_classifier(subject, rows)
-    x = update_axis("Updates since the switch", rows)
+    pens, panels = by_classifier(subject, rows)
+    x = switch_axis(subject, rows)
     told = tooltip_fields(rows, "classifier", "update")
     x["scale"]["domain"] = [pick(distinct(rows, "update"), default=0) for pick in (min, max)]
-    layers = [uprights(x, "[0]"), *banded(x, "Change (points)", pens, told, dots=False)]
+    y_title = subject.titled("change in old tasks' accuracy (points)")
+    layers = [uprights(x, "[0]"), *banded(x, y_title, pens, told, dots=False)]
     when = f"the switch to task {subject.task}" if subject.task else "a task switch"
     title = subject.titled(f"old tasks' accuracy around {when}")
     most = max(distinct(rows, "switches"), default=1)
     notes = [f"mean of {counted(most, 'switch', 'switches')}"] if most > 1 else []
-    return Chart(title, rows, layers, panel, notes=notes, cadence="step")
+    return Chart(title, rows, layers, panels, notes=notes, cadence="step")
 
 
 def _later(subject: Subject, cohort: Cohort, shown: int) -> Iterator[Point]:
@@ -442,7 +439,7 @@ def _later(subject: Subject, cohort: Cohort, shown: int) -> Iterator[Point]:
             seeds = [from_switch(cohort, runs[run], before[run]) for run in runs if run in before]
             if any(len(seed.updates) > 1 for seed in seeds):
                 where = {"variant": cohort.label, "classifier": classifier, "task": task}
-                where["panel"] = subject.panel(cohort, f"during task {task}")
+                where["panel"] = f"during task {task}"
                 yield from (where | p for p in averaged(seeds, MOST_POINTS, (0, 100), log=True))
 
 
@@ -477,7 +474,12 @@ def _switch(cohort: Cohort, during: Stretch, before: Stretch) -> Stretch | None:
     return Stretch(updates, values, after.ended)
 
 
-def update_axis(title: str, rows: list[Point]) -> Spec:
+def switch_axis(subject: Subject, rows: list[Point]) -> Spec:
+    switch = f"the switch to task {subject.task}" if subject.task else "the switch"
+    return _update_axis(f"Updates since {switch}", rows)
+
+
+def _update_axis(title: str, rows: list[Point]) -> Spec:
     updates = distinct(rows, "update")
     if max(updates, default=0) <= _MOST_LINEAR:
         return counting_axis("update", title, rows)

@@ -3,34 +3,25 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Connection
 
 from stabgap.errors import SpecError
 from stabgap_service.errors import ConflictError
 from stabgap_service.results.conditions import regimes
-from stabgap_service.results.figures import analyses, curves, finals, why
-from stabgap_service.results.figures.chart import (
-    Chart,
-    Spec,
-    Theme,
-    arrange,
-    config,
-    distinct,
-    heading,
-)
+from stabgap_service.results.figures import why
+from stabgap_service.results.figures.chart import Chart, Spec, distinct
 from stabgap_service.results.figures.converter import Format, convert
+from stabgap_service.results.figures.kinds import KINDS, tasks_of
+from stabgap_service.results.figures.layout import lay_out
+from stabgap_service.results.figures.paper import printed
+from stabgap_service.results.figures.style import Style
 from stabgap_service.results.figures.subject import Subject, choose
-from stabgap_service.results.labels import in_a_row
+from stabgap_service.results.labels import few, in_a_row
 from stabgap_service.results.reading import scalar_names
 
-_TRAINING = "training has not reached it, or there is no such task"
-_OLD_TASKS = "it starts with the second task"
-_OWN_CLASSES = "in a scenario whose tasks have classes of their own"
-_STEPS = "it needs evaluation.first_steps or evaluation.every_steps"
-_SCORED, _FOLLOWED = ("classifier",), ("classifier", "cadence")
-_GALLERY_WIDTH = 820
+_GALLERY = Style(width=820)
 _NOT_IN_XML = "[\x00-\x1f\ud800-\udfff\ufffe\uffff]"
 _INHERITED = {
     *("constructor", "hasOwnProperty", "isPrototypeOf", "propertyIsEnumerable", "toLocaleString"),
@@ -40,62 +31,7 @@ _INHERITED = {
 """The keys that every JavaScript object has."""
 
 
-class Kind(NamedTuple):
-    make: Callable[[Subject], Chart]
-    why_empty: str
-    takes: tuple[str, ...] = ()
-    """Which of `classifier`, `cadence` and `view` can be chosen."""
-    minima: bool = False
-    """Whether it shows minima, which are compared only at one cadence."""
-
-
-def _analysis(name: str) -> str:
-    return f"add {name} to the spec's analysis list, or analyze a run that has succeeded"
-
-
-KINDS = {
-    "why": Kind(
-        why.why,
-        "it needs a task after the first, and the classifiers head and nmc_oracle; the view cause "
-        "needs evaluation.explain",
-        ("view",),
-    ),
-    "accuracy": Kind(curves.accuracy, _TRAINING, _FOLLOWED),
-    "average": Kind(curves.average, "training has not reached an evaluation", _FOLLOWED),
-    "seen": Kind(curves.seen, "no task has ended", _SCORED),
-    "matrix": Kind(finals.matrix, "no task has ended", _SCORED),
-    "gap": Kind(curves.gap, _OLD_TASKS, _FOLLOWED, minima=True),
-    "layers": Kind(
-        finals.layers,
-        "it needs a classifier with a layer, and the end of a later task",
-        _SCORED,
-        minima=True,
-    ),
-    "ltb": Kind(curves.ltb, f"{_OLD_TASKS}, {_OWN_CLASSES}", _FOLLOWED),
-    "loss": Kind(curves.loss, "no epoch has ended, or the run recorded no losses"),
-    "scalars": Kind(
-        curves.scalars, "it needs evaluation.metrics, or a method that logs", _FOLLOWED
-    ),
-    "steps": Kind(curves.steps, f"{_STEPS}, and a task after the one shown", _SCORED),
-    "boundary": Kind(curves.boundary, f"{_STEPS}, and a task after the first", _SCORED),
-    "confusion": Kind(finals.confusion, f"it needs that task's end, {_OWN_CLASSES}", _SCORED),
-    "sweep": Kind(finals.sweep, "it needs a sweep or a key, and a run that has succeeded", _SCORED),
-    "probe": Kind(analyses.probe, _analysis("probe")),
-    "probe-tasks": Kind(analyses.probe_tasks, _analysis("probe")),
-    "cka": Kind(analyses.cka, _analysis("cka")),
-    "tsne": Kind(analyses.tsne, _analysis("tsne")),
-}
-
-
-def draw(
-    kind: str,
-    subject: Subject,
-    width: int,
-    theme: Theme,
-    *,
-    titled: bool = True,
-    height: int | None = None,
-) -> Spec:
+def draw(kind: str, subject: Subject, style: Style) -> Spec:
     """Return a figure's Vega-Lite spec.
 
     Its dataset `rows` may be empty. `usermeta` then says why, and always what else can be chosen.
@@ -107,14 +43,16 @@ def draw(
         subject, left_out = subject.at_one_cadence(series)
     chart = KINDS[kind].make(subject)
     if not chart.rows:
-        choices["empty"] = f"{KINDS[kind].why_empty}."
-    spec: Spec = arrange(chart, width, height) | {"datasets": {"rows": chart.rows}}
+        choices["empty"] = _why_empty(kind, subject, choices["tasks"])
+    # One list of labels can then serve all the figures of a paper.
+    known = {*chart.names, *subject.variants.values(), *subject.names.values()}
+    labels = style.renamed(known) if chart.rows else {}
+    spec = lay_out(chart, _notes(kind, subject, chart) + left_out, style, labels)
+    spec["datasets"] = {"rows": chart.rows}
     if any(not _INHERITED.isdisjoint(row.values()) for row in chart.rows):
         spec = _with_texts(spec, _safe_name)
-    spec |= {"data": {"name": "rows"}, "config": config(chart, width, theme), "usermeta": choices}
-    if titled:
-        spec["title"] = heading(chart.title, _notes(kind, subject, chart) + left_out, width)
-    return spec
+    usermeta = choices | {"names": chart.names, "printed_width": style.printed_width}
+    return spec | {"data": {"name": "rows"}, "usermeta": usermeta}
 
 
 def gallery(
@@ -127,7 +65,7 @@ def gallery(
         subjects = [chosen if "classifier" in kind.takes else whole]
         if "view" in kind.takes:
             subjects = [replace(whole, view=view) for view in why.views(whole)]
-        for spec in (draw(name, subject, _GALLERY_WIDTH, "light") for subject in subjects):
+        for spec in (draw(name, subject, _GALLERY) for subject in subjects):
             if spec["datasets"]["rows"]:
                 title = spec["title"]["text"]
                 found[title if isinstance(title, str) else " ".join(title)] = spec
@@ -138,9 +76,18 @@ def render(spec: Spec, format: Format) -> bytes:
     if reason := spec["usermeta"].get("empty"):
         raise ConflictError(f"there is nothing to draw: {reason}")
     spec = _with_texts(spec, lambda text: re.sub(_NOT_IN_XML, " ", text))
-    panel = spec.get("spec", spec)
+    panel = panel_of(spec)
     panel["layer"] = [layer for layer in panel["layer"] if not _only_catches_the_pointer(layer)]
+    if width := spec["usermeta"]["printed_width"]:
+        return printed(convert(spec, "svg").decode(), width, format)
     return convert(spec, format)
+
+
+def panel_of(spec: Spec) -> Spec:
+    """Return the part of a spec that has the layers."""
+    while "layer" not in spec:
+        spec = spec["vconcat"][0] if "vconcat" in spec else spec["spec"]
+    return spec
 
 
 def _check(kind: str, subject: Subject) -> None:
@@ -163,8 +110,10 @@ def _check(kind: str, subject: Subject) -> None:
 def _choices(kind: str, subject: Subject) -> Spec:
     takes = KINDS[kind].takes
     return {
-        "variants": subject.variants,
-        "swept": subject.swept,
+        "tasks": tasks_of(KINDS[kind], subject),
+        "usual_task": KINDS[kind].usual_task,
+        "task_aware": "task_aware" in takes and not subject.has_only_scores,
+        "swept": subject.swept if kind == "sweep" else [],
         "scalars": scalar_names(subject.conn, subject.ids) if kind == "scalars" else [],
         "views": why.views(subject) if "view" in takes else [],
         "classifiers": list(subject.names.values()) if "classifier" in takes else [],
@@ -172,13 +121,21 @@ def _choices(kind: str, subject: Subject) -> Spec:
     }
 
 
+def _why_empty(kind: str, subject: Subject, tasks: list[int]) -> str:
+    if subject.task and tasks and subject.task not in tasks:
+        return f"this figure has no such task; it has {few(list(map(str, tasks)))}."
+    return f"{KINDS[kind].needs}."
+
+
 def _notes(kind: str, subject: Subject, chart: Chart) -> list[str]:
-    notes, setups = [], [cohort.setup for cohort in subject.cohorts]
-    if len(subject.everything) == 1 and subject.cohorts[0].label != "default":
-        notes.append(subject.cohorts[0].label)
-    panels = distinct(chart.rows, chart.panel) if chart.panel in ("classifier", "panel") else []
-    if len(panels) == 1 and panels[0] not in chart.title:  # a lone panel has no title of its own
-        notes += panels
+    notes = [cohort.label for cohort in subject.everything if len(subject.everything) == 1]
+    for names in (distinct(chart.rows, field) for field in chart.panels):
+        if len(names) == 1:  # a lone panel has no title of its own
+            notes += names
+    notes = [n for n in dict.fromkeys(notes) if n != "default"]
+    if subject.best:
+        notes.append("the best of each sweep")
+    setups = [cohort.setup for cohort in subject.cohorts]
     if scenarios := regimes(setups):
         notes.append(("different scenarios: " if len(scenarios) > 1 else "") + in_a_row(scenarios))
     if kind != "loss" and subject.cohorts:
@@ -210,4 +167,4 @@ def _safe_name(text: str) -> str:
 
 
 def _only_catches_the_pointer(layer: Spec) -> bool:
-    return isinstance(layer["mark"], dict) and layer["mark"].get("opacity") == 0
+    return layer["mark"].get("opacity") == 0

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -20,6 +21,7 @@ from stabgap_service.results.figures.chart import (
     tips,
     tooltip_fields,
 )
+from stabgap_service.results.figures.style import SMALL_TEXT
 from stabgap_service.results.figures.subject import (
     ANY,
     MOST_VARIANTS,
@@ -29,6 +31,7 @@ from stabgap_service.results.figures.subject import (
     last_task,
     near_zero_notes,
     over_seeds,
+    which_task,
 )
 from stabgap_service.results.frame import read_measures
 from stabgap_service.results.labels import qualified, swept_label, value_text, variant_label
@@ -37,36 +40,29 @@ from stabgap_service.results.reading import AT_A_TASK_END, read_settings, settin
 from stabgap_service.results.variants import Cohort
 from stabgap_service.tables import metrics
 
-_MOST_NUMBERED = 10
 _NONE, _ALL = "#f1f6fc", "#12508f"
 _FINAL = "final"
 
 
 def matrix(subject: Subject) -> Chart:
     rows = [cell for cohort in subject.cohorts for cell in _accuracies(subject, cohort)]
-    shade = channel("mean", "quantitative", "Accuracy (%)")
-    layers = _grid(rows, ("eval_task", "Tested on task"), ("task", "After task"), shade)
-    title, columns = subject.titled("accuracy on each task after each"), _columns(subject, rows)
-    return Chart(title, rows, layers, "panel", columns, square=True, spread=False)
+    x, y = ("eval_task", "Tested on task"), ("task", "After task")
+    shade = channel("mean", "quantitative", subject.titled("accuracy (%)"))
+    return _grid(subject.titled("accuracy on each task after each"), rows, x, y, shade)
 
 
 def confusion(subject: Subject) -> Chart:
     rows = [cell for cohort in subject.cohorts for cell in _shares(subject, cohort)]
+    when = f"after {which_task(rows)}"
+    x, y = ("predicted_task", f"Predicted task, {when}"), ("true_task", "True task")
     shade = channel("share", "quantitative", "% of the true task")
-    layers = _grid(rows, ("predicted_task", "Predicted task"), ("true_task", "True task"), shade)
-    when = f"task {subject.task}" if subject.task else "the last task"
-    title, columns = f"Task confusion after {when}", _columns(subject, rows)
-    return Chart(title, rows, layers, "panel", columns, square=True, ground=_NONE, spread=False)
+    return replace(_grid(f"Task confusion {when}", rows, x, y, shade), ground=_NONE)
 
 
-def _columns(subject: Subject, rows: list[Point]) -> int | None:
-    """Give a row of panels to each variant, unless it has only one."""
-    classifiers = len(distinct(rows, "classifier"))
-    return classifiers if classifiers > 1 and len(subject.cohorts) > 1 else None
-
-
-def _grid(rows: list[Point], x: tuple[str, str], y: tuple[str, str], value: Spec) -> list[Spec]:
-    """`x` and `y` are a field and its title."""
+def _grid(
+    title: str, rows: list[Point], x: tuple[str, str], y: tuple[str, str], value: Spec
+) -> Chart:
+    """Draw task against task, in shaded cells. `x` and `y` are a field and its title."""
     tasks = sorted(distinct(rows, y[0]))
     flat = {"labelAngle": 0, "domain": False, "ticks": False, "labelOverlap": True}
     # Late in a long run empty cells are not stored, so a task may be in no cell's column.
@@ -75,25 +71,24 @@ def _grid(rows: list[Point], x: tuple[str, str], y: tuple[str, str], value: Spec
     place["y"] = channel(y[0], "ordinal", y[1], **every)
     shade = value | {"scale": {"range": [_NONE, _ALL], "domain": [0, 100]}}
     tooltip = [*tips(y[0], x[0]), value | {"format": ".1f"}]
-    cells: Spec = {"mark": "rect", "encoding": place | {"color": shade, "tooltip": tooltip}}
-    if len(tasks) > _MOST_NUMBERED:
-        return [cells]
-    dark = {"test": f"datum.{value['field']} > 55", "value": "white"}
-    numbers = {"text": value | {"format": ".0f"}, "color": {"condition": dark, "value": "#1c2330"}}
-    size = {"expr": "min(11, 0.55 * bandwidth('x'))"}
-    return [cells, {"mark": {"type": "text", "fontSize": size}, "encoding": place | numbers}]
+    cells = {"mark": {"type": "rect"}, "encoding": place | {"color": shade, "tooltip": tooltip}}
+    # By the cell's colour and not its value, since the user may set the colours' range.
+    dark = {"test": f"luminance(scale('color', datum.{value['field']})) < 0.25", "value": "white"}
+    text = {"text": value | {"format": ".0f"}, "color": {"condition": dark, "value": "#1c2330"}}
+    numbers = {"mark": {"type": "text", "fontSize": SMALL_TEXT}, "encoding": place | text}
+    panels = ("variant", "classifier")
+    return Chart(title, rows, [cells], panels, numbers, square=True, spread=False)
 
 
 def _accuracies(subject: Subject, cohort: Cohort) -> list[Point]:
     table = tables.task_metrics
     keys, where = ("classifier", "task", "eval_task"), (table.c.cadence == "epoch", AT_A_TASK_END)
-    cells = over_seeds(subject, cohort, table, 100 * subject.accuracy(table), keys, *where)
-    return [cell | {"panel": subject.panel(cohort, cell["classifier"])} for cell in cells]
+    return over_seeds(subject, cohort, table, 100 * subject.accuracy(table), keys, *where)
 
 
 def _shares(subject: Subject, cohort: Cohort) -> list[Point]:
     """Use sums over seeds, since a mean would skip the seeds in which a cell is not stored."""
-    table, keys = tables.confusion, ("classifier", "true_task", "predicted_task")
+    table, keys = tables.confusion, ("classifier", "task", "true_task", "predicted_task")
     at = table.c.task == last_task(subject, cohort, table)
     cells = over_seeds(subject, cohort, table, 1.0 * table.c.images, keys, at, bounds=ANY)
     totals: dict[tuple[str, int], float] = defaultdict(float)
@@ -104,7 +99,7 @@ def _shares(subject: Subject, cohort: Cohort) -> list[Point]:
     for cell in cells:
         del cell["low"], cell["high"]
         cell["share"] = 100 * (cell["share"] / totals[cell["classifier"], cell["true_task"]])
-        cell |= {"seeds": seeds, "panel": subject.panel(cohort, cell["classifier"])}
+        cell["seeds"] = seeds
     return cells
 
 
@@ -120,14 +115,13 @@ def layers(subject: Subject) -> Chart:
         axis={"labelAngle": 0},
     )
     pens = classifier_pens(subject, rows, "series")
-    curves = banded(x, "SG (%)", pens, ("classifier", "depth"), dots=True)
+    when = f"during {which_task(rows)}"
+    curves = banded(x, f"SG {when} (%)", pens, ("classifier", "depth"), dots=True)
     level = _level(pens, curves[1]["encoding"]["y"])
     marks = [mark | {"transform": [{"filter": "!isValid(datum.depth)"}]} for mark in level]
     marks += [mark | {"transform": [{"filter": "isValid(datum.depth)"}]} for mark in curves]
-    tasks = distinct(rows, "task")
-    when = f"task {tasks[0]}" if len(tasks) == 1 else "the last task"
     notes = near_zero_notes(subject, rows)
-    return Chart(f"Stability gap by depth, during {when}", rows, marks, "variant", notes=notes)
+    return Chart(f"Stability gap by depth, {when}", rows, marks, ("variant",), notes=notes)
 
 
 def _by_depth(subject: Subject, cohort: Cohort) -> Iterator[Point]:
@@ -200,13 +194,13 @@ def sweep(subject: Subject) -> Chart:
         rows = [row for row in rows if row["variant"] in names[:MOST_VARIANTS]]
         notes = [f"the first {MOST_VARIANTS} of {len(names)} lines"]
     places = {lines[cohort.label]: cohort.place for cohort in reversed(subject.everything)}
-    pens, panel = by_classifier(subject, rows, places)
+    pens, panels = by_classifier(subject, rows, places)
     told = tooltip_fields(rows, "classifier", "value")
     x = _setting_axis(key, rows)
     marks = ranged if x["type"] == "nominal" else partial(banded, dots=True)
-    layers = marks(x, "Final ACC (%)", pens, told)
+    layers = marks(x, subject.titled("final accuracy (%)"), pens, told)
     title = f"{subject.titled('final accuracy')} against {key}"
-    return Chart(title, rows, layers, panel, notes=notes)
+    return Chart(title, rows, layers, panels, notes=notes)
 
 
 def _sweep_key(subject: Subject) -> str:
@@ -252,7 +246,7 @@ def _setting_axis(key: str, rows: list[Point]) -> Spec:
         for row in rows:
             row["value"] = value_text(row["value"])
         order = distinct(rows, "value")
-        return channel("value", "nominal", key, sort=order, axis={"labelAngle": 0})
+        return channel("value", "nominal", key, sort=order)
     low, high = min(values), max(values)
     wide = 0 < 10 * low <= high and median(values) < low + (high - low) / 3  # bunched at the start
     scale = {"type": "log" if wide else "linear", "nice": False, "padding": 12}

@@ -12,6 +12,7 @@ from stabgap.errors import SpecError, some
 from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import labels_of, scored, shown_names
 from stabgap_service.results.conditions import has_only_scores
+from stabgap_service.results.frame import read_measures
 from stabgap_service.results.measures import NEAR_ZERO, View
 from stabgap_service.results.reading import near_zero_gaps
 from stabgap_service.results.variants import Cohort, experiment_names, picked, read_cohorts
@@ -32,9 +33,11 @@ class Subject:
     conn: Connection
     everything: list[Cohort]
     """Those that were chosen and have a run to draw."""
-    variants: list[str]
-    """Every label, chosen or not."""
+    variants: dict[str, str]
+    """The label of every cohort by its key, chosen or not."""
     experiments: dict[int, str]
+    best: bool = False
+    """Whether `everything` is only each sweep's best."""
     task: int | None = None
     task_aware: bool = False
     key: str | None = None
@@ -86,15 +89,24 @@ class Subject:
     def accuracy(self, table: Table) -> ColumnElement[Any]:
         return table.c.acc_task_aware if self.task_aware else table.c.acc
 
+    @cached_property
+    def has_only_scores(self) -> bool:
+        """Whether another's loop gave a score for each task, which need not be an accuracy."""
+        return any(has_only_scores(cohort.facts) for cohort in self.cohorts)
+
     def titled(self, words: str) -> str:
         """Return a title in which `accuracy` is said to be task-aware or a score, if it is."""
-        if any(has_only_scores(cohort.facts) for cohort in self.cohorts):
+        if self.has_only_scores:
             words = words.replace("accuracy", "score")
-        words = words.replace("accuracy", "task-aware accuracy") if self.task_aware else words
-        return words[0].upper() + words[1:]
+        elif self.task_aware:
+            words = words.replace("accuracy", "task-aware accuracy")
+        is_name = any(map(str.isupper, words))  # such as t-SNE
+        return words if is_name else words.capitalize()
 
-    def panel(self, cohort: Cohort, name: str) -> str:
-        return f"{cohort.label}, {name}" if len(self.cohorts) > 1 else name
+    def only_the_best(self) -> Self:
+        """Keep each sweep's best variant, as the report does."""
+        frame = read_measures(self.conn, self.everything, ["acc"])
+        return replace(self, everything=frame.best(self.everything, self.chosen), best=True)
 
     def at_one_cadence(self, series: Cadence) -> tuple[Self, list[str]]:
         """For a figure of minima: keep those evaluated as the first was, and note the others."""
@@ -116,7 +128,7 @@ def choose(
     names = experiment_names(conn, experiment_ids)
     cohorts = read_cohorts(conn, names, run_id)
     drawn = [cohort for cohort in picked(cohorts, variants) if cohort.shown]
-    return Subject(conn, drawn, [cohort.label for cohort in cohorts], names)
+    return Subject(conn, drawn, {cohort.key: cohort.label for cohort in cohorts}, names)
 
 
 def over_seeds(
@@ -177,4 +189,11 @@ def near_zero_notes(
     )
     if shown.isdisjoint(doubtful):
         return []
-    return [f"some SGs rest on accuracy under {NEAR_ZERO:.0%}"]
+    measure = "scores" if subject.has_only_scores else "accuracy"
+    return [f"some SGs rest on {measure} under {NEAR_ZERO:.0%}"]
+
+
+def which_task(rows: Sequence[Point]) -> str:
+    """Name the one task that the rows are of. Variants may differ in which is their last."""
+    tasks = {row["task"] for row in rows}
+    return f"task {tasks.pop()}" if len(tasks) == 1 else "the last task"

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, Select, select
 
 from stabgap_service.results.figures.chart import Chart, Spec, channel, distinct, pens_by, tips
 from stabgap_service.results.figures.curves import (
@@ -14,7 +15,7 @@ from stabgap_service.results.figures.curves import (
     from_switch,
     mean_of,
     read_series,
-    update_axis,
+    switch_axis,
 )
 from stabgap_service.results.figures.subject import Point, Subject
 from stabgap_service.results.labels import counted
@@ -51,9 +52,9 @@ def why(subject: Subject) -> Chart:
     rows = [point for cohort in subject.cohorts for point in _stacked(subject, cohort, view)]
     places = {legend: place for place, legend in enumerate(_LEGENDS[view].values())}
     hue = pens_by(rows, "part", places, _COLOURS)["color"] | {"legend": {"symbolType": "square"}}
-    x = update_axis("Updates since the switch", rows)
+    x = switch_axis(subject, rows)
     x["scale"] |= {"padding": 0}
-    y = channel("total", "quantitative", "Fall (points)", axis={"tickCount": 6}, stack=None)
+    y = channel("total", "quantitative", "Fall on old tasks (points)", stack=None)
     sizes = [channel(name, "quantitative", name, format=".1f") for name in ("points", "total")]
     areas: list[Spec] = [
         {
@@ -76,11 +77,9 @@ def why(subject: Subject) -> Chart:
     drawn = distinct(rows, "variant")
     if lacking := [cohort for cohort in subject.cohorts if cohort.label not in drawn]:
         notes.append(f"without {counted(len(lacking), 'variant')} lacking this view")
-    if len(drawn) == 1 and lacking:  # a lone panel has no title
-        notes += drawn
     layers: list[Spec] = [*areas, whole, pointer]
     return Chart(
-        f"{_TITLES[view]} after {when}", rows, layers, "variant", notes=notes, spread=False
+        f"{_TITLES[view]} after {when}", rows, layers, ("variant",), notes=notes, spread=False
     )
 
 
@@ -90,9 +89,18 @@ def views(subject: Subject) -> list[View]:
     return [view for view in _TITLES if subject.conn.scalar(some_row.filter_by(view=view))]
 
 
-def _stacked(subject: Subject, cohort: Cohort, view: View) -> Iterator[Point]:
+def stored(subject: Subject, cohort: Cohort) -> Select[Any]:
     row = drop_parts.c
-    where = [row.view == view, row.cadence == cohort.densest_series]
+    where = (row.run_id.in_(cohort.ids), row.task >= cohort.setup.from_task)
+    return select(row.task).where(*where, *_in_view(cohort, subject.view or "repair"))
+
+
+def _in_view(cohort: Cohort, view: View) -> list[ColumnElement[bool]]:
+    return [drop_parts.c.view == view, drop_parts.c.cadence == cohort.densest_series]
+
+
+def _stacked(subject: Subject, cohort: Cohort, view: View) -> Iterator[Point]:
+    row, where = drop_parts.c, _in_view(cohort, view)
     where.append(row.task == subject.task if subject.task else row.task >= cohort.setup.from_task)
     by_part = read_series(subject, cohort, drop_parts, row.part, 100 * row.value, *where)
     # Each run's switches are averaged first, as in the report.
