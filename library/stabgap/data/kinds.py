@@ -55,7 +55,6 @@ class Kind(ABC):
         split: Any,
         device: torch.device,
         *,
-        corruptions: Sequence[str] | None,
         exclude: Collection[bytes],
     ) -> Loaded:
         """Read a split, without the examples whose identities are in `exclude`."""
@@ -107,12 +106,9 @@ class _Images(Kind):
         split: Any,
         device: torch.device,
         *,
-        corruptions: Sequence[str] | None,
         exclude: Collection[bytes],
     ) -> Loaded:
-        return loading.load_split(
-            dataset, role, split, device, corruptions=corruptions, exclude=exclude
-        )
+        return loading.load_split(dataset, role, split, device, exclude=exclude)
 
     def identities_of(self, config: DataConfig, split: Any) -> set[bytes]:
         return loading.identities_of(config, split)
@@ -156,7 +152,6 @@ class _Rows(Kind):
         split: Any,
         device: torch.device,
         *,
-        corruptions: Sequence[str] | None,
         exclude: Collection[bytes],
     ) -> Loaded:
         identities = rows.identities_of(split)

@@ -18,6 +18,7 @@ import torch
 
 from stabgap import registry, seeds
 from stabgap.data.images.batches import Images
+from stabgap.data.images.loading import load_split
 from stabgap.data.images.transforms import Transform, TransformedImages
 from stabgap.data.inputs import Indices, Inputs
 from stabgap.data.kinds import Kind, Side, kind_of
@@ -296,18 +297,18 @@ def _load(
     kind, looks = kind_of(dataset.config), [part.corruption for part in parts]
     if scenario.task_classes == "new":  # no example is copied, so each keeps its index
         origins = np.arange(len(split.labels))
-        corruptions = [["none", *looks][n] for n in first_groups(groups, len(origins))]
+        corruptions = np.array(["none", *looks], object)[
+            first_groups(groups, len(origins))
+        ].tolist()
     else:
         origins, corruptions, groups = _one_for_each_look(groups, looks)
-    loaded = kind.load(
-        scenario.spec,
-        dataset,
-        role,
-        split.take(origins),
-        device,
-        corruptions=corruptions if set(looks) != {"none"} else None,
-        exclude=exclude,
-    )
+    if set(looks) == {"none"}:
+        loaded = kind.load(
+            scenario.spec, dataset, role, split.take(origins), device, exclude=exclude
+        )
+    else:  # `_deal` allows corruptions only of images
+        images = cast(Split, split).take(origins)
+        loaded = load_split(dataset, role, images, device, exclude=exclude, corruptions=corruptions)
     left_out = np.unique(origins[np.intersect1d(loaded.excluded, np.concatenate(groups))])
     groups = [np.flatnonzero(np.isin(loaded.kept, group)) for group in groups]
     whole = role != "train" and len(np.unique(origins)) == len(split.labels)

@@ -58,8 +58,8 @@ def load_split(
     split: Split,
     device: torch.device,
     *,
-    corruptions: Sequence[str] | None,
     exclude: Collection[bytes],
+    corruptions: Sequence[str] | None = None,
 ) -> Loaded:
     """Read a split, and return the images that serve it.
 
@@ -68,8 +68,8 @@ def load_split(
         role: "train", "validation" or "test".
         split: The images, with the labels that the run gives them.
         device: Where batches go.
-        corruptions: The name of each image's corruption, if any has one.
         exclude: The identities of images to leave out.
+        corruptions: The name of each image's corruption, if any has one.
     """
     config: DataConfig = dataset.config
     from_files = not isinstance(split.images, np.ndarray)
