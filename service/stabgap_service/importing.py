@@ -67,11 +67,12 @@ def import_folder(
     database: Database, folder: Path, *, weights: bool, holder: tokens.Holder
 ) -> tuple[int, ImportOutcome]:
     """Return the run's id and what was done. The folder may lack weights that were sent before."""
-    history = read(folder)
+    history = read(folder, rows="skip")
     with database.read() as conn:
         planned = _plan(conn, history, weights=weights)
     if planned.run_id and planned.outcome in ("unchanged", "superseded"):
         return planned.run_id, planned.outcome
+    history = read(folder)  # now that its rows are to be stored, they are checked
     sent = [
         history.verify(file)
         for file in history.state.weights_files
@@ -359,7 +360,7 @@ def _attempt_row(history: History, run_id: int, number: int) -> dict[str, Any]:
 def _actor_events(history: History, paths: dict[str, str]) -> Iterator[tuple[int, Event]]:
     """Yield each event as an actor sends it, with its attempt's number: 0 before the first."""
     number = 0
-    for line in islice(read_lines(history.path, history.header, checked=True), history.lines):
+    for line in islice(read_lines(history.path, history.header, "trust"), history.lines):
         kind, data = line.event.kind, line.event.data
         match kind:
             case "started":

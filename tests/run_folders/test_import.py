@@ -234,6 +234,18 @@ def test_a_bad_later_copy_leaves_the_stored_run_as_it_was(site, folder):
     assert site.everything() == before
 
 
+def test_rows_are_read_only_of_a_folder_that_changes_something(open_site, folder):
+    site, events = open_site("home"), events_of(folder)
+    site.cli("import", folder)
+    lines = (folder / "events.jsonl").read_bytes()
+    (folder / "events.jsonl").write_bytes(lines.replace(b'"metrics":', b'"unread":'))
+    assert site.imported(folder)["outcome"] == "unchanged"
+    later = json.dumps(events[-1] | {"time": "2999-01-01T00:00:00Z"}).encode()
+    damaged = (folder / "events.jsonl").read_bytes().splitlines()
+    (folder / "events.jsonl").write_bytes(b"\n".join([*damaged[:-1], later, b""]))
+    assert "is not valid" in site.cli("import", folder, status=1)
+
+
 def test_clashes_are_refused_and_the_other_folders_go_on(open_site, folder, trained, tmp_path):
     site = open_site("home")
     site.cli("import", trained)

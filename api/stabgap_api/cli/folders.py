@@ -187,7 +187,7 @@ def _send(client: "Client", folder: Path, *, weights: bool) -> dict[str, Any]:
     from stabgap.runs.folder import read
     from stabgap.runs.schema import EVENTS, HEADER, FolderError
 
-    history = read(folder)
+    history = read(folder, rows="skip")  # the service checks them
     sent_before = get(client, f"/v1/imports/{history.header.uuid}")["files"]
     try:
         sizes = {folder / HEADER: (folder / HEADER).stat().st_size, folder / EVENTS: history.size}

@@ -34,6 +34,7 @@ from stabgap.runs.schema import (
     EventLine,
     FolderError,
     InvalidLineError,
+    RowReading,
     RunHeader,
     decode,
     encode,
@@ -74,14 +75,13 @@ class History:
         self.failure: FailedData | None = None
         """What stopped the last try, which may have failed before it started."""
         self.halved_because: str | None = None
-        self.last_task_end: list[MetricsRow] = []
-        """Each classifier's row."""
         self.tasks_ended = 0
         self.lines = 0
         self.size = 0
         """The bytes of whole lines."""
         self.until = header.created_at
         """The last event's time."""
+        self._results_so_far: dict[str, list[Any]] | None = None
 
     @property
     def mark(self) -> str:
@@ -115,8 +115,6 @@ class History:
                 self.tasks_ended += len(data["stages"])
             case "classes":
                 self.attempts[-1].classes += data["classes"]
-            case "evaluation":
-                self.last_task_end = task_end_rows(line.event) or self.last_task_end
             case "failed":
                 self.failure = cast(FailedData, data)
             case "halved":
@@ -127,32 +125,52 @@ class History:
             attempt.last_at = line.time
             attempt.status, attempt.failure = self.state.status, self.failure
         self.lines, self.size, self.until = line.number, line.end, line.time
+        self._results_so_far = None
+
+    @property
+    def last_task_end(self) -> list[MetricsRow]:
+        """Each classifier's row at the end of the last task that has one."""
+        ends = [row for row in self._results()["metrics"] if row["cadence"] == "epoch"]
+        return [row for row in ends if row["task"] == ends[-1]["task"]]
 
     @property
     def switches(self) -> list[SwitchRow]:
-        """The rows of `switches` that count. The lines are read again for them."""
+        """The rows of `switches` that count."""
+        results = self._results()
         if self.header.format > 1:
-            return self._rows("switches")
-        return switches_from_rows(self._rows("metrics"), self._rows("task_metrics"))
+            return results["switches"]
+        return switches_from_rows(results["metrics"], results["task_metrics"])
 
     @property
     def drop_parts(self) -> list[DropPartRow]:
-        """The rows of `drop_parts` that count. The lines are read again for them."""
-        return self._rows("drop_parts")
+        """The rows of `drop_parts` that count."""
+        return self._results()["drop_parts"]
 
-    def _rows(self, table: str) -> list[Any]:
-        """Return the evaluations' rows of one table, without those that a resume rolled back."""
-        rows: list[Any] = []
-        rows_before: dict[str | None, int] = {None: 0}
-        for line in islice(read_lines(self.path, self.header, checked=True), self.lines):
+    def _results(self) -> dict[str, list[Any]]:
+        """Read the lines again for the rows that sum a run up, without those that were rolled back.
+
+        Of `metrics`, these are the rows of the tasks' ends.
+        """
+        if self._results_so_far is not None:
+            return self._results_so_far
+        names = ["metrics", "switches", "drop_parts"]
+        if self.header.format == 1:  # it has no `switches`, which are worked out from these
+            names.append("task_metrics")
+        tables: dict[str, list[Any]] = {name: [] for name in names}
+        lengths_at: dict[str | None, dict[str, int]] = {None: dict.fromkeys(names, 0)}
+        for line in islice(read_lines(self.path, self.header, "trust"), self.lines):
             match line.event:
                 case Event("evaluation", data):
-                    rows += data.get(table, ())
+                    data["metrics"] = [row for row in data["metrics"] if row["task_end"]]
+                    for name, rows in tables.items():
+                        rows += data.get(name, ())
                 case Event("artifact", data):
-                    rows_before[data["path"]] = len(rows)
+                    lengths_at[data["path"]] = {name: len(rows) for name, rows in tables.items()}
                 case Event("started", data):
-                    del rows[rows_before[data["checkpoint"]] :]
-        return rows
+                    for name, length in lengths_at[data["checkpoint"]].items():
+                        del tables[name][length:]
+        self._results_so_far = tables
+        return tables
 
     def locate(self, artifact: ArtifactData) -> Path:
         """Return a file's path, if it is there in full."""
@@ -186,14 +204,14 @@ def task_end_rows(evaluation: Event) -> list[MetricsRow]:
     return [row for row in rows if row["task_end"] and row["cadence"] == "epoch"]
 
 
-def read(path: str | Path) -> History:
-    """Check a folder's header and every event, and return where its run stands."""
+def read(path: str | Path, rows: RowReading = "check") -> History:
+    """Check a folder's header and events, and return where its run stands."""
     path = Path(path)
     for name in (HEADER, EVENTS):
         if (path / name).exists() and not (path / name).is_file():
             raise FolderError(f"{name} is not a plain file, so it is not a run folder.")
     history = History(path, RunHeader.read(path))
-    for line in read_lines(path, history.header):
+    for line in read_lines(path, history.header, rows):
         history.add(line)
     return history
 

@@ -5,12 +5,13 @@ docs/run-folders.md describes the format. Every later version must read one that
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self, cast
 from uuid import UUID, uuid4
 
 from pydantic import (
@@ -26,7 +27,7 @@ from pydantic_core import to_json
 
 from stabgap.errors import SpecError, StabgapError, suggest
 from stabgap.formats.upgrade import SPEC_FORMAT, format_1_header, format_1_lines
-from stabgap.runs.events import DATA, Event, HalvedData
+from stabgap.runs.events import DATA, Event, EventKind, HalvedData
 from stabgap.spec import parse
 from stabgap.spec.expand import MAX_LABEL
 from stabgap.spec.keys import flatten
@@ -42,6 +43,13 @@ LINE_DATA: dict[str, type] = {
     "halved": HalvedData,
 }
 """The kinds of event that a folder holds, and the shape of each one's data."""
+RowReading = Literal["check", "trust", "skip"]
+"""What a reader does with rows, which are nearly all of a folder and of the time to read it.
+
+`trust` is for lines that were checked before. With `skip`, an event of rows has no data.
+"""
+_LINE_START = re.compile(rb'\{"time":"[^"]*","kind":"\w*"')
+"""As `encode` writes it. It tells a line's time and kind without parsing the rest."""
 
 MAX_HEADER_BYTES = 4 << 20
 MAX_LINE_BYTES = 64 << 20
@@ -209,16 +217,13 @@ def encode(time: datetime, event: Event) -> bytes:
     return to_json(line, inf_nan_mode="null") + b"\n"
 
 
-def read_lines(folder: Path, header: RunHeader, *, checked: bool = False) -> Iterator[EventLine]:
-    """Yield each whole line. One without its newline was torn by a kill, or is being written.
-
-    With `checked`, for lines that were read before, the slow check of each value is left out.
-    """
-    lines = _stored_lines(folder, checked)
+def read_lines(folder: Path, header: RunHeader, rows: RowReading = "check") -> Iterator[EventLine]:
+    """Yield each whole line. One without its newline was torn by a kill, or is being written."""
+    lines = _stored_lines(folder, rows)
     return format_1_lines(lines) if header.format == 1 else lines
 
 
-def _stored_lines(folder: Path, checked: bool) -> Iterator[EventLine]:
+def _stored_lines(folder: Path, rows: RowReading) -> Iterator[EventLine]:
     try:
         with (folder / EVENTS).open("rb") as file:
             end = 0
@@ -226,7 +231,7 @@ def _stored_lines(folder: Path, checked: bool) -> Iterator[EventLine]:
                 if len(text) <= MAX_LINE_BYTES and not text.endswith(b"\n"):
                     return
                 end += len(text)
-                yield EventLine(number, end, *decode(text, checked=checked))
+                yield EventLine(number, end, *decode(text, rows))
     except InvalidLineError as error:
         raise invalid_line(number, str(error)) from None
     except OSError as error:
@@ -234,23 +239,29 @@ def _stored_lines(folder: Path, checked: bool) -> Iterator[EventLine]:
 
 
 class _Envelope(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    time: _UtcTime
     kind: str
 
 
-def decode(text: bytes, *, checked: bool = False) -> tuple[datetime, Event]:
+def decode(text: bytes, rows: RowReading = "check") -> tuple[datetime, Event]:
     """Return a line's time and event, or raise InvalidLineError."""
     if len(text) > MAX_LINE_BYTES:
         raise InvalidLineError(f"it passes the limit of {MAX_LINE_BYTES >> 20} MiB")
     try:
-        kind = _Envelope.model_validate_json(text).kind
-        if kind not in LINE_DATA:
+        start = _LINE_START.match(text)
+        envelope = _Envelope.model_validate_json(start[0] + b"}" if start else text)
+        if (kind := envelope.kind) not in LINE_DATA:
             hint = suggest(kind[:80], LINE_DATA)
             raise InvalidLineError(f"no event is called {kind!r:.80}; {hint}")
+        if rows == "skip" and kind in _ROW_KINDS:
+            return envelope.time, Event(cast(EventKind, kind), {})
         line: Any = _line_model(kind).model_validate_json(text)
     except ValidationError as invalid:
         raise InvalidLineError(first_problem(invalid)) from None
     # Messages need no check, since they are made fit as they are stored.
-    if not checked and kind not in ("log", "failed", "halved"):
+    if rows != "trust" and kind not in ("log", "failed", "halved"):
         _check_values(line.data)
     return line.time, Event(line.kind, line.data)
 
@@ -259,18 +270,22 @@ def decode(text: bytes, *, checked: bool = False) -> tuple[datetime, Event]:
 def _line_model(kind: str) -> type[BaseModel]:
     # An unknown key is refused, since dropping it would lose data without a word.
     config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-    return create_model(kind, __config__=config, time=_UtcTime, kind=str, data=LINE_DATA[kind])
+    fields: Any = {"time": _UtcTime, "kind": Literal[kind], "data": LINE_DATA[kind]}
+    return create_model(kind, __config__=config, **fields)
 
 
 def _check_values(data: Mapping[str, Any]) -> None:
     """Refuse a value that has the right type, but that SQLite or PostgreSQL could not hold."""
     tables = {name: rows for name, rows in data.items() if isinstance(rows, list)}
     tables.pop("data_notes", None)  # these are messages
-    for name, rows in ({"data": [data]} | tables).items():
-        for row in rows:
-            for key, value in row.items():
-                if value is not None and (rule := _broken_rule(key, value)):
-                    raise InvalidLineError(f"{name}.{key} is {value!r:.80}, but {rule}")
+    cells: dict[str, Iterable[tuple[str, Any]]] = {"data": data.items()}
+    for name, rows in tables.items():
+        # Rows repeat most of their values, so each pair of a key and a value is checked once.
+        cells[name] = dict.fromkeys(chain.from_iterable(map(dict.items, rows)))
+    for name, pairs in cells.items():
+        for key, value in pairs:
+            if value is not None and (rule := _broken_rule(key, value)):
+                raise InvalidLineError(f"{name}.{key} is {value!r:.80}, but {rule}")
 
 
 def _broken_rule(key: str, value: Any) -> str | None:
