@@ -1,16 +1,21 @@
 """How far a run has come, where its time goes, and how long the rest should take."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 
+from stabgap.data.inputs import Indices
+from stabgap.data.source import first_of_each_class
 from stabgap.data.task_stream import TaskStream
+from stabgap.evaluation.classifiers.base import Classifier
 from stabgap.evaluation.entries import classifier_entries
+from stabgap.evaluation.explainer import passes_to_explain
+from stabgap.evaluation.step_schedule import examples_per_class_of, has_step_series, is_step_due
 from stabgap.methods.base import Method
 from stabgap.methods.memory import quota, reservoir_size
 from stabgap.runs.events import Event, ProgressData, log, typed
@@ -25,25 +30,78 @@ _NOTABLE_WAIT_SHARE, _NOTABLE_WAIT_SECONDS = 0.3, 10
 def task_costs(spec: RunSpec, data: TaskStream, method: Method, tasks: int) -> list[int]:
     """Estimate each task's work, in forward passes of one example."""
     training, evaluation, memory = spec.training, spec.evaluation, spec.memory
-    entries, costs = classifier_entries(evaluation.classifiers), []
+    entries, has_steps = classifier_entries(evaluation.classifiers), has_step_series(evaluation)
+    whole = _ExampleCounts.of(data, {"train": None, "test": None})
+    of_steps = _ExampleCounts.of(data, examples_per_class_of(evaluation, data))
+    costs = []
     for task in range(1, tasks + 1):
         earlier = np.bincount(data.train.labels[data.train_through(task - 1)])
-        fresh, seen = len(data.train_of(task)), len(data.train_through(task))
+        fresh = len(data.train_of(task))
         held = int(earlier.clip(0, quota(memory, max(len(earlier), 1))).sum())
         if memory.streams and method.fills_memory:
-            held = min(reservoir_size(memory, sum(data.layout.sizes)), seen)
-        trained, tested = min(fresh + held, seen), len(data.test_through(task))
+            held = min(reservoir_size(memory, sum(data.layout.sizes)), whole.seen[task])
+        epochs = (task == 1 and training.first_task_epochs) or training.epochs
         drawn = method.images_drawn(training, fresh, held) * training.updates_per_batch
+        evaluations = -(-epochs // evaluation.every_epochs) if task >= evaluation.from_task else 1
+        steps = _step_evaluations(spec, task, fresh if memory.streams else fresh + held, epochs)
+
+        cost = _TRAINING_COST * epochs * drawn
+        cost += evaluations * whole.embedded(entries, task, held)
+        cost += steps * of_steps.embedded(entries, task, held)
+        if evaluation.explain and task > 1:
+            # Only the default schedule has a point at every evaluated epoch.
+            at_epochs = evaluations if evaluation.first_steps == "auto" or not has_steps else 1
+            counts = of_steps if has_steps else whole
+            old = counts.tested[task - 1], counts.seen[task - 1]
+            cost += (steps + at_epochs) * passes_to_explain(method.net, *old, counts.fresh[task])
+        costs.append(cost)
+    return costs
+
+
+@dataclass(frozen=True)
+class _ExampleCounts:
+    """How many examples a series of evaluations reads. Each list's index is the task."""
+
+    fresh: list[int]
+    """The task's own training examples."""
+    seen: list[int]
+    tested: list[int]
+
+    @classmethod
+    def of(cls, data: TaskStream, per_class: Mapping[str, int | None]) -> Self:
+        def by_task(labels: Indices, tasks: Indices, most: int | None) -> Indices:
+            groups = labels * (data.layout.tasks + 1) + tasks
+            kept = tasks[first_of_each_class(groups, most)]
+            return np.bincount(kept[kept > 0], minlength=data.layout.tasks + 1)
+
+        fresh = by_task(data.train.labels, data.train_tasks, per_class["train"])
+        tested = by_task(data.test.labels, data.test_tasks, per_class["test"])
+        return cls(fresh.tolist(), fresh.cumsum().tolist(), tested.cumsum().tolist())
+
+    def embedded(self, entries: Sequence[Classifier.Config], task: int, held: int) -> int:
+        """Count the examples that one evaluation embeds, with so many exemplars in the memory."""
+        seen = self.seen[task]
         fitted_on = {None: 0, "seen": seen}
-        fitted_on |= dict.fromkeys(("available", "memory", "stored"), trained)
-        embedded = sum(
-            tested + max(fitted_on[entry.fit_on] for entry in entries if entry.weights == weights)
+        fitted_on |= dict.fromkeys(
+            ("available", "memory", "stored"), min(self.fresh[task] + held, seen)
+        )
+        return sum(
+            self.tested[task]
+            + max(fitted_on[entry.fit_on] for entry in entries if entry.weights == weights)
             for weights in {entry.weights for entry in entries}
         )
-        epochs = (task == 1 and training.first_task_epochs) or training.epochs
-        evaluations = -(-epochs // evaluation.every_epochs) if task >= evaluation.from_task else 1
-        costs.append(_TRAINING_COST * epochs * drawn + evaluations * embedded)
-    return costs
+
+
+def _step_evaluations(spec: RunSpec, task: int, examples: int, epochs: int) -> int:
+    """Count a task's step evaluations, if each of its epochs passes over so many examples."""
+    training, evaluation = spec.training, spec.evaluation
+    per_epoch = -(-examples // training.batch_size) * training.updates_per_batch
+    first_scored = per_epoch * evaluation.every_epochs
+    # The last update is left to the evaluation at the task's end.
+    return sum(
+        is_step_due(evaluation, task, n, online=training.online, epoch_scored=n > first_scored)
+        for n in range(1, per_epoch * epochs)
+    )
 
 
 @dataclass(frozen=True)
