@@ -35,7 +35,11 @@ class Counts:
 
 @dataclass
 class Series:
-    """What one classifier at one cadence must remember. Every field is plain JSON."""
+    """What one classifier at one cadence must remember.
+
+    Every field is plain JSON, and is replaced and never changed in place. So a shallow copy keeps
+    a state, where a deep one would take longer than an evaluation of many tasks.
+    """
 
     from_task: int = 1
     windows: list[int] = field(default_factory=lambda: [10, 100])
@@ -100,9 +104,9 @@ class Series:
     def add_later_tasks(self, accuracies: list[float], *, trained: bool) -> None:
         """Take in accuracies on tasks still to come: before any training, or at a task's end."""
         if trained:
-            self.early += accuracies
+            self.early = self.early + accuracies
         else:
-            self.untrained += accuracies
+            self.untrained = self.untrained + accuracies
 
     def extend(
         self, counts: Counts, steps: Sequence[int], *, task_end: bool, hole: bool = False
@@ -181,7 +185,7 @@ class Series:
         earlier = earlier + [[first] for first in acc[0, len(earlier) :].tolist()]
         curves = np.hstack([[past[:1] * (reach - len(past)) + past for past in earlier], acc.T])
         self.recent = curves[:, -reach:].tolist()
-        found = {}
+        found, swings = {}, {}
         for width in self.windows:
             windows = sliding_window_view(curves, width, axis=1)[:, -len(acc) :]
             falls, rises = windows.max(2).T - acc, acc - windows.min(2).T
@@ -189,7 +193,8 @@ class Series:
                 so_far = self.swings.get(column, [])
                 so_far = so_far + [0.0] * (tasks - len(so_far))
                 largest = np.maximum(np.maximum.accumulate(now), so_far)
-                self.swings[column], found[column] = largest[-1].tolist(), _means(largest)
+                swings[column], found[column] = largest[-1].tolist(), _means(largest)
+        self.swings = swings
         return found
 
 

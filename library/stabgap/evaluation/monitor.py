@@ -5,7 +5,6 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from copy import deepcopy
 from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
@@ -545,7 +544,7 @@ class Monitor(Tables):
             tensors, series = self._scorer.state_dict()
             try:
                 if replaces:
-                    self._scorer.load_state_dict(tensors, deepcopy(self._before_step))
+                    self._scorer.load_state_dict(tensors, self._before_step)
                 tables = score()
             except BaseException:
                 self._scorer.load_state_dict(tensors, series)

@@ -262,8 +262,9 @@ class Classes:
                 f"logits have {columns} columns, and so none for the labels "
                 f"{self.listed(absent)}; column c must score label c."
             )
-        logits = logits[:, torch.as_tensor(self.labels, device=logits.device)]
-        refuse_rows("logits", ~(logits < torch.inf))  # minus infinity is a common mask
+        logits = logits.index_select(1, torch.as_tensor(self.labels, device=logits.device))
+        # A row's highest is NaN if any of it is. Minus infinity is a common mask.
+        refuse_rows("logits", ~(logits.amax(1, keepdim=True) < torch.inf))
         return logits
 
     def predictions(self, given: Any, rows: int) -> Labels:

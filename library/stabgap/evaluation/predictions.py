@@ -41,10 +41,11 @@ class Predictions:
         self._tasks = layout.test_tasks(test.labels, test.tasks)
         self._competing_homes = None if layout.task_given else layout.homes
         """Each class's task, where an example can be given a class of another task."""
-        self._of_other_tasks = None
+        self._task_classes = None
+        """For each example, the classes of its true task."""
         if layout.homes is not None:
-            homes = sent(layout.homes, device)
-            self._of_other_tasks = homes != homes[self.labels, None]
+            by_task = sent(_classes_by_task(layout.homes), device)
+            self._task_classes = by_task[sent(layout.homes[test.labels], device)]
 
         count, examples = len(classifiers), len(test.labels)
         limits = _MOST_ANSWERS // (2 * count * examples), _MOST_ROWS // (count * (layout.tasks + 1))
@@ -66,12 +67,15 @@ class Predictions:
         scores, evaluation = scores.to(self.labels.device), len(self.moments)
         self._highest[evaluation, classifier] = scores.amax(0)
         answers = self._answers[evaluation, classifier]
-        if self._of_other_tasks is None:
+        if (classes := self._task_classes) is None:
             answers[:] = scores.argmax(1)
             return scores
-        aware = scores.masked_fill(self._of_other_tasks, -torch.inf)
-        scores = aware if self._layout.task_given else scores
-        answers[0], answers[1] = scores.argmax(1), aware.argmax(1)
+        within_task = scores.gather(1, classes)
+        aware = classes.gather(1, within_task.argmax(1, keepdim=True))[:, 0]
+        if self._layout.task_given:
+            answers[:] = aware
+            return torch.full_like(scores, -torch.inf).scatter_(1, classes, within_task)
+        answers[0], answers[1] = scores.argmax(1), aware
         return scores
 
     def add_classes(self, classifier: int, predicted: Tensor) -> None:
@@ -147,3 +151,10 @@ class Predictions:
             return np.repeat(chosen.sum(1, keepdims=True), columns, 1)
         cells = (np.arange(rows)[:, None] * columns + self._tasks)[chosen]
         return np.bincount(cells, minlength=rows * columns).reshape(rows, columns)
+
+
+def _classes_by_task(homes: Labels) -> Labels:
+    """Return a row of each task's classes. A task that has fewer than the most repeats them."""
+    of_tasks = [np.flatnonzero(homes == task) for task in range(homes.max() + 1)]
+    most = max(map(len, of_tasks))
+    return np.stack([np.resize(classes, most) for classes in of_tasks])
