@@ -50,6 +50,7 @@ def demo(overrides: SetOption = None) -> None:
     command = "stabgap" if on_path else os.path.relpath(sys.argv[0])
     say("\nTry next:", "bold")
     steps = {
+        f"plot {number} -k why -o why.png": "the parts of the fall, update by update",
         f"plot {number} -o gap.png": "the first task's accuracy through training",
         'sql "SELECT * FROM head_vs_nmc"': "every evaluation, head beside NMC",
         "run demo --set method=lwf": "another method; `catalog` lists them",
