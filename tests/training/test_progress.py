@@ -5,7 +5,7 @@ import torch
 
 from stabgap.nets.net import Net
 from stabgap.training.progress import task_costs
-from support.tiny_runs import Run, events
+from support.tiny_runs import ONLINE, Run, events
 
 CASES = {
     "usual": {},
@@ -19,6 +19,9 @@ CASES = {
     },
     "no memory": {"memory.total": 0, "evaluation.classifiers": ["head", "nmc_oracle"]},
     "whole memory": {"memory.total": 10_000},
+    "default schedule": {"evaluation.first_steps": "auto", "evaluation.step_test_per_class": 4},
+    "every other step": {"evaluation.every_steps": 2, "evaluation.step_test_per_class": 5},
+    "online": ONLINE | {"evaluation.first_steps": "auto", "memory.total": 0},
 }
 
 
@@ -40,6 +43,23 @@ def test_a_task_is_weighed_by_the_images_that_it_will_really_pass(case, monkeypa
     run.through(3)
     # A task's GMACs are counted on one more image.
     assert [cost + 1 for cost in foreseen] == passes
+
+
+@pytest.mark.parametrize("first_steps", ["auto", 0])
+def test_explaining_counts_as_work(first_steps, monkeypatch):
+    passes, embed = [0, 0, 0], Net.embed
+
+    def count_passed(net, x):
+        passes[run.task.number - 1] += len(x) * (3 if torch.is_grad_enabled() else 1)
+        return embed(net, x)
+
+    settings = {"evaluation.explain": True, "evaluation.first_steps": first_steps}
+    run = Run("finetune", settings | {"training.epochs": 4})
+    monkeypatch.setattr(Net, "embed", count_passed)
+    foreseen = task_costs(run.spec, run.data, run.method, 3)
+    run.through(3)
+    # The estimate leaves out the little that is done only once in a task.
+    assert foreseen == pytest.approx(passes, rel=0.15)
 
 
 @pytest.mark.parametrize("method", ["finetune", "der"])
