@@ -10,26 +10,23 @@ from stabgap_service.reasons import Code
 def run(*labels, **more):
     """Its `latest` is out of order, as PostgreSQL may return it."""
     latest = {
-        label: {"acc": (place + 1) / 10, "sg": None, "place": place}
+        label: {"acc": (place + 1) / 10, "place": place}
         for place, label in reversed(list(enumerate(labels)))
     }
     row = {"id": 1, "variant": "default", "seed": 0, "status": "succeeded", "latest": latest}
     row |= dict.fromkeys(("reason", "reason_code", "progress", "analysis_error"))
-    return row | {"imported": False} | more
+    return row | {"imported": False, "predictor": next(iter(labels), None)} | more
 
 
-def test_the_header_names_the_first_classifiers_of_the_spec():
-    header, rows = progress.run_table([run("ridge", "nmc", "head"), run()])
-    assert header[4:6] == ["ACC ridge / NMC", "SG ridge / NMC"]
-    assert [row[4:6] for row in rows] == [["10.0 / 20.0", ""], ["", ""]]
-
-
-def test_runs_that_differ_name_their_own():
-    header, rows = progress.run_table([run("knn"), run("head", "nmc_oracle", imported=True)])
-    assert header[4:] == ["classifiers", "ACC", "SG", ""]
+def test_a_run_is_listed_with_its_predictors_accuracy_and_drop():
+    by_nmc = run("head", "nmc", predictor="nmc")
+    by_nmc["latest"]["nmc"]["drop"] = 0.05
+    header, rows = progress.run_table([by_nmc, run("knn", imported=True), run()])
+    assert header[4:] == ["classifier", "ACC", "drop", ""]
     assert [row[4:] for row in rows] == [
-        ["knn", "10.0", "", ""],
-        ["head / oracle NMC", "10.0 / 20.0", "", "imported"],
+        ["NMC", "20.0", "5.0", ""],
+        ["knn", "10.0", "", "imported"],
+        ["", "", "", ""],
     ]
 
 

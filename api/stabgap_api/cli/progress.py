@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from stabgap_service.store.schemas import ExperimentDetails, Latest, ListedRun
 
 _MOST_ROWS = 12
-_MOST_CLASSIFIERS = 2
 _LINE_SECONDS = 10
 _RECONNECT_SECONDS = 120
 _ORDINARY_WAITS = (Code.STARTING, Code.NO_FREE_SLOT)
@@ -126,29 +125,20 @@ def percent(value: float | None) -> str:
 
 
 def run_table(runs: Sequence["ListedRun"]) -> tuple[list[str], list[list[object]]]:
-    """Return a header and rows, with each run's first classifiers."""
-    scores = [_scores(run) for run in runs]
-    names = {classifiers for classifiers, *_ in scores if classifiers}
-    headings = ["classifiers", "ACC", "SG"]
-    if len(names) <= 1:  # then the header can name them
-        headings = [" ".join([measure, *names]) for measure in ("ACC", "SG")]
-        scores = [cells[1:] for cells in scores]
+    """Return a header and rows, with the figures that a report leads with."""
     rows: list[list[object]] = [
-        [run["id"], run["variant"], run["seed"], run["status"], *cells, where(run)]
-        for run, cells in zip(runs, scores, strict=True)
+        [run["id"], run["variant"], run["seed"], run["status"], *_scores(run), where(run)]
+        for run in runs
     ]
-    return ["run", "variant", "seed", "status", *headings, ""], rows
+    return ["run", "variant", "seed", "status", "classifier", "ACC", "drop", ""], rows
 
 
-def _scores(run: "ListedRun") -> tuple[str, ...]:
-    """Return the first classifiers' names, ACC and SG, each like `a / b`."""
-    shown = dict(list(latest(run).items())[:_MOST_CLASSIFIERS])
-
-    def joined(values: list[float | None]) -> str:
-        return "" if all(value is None for value in values) else " / ".join(map(percent, values))
-
-    accuracies, gaps = ([row[key] for row in shown.values()] for key in ("acc", "sg"))
-    return " / ".join(shown), joined(accuracies), joined(gaps)
+def _scores(run: "ListedRun") -> list[str]:
+    """Return the name, ACC and drop of the classifier that stands for a run, or blanks."""
+    if not (found := run["latest"]) or not (label := run["predictor"]):
+        return ["", "", ""]
+    values = found[label]["acc"], found[label].get("drop")
+    return [shown_names(found)[label], *("" if v is None else percent(v) for v in values)]
 
 
 @contextmanager
@@ -220,7 +210,7 @@ class _Lines:
                 run["status"] == "running" and time.monotonic() - when > _LINE_SECONDS
             ):
                 self._said[run["id"]] = (state, time.monotonic())
-                names, acc, sg = _scores(run)
-                figures = [acc and f"ACC {names} {acc}", sg and f"SG {names} {sg}"]
+                name, acc, drop = _scores(run)
+                figures = [acc and f"ACC {name} {acc}", drop and f"drop {drop}"]
                 details = "; ".join(filter(None, [run["status"], where(run), *figures]))
                 say(f"run {run['id']} ({run['variant']}, seed {run['seed']}): {details}")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stabgap_service.store import schemas
 
 _CATALOG = ("methods", "scenarios", "datasets", "backbones", "classifiers", "metrics", "optimizers")
-_LATEST = ("acc", "sg", "sg_points", "ltb")
+_LATEST = ("acc", "drop", "sg", "sg_points", "ltb")
 
 
 def list_(
