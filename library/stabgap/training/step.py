@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stabgap import registry, seeds
 from stabgap.data.task_stream import TaskStream
+from stabgap.evaluation.batch_size import fit_to_memory
 from stabgap.methods.base import Method
 from stabgap.methods.memory import Memory
 from stabgap.methods.task import HEAD_WARMUP, Batch, Draw, Phase, Task
@@ -121,6 +122,7 @@ class Learner:
             self.teacher = deepcopy(self.net).requires_grad_(False).eval()
         torch.manual_seed(seeds.key(self._spec.seed, number, "grow"))
         task = self.method.enter(self._spec, self._data.layout.sizes, number)
+        fit_to_memory(self.net, self._data.train, self._data.test)
         task.images, task.memory = self._data.train, self.memory
         task.data, task.origins = self._data.train_of(number), self._data.train_tasks
         return task
