@@ -1,83 +1,92 @@
-"""How many operations a compiled step launches outside its graph. On a GPU each costs host time.
+"""What the host does for a step, with and without `training.compile`. A GPU would wait for that.
 
-It counts on a CPU, and traces in place of generating code. Views and bare allocations launch
-nothing, and are left out. Two choices are made as on a GPU: convolutions take none of the CPU's
-own forms, and as many images' filters are made at once.
+It counts on a CPU, with batches so small that their arithmetic hardly shows. Views and bare
+allocations launch nothing, and are left out. So is the copy of each batch's labels to a GPU.
 """
 
 import argparse
 import tempfile
+import time
 from collections import Counter
+from contextlib import nullcontext
+from itertools import pairwise
+from statistics import median
+from unittest.mock import patch
 
-import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stabgap
-from stabgap.data.images import batches
-from stabgap.nets.cpu_kernels import convolutions
-from stabgap.training.trainer import Trainer
-from workload import Workload
+from stabgap.training.recording import Recording
+from stabgap.training.trainer import EpochState
+from workload import Workload, hardware
 
-IDLE = ("empty", "new_empty", "_unsafe_view", "_record_function", "_local_scalar")
+IDLE = ("empty", "new_empty", "_unsafe_view", "_record_function")
+BATCH, STEPS, EPOCHS = 2, 10, 4
 
 
 class Launches(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.counts, self.in_graph = Counter(), False
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
+        self.counts = Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
-        if not (self.in_graph or func.is_view or name.startswith(IDLE)):
+        if not (func.is_view or name.startswith(IDLE)):
             self.counts[name] += 1
         return func(*args, **(kwargs or {}))
 
-    def compiler(self, graph, _):
-        def run(inputs):
-            self.in_graph = True
-            outputs = graph(*inputs)
-            self.in_graph = False
-            return outputs
 
-        run._boxed_call = True
-        return run
+def after_each_step(spec, read, context):
+    """Train, and return what `read` gives after each step."""
+    readings, add = [], EpochState.add
+
+    def noted(state, terms):
+        add(state, terms)
+        readings.append(read())
+
+    with patch.object(EpochState, "add", noted), context:
+        list(stabgap.train(spec, device="cpu"))
+    return readings
 
 
-def count(spec):
-    """The mean over the steps of the last epoch, from the end of the epoch before."""
-    launches, step, seen = Launches(), Trainer.step, []
+def launched(spec):
+    """The last step's operations. A replay counts as one, since CUDA launches it as one."""
+    launches, run = Launches(), Recording.run
 
-    def noted(loop, *arguments):
-        terms = step(loop, *arguments)
-        seen.append(((loop.place.task, loop.place.epoch), launches.counts.copy()))
-        return terms
+    def as_one(recording):
+        before = launches.counts.copy()
+        outputs = run(recording)
+        launches.counts = before + Counter(graph=1)
+        return outputs
 
-    # As with Inductor, BatchNorm's statistics change inside the graph.
-    backend = aot_autograd(fw_compiler=launches.compiler, keep_inference_input_mutations=True)
-    Trainer.step = noted
-    with torch.compiler.set_stance(force_backend=backend), launches:
-        for _ in stabgap.train(spec, device="cpu"):
-            pass
-    Trainer.step, steps = step, sum(at == seen[-1][0] for at, _ in seen)
-    return {name: n / steps for name, n in (seen[-1][1] - seen[-1 - steps][1]).most_common()}
+    with patch.object(Recording, "run", as_one):
+        *_, before, after = after_each_step(spec, lambda: launches.counts.copy(), launches)
+    return after - before
+
+
+def milliseconds(spec):
+    """The time of an epoch's second step, which is the recorded one, after the first epoch."""
+    clock = after_each_step(spec, time.process_time, nullcontext())
+    steps = [later - earlier for earlier, later in pairwise(clock)]
+    return 1000 * median(steps[STEPS::STEPS])
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    convolutions.for_small_map = lambda *_: None
-    batches._FILTER_NUMBERS["cpu"] = batches._FILTER_NUMBERS["cuda"]
-    work = Workload(tasks=2, train_per_class=128, test_per_class=1, exemplars=0)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backbone", default="resnet32")
+    backbone = parser.parse_args().backbone
+    work = Workload(1, BATCH, STEPS, test_per_class=1, epochs=EPOCHS, exemplars=0)
+    print(f"{backbone}; {hardware()}")
     with tempfile.TemporaryDirectory() as folder:
         work.write(folder)
-        spec = work.spec(folder, ["head"]) | {"training.compile": True}
-        counts = count(spec | {"evaluation.every_epochs": work.epochs})
-    print(", ".join(f"{name} {n:.3g}" for name, n in counts.items()))
-    print(f"{sum(counts.values()):.1f} operations a step")
+        for compiled in (False, True):
+            spec = work.spec(folder, ["head"]) | {"model": backbone, "resources.cpus": 1}
+            spec["training"] |= {"batch_size": BATCH, "lr": 0.001, "momentum": 0.9}
+            spec["training"] |= {"compile": compiled, "speedups": False, "precision": "fp32"}
+            counts = launched(spec)
+            commonest = ", ".join(f"{name} {count}" for name, count in counts.most_common(5))
+            print(f"compile: {compiled}. {counts.total()} launches a step: {commonest}")
+            print(f"  an epoch's second step takes {milliseconds(spec):.0f} ms")
 
 
 if __name__ == "__main__":

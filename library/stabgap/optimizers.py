@@ -94,8 +94,10 @@ class Adam(Optimizer):
     def build(self, groups: ParameterGroups) -> torch.optim.Optimizer:
         config, decay = self.config, self.training.weight_decay
         betas = (config.beta1, config.beta2)
+        # The usual form reads its count of steps on the host, so it could not be replayed.
+        fused = self.training.compile
         return self.torch_class(
-            groups, betas=betas, eps=config.eps, weight_decay=decay, foreach=True
+            groups, betas=betas, eps=config.eps, weight_decay=decay, foreach=not fused, fused=fused
         )
 
 

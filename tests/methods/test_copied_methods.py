@@ -8,7 +8,6 @@ import pytest
 
 from stabgap import registry
 from stabgap.resolve.runs import resolve_one
-from stabgap.training.step import _compiled
 from support.tiny_runs import METHODS, Run, changed, history, tables, tiny, weights
 
 
@@ -40,13 +39,9 @@ def test_a_copy_has_the_same_spec_rows_weights_and_pauses(method, own_registry, 
 
 
 @pytest.mark.parametrize(("method", "reads"), [("finetune", False), ("podnet", True)])
-def test_a_copys_compiled_step_keeps_the_same_maps(
-    method, reads, own_registry, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("torch.compile", lambda function, **_: function)
-    monkeypatch.setattr("stabgap.training.step._compiled", _compiled.__wrapped__)
+def test_a_copy_that_saves_memory_keeps_the_same_maps(method, reads, own_registry, tmp_path):
     kept = set()
     copy = copy_of(method, tmp_path)
     copy.after_backward = lambda self, batch, out: kept.add(bool(out.maps))
-    Run(method, {"training.compile": True}).through(1)
+    Run(method, {"training.activation_checkpointing": True}).through(1)
     assert kept == {reads}

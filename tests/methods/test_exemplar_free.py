@@ -301,8 +301,6 @@ def test_the_papers_milestones_go_with_its_schedule(method):
         ("coda_prompt", {"method.blocks": 3}, "model.backbone"),
         ("coda_prompt", {"method.components": 11}, "method.components"),
         ("l2p", {"method.chosen": 5}, "method"),
-        ("l2p", {"training.compile": True}, "training.compile"),
-        ("pass", {"training.compile": True}, "training.compile"),
         ("inflora", {"method.rank": 33}, "method.rank"),
         ("inflora", {"training.backbone_lr_factor": 0.1}, "training.backbone_lr_factor"),
         ("simplecil", {"model.head": "linear"}, "model.head"),

@@ -322,7 +322,7 @@ def test_er_doubles_each_batch_from_a_reservoir_that_fills_step_by_step():
 
     Run("er", {"memory.total": 100}, watch).through(2)
     offered = np.cumsum([fresh for fresh, _, _ in steps])
-    assert [held for _, _, held in steps] == np.minimum(offered, 100).tolist()
+    assert [held for _, _, held in steps] == [0, *np.minimum(offered[:-1], 100)]
     assert [whole / fresh for fresh, whole, _ in steps] == [1] + [2] * (len(steps) - 1)
 
 

@@ -215,8 +215,7 @@ def test_derpp_compares_the_stored_columns_only(alpha, beta):
     method.logits.copy_(random(5, 200, 10))
     method.covered[3, :4] = method.covered[8, :7] = 1
     case.batch.parts = {"stream": 2, "dark": 2, "replay": 2}
-    case.batch.note = {"dark": np.array([3, 8]), "replay": np.array([1, 2])}
-    method.before_step(case.batch)
+    case.batch.arrays = {"read": torch.tensor([3, 8])}
     stored = plain(method.logits)
     errors = np.concatenate([case.z[2, :4] - stored[3, :4], case.z[3, :7] - stored[8, :7]])
     assert case.terms() == close(

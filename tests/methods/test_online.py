@@ -30,8 +30,8 @@ def test_each_image_streams_once_and_is_offered_after_its_last_update(scenario):
         assert one.split(one.x)["stream"].equal(other.split(other.x)["stream"])
     assert run.place.step == len(steps)
     assert sorted(image for batch in first for image in batch) == [*run.data.train_through(3)]
-    assert offered[1::2] == tuple(np.cumsum([len(batch) for batch in first]))
-    assert offered[2::2] == offered[1:-1:2]
+    assert (*offered[2::2], run.memory.offered) == tuple(np.cumsum([len(batch) for batch in first]))
+    assert offered[1::2] == offered[::2]
     assert set(batches[-1].note["replay"]) != set(batches[-2].note["replay"])
     assert set(rates) == {0.05}
     assert np.bincount(run.data.train.labels[run.memory.indices]).tolist() == [3] * 10

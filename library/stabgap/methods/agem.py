@@ -26,7 +26,6 @@ class AGEM(ER):
     """Removes the part of each gradient that would raise the loss on a batch of exemplars."""
 
     supports = ("task_labels", "shared_classes", "online")
-    resizes_batches = True
     first_task = FirstTask("cross-entropy")
 
     class Config(Method.Config):

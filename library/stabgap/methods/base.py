@@ -20,6 +20,8 @@ from stabgap.runtime import float64_device
 from stabgap.spec.schema import MethodConfig, RunSpec, Training
 
 Support = Literal["task_labels", "shared_classes", "online"]
+Sums = dict[str, tuple[Tensor | float, int]]
+"""The total and the count of each logged name."""
 MOST_NAMES = 1000
 LONGEST_NAME = 100
 
@@ -56,7 +58,7 @@ class Method(nn.Module, Component):
     uses_teacher: ClassVar[bool] = False
     """Have the loop fill `Output.teacher` from the second task on."""
     uses_maps: ClassVar[bool] = True
-    """False lets a step that is compiled, or that saves memory, leave `Output.maps` empty."""
+    """False lets a step that saves memory leave `Output.maps` empty."""
     batch_views: int = 1
     """How many separately augmented copies of each batch the loop puts in `Batch.views`."""
     needs_memory: ClassVar[bool] = False
@@ -73,8 +75,6 @@ class Method(nn.Module, Component):
     """Its options that are about images, each with the value that it has on vectors and text."""
     ignores_softmax: ClassVar[str | None] = None
     """Why `training.softmax: new` would change nothing, as in "trains on NCA". It is refused."""
-    resizes_batches: ClassVar[bool] = False
-    """`before_step` changes the number of images, so `training.compile` is refused."""
     first_task: ClassVar[FirstTask]
     """Lets runs share their first task. Never inherited: a subclass may have changed that task."""
     supports: ClassVar[Collection[Support]]
@@ -195,14 +195,18 @@ class Logbook:
 
     def __init__(self) -> None:
         self._names: set[str] = set()
-        self._sums: dict[str, tuple[Tensor | float, int]] = {}
-        """Each name's total and count since the means were last taken."""
+        self._sums: Sums = {}
+        """What has been logged since the means were last taken."""
 
     def add(self, name: str, value: object) -> None:
         if not isinstance(name, str) or name not in self._names:
             self._admit(name)
-        total, count = self._sums.get(name, (0.0, 0))
-        self._sums[name] = (total + _number(name, value), count + 1)
+        self.merge({name: (_number(name, value), 1)})
+
+    def merge(self, sums: Sums) -> None:
+        for name, (more, added) in sums.items():
+            total, count = self._sums.get(name, (0.0, 0))
+            self._sums[name] = (total + more, count + added)
 
     def take_means(self) -> dict[str, float | None]:
         """Wait for the device, and return each name's mean, or None if that is not finite."""
@@ -211,10 +215,10 @@ class Logbook:
         return {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
 
     @contextmanager
-    def ignoring(self) -> Iterator[None]:
-        """Discard what is logged meanwhile, by hooks that a resume calls a second time."""
-        before = dict(self._sums)
-        yield
+    def apart(self) -> Iterator[Sums]:
+        """Gather what is logged meanwhile by itself. It counts only if it is then merged."""
+        before, self._sums = self._sums, {}
+        yield self._sums
         self._sums = before
 
     def state_dict(self) -> dict[str, Any]:

@@ -4,8 +4,10 @@ The head has every class's row from the start, so that an exemplar also holds ta
 classes that come after it. Departure: a step's three batches go through the network together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -14,10 +16,9 @@ from torch import Tensor, nn
 from stabgap.errors import SpecError
 from stabgap.methods.er import ER, ReplayConfig
 from stabgap.methods.memory import reservoir_size
-from stabgap.methods.task import Batch, Task
+from stabgap.methods.task import Batch, Draw, Phase, Task
 from stabgap.nets.net import Output
 from stabgap.registry import register
-from stabgap.runtime import sent
 from stabgap.spec.schema import RunSpec
 
 
@@ -53,18 +54,15 @@ class DERPlusPlus(ER):
         self.logits = F.pad(self.logits, (0, classes - self.logits.shape[1]))
         self.covered = F.pad(self.covered, (0, classes - self.covered.shape[1]))
 
-    def before_step(self, batch: Batch) -> None:
-        """Send the slots that the step reads, and those that it writes, to the device."""
-        arrays = {"read": batch.note["dark"]}
-        if batch.offer is not None:
-            arrays |= {"written": batch.offer.slots, "entering": batch.offer.positions}
-        batch.note = {name: sent(array, batch.y.device) for name, array in arrays.items()}
+    def phases(self, task: Task) -> Iterable[Phase]:
+        (replay,) = super().phases(task)
+        yield replace(replay, plan=lambda rng: [_with_slots(draw) for draw in replay.plan(rng)])
 
     def loss(self, batch: Batch, out: Output) -> dict[str, Tensor]:
         task, logits, y = self.task, batch.split(out.logits), batch.split(batch.y)
         terms = {"ce": task.cross_entropy(logits["stream"], y["stream"])}
         if len(dark := logits["dark"]):
-            slots = batch.note["read"]
+            slots = batch.arrays["read"]
             covered = self.covered[slots]
             if task.gives_task:
                 covered = covered * task.own_logits(torch.zeros_like(dark), y["dark"]).exp()
@@ -74,7 +72,23 @@ class DERPlusPlus(ER):
         return terms
 
     def after_step(self, batch: Batch, out: Output) -> None:
-        if "written" in batch.note:
-            slots = batch.note["written"]
-            self.logits.index_copy_(0, slots, out.logits[batch.note["entering"]])
-            self.covered.index_fill_(0, slots, 1)
+        slots, any_enter = batch.arrays["written"], batch.arrays["any_enter"]
+        entering = out.logits[batch.arrays["entering"]]
+        self.logits.index_copy_(0, slots, torch.where(any_enter, entering, self.logits[slots]))
+        self.covered.index_copy_(0, slots, self.covered[slots].masked_fill(any_enter, 1))
+
+
+def _with_slots(draw: Draw) -> Draw:
+    """Add the slots that a step reads, those that it writes, and the images that enter them.
+
+    The last two are repeated to the stream's length, so that all steps have the same shapes.
+    """
+    count, nothing = draw.parts["stream"], np.zeros(0, np.int64)
+    slots, positions = (draw.offer.slots, draw.offer.positions) if draw.offer else (nothing,) * 2
+    arrays = {
+        "read": draw.note["dark"],
+        "written": np.resize(slots, count),
+        "entering": np.resize(positions, count),
+        "any_enter": np.array([len(slots) > 0]),
+    }
+    return replace(draw, arrays=arrays)

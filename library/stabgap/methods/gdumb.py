@@ -64,7 +64,7 @@ class GDumb(Method):
 
     def before_step(self, batch: Batch) -> None:
         batch.note = 1.0  # the share of pixels that are the image's own
-        if batch.rng.random() < self.config.cutmix:
+        if self.config.cutmix and batch.rng.random() < self.config.cutmix:
             share = math.sqrt(1 - batch.rng.random())
             spans = []
             for side in batch.x.shape[2:]:

@@ -27,7 +27,6 @@ class MIR(ER):
     """Replays the exemplars whose loss the coming update would raise the most."""
 
     supports = ("task_labels", "shared_classes", "online")
-    resizes_batches = True
 
     class Config(Method.Config):
         candidates: BatchSize = Field(200, description="Exemplars scored in each step.")

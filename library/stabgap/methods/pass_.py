@@ -29,7 +29,6 @@ class PASS(Method):
 
     uses_teacher = needs_images = True
     heads = ("linear",)
-    resizes_batches = True
     ignores_softmax = "always covers all classes and their turns"
     first_task = FirstTask("cross-entropy on quarter turns", ("temperature",))
     defaults = NO_MEMORY | {

@@ -36,7 +36,7 @@ def new_prompts(init: PromptInit, *shape: int) -> Tensor:
 
 def check_low_rank_vit(spec: RunSpec, rank: int) -> None:
     """Refuse a spec under which LoRA of this rank cannot train on a transformer's attention."""
-    if rank > (width := check_vit(spec, hooked=False)):
+    if rank > (width := check_vit(spec)):
         raise SpecError(
             "method.rank", f"{rank} is above the transformer's width; use {width} or less."
         )

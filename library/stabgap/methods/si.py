@@ -6,7 +6,7 @@ bound, and the pull has a cap.
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
 from stabgap.methods.base import FirstTask
 from stabgap.methods.gradients import step_gradient
@@ -25,8 +25,6 @@ class SI(ImportancePenalty):
     first_task = FirstTask(
         "cross-entropy, with a path integral", options=("damping", "anchor_head")
     )
-    _departure: tuple[Tensor, Tensor]
-    """Within a step: the weights before the update, and the cross-entropy's gradient there."""
 
     class Config(ImportancePenalty.Config):
         strength: float = Field(0.1, ge=0, description="Weight of the penalty.")
@@ -41,10 +39,10 @@ class SI(ImportancePenalty):
         start, slope = self.position(), step_gradient(self.anchored())
         if not self.task.first:  # taking the penalty's gradient out spares a second backward pass
             slope.addcmul_(self.stiffness(), start - self.anchor, value=-2)
-        self._departure = start, slope
+        batch.note = start, slope  # the weights before the update, and the cross-entropy's gradient
 
     def after_step(self, batch: Batch, out: Output) -> None:
-        start, slope = self._departure
+        start, slope = batch.note
         self.path.addcmul_(slope, start.sub_(self.position()))
 
     @torch.no_grad()

@@ -43,7 +43,7 @@ class SLCA(FromPretrained):
     @classmethod
     def check(cls, spec: RunSpec, sizes: Sequence[int] | None) -> None:
         if cast(SLCA.Config, spec.method).reset_norm:
-            check_vit(spec, hooked=False)
+            check_vit(spec)
 
     def begin_task(self, task: Task) -> None:
         if task.first and self.config.reset_norm:

@@ -1,7 +1,7 @@
 """What a method works with: the current task, its phases of training, and their batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from stabgap import registry, seeds
-from stabgap.data.inputs import Indices, Inputs
+from stabgap.data.inputs import Indices, Inputs, RawInput
 from stabgap.errors import SpecError, StabgapError
 from stabgap.evaluation.features import embed
 from stabgap.methods.losses import cross_entropy_new
@@ -45,12 +45,14 @@ class Draw:
         note: Anything. It reaches the method as `Batch.note`.
         parts: The name and length of each stretch of `indices`, as `Draw.of` makes them.
         offer: What enters a reservoir once the step is done.
+        arrays: NumPy arrays by name. They reach the method on the device, as `Batch.arrays`.
     """
 
     indices: Indices
     note: Any = None
     parts: Mapping[str, int] = field(default_factory=dict)
     offer: Offer | None = None
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(cls, parts: Mapping[str, Indices], note: Any = None, offer: Offer | None = None) -> Self:
@@ -72,6 +74,7 @@ class Batch:
     offer: Offer | None = None
     views: Sequence[Tensor] = ()
     """The same examples under each of `Method.batch_views` augmentations. The first is `x`."""
+    arrays: Mapping[str, Tensor] = field(default_factory=dict)
 
     def split(self, rows: Tensor) -> dict[str, Tensor]:
         """Cut `rows`, which has a row for each image, into the batch's named parts.
@@ -81,6 +84,36 @@ class Batch:
         if not self.parts:
             return {"stream": rows}
         return dict(zip(self.parts, rows.split(list(self.parts.values())), strict=True))
+
+
+@dataclass(frozen=True)
+class RawBatch:
+    """All that a step takes from the host, on the device, before it is augmented."""
+
+    draw: Draw
+    views: Sequence[RawInput]
+    y: Tensor
+    arrays: Mapping[str, Tensor]
+    rng: np.random.Generator
+
+    def augmented(self) -> Batch:
+        draw, views = self.draw, tuple(view.prepared() for view in self.views)
+        return Batch(
+            views[0], self.y, draw.note, self.rng, draw.parts, draw.offer, views, dict(self.arrays)
+        )
+
+    def cloned(self) -> "RawBatch":
+        views = [replace(view, tensors=[t.clone() for t in view.tensors]) for view in self.views]
+        arrays = {name: array.clone() for name, array in self.arrays.items()}
+        return replace(self, views=views, y=self.y.clone(), arrays=arrays)
+
+    def copy_from(self, other: "RawBatch") -> None:
+        """Overwrite the tensors with those of a batch of the same shapes."""
+        for target, source in zip(self._tensors(), other._tensors(), strict=True):
+            target.copy_(source)
+
+    def _tensors(self) -> list[Tensor]:
+        return [*(t for view in self.views for t in view.tensors), self.y, *self.arrays.values()]
 
 
 Loss = Callable[[Batch, Output], dict[str, Tensor]]
@@ -230,13 +263,20 @@ class Task:
             start: How many draws to skip.
             views: How many times each batch is augmented. The first view is the same for any.
         """
-        method_rng = self.rng(*purpose, "method")
+        return map(RawBatch.augmented, self.raw_batches(draws, *purpose, start=start, views=views))
+
+    def raw_batches(
+        self, draws: Sequence[Draw], *purpose: int | str, start: int, views: int
+    ) -> Iterator[RawBatch]:
+        """Yield what `batches` does, with the augmentation still to be done on the device."""
+        method_rng, device = self.rng(*purpose, "method"), self.images.device
         rngs = [self.rng(*purpose, "augment")]
         rngs += [self.rng(*purpose, "augment", view) for view in range(1, views)]
-        streams = [self.images.batches((d.indices for d in draws), rng, start) for rng in rngs]
+        streams = [self.images.raw_batches((d.indices for d in draws), rng, start) for rng in rngs]
         for draw, inputs in zip(draws[start:], zip(*streams, strict=True), strict=True):
-            y = sent(self.images.labels[draw.indices], inputs[0].device)
-            yield Batch(inputs[0], y, draw.note, method_rng, draw.parts, draw.offer, inputs)
+            y = sent(self.images.labels[draw.indices], device)
+            arrays = {name: sent(array, device) for name, array in draw.arrays.items()}
+            yield RawBatch(draw, inputs, y, arrays, method_rng)
 
     def cross_entropy(self, logits: Tensor, y: Tensor) -> Tensor:
         """Score `logits` against labels `y`, as the scenario and `training.softmax` ask."""

@@ -29,7 +29,7 @@ from stabgap.spec.keys import nest
 from stabgap.spec.schema import Evaluation, RunSpec
 from stabgap.training.checkpoint import pack, rebuild, task_weights, unpack
 from stabgap.training.optimizers import PhaseOptimizer, train_only
-from stabgap.training.step import Learner
+from stabgap.training.step import Learner, update
 from stabgap.training.trainer import Pause, Trainer, schedule
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
@@ -44,6 +44,7 @@ _TINY = {
 _ONLINE = {"data.train_per_class": 120, "training.epochs": 1, "training.batch_size": 10}
 _PAUSE_EVERY = 7
 """Updates between pauses. It divides no usual epoch, so most of them fall inside one."""
+_REPLAYED_BATCH = 8
 _PhaseKey = tuple[int, str]
 """A task's number and the name of a phase's optimiser."""
 
@@ -53,7 +54,8 @@ def check_method(method: str | type[Method], settings: Mapping[str, Any] | None 
 
     It must learn, make no host synchronisation and mix no devices within a step, be undisturbed by
     evaluation, read no old image outside its memory, resume exactly from the middle of every phase,
-    and be rebuilt from its stored weights.
+    and be rebuilt from its stored weights. With `training.compile` among the settings, its steps
+    must also be replayed, to the weights that eager ones give.
 
     Args:
         method: Its registered name, or its class.
@@ -62,7 +64,8 @@ def check_method(method: str | type[Method], settings: Mapping[str, Any] | None 
     """
     require_plugins()
     name = method if isinstance(method, str) else registry.name_of("method", method)
-    spec = _spec({"method.name": name, **(settings or {})})
+    asked = _spec({"method.name": name, **(settings or {})})
+    spec = _with_training(asked, compile=False)
     data = prepare(spec, Path(), _CPU)
     with torch.random.fork_rng([]), run_settings(threads=1, strict=False):
         whole = _Run(spec, data).finish()
@@ -72,6 +75,8 @@ def check_method(method: str | type[Method], settings: Mapping[str, Any] | None 
         _check_resuming(whole)
         _check_steps(whole)
         _check_rebuilding(whole)
+        if asked.training.compile:
+            _check_replaying(asked, data)
 
 
 def _spec(settings: Mapping[str, Any]) -> RunSpec:
@@ -83,6 +88,10 @@ def _spec(settings: Mapping[str, Any]) -> RunSpec:
         elif "scenario.tasks" in reads:
             usual["scenario.tasks"] = 3
     return resolve_one(nest({**usual, **settings}))
+
+
+def _with_training(spec: RunSpec, **changes: Any) -> RunSpec:
+    return spec.model_copy(update={"training": spec.training.model_copy(update=changes)})
 
 
 @dataclass(frozen=True)
@@ -184,10 +193,11 @@ def _check_steps(run: _Run) -> None:
             task.optimizer, task.lr = optimiser.inner, optimiser.lr
             task.epoch, task.step = epoch, step
             x, y, views = batch.x.to(_META), batch.y.to(_META), [v.to(_META) for v in batch.views]
-            batch = replace(batch, x=x, y=y, views=views, rng=task.rng("check"))
+            arrays = {name: array.to(_META) for name, array in batch.arrays.items()}
+            batch = replace(batch, x=x, y=y, views=views, arrays=arrays, rng=task.rng("check"))
             try:
                 with _OneDevice():  # type: ignore[no-untyped-call]
-                    learner.step(phase, optimiser, batch, None)
+                    update(learner.method, learner.teacher, phase, optimiser, batch)
             except AttributeError as error:
                 raise AssertionError(
                     f"a step of phase {name!r} in task {number} fails in a method that was only "
@@ -314,6 +324,28 @@ def _check_rebuilding(run: _Run) -> None:
         raise AssertionError(f"its network cannot be rebuilt ({error!r}); {advice}.") from error
     if name := _difference(trained, net):
         raise AssertionError(f"{name} differs in the rebuilt network; {advice}.")
+
+
+def _check_replaying(spec: RunSpec, data: TaskStream) -> None:
+    """Train with small batches, so that an epoch has enough of them to be replayed."""
+    spec = _with_training(spec, batch_size=_REPLAYED_BATCH, epochs=min(spec.training.epochs, 2))
+    replayed, eager = Trainer(spec, data, _CPU), Trainer(spec, data, _CPU)
+    eager.replays = False
+    for number in range(1, replayed.tasks + 1):
+        events = [item for item in replayed.train(number) if isinstance(item, Event)]
+        notes = [e.data for e in events if e.data.get("message", "").startswith("training.compile")]
+        # A short phase may stay eager, beside one that is replayed.
+        faults = [note for note in notes if note["level"] == "warning"]
+        if faults or (notes and all("runs eagerly" in note["message"] for note in notes)):
+            raise AssertionError((faults or notes)[0]["message"])
+        list(eager.train(number))
+        if name := _difference(replayed.learner.method, eager.learner.method):
+            raise AssertionError(
+                f"replaying its steps changes {name} in task {number}, so do not train it with "
+                "training.compile. A step depends on something other than its batch and tensors."
+            )
+        replayed.close()
+        eager.close()
 
 
 def _difference(first: torch.nn.Module, second: torch.nn.Module) -> str | None:

@@ -67,9 +67,10 @@ class PhaseOptimizer:
         return {p: self._as_tensors(self.inner.state.get(p, {})) for p in self.parameters}
 
     def load_states(self, states: _States) -> None:
-        for parameter, state in states.items():
-            if state:
-                self.inner.state[parameter].update(_restored(state, parameter))
+        for group in self.inner.param_groups:
+            for parameter in group["params"]:
+                if state := states.get(parameter):
+                    self.inner.state[parameter].update(_restored(state, parameter, group))
 
     def state_dict(self) -> Tensors:
         states = {str(n): state for n, state in enumerate(self.states().values())}
@@ -84,12 +85,14 @@ class PhaseOptimizer:
         return _joined(states)
 
     def load_state_dict(self, tensors: Tensors) -> None:
+        states = {}
         for owner, state in _split(tensors).items():
             if owner.startswith(_GROUP):
                 group = self.inner.param_groups[int(owner.removeprefix(_GROUP))]
-                group.update(_restored(state, group["params"][0]))
+                group.update(_restored(state, group["params"][0], group))
             else:
-                self.load_states({self.parameters[int(owner)]: state})
+                states[self.parameters[int(owner)]] = state
+        self.load_states(states)
 
     def _as_tensors(self, state: Mapping[str, Any]) -> Tensors:
         tensors = {}
@@ -179,15 +182,16 @@ def _split(tensors: Tensors) -> dict[str, Tensors]:
     return states
 
 
-def _restored(state: Tensors, parameter: Tensor) -> dict[str, Any]:
+def _restored(state: Tensors, parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored state in the form that torch's optimisers keep it in, beside a parameter."""
     restored: dict[str, Any] = {}
     for key, tensor in state.items():
         name, _, number_type = key.partition(":")
         if number_type:
             restored[name] = tensor.item()
-        elif name == "step":  # torch counts on the CPU
-            restored[name] = tensor.clone()
+        elif name == "step":  # torch counts on the CPU, except in these two forms
+            on_device = group.get("fused") or group.get("capturable")
+            restored[name] = tensor.to(parameter.device if on_device else "cpu", copy=True)
         elif tensor.shape == parameter.shape:
             # The parameter's own strides: other layouts take kernels that round otherwise.
             restored[name] = torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)

@@ -1,14 +1,12 @@
 """One update, and the learner whose network, method, teacher and memory it changes.
 
 `update` takes tensors and returns tensors. Its examples were drawn beforehand, by the phase's plan,
-and `Learner.step` prepares the batch before it and updates the memory after it.
+and the trainer fills a reservoir after it.
 """
 
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from copy import deepcopy
-from functools import cache, partial, reduce
+from functools import reduce
 
 import numpy as np
 import torch
@@ -19,9 +17,9 @@ from stabgap.data.task_stream import TaskStream
 from stabgap.evaluation.batch_size import fit_to_memory
 from stabgap.methods.base import Method
 from stabgap.methods.memory import Memory
-from stabgap.methods.task import HEAD_WARMUP, Batch, Draw, Phase, Task
+from stabgap.methods.task import HEAD_WARMUP, Batch, Phase, Task
 from stabgap.nets.adapters.lora import LowRank
-from stabgap.nets.net import Features, Net, Output
+from stabgap.nets.net import Net, Output
 from stabgap.nets.passes import keeping_statistics
 from stabgap.runtime import precision_of, sent
 from stabgap.spec.schema import RunSpec
@@ -30,24 +28,20 @@ from stabgap.training.optimizers import PhaseOptimizer, train_only
 
 SELECTED = "exemplars"
 """In a checkpoint: the next memory, where a method chose it before the task's end."""
-# Each phase, teacher and DER branch is a variant, and torch gives up after eight by default.
-_MOST_COMPILED_VARIANTS = 256
-Forward = Callable[[Net, Tensor], Output]
+Terms = dict[str, Tensor]
+"""The named parts of a step's loss."""
 
 
 def update(
-    method: Method,
-    teacher: Net | None,
-    phase: Phase,
-    optimizer: PhaseOptimizer,
-    batch: Batch,
-    forward: Forward,
-) -> dict[str, Tensor]:
+    method: Method, teacher: Net | None, phase: Phase, optimizer: PhaseOptimizer, batch: Batch
+) -> Terms:
     """Update the weights once, and return the loss's terms. Nothing here waits for the device."""
-    out = forward(method.net, batch.x)
+    if phase.name != HEAD_WARMUP:
+        method.before_step(batch)
+    out = method.training_pass(method.net, batch.x)
     if teacher is not None and phase.loss is None:
         with torch.no_grad():
-            out.teacher = forward(teacher, batch.x)
+            out.teacher = method.training_pass(teacher, batch.x)
     terms = (phase.loss or method.loss)(batch, out)
     method.net.loss_scale.backward(reduce(torch.add, terms.values()), method.parameters())
     if optimizer.revises_gradients:
@@ -73,7 +67,7 @@ def _revise_gradients(
         method.zero_grad()
         for adapter in adapters:
             adapter.after_update()
-        with torch.enable_grad(), keeping_statistics(method), method.logbook.ignoring():
+        with torch.enable_grad(), keeping_statistics(method), method.logbook.apart():
             out = method.training_pass(method.net, batch.x)
             out.teacher = teacher
             loss = reduce(torch.add, (phase.loss or method.loss)(batch, out).values())
@@ -138,26 +132,6 @@ class Learner:
             noise = sent(rng.standard_normal(weight.numel(), np.float32), weight.device)
             weight.mul_(shrink).add_(noise.view(weight.shape), alpha=deviation)
 
-    def step(
-        self, phase: Phase, optimizer: PhaseOptimizer, batch: Batch, compiled_size: int | None
-    ) -> dict[str, Tensor]:
-        """Prepare the batch, update on it, and fill the reservoir. Return the loss's terms.
-
-        A batch of `compiled_size` examples goes through the compiled backbone.
-        """
-        method = self.method
-        if phase.name != HEAD_WARMUP:
-            method.before_step(batch)
-        forward: Forward = method.training_pass
-        if len(batch.x) == compiled_size:
-            # The last step's CUDA graph outputs may now be overwritten.
-            torch.compiler.cudagraph_mark_step_begin()
-            forward = partial(compiled_forward, maps=method.uses_maps)
-        terms = update(method, self.teacher, phase, optimizer, batch, forward)
-        if batch.offer is not None:
-            self.memory.accept(batch.offer)
-        return terms
-
     def end_task(self, task: Task) -> None:
         """Let the method make its last changes, with every parameter unfrozen."""
         train_only(self.method, list(self.method.parameters()))
@@ -198,36 +172,3 @@ class Learner:
         self.memory.indices, self.memory.offered = tensors["memory"].numpy(), header["offered"]
         method.logbook.load_state_dict(header["logbook"])
         self.net.loss_scale.load_state_dict(header.get("loss_scale", {}))
-
-
-def usual_size(draws: Sequence[Draw]) -> int:
-    """Return the commonest batch size, the only one that `training.compile` is worth using on."""
-    return Counter(len(draw.indices) for draw in draws).most_common(1)[0][0]
-
-
-def compiled_forward(net: Net, x: Tensor, *, maps: bool) -> Output:
-    """Run the backbone compiled, and the head, which grows with every task, eagerly.
-
-    Without `maps` the stages' outputs are dropped, since each would be given a gradient of zeros.
-    """
-    with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED_VARIANTS):
-        features, stages = _compiled(x.is_cuda and may_record_graphs())(net, x, maps)
-    return Output(net.head.training_logits(features), features, stages)
-
-
-def may_record_graphs() -> bool:
-    """Older torch's CUDA graphs fail in any thread but their first: PyTorch issue 123177."""
-    return threading.current_thread() is _first_thread()
-
-
-_first_thread = cache(threading.current_thread)
-
-
-def _embed(net: Net, x: Tensor, maps: bool) -> Features:
-    features, stages = net.embed(x)
-    return features, stages if maps else []
-
-
-@cache
-def _compiled(graphs: bool) -> Callable[[Net, Tensor, bool], Features]:
-    return torch.compile(_embed, dynamic=False, mode="reduce-overhead" if graphs else None)

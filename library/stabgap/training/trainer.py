@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from stabgap import seeds
 from stabgap.data.task_stream import TaskStream
@@ -22,15 +21,16 @@ from stabgap.evaluation.scoring import Moment
 from stabgap.methods.base import Method
 from stabgap.methods.losses import cross_entropy_within
 from stabgap.methods.memory import Memory
-from stabgap.methods.task import HEAD_WARMUP, UNNAMED, Batch, Draw, Phase, Task
+from stabgap.methods.task import HEAD_WARMUP, UNNAMED, Batch, Draw, Phase, RawBatch, Task
 from stabgap.runs.events import Event, LossesData, LossRow, ScalarRow, StageRow, typed
 from stabgap.runtime import random_state, set_random_state
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
 from stabgap.training.ema import Ema
+from stabgap.training.graph import Made, Replayer
 from stabgap.training.optimizers import Optimizers, PhaseOptimizer, train_only
 from stabgap.training.progress import Place, Progress, task_costs
-from stabgap.training.step import Learner, usual_size
+from stabgap.training.step import Learner, Terms, update
 
 
 class Pause:
@@ -82,7 +82,9 @@ class Trainer:
         self.epoch_state: EpochState | None = None
         """None between epochs."""
         self._optimizers = Optimizers(self.learner.method, spec.training)
-        self._compiled_size: int | None = None
+        self.replays = spec.training.compile
+        self._replayers: dict[str, Replayer] = {}
+        """If it `replays`, one for each of the task's optimisers."""
 
     @property
     def place(self) -> Place:
@@ -111,6 +113,7 @@ class Trainer:
                 yield Pause()
 
         self._optimizers.end_task({epoch.optimiser: epoch.phase for epoch in epochs})
+        self._replayers = {}
         with self.progress.timing("train"):
             self.learner.end_task(task)
         if scalars := self._logged_scalars():
@@ -124,10 +127,13 @@ class Trainer:
         optimizer, draws, state = self._begin_epoch(task, epoch)
         last_epoch = self.place.epoch == epochs
         views = self.learner.method.batch_views
+        batches = task.raw_batches(draws, *epoch.purpose, start=state.done, views=views)
+        batches = map(state.restore_randomness, batches)
 
-        for batch in task.batches(draws, *epoch.purpose, start=state.done, views=views):
-            state.restore_randomness(batch)
-            state.add(self.step(phase, optimizer, batch))
+        for batch, terms in self._steps(phase, optimizer, draws[state.done :], batches):
+            state.add(terms)
+            if batch.draw.offer is not None:
+                task.memory.accept(batch.draw.offer)
             left = len(draws) - state.done
             last_step = last_epoch and not left
             if phase.counted:
@@ -146,12 +152,27 @@ class Trainer:
 
         yield from self._wait_for_device(state, phase)
         self.epoch_state = None
+        if optimizer.name in self._replayers:
+            yield from self._replayers[optimizer.name].notes(phase)
         if phase.counted:
             yield self._losses(state, last_epoch=last_epoch)
 
-    def step(self, phase: Phase, optimizer: PhaseOptimizer, batch: Batch) -> dict[str, Tensor]:
+    def _steps(
+        self,
+        phase: Phase,
+        optimizer: PhaseOptimizer,
+        draws: Sequence[Draw],
+        batches: Iterator[RawBatch],
+    ) -> Iterator[Made]:
+        """Make the step of each batch, when it is asked for."""
+        if not self.replays:
+            return ((batch, self.step(phase, optimizer, batch.augmented())) for batch in batches)
+        replayer = self._replayers.setdefault(optimizer.name, Replayer(self.learner, optimizer))
+        return replayer.steps(self.step, phase, draws, batches)
+
+    def step(self, phase: Phase, optimizer: PhaseOptimizer, batch: Batch) -> Terms:
         """Make one update, and return the loss's terms. Nothing here waits for the device."""
-        terms = self.learner.step(phase, optimizer, batch, self._compiled_size)
+        terms = update(self.learner.method, self.learner.teacher, phase, optimizer, batch)
         if self.ema:
             self.ema.update()
         return terms
@@ -248,7 +269,6 @@ class Trainer:
                 f"the phase {phase.name!r} of {self.spec.method.name} has no {self.data.noun} "
                 f"in task {task.number}; give it some, or leave the phase out."
             )
-        self._compiled_size = usual_size(draws) if self.spec.training.compile else None
         train_only(method, optimizer.parameters)
         self.evaluator.before_epoch(self.snapshot())
         if not resumed:
@@ -260,7 +280,7 @@ class Trainer:
         """Make hooks that a resume calls again log nothing, and see the memory that they saw."""
         with ExitStack() as stack:
             if resumed:
-                stack.enter_context(self.learner.method.logbook.ignoring())
+                stack.enter_context(self.learner.method.logbook.apart())
             if resumed and self.epoch_state:
                 stack.enter_context(self.learner.memory.as_it_was(self.epoch_state.memory))
             yield
@@ -318,12 +338,12 @@ class EpochState:
     """How many updates have been made."""
     losses: dict[str, list[float]] = field(default_factory=dict)
     """Each term's values, as far as they have been fetched from the device."""
-    _unfetched: list[dict[str, Tensor]] = field(default_factory=list)
+    _unfetched: list[Terms] = field(default_factory=list)
     _method_rng: dict[str, Any] = field(default_factory=dict)
     _torch_rngs: Tensors = field(default_factory=dict)
     _just_loaded: bool = False
 
-    def add(self, terms: dict[str, Tensor]) -> None:
+    def add(self, terms: Terms) -> None:
         self.done += 1
         self._unfetched.append(terms)
 
@@ -339,17 +359,18 @@ class EpochState:
                     at_step = step - ago if counted else step
                     raise DivergedError(f"the loss term {name!r}", task, at_step)
 
-    def save_randomness(self, batch: Batch) -> None:
+    def save_randomness(self, batch: RawBatch) -> None:
         """Note the streams that run on through an epoch: dropout's and the method's."""
         self._method_rng = dict(batch.rng.bit_generator.state)
-        self._torch_rngs = random_state(batch.x.device)
+        self._torch_rngs = random_state(batch.y.device)
 
-    def restore_randomness(self, batch: Batch) -> None:
-        """Put those streams back, if this is the first batch after a resume."""
+    def restore_randomness(self, batch: RawBatch) -> RawBatch:
+        """Put those streams back, if this is the first batch after a resume. Return the batch."""
         if self._just_loaded:
             batch.rng.bit_generator.state = self._method_rng
-            set_random_state(self._torch_rngs, batch.x.device)
+            set_random_state(self._torch_rngs, batch.y.device)
             self._just_loaded = False
+        return batch
 
     def state_dict(self) -> Saved:
         assert not self._unfetched

@@ -123,9 +123,9 @@ class Pipeline:
             rows = rows * sent(self._brightness(draws), self.device)[:, None, None]
         return rows, columns
 
-    def augmented(self, pixels: Tensor, filters: Filters) -> Tensor:
+    def augmented(self, pixels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         scale = filtered_as_pillow if self._cubic else filtered
-        scaled = scale(pixels, *filters)
+        scaled = scale(pixels, rows, columns)
         return self.normalised(scaled.clamp_(max=255) if self.config.brightness else scaled)
 
     def recoloured(self, pixels: Pixels, draws: np.ndarray) -> Pixels:

@@ -24,7 +24,7 @@ from stabgap.data.images.augment import (
 from stabgap.data.images.cached import Prescaled
 from stabgap.data.images.corruptions import Corruptions
 from stabgap.data.images.decoding import Framing, Pixels, as_image
-from stabgap.data.inputs import Indices, Inputs
+from stabgap.data.inputs import Indices, Inputs, RawInput
 from stabgap.data.source import Split
 from stabgap.runtime import sent, usable_memory
 
@@ -59,6 +59,11 @@ class Images(Inputs):
     def batches(
         self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0
     ) -> Iterator[Tensor]:
+        return (raw.prepared() for raw in self.raw_batches(plan, rng, start))
+
+    def raw_batches(
+        self, plan: Iterable[Indices], rng: np.random.Generator | None = None, start: int = 0
+    ) -> Iterator[RawInput]:
         rng, count = rng if self.pipeline.augments else None, self.pipeline.draws
         requests = ((i, None if rng is None else rng.random((len(i), count))) for i in plan)
         for batch in self._load(islice(requests, start, None), augmented=rng is not None):
@@ -115,7 +120,7 @@ class Images(Inputs):
         box = pipeline.boxes(draws[None])[0].tolist()
         return cut(self._frame(index), box, pipeline.size, pipeline.config.interpolation)
 
-    def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[Tensor]:
+    def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[RawInput]:
         """Threads fetch each image's frame, and the device augments the batch if it can."""
         pipeline = self.pipeline
         one_by_one = augmented and (self._crops_originals or pipeline.config.randaugment)
@@ -128,11 +133,11 @@ class Images(Inputs):
         shape = pipeline.size if one_by_one else pipeline.stored
         for pixels, draws in _prefetched(requests, read, shape, pipeline):
             if one_by_one:
-                yield pipeline.normalised(pixels)
+                yield RawInput([pixels], pipeline.normalised)
             elif draws is None:
-                yield pipeline.plain(pixels)
+                yield RawInput([pipeline.plain(pixels)])
             else:
-                yield pipeline.augmented(pixels, pipeline.filters(draws))
+                yield RawInput([pixels, *pipeline.filters(draws)], pipeline.augmented)
 
 
 class HeldImages(Images):
@@ -151,7 +156,7 @@ class HeldImages(Images):
     def _frame(self, index: int) -> Pixels:
         return np.asarray(self._host[index])
 
-    def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[Tensor]:
+    def _load(self, requests: Iterable[Request], *, augmented: bool) -> Iterator[RawInput]:
         pipeline, resident = self.pipeline, self._resident
         if resident is None or (augmented and pipeline.config.randaugment):
             yield from super()._load(requests, augmented=augmented)
@@ -159,9 +164,10 @@ class HeldImages(Images):
             yield from self._augmented(resident, requests)
         else:
             for indices, _ in requests:
-                yield pipeline.plain(resident.index_select(0, sent(indices, self.device)))
+                pixels = resident.index_select(0, sent(indices, self.device))
+                yield RawInput([pipeline.plain(pixels)])
 
-    def _augmented(self, resident: Tensor, requests: Iterable[Request]) -> Iterator[Tensor]:
+    def _augmented(self, resident: Tensor, requests: Iterable[Request]) -> Iterator[RawInput]:
         """Filters take some seventy operations, so those of many batches are made together."""
         pipeline = self.pipeline
         budget = _FILTER_NUMBERS.get(self.device.type, 1 << 21)
@@ -171,7 +177,8 @@ class HeldImages(Images):
             sizes = [len(batch) for batch, _ in group]
             parts = (sent(indices, self.device), *pipeline.filters(draws))
             for chosen, rows, columns in zip(*(part.split(sizes) for part in parts), strict=True):
-                yield pipeline.augmented(resident.index_select(0, chosen), (rows, columns))
+                pixels = resident.index_select(0, chosen)
+                yield RawInput([pixels, rows, columns], pipeline.augmented)
 
 
 class StreamedImages(Images):

@@ -1,0 +1,222 @@
+"""`training.compile`: the whole step as one CUDA graph.
+
+A graph serves one stretch of like batches within an epoch, and is dropped after it. So the
+learning rate, and whatever else a method changes between epochs, are constants to it. In a stretch:
+
+1. The first step is eager, and makes what is made lazily, such as the optimiser's state.
+2. The second is eager too, and its operations are recorded. Those are what CUDA captures, so no
+   hook ever runs during a capture. Other devices run the same operations from Python.
+3. If the phase has not replayed these operations yet, the next steps are made both ways.
+4. The rest are replayed.
+"""
+
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+from itertools import groupby, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stabgap.methods.base import Sums
+from stabgap.methods.gradients import flat
+from stabgap.methods.task import Batch, Draw, Phase, RawBatch
+from stabgap.runs.events import Event, log
+from stabgap.runtime import random_state
+from stabgap.training.optimizers import PhaseOptimizer
+from stabgap.training.python_state import first_change, noting_reads, python_state
+from stabgap.training.recording import Recording
+from stabgap.training.step import Learner, Terms
+
+LEAST_STEPS = 8
+"""A shorter stretch would not repay its recording."""
+_CHECKED_STEPS = 2
+_TOLERANCE = 0.05
+"""Of an update's length. A GPU's kernels add up in no fixed order, and bf16 rounds coarsely."""
+_Outputs = tuple[Terms, Sums]
+"""A step's loss terms, and what it logged."""
+Step = Callable[[Phase, PhaseOptimizer, Batch], Terms]
+"""Makes one eager step."""
+Made = tuple[RawBatch, Terms]
+"""A step that has been made."""
+
+
+class Replayer:
+    """Makes the steps of one phase of a task, by replaying them where that is right."""
+
+    def __init__(self, learner: Learner, optimizer: PhaseOptimizer) -> None:
+        self._learner, self._optimizer = learner, optimizer
+        self._checked: list[Any] = []
+        """The kinds of operation in the last recording that passed its checks."""
+        self._obstacle: str | None = None
+        if learner.net.loss_scale.needed:
+            self._obstacle = "looks on the host for an overflow of fp16"
+        self._said: str | None = None
+
+    def steps(
+        self, step: Step, phase: Phase, draws: Sequence[Draw], batches: Iterator[RawBatch]
+    ) -> Iterator[Made]:
+        """Make the step of each draw, whose batch is the next of `batches`."""
+        for _, group in groupby(draws, _shapes):
+            alike = list(group)
+            stretch = islice(batches, len(alike))
+            if len(alike) >= LEAST_STEPS and not self._obstacle:
+                self._obstacle = yield from self._replay(step, phase, alike, stretch)
+            for batch in stretch:
+                yield batch, step(phase, self._optimizer, batch.augmented())
+
+    def notes(self, phase: Phase) -> Iterator[Event]:
+        """Say how the phase's steps are made, unless that has been said."""
+        method = self._learner.method
+        where = f"training.compile: in task {method.task.number}, the phase {phase.name!r}"
+        if self._obstacle:
+            note = log(f"{where} runs eagerly, since its step {self._obstacle}.", "warning")
+        elif self._checked:
+            how = "as one CUDA graph" if method.net.device.type == "cuda" else "from a recording"
+            note = log(f"{where} replays its step {how}.")
+        else:
+            few = f"an epoch has no {LEAST_STEPS} batches of one shape in a row"
+            note = log(f"{where} runs eagerly, since {few}.")
+        if note.data["message"] != self._said:
+            self._said = note.data["message"]
+            yield note
+
+    def _replay(
+        self, step: Step, phase: Phase, draws: Sequence[Draw], stretch: Iterator[RawBatch]
+    ) -> Generator[Made, None, str | None]:
+        """Make a stretch's steps. At an obstacle, return it, and leave the rest of them unmade."""
+        batch = next(stretch)
+        yield batch, step(phase, self._optimizer, batch.augmented())
+
+        batch = next(stretch)
+        inputs = batch.cloned()  # every later batch is copied into these tensors
+        recording, outputs = self._record(step, phase, draws, inputs)
+        yield batch, self._taken(outputs)
+        if recording.obstacle:
+            return recording.obstacle
+        try:
+            replay = _captured(recording)
+        except RuntimeError as error:  # a broken device will fail the next eager step too
+            return f"could not be captured ({str(error).splitlines()[0]})"
+
+        kinds = [operation.function for operation in recording.operations]
+        for batch in islice(stretch, 0 if kinds == self._checked else _CHECKED_STEPS):
+            inputs.copy_from(batch)
+            start = self._weights()
+            with recording.undone():
+                replayed = self._outcome(replay(), start)
+            again, outputs = self._record(step, phase, draws, replace(inputs, draw=batch.draw))
+            eager = self._outcome(outputs, start)
+            yield batch, self._taken(outputs)
+            if again.obstacle or not again.is_like(recording):
+                return again.obstacle or "does other operations, or uses other numbers, each time"
+            if not _agree(replayed, eager):
+                return "gave another result when it was replayed"
+        self._checked = kinds
+
+        for batch in stretch:
+            inputs.copy_from(batch)
+            yield batch, self._taken(replay())
+        return None
+
+    def _record(
+        self, step: Step, phase: Phase, draws: Sequence[Draw], inputs: RawBatch
+    ) -> tuple[Recording, _Outputs]:
+        """Make an eager step, and record it. What differs between `draws` must go unread."""
+        method, recording = self._learner.method, Recording(inputs.y.device)
+        task = method.task
+        reads: list[str] = []
+
+        def whole_step() -> _Outputs:
+            batch = inputs.augmented()
+            varying: list[tuple[str, Any, str]] = [("task", task, "step")]
+            if any(draw.note is not None for draw in draws):
+                varying += [("batch", batch, "note")]
+            if any(draw.offer is not None for draw in draws):
+                varying += [("batch", batch, "offer")]
+                varying += [("task.memory", task.memory, name) for name in ("indices", "offered")]
+            with ExitStack() as stack, method.logbook.apart() as logged:
+                for name, owner, attribute in varying:
+                    stack.enter_context(noting_reads(name, owner, attribute, reads))
+                return step(phase, self._optimizer, batch), logged
+
+        before = self._python_state(phase, inputs)
+        outputs: _Outputs = recording.record(whole_step)
+        if reads:
+            recording.obstacle = f"reads {reads[0]}, which differs from step to step"
+        elif name := first_change(before, self._python_state(phase, inputs)):
+            recording.obstacle = f"changes {name}, which a replay would not"
+        return recording, outputs
+
+    def _python_state(self, phase: Phase, inputs: RawBatch) -> dict[str, Any]:
+        learner, method = self._learner, self._learner.method
+        roots = {"batch.rng": inputs.rng, "self": method, "teacher": learner.teacher}
+        roots |= {"optimizer": self._optimizer, "phase.loss": phase.loss}
+        return python_state(roots, skipped=[method.logbook, method.task.images])
+
+    def _taken(self, outputs: _Outputs) -> Terms:
+        """Log what a step logged, and copy its terms, which a graph's next replay overwrites."""
+        terms, logged = outputs
+        self._learner.method.logbook.merge(logged)
+        return {name: term.clone() for name, term in terms.items()}
+
+    def _weights(self) -> Tensor:
+        return flat(parameter.detach() for parameter in self._optimizer.parameters)
+
+    def _outcome(self, outputs: _Outputs, start: Tensor) -> list[Tensor]:
+        """Return a step's update, its loss terms, and the random states that it left."""
+        states = random_state(start.device).values()
+        return [self._weights() - start, flat(outputs[0].values()).float(), *states]
+
+
+def _agree(replayed: list[Tensor], eager: list[Tensor]) -> bool:
+    """Compare two outcomes: numbers up to rounding, and random states exactly."""
+    return all(
+        (one - other).norm() <= _TOLERANCE * other.norm()
+        if one.is_floating_point()
+        else one.equal(other)
+        for one, other in zip(replayed, eager, strict=True)
+    )
+
+
+def _shapes(draw: Draw) -> Hashable:
+    arrays = [(name, array.shape, array.dtype) for name, array in draw.arrays.items()]
+    return len(draw.indices), *draw.parts.items(), *arrays
+
+
+def _captured(recording: Recording) -> Callable[[], _Outputs]:
+    """Return a function that runs the recording: on CUDA as a graph, which is freed with it."""
+    device = recording.device
+    if device.type != "cuda":
+        return recording.run
+    usual, side = torch.cuda.current_stream(device), _side_stream(device)
+    # cuDNN chooses its kernels anew in each thread, and cuBLAS has a workspace for each stream.
+    # Neither can be set up during a capture, so the operations first run where they are captured.
+    with recording.undone():
+        side.wait_stream(usual)
+        try:
+            with torch.cuda.stream(side):
+                recording.run()
+        finally:
+            usual.wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    # After a failed capture `torch.cuda.graph` leaves its stream current; the outer block does not.
+    with (
+        torch.cuda.stream(side),
+        torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"),
+    ):
+        outputs: _Outputs = recording.run()
+
+    def replay() -> _Outputs:
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the one stream that captures, since each stream keeps a workspace for good."""
+    return torch.cuda.Stream(device)
