@@ -1,7 +1,7 @@
 """Storing an actor's events in SQL, each exactly once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import (
@@ -18,6 +18,7 @@ from sqlalchemy import (
 )
 
 from stabgap.runs.events import ClassRow, Event, RollbackData, StartedData, typed
+from stabgap.training.job import must_change_precision
 from stabgap_service import tables
 from stabgap_service.db.database import insert_rows
 from stabgap_service.reasons import Code, Reason, columns
@@ -59,13 +60,18 @@ def ingest(
         if number != stored + 1:  # seen before, or ahead of one that will come again
             continue
         stored = number
-        if kind in ("finished", "failed"):
+        if kind in ("finished", "failed") or (kind == "started" and _is_unlike(conn, held, data)):
             ending = (kind, data)
             break
         batch.add(kind, data)
     batch.flush()
     conn.execute(update(held.table).where(job.id == held.id).values(last_event=stored, **batch.job))
     match ending:
+        case ("started", _):
+            why = (
+                "another seed of its variant began in another precision; this starts again in that"
+            )
+            jobs.interrupt(conn, holder, held, why)
         case ("finished", {"paused": True}):
             jobs.pause(conn, holder, held)
         case ("finished", _):
@@ -75,6 +81,13 @@ def ingest(
         case ("failed", data):
             jobs.fail(conn, holder, held, data["reason"], data["traceback"])
     return stored, ending is not None
+
+
+def _is_unlike(conn: Connection, held: Claim, started: Mapping[str, Any]) -> bool:
+    """Tell whether a seed that started at the same time has settled on another precision."""
+    if held.table is not runs:
+        return False
+    return must_change_precision(started.get("precision"), jobs.kept_precision(conn, held.run_id))
 
 
 def store_events(conn: Connection, run_id: int, attempt: int, events: Iterable[Event]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stabgap import heartbeat, seeds
 from stabgap.data.task_stream import TaskStream
+from stabgap.evaluation.lbfgs import minimise
 from stabgap.nets.heads import HEADS, Head
 from stabgap.nets.net import Net
 from stabgap.runs.events import ProbeRow
@@ -68,31 +69,26 @@ def logistic_scores(features: Tensor, labels: Tensor, classes: int, queries: Ten
     basis = (axes / (variances.clamp(min=0) + 50 / count).sqrt()).float().to(device)
     whitened = [(piece @ basis).to(features.device) for piece in standardised()]
     penalty = basis.square().sum(0) / (2 * count)
-    weight = queries.new_zeros(classes, width, requires_grad=True)
-    bias = queries.new_zeros(classes, requires_grad=True)
-    solver = torch.optim.LBFGS(
-        [weight, bias],
-        max_iter=_ITERATIONS,
-        history_size=10,
-        tolerance_grad=1e-5,
-        tolerance_change=1e-7,
-        line_search_fn="strong_wolfe",
-    )
 
-    def objective() -> Tensor:
+    def logits(point: Tensor, inputs: Tensor) -> Tensor:
+        return F.linear(inputs, point[classes:].view(classes, width), point[:classes])
+
+    @torch.enable_grad()
+    def objective(point: Tensor) -> tuple[Tensor, Tensor]:
         heartbeat.beat()
-        solver.zero_grad()
-        loss: Tensor = (weight.square() * penalty).sum()
+        point = point.detach().requires_grad_()
+        loss: Tensor = (point[classes:].view(classes, width).square() * penalty).sum()
         loss.backward()
         for piece, targets in zip(whitened, labels.split(rows), strict=True):
-            logits = F.linear(piece.to(device), weight, bias)
-            fit = F.cross_entropy(logits, targets) * (len(targets) / count)
+            fit = F.cross_entropy(logits(point, piece.to(device)), targets) * (len(targets) / count)
             fit.backward()
             loss = loss.detach() + fit.detach()
-        return loss
+        assert point.grad is not None
+        return loss, point.grad
 
-    solver.step(objective)
-    return F.linear((queries - mean) / std @ basis, weight, bias).detach()
+    # A point holds the biases, and then the weights.
+    best = minimise(objective, queries.new_zeros(classes * (1 + width)), _ITERATIONS, 1e-6)
+    return logits(best, (queries - mean) / std @ basis)
 
 
 @torch.enable_grad()
