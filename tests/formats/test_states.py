@@ -72,7 +72,7 @@ def test_an_upgraded_cka_outlives_its_reference(old):
     before = rows(database, tables.cka)
     with api(database.settings) as http:
         listed = http.get("/v1/experiments").json()["items"]
-        assert [item["status"] for item in listed] == ["incomplete", "succeeded", "running"]
+        assert [item["status"] for item in listed] == ["incomplete", "succeeded", "queued"]
         http.delete("/v1/experiments/1").raise_for_status()
     assert rows(database, tables.cka) == before != []
 

@@ -44,15 +44,15 @@ def edit(
     """Change an experiment's name, tags or notes."""
     if (name, notes) == (None, None) and not (tag or untag):
         raise StabgapError("say what to change: --name, --tag, --untag or --notes.")
-    path, tags = f"/v1/experiments/{experiment}", None
+    path, tags, was = f"/v1/experiments/{experiment}", None, {}
     with connected() as client:
         if tag or untag:
-            had = get(client, path, with_runs=False)["tags"]
+            had = was["tags"] = get(client, path, with_runs=False)["tags"]
             removed = untag or []
             if absent := [label for label in removed if label not in had]:
                 raise StabgapError(f"experiment {experiment} has no tag {absent[0]!r}.")
             tags = [label for label in dict.fromkeys(had + (tag or [])) if label not in removed]
-        body = {"name": name, "tags": tags, "notes": notes}
+        body = {"name": name, "tags": tags, "notes": notes, "was": was}
         found = client.request("PATCH", path, json=body).json()
     if as_json:
         print_json(found)
