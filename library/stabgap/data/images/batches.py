@@ -5,12 +5,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from stabgap import heartbeat, registry
@@ -256,7 +258,7 @@ def _prefetched(
         pipeline.waited_seconds += time.perf_counter() - started
         return sent(batch, device), draws
 
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(threads, initializer=_compute_alone)
     try:
         for indices, draws in requests:
             whole = (len(indices), *shape, pipeline.stored_channels)
@@ -273,6 +275,20 @@ def _prefetched(
             yield collect()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _compute_alone() -> None:
+    """Keep torch's operations in the calling thread, which would else start a team of its own.
+
+    `torch.set_num_threads` would also limit every thread that the process starts later.
+    """
+    torch.get_num_threads()  # a thread's first call of torch sets its count, and would undo ours
+    _openmp().limit(limits=1)
+
+
+@cache  # finding the libraries takes milliseconds
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
 
 
 def _grouped(requests: Iterable[Request], images: int) -> Iterator[list[Request]]:
