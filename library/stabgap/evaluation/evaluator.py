@@ -31,7 +31,7 @@ from stabgap.evaluation.scoring import (
 )
 from stabgap.nets.net import Net, evaluating
 from stabgap.runs.events import Event, log, typed
-from stabgap.runtime import float64_device, sent, separate_randomness
+from stabgap.runtime import all_equal, float64_device, sent, separate_randomness
 from stabgap.spec.schema import FIRST_CLASSIFIERS, RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
 
@@ -417,8 +417,7 @@ class Evaluator:
             return False
         (frozen, then), now = self._embedded_by[weights], snapshot.feature_tensors(weights)
         # A frozen network embeds in other batches, and a resume could not repeat a mixture.
-        alike = frozen == snapshot.nets[weights].frozen and len(then) == len(now)
-        return alike and all(map(torch.equal, now, then))
+        return frozen == snapshot.nets[weights].frozen and all_equal(now, then)
 
     def _remember(self, snapshot: Snapshot, weights: str) -> None:
         tensors = [tensor.detach().clone() for tensor in snapshot.feature_tensors(weights)]

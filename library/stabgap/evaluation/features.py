@@ -9,10 +9,11 @@ import inspect
 import math
 import platform
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,10 +28,12 @@ from stabgap.data.inputs import Indices, Inputs
 from stabgap.evaluation.scoring import ByLayer, Layer
 from stabgap.nets.net import Extractor, Net, evaluating
 from stabgap.registry import file_digest
-from stabgap.runtime import sent
+from stabgap.runtime import fetched, sent
 
 _PIECE_SIZE, _GPU_PIECE_SIZE = 32, 128
 """Examples in one file of the feature cache."""
+_GPU_PIECES_AT_ONCE = 16
+"""The host waits once for so many."""
 _MOST_HELD_NUMBERS = 1 << 26
 """256 MiB of float32. Inputs that are larger than this are made again for each evaluation."""
 
@@ -153,27 +156,44 @@ def _pieces(inputs: Inputs, indices: Indices) -> list[Indices]:
 
 def _cached(net: Net, inputs: Inputs, pieces: list[Indices], names: list[str]) -> list[Arrays]:
     """Read each piece's features from the cache, computing those that it lacks."""
-    store, made_by = FeatureCache(), extractor_digest(net)
+    # A small share of a GPU cuts a piece into batches, which can change its last bits.
+    batch_size = min(inputs.inference_batch_size, _GPU_PIECE_SIZE)
+    store, made_by = FeatureCache(), extractor_digest(net) + bytes([batch_size])
     keys = [hashlib.sha256(made_by + inputs.content_of(p)).hexdigest()[:32] for p in pieces]
     found = {n: arrays for n, key in enumerate(keys) if (arrays := store.read(key, names))}
     missing = {n: piece for n, piece in enumerate(pieces) if n not in found}
-    # This comes before any claim, since a process that made two could wait for itself.
+    # This comes before any claim, since it may wait for claims of its own.
     plain = _plain(net, inputs, np.concatenate([*missing.values()])) if missing else None
     sizes = [len(piece) for piece in missing.values()]
     plains = {} if plain is None else dict(zip(missing, plain.split(sizes), strict=True))
     every_layer = [None, *range(1, net.backbone.layers + 1)]  # another variant may ask for any
-    # Pieces that no other process has claimed come first, so that several share the work.
-    for wait in (False, True):
-        for n in (n for n in missing if n not in found):
-            with store.claim(keys[n], wait=wait) as claimed:
-                if not claimed:
-                    continue
-                if (arrays := store.read(keys[n], names)) is None:
-                    made = _forward(net, inputs.in_order(pieces[n]), every_layer, plains.get(n))
-                    arrays = {str(layer): h.cpu().numpy() for layer, h in made.items()}
-                    store.write(keys[n], arrays)
-                found[n] = {name: arrays[name] for name in names}
+    at_once = _GPU_PIECES_AT_ONCE if net.device.type == "cuda" else 1
+    unclaimed = {n: keys[n] for n in missing}
+    while unclaimed:
+        with _claiming(store, unclaimed, at_once) as claimed:
+            made = {}
+            for n in claimed:
+                if arrays := store.read(unclaimed.pop(n), names):  # another process was quicker
+                    found[n] = arrays
+                else:
+                    made[n] = _forward(net, inputs.in_order(pieces[n]), every_layer, plains.get(n))
+            on_host = iter(fetched(h for by_layer in made.values() for h in by_layer.values()))
+            for n, by_layer in made.items():
+                arrays = {str(layer): next(on_host).numpy() for layer in by_layer}
+                store.write(keys[n], arrays)
+                found[n] = {name: arrays[name].copy() for name in names}  # out of pinned memory
     return [found[n] for n in range(len(pieces))]
+
+
+@contextmanager
+def _claiming(store: FeatureCache, keys: Mapping[int, str], most: int) -> Iterator[list[int]]:
+    """Claim some pieces. Free ones come first, so that several processes share the work."""
+    with ExitStack() as claims:
+        free = (n for n, key in keys.items() if claims.enter_context(store.claim(key, wait=False)))
+        if not (claimed := list(islice(free, most))):
+            claimed = [next(iter(keys))]
+            claims.enter_context(store.claim(keys[claimed[0]], wait=True))
+        yield claimed
 
 
 _digests: WeakKeyDictionary[Extractor, tuple[list[Any], bytes]] = WeakKeyDictionary()
@@ -194,7 +214,8 @@ def extractor_digest(net: Net) -> bytes:
         noise = torch.randn(net.example().shape, generator=torch.Generator().manual_seed(0))
         with evaluating(net), torch.no_grad(), _same_kernels():
             final, maps = net.embed(noise.to(net.device))
-        parts = [rounding, _code_of(extractor), *map(tensor_digest, [*tensors, final, *maps])]
+        values = fetched([*tensors, final, *maps])
+        parts = [rounding, _code_of(extractor), *map(tensor_digest, values)]
         _digests[extractor] = signs, hashlib.sha256(repr(parts).encode()).digest()
     return _digests[extractor][1]
 
