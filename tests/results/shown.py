@@ -4,6 +4,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 from stabgap_service.results.figures.draw import draw, render
+from stabgap_service.results.figures.style import Style
 from stabgap_service.results.figures.subject import choose
 from stabgap_service.results.pivot import Axes
 from stabgap_service.results.report import build_report
@@ -29,9 +30,9 @@ def column(table, name):
     return [row[table["header"].index(name)] for row in table["rows"]]
 
 
-def drawn(conn, kind, *experiments, variants=(), width=780, height=None, **options):
+def drawn(conn, kind, *experiments, variants=(), style=None, **options):
     subject = replace(choose(conn, experiments, None, variants), **options)
-    return draw(kind, subject, width, "light", height=height)
+    return draw(kind, subject, style or Style())
 
 
 def texts(figure):

@@ -78,6 +78,7 @@ def test_real_answers_fit_their_models_with_no_undeclared_key(service, study, tm
     ask.read(study)
     for route in ("/v1/experiments", "/v1/catalog", "/v1/recipes", "/v1/me", "/healthz", "/readyz"):
         ask("GET", route)
+    ask("GET", "/v1/figures", params={"experiment": study["id"]})
     ask("GET", "/v1/figures/{kind}", params={"experiment": study["id"]})
     ask("POST", "/v1/sql", json={"query": "SELECT * FROM runs LIMIT 3"})
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 from sqlalchemy import delete, insert
 
-from results.shown import SVG, column, drawn, points, report
+from results.shown import SVG, column, drawn, points, report, texts
 from results.written import HOSTILE, add_curve, add_experiment, add_run, add_task_end, listing
 from stabgap.resolve.runs import resolve_one
 from stabgap_service import tables
@@ -84,8 +84,9 @@ def test_a_label_is_never_shown_as_another(conn):
 def test_more_classifiers_than_colours_get_a_panel_each(conn):
     experiment, labels = add_experiment(conn), [f"c{n}" for n in range(11)]
     add_run(conn, experiment, {label: {} for label in labels}, spec=labelled(*labels))
-    facet = drawn(conn, "gap", experiment)["facet"]
-    assert (facet["field"], facet["sort"]) == ("classifier", labels)
+    figure = drawn(conn, "gap", experiment)
+    assert [text for text in texts(figure) if text in labels] == labels
+    assert "role-legend" not in render(figure, "svg").decode()
 
 
 def test_confusion_counts_a_cell_that_is_not_stored_as_empty(conn):

@@ -3,9 +3,10 @@
 import numpy as np
 
 import stabgap
-from results.shown import column, points, report
+from results.shown import column, drawn, points, report, texts
 from run_folders.commands import Site
-from stabgap_service.results.figures.draw import KINDS
+from stabgap_service.results.figures.kinds import KINDS, offer
+from stabgap_service.results.figures.subject import choose
 
 
 def test_a_loop_that_gives_only_scores_is_not_said_to_have_accuracy(tmp_path):
@@ -18,7 +19,9 @@ def test_a_loop_that_gives_only_scores_is_not_said_to_have_accuracy(tmp_path):
     with Site(tmp_path / "home") as site:
         site.imported(tmp_path / "run")
         with site.database.read() as conn:
-            found = report(conn, 1)
+            found, offered = report(conn, 1), offer(choose(conn, [1], None, []))["figures"]
+            kinds = [figure["kind"] for figure in offered if not figure["needs"]]
+            labels = [text for kind in kinds for text in texts(drawn(conn, kind, 1)) if text]
 
     assert found["verdict"].split("\n") == [
         "At a task switch, the score on old tasks falls from 90.0% to 40.0%, and is 70.0% when the "
@@ -27,6 +30,8 @@ def test_a_loop_that_gives_only_scores_is_not_said_to_have_accuracy(tmp_path):
         "The fall is not explained, since that takes features for the oracle NMC.",
     ]
     assert column(found["tables"][0], "ACC") == ["75.0"]
+    assert "Score on task 1 (%)" in labels
+    assert [text for text in labels if "acc" in text.lower()] == []
 
 
 def test_it_is_reported_drawn_and_shown(sqlite_service, tmp_path):
@@ -56,7 +61,7 @@ def test_it_is_reported_drawn_and_shown(sqlite_service, tmp_path):
 
     assert column(found["tables"][0], "classifier") == ["shallow", "NMC", "knn"]
     assert points(figures["layers"], "depth", "mean") == [("1", 50), ("final", 0)]
-    drawn = [kind for kind, figure in figures.items() if figure["datasets"]["rows"]]
-    assert drawn == ["accuracy", "average", "seen", "matrix", "gap", "layers", "ltb", "confusion"]
+    kinds = [kind for kind, figure in figures.items() if figure["datasets"]["rows"]]
+    assert kinds == ["accuracy", "average", "seen", "matrix", "gap", "layers", "ltb", "confusion"]
     assert "ACC shallow / NMC" in shown
     assert ["shallow", "75.0", "50.0", "50.0", "50.0"] in map(str.split, shown.splitlines())

@@ -99,6 +99,17 @@ def test_a_narrow_table_takes_one_column_and_its_caption_says_how_it_was_measure
     ) in source.replace(r"\allowbreak{}", "")
 
 
+def test_a_caption_is_never_broken_inside_a_word(sqlite_conn):
+    experiment = add_experiment(sqlite_conn)
+    run = {"dataset": "experimentally_labelled-photographs", "spec": resolved("domain")}
+    add_run(sqlite_conn, experiment, {"head": {}}, **run)
+
+    captions = " ".join(re.findall(r"\\caption.*", latex(report(sqlite_conn, experiment))))
+
+    assert "photographs" in captions and "incremental" in captions
+    assert set(re.findall(r"(.)\\allowbreak", captions)) == {"_", "-"}
+
+
 def test_a_clear_lead_is_bold(sqlite_conn):
     experiment = add_experiment(sqlite_conn)
     for (variant, acc), seed in product({"good": 0.9, "poor": 0.2}.items(), (0, 1)):

@@ -5,7 +5,9 @@ from sqlalchemy import insert, text
 
 from results.written import add_curve, add_experiment, add_run, run_row
 from stabgap_service import tables
-from stabgap_service.results.figures.draw import KINDS, draw
+from stabgap_service.results.figures.draw import draw
+from stabgap_service.results.figures.kinds import KINDS, offer
+from stabgap_service.results.figures.style import Style
 from stabgap_service.results.figures.subject import choose
 from stabgap_service.results.report import build_report
 
@@ -67,12 +69,13 @@ def test_other_experiments_add_no_work(database, analysed):
             conn.execute(insert(table), row | {"run_id": run})
 
     def figure(kind, *which):
-        return lambda conn: draw(kind, choose(conn, *which, []), 780, "light")
+        return lambda conn: draw(kind, choose(conn, *which, []), Style())
 
     jobs = {"report": lambda conn: build_report(conn, [experiment])}
     # Until autovacuum has analysed a table, PostgreSQL takes 13 ids for 6% of it, and may scan.
     if analysed or database.is_sqlite:
         jobs["report on two"] = lambda conn: build_report(conn, [experiment, experiment + 1])
+    jobs["offer"] = lambda conn: offer(choose(conn, [experiment], None, []))
     jobs |= {kind: figure(kind, [experiment], None) for kind in KINDS}
     jobs |= {f"{kind} of a run": figure(kind, [], run) for kind in KINDS}
     with database.write() as conn:

@@ -97,12 +97,13 @@ def _floats(table: TextTable, label: str) -> Iterator[str]:
     widest = max(sum(column.width for column in block.labels + block.figures) for block in blocks)
     kind = "table" if widest <= _COLUMN else "table*"
     for number, page in enumerate(_packed(blocks, lambda block: block.lines, _MOST_LINES), 1):
-        caption, name = _breakable(table["caption"], 2 * _LONGEST_WORD), label
+        caption, name = _breakable(table["caption"], _COLUMN * 2 // 3), label
         if number > 1:
             caption, name = f"Table~\\ref{{{label}}}, continued.", f"{label}:{number}"
         yield from ["", rf"\begin{{{kind}}}[tp]", r"\centering"]
-        # A caption is justified, and users' words may have no hyphenation.
-        yield from [rf"\emergencystretch=10em \caption{{{caption}}}", rf"\label{{{name}}}"]
+        # A caption is justified by its spaces alone, so that no word is hyphenated.
+        yield r"\hyphenpenalty=10000 \emergencystretch=10em"
+        yield from [rf"\caption{{{caption}}}", rf"\label{{{name}}}"]
         yield from [r"\small\setlength{\tabcolsep}{4pt}", _FIT]
         for place, block in enumerate(page):
             if place:
@@ -230,7 +231,7 @@ def _text(text: str, baseline: str, ragged: str) -> str:
     """Return a label or heading, which LaTeX may wrap unless it is short."""
     if len(_settable(text)) <= _LONGEST_WORD:
         return escaped(text)
-    return rf"\fit{{{baseline}}}{{\{ragged}}}{{{_breakable(text, _LONGEST_WORD)}}}"
+    return rf"\fit{{{baseline}}}{{\{ragged}}}{{{_breakable(text, _WRAPPED)}}}"
 
 
 def _letters(text: str) -> int:
@@ -245,13 +246,18 @@ def escaped(text: str) -> str:
     return "".join(map(_character, _settable(with_minuses)))
 
 
-def _breakable(text: str, longest: int) -> str:
-    """Return source in which a long word may be broken, after its punctuation if it has any."""
+def _breakable(text: str, most_letters: int) -> str:
+    """Return source that may be broken after the punctuation in a name such as `memory.total=20`.
+
+    Only a stretch of over `most_letters` with none, which no line might hold, is broken within.
+    """
 
     def word(letters: str) -> str:
-        if len(letters) <= longest:
+        if len(letters) <= _LONGEST_WORD:
             return escaped(letters)
-        pieces = re.findall(r".{1,10}?(?:[=/_,]|\.(?!\d)|$)|.{1,6}", letters)
+        pieces = []
+        for part in filter(None, re.split(r"(?<=[=/_,])|(?<=\w[.-])(?!\d)", letters)):
+            pieces += [part] if _letters(part) <= most_letters else re.findall(".{1,6}", part)
         return r"\allowbreak{}".join(map(escaped, pieces))
 
     return " ".join(map(word, _settable(text).split(" ")))

@@ -9,7 +9,7 @@ export function compare(page, listed) {
     titles.map(({ id, name }) => link(`#/experiments/${id}`, `${name} (experiment ${id})`)),
   );
   const results = report(page, ids);
-  const curves = figure(page, { experiment: ids }, ["why", "accuracy"]);
+  const curves = figure(page, { experiment: ids });
   const title = el("h1", `Comparing ${count(ids.length, "experiment")}`);
   const top = el(".heading", title, el(".row", links, curves.variants));
   page.show("Comparison", top, results.verdict, results.contrast, curves, results);
