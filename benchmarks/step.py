@@ -1,43 +1,77 @@
-"""One training step on ready tensors: our network against the same one in stock torch."""
+"""A training step, and embedding, on ready tensors: our network beside the same in stock torch."""
 
 import argparse
 from collections import Counter
-from statistics import median
+from contextlib import nullcontext
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
-from torch.utils.flop_counter import FlopCounterMode
+from torch import nn
 
+from stabgap.nets.inference import for_inference
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_one
-from stabgap.runtime import keep_freed_memory
-from stabgap.spec.parse import parse_value
-from workload import hardware, seconds
+from stabgap.runtime import keep_freed_memory, precision_of
+from textbook import Tuned, stock_backbone
+from workload import BATCH, WORKLOADS, hardware, racing, seconds, show
 
+CPU = torch.device("cpu")
+CLASSES = 100
+CONTENDERS = ("stabgap", "stabgap, stock layers", "stock", "stock, tuned")
 KINDS = {"conv": "convolutions", "mm": "matrix products", "batch_norm": "BatchNorm"}
 
 
-def stepper(model, batch, *, stock=False, compiled=False):
-    config = resolve_one({"data": "cifar100", "model": parse_value(model)}).model
-    net = Net(config, 3, (32, 32), torch.device("cpu"), speedups=not stock)
-    net.head.grow(100, net.device)
-    layout = torch.contiguous_format if stock else torch.channels_last
-    x, y = torch.randn(batch, 3, 32, 32).to(memory_format=layout), torch.randint(100, (batch,))
-    net.to(memory_format=layout)
-    optimiser = torch.optim.SGD(net.parameters(), 0.001, foreach=not stock)
-    embed = torch.compile(net.embed, dynamic=False) if compiled else net.embed
+@cache
+def passes(who, name):
+    """Return a contender's `step` and `embed`, which have both run once."""
+    work = WORKLOADS[name]
+    spec = resolve_one({"data": "cifar100", "model": work.model})
+    precision = precision_of(spec, CPU)
+    x, y = torch.randn(BATCH, 3, work.size, work.size), torch.randint(CLASSES, (BATCH,))
+    if who.startswith("stabgap"):
+        keep_freed_memory()
+        model = Net(spec.model, 3, x.shape[2:], CPU, precision=precision, speedups=who == "stabgap")
+        width, inference = model.head.dim, partial(for_inference, model)
+        x = x.contiguous(memory_format=torch.channels_last)
+
+        def features():
+            return model.embed(x)[0]
+    else:
+        model, width = stock_backbone(work)
+        model, inference = model if who == "stock" else Tuned(model, precision), nullcontext
+        features = partial(model, x)
+    head = nn.Linear(width, CLASSES)
+    optimiser = torch.optim.SGD([*model.parameters(), *head.parameters()], 0.001)
 
     def step():
-        F.cross_entropy(net.head(embed(x)[0]), y).backward()
+        model.train()
+        F.cross_entropy(head(features()), y).backward()
         optimiser.step()
         optimiser.zero_grad()
 
-    return step
+    def embed(batches):
+        model.eval()
+        with torch.no_grad(), inference():
+            for _ in range(batches):
+                features()
+
+    step()
+    embed(1)
+    return step, embed
 
 
-def shares(step):
+def time_step(who, name):
+    return seconds(passes(who, name)[0])
+
+
+def time_embedding(who, name, batches):
+    return seconds(passes(who, name)[1], batches)
+
+
+def shares(action):
     with torch.profiler.profile() as profile:
-        step()
+        action()
     spent = Counter()
     for event in profile.key_averages():
         kind = next((kind for word, kind in KINDS.items() if word in event.key), "the rest")
@@ -47,30 +81,21 @@ def shares(step):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="resnet32", help="as in a spec")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--batch", type=int, default=128)
-    parser.add_argument("--compile", action="store_true", help="also with training.compile")
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batches", type=int, default=4, help="that are embedded in a round")
+    parser.add_argument("--profile", action="store_true", help="also say where our time goes")
     options = parser.parse_args()
-    keep_freed_memory()
-    work = options.model, options.batch
-    steps = {"stock": stepper(*work, stock=True), "stabgap": stepper(*work)}
-    steps |= {"compiled": stepper(*work, compiled=True)} if options.compile else {}
-    square = torch.randn(2048, 2048)
-    actions = steps | {"product": lambda: square @ square}
-    _, *rounds = (
-        {name: seconds(action) for name, action in actions.items()}
-        for _ in range(1 + options.rounds)
-    )
-    times = {name: median(measured[name] for measured in rounds) for name in actions}
-    with FlopCounterMode(display=False) as counter:
-        steps["stock"]()
-    flops, peak = counter.get_total_flops(), 2 * len(square) ** 3 / times["product"]
-    print(f"{hardware()}; a large matrix product runs at {peak / 1e9:.0f} GFLOP/s")
-    for name in steps:
-        print(f"{name}: {1e3 * times[name]:.0f} ms, {times['stock'] / times[name]:.2f}×")
-    print(f"The step's {flops / 1e9:.1f} GFLOP would take {1e3 * flops / peak:.0f} ms at that rate")
-    print(f"stabgap's time: {shares(steps['stabgap'])}")
+    print(hardware(), flush=True)
+    with racing(options.rounds) as race:
+        for name in options.workloads:
+            steps = {who: partial(time_step, who, name) for who in CONTENDERS}
+            show(f"{name}, a step on {BATCH} images", race(steps))
+            embedding = {w: partial(time_embedding, w, name, options.batches) for w in CONTENDERS}
+            show(f"{name}, embedding {options.batches * BATCH} images", race(embedding))
+            if options.profile:
+                step, embed = passes("stabgap", name)
+                print(f"A step: {shares(step)}. Embedding: {shares(partial(embed, 1))}.")
 
 
 if __name__ == "__main__":

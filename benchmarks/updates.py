@@ -1,9 +1,7 @@
 """stabgap beside Avalanche where updates are small: scored after each one, and online ER."""
 
 import argparse
-import statistics
 import tempfile
-import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -12,7 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from workload import MEAN, STD, hardware, timed
+import stabgap
+from workload import MEAN, STD, hardware, racing, seconds, show
 
 # Classes, tasks, each class's training and test images, and an image's shape.
 SIZES = {
@@ -51,18 +50,13 @@ def write(name, file):
     np.savez(file, **arrays)
 
 
-def ours(name):
-    from stabgap import train
-
-    def run(file):
-        spec = SPECS[name] | {"method": "er", "scenario": {"tasks": SIZES[name][1]}}
-        spec |= {"data.path": str(file), "evaluation.classifiers": ["head"]}
-        spec |= {"training.momentum": 0, "training.weight_decay": 0}
-        spec |= {"resources.cpus": torch.get_num_threads()}
-        events = [event for event in train(spec, device="cpu") if event.kind == "evaluation"]
-        return events[-1].data["metrics"][-1]["step"]
-
-    return run
+def ours(name, file):
+    spec = SPECS[name] | {"method": "er", "scenario": {"tasks": SIZES[name][1]}}
+    spec |= {"data.path": str(file), "evaluation.classifiers": ["head"]}
+    spec |= {"training.momentum": 0, "training.weight_decay": 0}
+    spec |= {"resources.cpus": torch.get_num_threads()}
+    for _ in stabgap.train(spec, device="cpu"):
+        pass
 
 
 class Images(torch.utils.data.Dataset):
@@ -86,7 +80,7 @@ class Images(torch.utils.data.Dataset):
         return done
 
 
-def theirs(name, ready=False):
+def theirs(name, file, ready):
     """With `ready` the images are normalised beforehand, which spares it work for each of them."""
     from avalanche.benchmarks import nc_benchmark
     from avalanche.benchmarks.scenarios import split_online_stream
@@ -97,7 +91,9 @@ def theirs(name, ready=False):
     from avalanche.training.storage_policy import ClassBalancedBuffer
     from torchvision import transforms
 
-    def tasks_of(file, *augment):
+    warnings.showwarning = lambda *_: None  # it warns at each batch, past any filter
+
+    def tasks_of(*augment):
         arrays, data = np.load(file), SPECS[name]["data"]
         finish = [transforms.Normalize(data["mean"], data["std"])]
         sets = [Images(arrays[f"x_{split}"], arrays[f"y_{split}"]) for split in ("train", "test")]
@@ -126,59 +122,45 @@ def theirs(name, ready=False):
             **options,
         )
 
-    def every_update(file):
-        tasks, model = tasks_of(file), SimpleMLP(10, 784, 400, hidden_layers=2, drop_rate=0)
+    def every_update():
+        tasks, model = tasks_of(), SimpleMLP(10, 784, 400, hidden_layers=2, drop_rate=0)
         often = {"eval_every": 1, "peval_mode": "iteration", "eval_mb_size": 1000}
         strategy = replaying(model, 256, 0.01, train_epochs=2, **often)
         for number, task in enumerate(tasks.train_stream, 1):
             strategy.train(task, eval_streams=[tasks.test_stream[:number]])
-        return strategy.clock.train_iterations
 
-    def online(file):
-        tasks = tasks_of(file, transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip())
+    def online():
+        tasks = tasks_of(transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip())
         model = SlimResNet18(SIZES[name][0])
         strategy = replaying(model, 10, 0.06, train_epochs=3, eval_mb_size=128)
         for number, task in enumerate(tasks.train_stream, 1):
             strategy.train(split_online_stream([task], 10), eval_streams=[])
             strategy.eval(tasks.test_stream[:number])
-        return strategy.clock.train_iterations
 
-    return every_update if name == "every-update" else online
-
-
-CONTENDERS = {"stabgap": ours, "Avalanche": theirs, "Avalanche, ready": partial(theirs, ready=True)}
+    if name == "every-update":
+        every_update()
+    else:
+        online()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", choices=SIZES, nargs="+", default=list(SIZES))
+    parser.add_argument("workloads", nargs="+", choices=SIZES)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--contender", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.contender:
-        who, name, file = options.contender
-        run = CONTENDERS[who](name)
-        warnings.showwarning = lambda *_: None  # Avalanche warns at each batch, past any filter
-        started = time.perf_counter()
-        updates = run(file)
-        print([time.perf_counter() - started, updates])
-        return
     print(hardware(), flush=True)
-    for name in options.workload:
-        with tempfile.TemporaryDirectory() as folder:
-            write(name, file := Path(folder, "images.npz"))
-            rounds = [
-                {who: timed("updates.py", "--contender", who, name, file) for who in CONTENDERS}
-                for _ in range(options.rounds)
-            ]
-        for who in CONTENDERS:
-            seconds = statistics.median(times[who][0] for times in rounds)
-            ratios = [times[who][0] / times["stabgap"][0] for times in rounds]
-            print(
-                f"{name}, {who}: {seconds:.1f} s for {rounds[0][who][1]} updates; "
-                f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
-                flush=True,
-            )
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        racing(options.rounds, "avalanche.training") as race,
+    ):
+        for name in options.workloads:
+            write(name, file := Path(folder, f"{name}.npz"))
+            contenders = {
+                "stabgap": partial(seconds, ours, name, file),
+                "Avalanche": partial(seconds, theirs, name, file, False),
+                "Avalanche, ready": partial(seconds, theirs, name, file, True),
+            }
+            show(name, race(contenders))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
-"""The work that the training benchmarks time: the stability-gap paper's recipe, in small."""
+"""What the benchmarks share: the stability-gap paper's recipe in small, and how it is timed."""
 
-import json
 import platform
-import subprocess
-import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 from PIL import Image
@@ -25,6 +27,7 @@ class Workload:
     exemplars: int = 200
     size: int = 32
     stem: str = "imagenet"
+    backbone: str = "resnet18"
 
     @property
     def classes(self):
@@ -33,6 +36,10 @@ class Workload:
     @property
     def jpeg(self):
         return self.size > 32
+
+    @property
+    def model(self):
+        return {"backbone": self.backbone} | ({"stem": "cifar"} if self.stem == "cifar" else {})
 
     def write(self, folder):
         """Generated images: the time does not depend on what they show, and nothing is fetched."""
@@ -57,7 +64,7 @@ class Workload:
         return {
             "data": data | {"augment": "resized_crop", "mean": MEAN, "std": STD},
             "scenario": {"tasks": self.tasks},
-            "model": {"backbone": "resnet18", "stem": self.stem} | plain,
+            "model": self.model | plain,
             "method": method,
             "memory": {"total": self.exemplars, "rounding": "ceil"},
             "training": {"epochs": self.epochs, "batch_size": BATCH, "lr": LR, "momentum": 0}
@@ -67,31 +74,73 @@ class Workload:
         }
 
 
+# The stability-gap paper's run on CIFAR-100, at a fiftieth of its images and with 2 epochs a task.
+_SLICE = {"classes_per_task": 4, "train_per_class": 50, "test_per_class": 10, "exemplars": 40}
 WORKLOADS = {
-    "paper": Workload(),
-    "cifar-stem": Workload(tasks=2, train_per_class=25, test_per_class=10, stem="cifar"),
+    "resnet32": Workload(**_SLICE, backbone="resnet32"),
+    "resnet18-cifar": Workload(**_SLICE, tasks=2, epochs=1, stem="cifar"),
+    "resnet18": Workload(**_SLICE),
     "jpeg": Workload(2, 5, train_per_class=25, test_per_class=10, exemplars=20, size=224),
+    "paper": Workload(),
 }
 
 
-def seconds(action):
+def seconds(action, *arguments):
     started = time.perf_counter()
-    action()
+    action(*arguments)
     return time.perf_counter() - started
 
 
-def timed(script, *arguments, python=sys.executable):
-    """Run one contender in a new process; it prints its seconds, imports left out, last."""
-    command = [python, str(Path(__file__).with_name(script)), *map(str, arguments)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+@contextmanager
+def racing(rounds, *imports):
+    """Yield a function that times contenders in turn, and returns each one's seconds by round.
+
+    A contender is a picklable function that returns its seconds. Those named "stabgap…" share one
+    warm process and the peers another, since stabgap changes how its process allocates memory.
+    """
+    spawn, modules = get_context("spawn"), ["torch._dynamo", "stabgap.training.run", *imports]
+    with (
+        ProcessPoolExecutor(1, spawn, _import_all, [modules]) as ours,
+        ProcessPoolExecutor(1, spawn, _import_all, [modules]) as theirs,
+    ):
+        for started in [pool.submit(int) for pool in (ours, theirs)]:
+            started.result()
+
+        def race(contenders):
+            times = {name: [] for name in contenders}
+            for number in range(rounds):
+                # The order alternates, so that a machine that warms or slows favours none.
+                for name in reversed(contenders) if number % 2 else contenders:
+                    pool = ours if name.startswith("stabgap") else theirs
+                    times[name].append(pool.submit(contenders[name]).result())
+            return times
+
+        yield race
+
+
+def _import_all(modules):
+    for module in modules:
+        import_module(module)
+
+
+def show(work, times, ours="stabgap"):
+    """Print each contender's median, and the median and range of its ratios to `ours`."""
+    print(f"{work}: {ours} {median(times[ours]):.3g} s")
+    for name in (name for name in times if name != ours):
+        ratios = [other / base for other, base in zip(times[name], times[ours], strict=True)]
+        spread = f"{median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"    {name:<28}{median(times[name]):7.3g} s  {spread}", flush=True)
 
 
 def hardware():
     import torch
 
+    from stabgap.runtime import cpu_has_bf16
+
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
     cpu = names[0] if names else platform.processor()
-    return f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    bf16 = "with" if cpu_has_bf16() else "without"
+    instructions = f"{torch.backends.cpu.get_cpu_capability()} {bf16} bf16"
+    return f"{cpu}, {instructions}, {torch.get_num_threads()} threads, torch {torch.__version__}"

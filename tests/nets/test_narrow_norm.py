@@ -4,6 +4,8 @@ from torch import nn
 
 from stabgap.nets.cpu_kernels.narrow_norm import NarrowNorm
 
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
 
 def pair(dtype=torch.float64, **options):
     torch.manual_seed(0)
@@ -63,3 +65,8 @@ def test_any_other_use_takes_the_plain_path(change):
     (plain, x), (narrow, _) = (change(norm, x) for norm in pair(torch.float32))
     assert torch.equal(narrow(x), plain(x))
     torch.testing.assert_close(narrow.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_another_instruction_set_takes_the_plain_path(instruction_set):
+    instruction_set("AVX512")
+    assert "Normalise" not in pair()[1](images(4, 3, 3)).grad_fn.name()

@@ -7,12 +7,12 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import stabgap
-from stabgap.nets.cpu_kernels.convolutions import GatheredConv, LiveConv, WinogradConv, speed_up
+from stabgap.nets.cpu_kernels.convolutions import LiveConv, WinogradConv, speed_up
 from stabgap.nets.net import Net
 from support.inputs import CPU, resolved
 from support.tiny_runs import Run
 
-FASTER = (LiveConv, GatheredConv, WinogradConv)
+FASTER = (LiveConv, WinogradConv)
 
 
 class Standardised(nn.Conv2d):
@@ -21,9 +21,9 @@ class Standardised(nn.Conv2d):
 
 
 class Block(nn.Module):
-    def __init__(self, stride):
+    def __init__(self):
         super().__init__()
-        self.conv = nn.Conv2d(64, 64, 3, stride, 1)
+        self.conv = nn.Conv2d(64, 64, 3, 1, 1)
 
     def forward(self, x):
         return self.conv(x)
@@ -34,7 +34,7 @@ def ignore(*_):
 
 
 def subclass(block):
-    block.conv = Standardised(64, 64, 3, block.conv.stride, 1)
+    block.conv = Standardised(64, 64, 3, 1, 1)
 
 
 def own_forward(block):
@@ -78,22 +78,35 @@ CHANGES = {
 @pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_convolution_that_was_changed_is_left_alone(change):
-    for side, stride, form in ((1, 1, LiveConv), (8, 2, GatheredConv), (4, 1, WinogradConv)):
-        plain, changed = Block(stride).eval(), Block(stride).eval()
+    for side, form in ((1, LiveConv), (4, WinogradConv)):
+        plain, changed = Block().eval(), Block().eval()
         CHANGES[change](changed)
         before = changed.conv
         for block in (plain, changed):
-            speed_up(block, torch.zeros(2, 64, side, side))
+            speed_up(block, torch.zeros(2, 64, side, side), winograd=True)
         assert type(plain.conv) is form
         assert changed.conv is before
 
 
 def test_a_frozen_kernel_stays_frozen():
-    block = Block(1).requires_grad_(False)
-    speed_up(block, torch.zeros(2, 64, 1, 1))
+    block = Block().requires_grad_(False)
+    speed_up(block, torch.zeros(2, 64, 1, 1), winograd=True)
     assert type(block.conv) is LiveConv and not block.conv.weight.requires_grad
 
 
+def test_the_instruction_set_chooses_the_kernels_and_never_a_parameters_shape(instruction_set):
+    config = resolved({"data": "cifar10", "model": "resnet18"}).model
+    kinds, shapes = {}, []
+    for name in ("AVX2", "AVX512"):
+        instruction_set(name)
+        net = Net(config, 3, (32, 32), CPU)
+        kinds[name] = {type(module) for module in net.modules()} & set(FASTER)
+        shapes.append([(key, weight.shape) for key, weight in net.named_parameters()])
+    assert kinds == {"AVX2": {LiveConv, WinogradConv}, "AVX512": {LiveConv}}
+    assert shapes[0] == shapes[1]
+
+
+@pytest.mark.usefixtures("instruction_set")
 def test_without_speedups_none_is_replaced_and_weights_load_either_way():
     config = resolved({"data": "cifar10", "model": "resnet18"}).model
     fast, plain = (Net(config, 3, (32, 32), CPU, speedups=on) for on in (True, False))

@@ -29,6 +29,7 @@ from stabgap.evaluation.scoring import (
     Sample,
     Scorer,
 )
+from stabgap.nets.inference import for_inference
 from stabgap.nets.net import Net, evaluating
 from stabgap.runs.events import Event, log, typed
 from stabgap.runtime import all_equal, float64_device, sent, separate_randomness
@@ -79,6 +80,7 @@ class Snapshot:
             logits=lambda features, classes: net.head(features)[:, :classes],
             outside=self.method_parameters if hooked else (),
             loss_scale=net.loss_scale,
+            for_inference=lambda: for_inference(net),
         )
 
     @cached_property

@@ -26,6 +26,7 @@ from stabgap import __version__
 from stabgap.data.cache import Arrays, FeatureCache
 from stabgap.data.inputs import Indices, Inputs
 from stabgap.evaluation.scoring import ByLayer, Layer
+from stabgap.nets.inference import for_inference
 from stabgap.nets.net import Extractor, Net, evaluating
 from stabgap.registry import file_digest
 from stabgap.runtime import fetched, sent
@@ -40,13 +41,14 @@ _MOST_HELD_NUMBERS = 1 << 26
 
 def embed(net: Net, inputs: Inputs, indices: Indices, layers: Sequence[Layer]) -> ByLayer:
     """Return the features of some examples, in eval mode and without augmentation or gradient."""
-    with evaluating(net), torch.no_grad():
-        # Without weights, features take less time to compute than to read.
-        if not net.frozen or next(net.extractor.parameters(), None) is None:
-            return _forward(net, inputs.in_order(indices), layers, _plain(net, inputs, indices))
-        pieces = _pieces(inputs, indices)
-        with _same_kernels():
-            cached = _cached(net, inputs, pieces, [str(layer) for layer in layers])
+    # Without weights, features take less time to compute than to read.
+    if not net.frozen or next(net.extractor.parameters(), None) is None:
+        plain = _plain(net, inputs, indices)
+        with for_inference(net):
+            return _forward(net, inputs.in_order(indices), layers, plain)
+    pieces = _pieces(inputs, indices)
+    with _same_kernels():
+        cached = _cached(net, inputs, pieces, [str(layer) for layer in layers])
     row_of = np.empty(len(inputs.labels), np.int64)
     row_of[np.concatenate(pieces)] = np.arange(sum(map(len, pieces)))
     joined = {layer: np.concatenate([piece[str(layer)] for piece in cached]) for layer in layers}
@@ -131,8 +133,11 @@ class Embedder:
             self._held = indices, list(inputs.in_order(indices))
         # Copies, since a backbone may change its input in place.
         batches = (batch.clone() for batch in self._held[1])
-        with evaluating(net), torch.no_grad():
-            return _forward(net, batches, self._layers, _plain(net, inputs, indices))
+        plain = _plain(net, inputs, indices)
+        # Less than one whole batch would not repay the preparation of the weights.
+        repays = len(indices) >= inputs.inference_batch_size
+        with for_inference(net) if repays else evaluating(net), torch.no_grad():
+            return _forward(net, batches, self._layers, plain)
 
 
 # The cache of a frozen extractor's features
@@ -162,26 +167,31 @@ def _cached(net: Net, inputs: Inputs, pieces: list[Indices], names: list[str]) -
     keys = [hashlib.sha256(made_by + inputs.content_of(p)).hexdigest()[:32] for p in pieces]
     found = {n: arrays for n, key in enumerate(keys) if (arrays := store.read(key, names))}
     missing = {n: piece for n, piece in enumerate(pieces) if n not in found}
+    if not missing:
+        return list(found.values())
     # This comes before any claim, since it may wait for claims of its own.
-    plain = _plain(net, inputs, np.concatenate([*missing.values()])) if missing else None
+    plain = _plain(net, inputs, np.concatenate([*missing.values()]))
     sizes = [len(piece) for piece in missing.values()]
     plains = {} if plain is None else dict(zip(missing, plain.split(sizes), strict=True))
     every_layer = [None, *range(1, net.backbone.layers + 1)]  # another variant may ask for any
     at_once = _GPU_PIECES_AT_ONCE if net.device.type == "cuda" else 1
     unclaimed = {n: keys[n] for n in missing}
-    while unclaimed:
-        with _claiming(store, unclaimed, at_once) as claimed:
-            made = {}
-            for n in claimed:
-                if arrays := store.read(unclaimed.pop(n), names):  # another process was quicker
-                    found[n] = arrays
-                else:
-                    made[n] = _forward(net, inputs.in_order(pieces[n]), every_layer, plains.get(n))
-            on_host = iter(fetched(h for by_layer in made.values() for h in by_layer.values()))
-            for n, by_layer in made.items():
-                arrays = {str(layer): next(on_host).numpy() for layer in by_layer}
-                store.write(keys[n], arrays)
-                found[n] = {name: arrays[name].copy() for name in names}  # out of pinned memory
+    with for_inference(net):
+        while unclaimed:
+            with _claiming(store, unclaimed, at_once) as claimed:
+                made = {}
+                for n in claimed:
+                    if arrays := store.read(unclaimed.pop(n), names):
+                        found[n] = arrays  # another process was quicker
+                    else:
+                        batches = inputs.in_order(pieces[n])
+                        made[n] = _forward(net, batches, every_layer, plains.get(n))
+                on_host = iter(fetched(h for by_layer in made.values() for h in by_layer.values()))
+                for n, by_layer in made.items():
+                    arrays = {str(layer): next(on_host).numpy() for layer in by_layer}
+                    store.write(keys[n], arrays)
+                    # The copies leave the pinned memory free.
+                    found[n] = {name: arrays[name].copy() for name in names}
     return [found[n] for n in range(len(pieces))]
 
 
@@ -199,6 +209,7 @@ def _claiming(store: FeatureCache, keys: Mapping[int, str], most: int) -> Iterat
 _digests: WeakKeyDictionary[Extractor, tuple[list[Any], bytes]] = WeakKeyDictionary()
 
 
+@torch.no_grad()
 def extractor_digest(net: Net) -> bytes:
     """Hash all that a network's features depend on, apart from its input.
 
@@ -212,7 +223,7 @@ def extractor_digest(net: Net) -> bytes:
     signs = [rounding, sums.tolist(), [(t.data_ptr(), t._version) for t in tensors]]
     if extractor not in _digests or _digests[extractor][0] != signs:
         noise = torch.randn(net.example().shape, generator=torch.Generator().manual_seed(0))
-        with evaluating(net), torch.no_grad(), _same_kernels():
+        with for_inference(net), _same_kernels():
             final, maps = net.embed(noise.to(net.device))
         values = fetched([*tensors, final, *maps])
         parts = [rounding, _code_of(extractor), *map(tensor_digest, values)]

@@ -14,6 +14,7 @@ from torch.func import functional_call
 
 from stabgap import registry
 from stabgap.errors import SpecError
+from stabgap.nets import cpu_kernels
 from stabgap.nets.cpu_kernels.convolutions import LiveConv, speed_up
 from stabgap.nets.heads import HEADS, Head
 from stabgap.nets.loss_scale import LossScale
@@ -87,7 +88,7 @@ class Extractor(nn.Module):
 
     def pool(self, x: Tensor) -> Tensor:
         x = x.relu() if self.final_relu else x
-        return (x.mean((2, 3)) if x.ndim == 4 else x).float()
+        return x.mean((2, 3), dtype=torch.float32) if x.ndim == 4 else x.float()
 
 
 class Chain(Extractor):
@@ -301,7 +302,7 @@ class Net(nn.Module):
         example = torch.zeros(2, self.channels, *self.size)
         with evaluating(chain), torch.no_grad():
             if self.speedups:
-                speed_up(chain, example)
+                speed_up(chain, example, winograd=cpu_kernels.win_on(self.device))
             dim = chain(example)[0].shape[1]
         return chain.to(memory_format=torch.channels_last), dim
 

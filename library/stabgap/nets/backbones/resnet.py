@@ -133,7 +133,7 @@ class ResNet18Slim(Backbone):
         conv = nn.Conv2d(3, 20, 3, padding=1, bias=False)
         layers = []
         for inputs, width in ((20, 20), (20, 40), (40, 80), (80, 160)):
-            stride, norm = width // inputs, NarrowNorm if width <= 40 else nn.BatchNorm2d
+            stride, norm = width // inputs, NarrowNorm if width == 20 else nn.BatchNorm2d
             projection = nn.Conv2d(inputs, width, 1, stride, bias=False)
             shortcut = nn.Sequential(projection, norm(width)) if stride > 1 else None
             first = BasicBlock(inputs, width, stride, shortcut, norm_layer=norm)

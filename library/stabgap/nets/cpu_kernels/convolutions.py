@@ -15,7 +15,7 @@ Sizes = dict[nn.Conv2d, list[tuple[int, ...]]]
 """The height and width of the map at each call of a convolution."""
 
 
-def speed_up(model: nn.Module, example: Tensor) -> None:
+def speed_up(model: nn.Module, example: Tensor, *, winograd: bool) -> None:
     """Replace each plain convolution that meets a small map when `model` sees `example`."""
     owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     places = {
@@ -29,8 +29,12 @@ def speed_up(model: nn.Module, example: Tensor) -> None:
     replaced = []
     for conv, sizes in met.items():
         # More uses than calls: other code reads the kernel, as a tied decoder does.
-        alone = uses.counts[id(conv.weight)] == len(sizes) and len(set(sizes)) == 1
-        if alone and (faster := for_tiny_map(conv, sizes[0]) or for_small_map(conv, sizes[0])):
+        if uses.counts[id(conv.weight)] != len(sizes) or len(set(sizes)) != 1:
+            continue
+        faster: nn.Module | None = for_tiny_map(conv, sizes[0])
+        if faster is None and winograd:
+            faster = for_small_map(conv, sizes[0])
+        if faster is not None:
             setattr(*places[conv], faster)
             replaced.append(conv)
     # One that is still called is also held in a list or a closure, and would go untrained.
@@ -86,6 +90,7 @@ class _Uses(TorchFunctionMode):
 #
 # On 32×32 images ResNet-18's last stage runs 3×3 kernels on 1×1 maps, where eight taps in nine only
 # meet padding. Leaving those out is the same function, and about three times as fast on a CPU.
+# It decides the shapes of the parameters, so every device gets it: a run can then resume on any.
 
 _MOST_PIXELS = 4
 
@@ -154,47 +159,28 @@ def for_tiny_map(conv: nn.Conv2d, size: tuple[int, ...]) -> LiveConv | None:
     return LiveConv(conv, axes[0], axes[1])
 
 
-# Wide convolutions on small maps as matrix products, which a CPU runs about twice as fast.
+# Wide convolutions on small maps in Winograd's form, which trains about twice as fast with AVX2.
 #
-# Each is the same function of the same parameters. On a GPU, cuDNN chooses among such forms itself.
+# It is the same function of the same parameters. On a GPU, cuDNN chooses among such forms itself.
 
 _LEAST_CHANNELS = 64
 """With fewer, rearranging the pixels costs more than it saves."""
 _LEAST_TILES = 24
 """With fewer in a batch, transforming the kernels costs more than it saves."""
-_LARGEST_GATHERED = 16
 _TILE, _SPAN = 4, 6
 _POINTS = (0, 1, -1, 0.5, -2)
 """With infinity, where Winograd's polynomials are evaluated; these round the least."""
 
 
-class _OnCpu(nn.Conv2d):
-    """A faster form for square maps of one side on a CPU. Other inputs take the plain path."""
+class WinogradConv(nn.Conv2d):
+    """3×3 with stride 1 by minimal filtering: 36 products for a 4×4 tile, in place of 144.
+
+    It is made for square maps of one side. Other inputs take the plain path.
+    """
 
     def __init__(self, conv: nn.Conv2d, side: int) -> None:
-        shape = (conv.in_channels, conv.out_channels, conv.kernel_size[0], conv.stride[0])
-        super().__init__(*shape, conv.padding[0], bias=False, device="meta")
+        super().__init__(conv.in_channels, conv.out_channels, 3, 1, 1, bias=False, device="meta")
         self.weight, self.bias, self.side = conv.weight, conv.bias, side
-
-    def forward(self, input: Tensor) -> Tensor:
-        usual = input.is_cpu and input.shape[2:] == (self.side, self.side)
-        if not usual or not self.suits(input):
-            return super().forward(input)
-        out = self.product(input).contiguous(memory_format=torch.channels_last)
-        return out if self.bias is None else out + self.bias[:, None, None]
-
-    def suits(self, x: Tensor) -> bool:
-        return True
-
-    def product(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-
-class WinogradConv(_OnCpu):
-    """3×3 with stride 1 by minimal filtering: 36 products for a 4×4 tile, in place of 144."""
-
-    def __init__(self, conv: nn.Conv2d, side: int) -> None:
-        super().__init__(conv, side)
         self.tiles = tiles = _tiles(side)
         into = torch.zeros(_SPAN, tiles, _TILE * tiles + 2, dtype=torch.float64)
         back = torch.zeros(_TILE * tiles, _SPAN, tiles, dtype=torch.float64)
@@ -205,11 +191,19 @@ class WinogradConv(_OnCpu):
         self.into, self.back = into[..., 1 : side + 1].flatten(0, 1), back[:side].flatten(1)
         self.spread = torch.kron(_powers(3), _powers(3))
 
-    def suits(self, x: Tensor) -> bool:
+    def forward(self, input: Tensor) -> Tensor:
+        usual = input.is_cpu and input.shape[2:] == (self.side, self.side)
         # In bf16 the transforms would magnify the rounding.
-        return len(x) * self.tiles**2 >= _LEAST_TILES and not torch.is_autocast_enabled("cpu")
+        if (
+            not usual
+            or len(input) * self.tiles**2 < _LEAST_TILES
+            or torch.is_autocast_enabled("cpu")
+        ):
+            return super().forward(input)
+        out = self._product(input).contiguous(memory_format=torch.channels_last)
+        return out if self.bias is None else out.add_(self.bias[:, None, None])
 
-    def product(self, x: Tensor) -> Tensor:
+    def _product(self, x: Tensor) -> Tensor:
         into, back, spread = (m.to(x.dtype) for m in (self.into, self.back, self.spread))
         side, points = self.side, len(into)
         kernels = spread @ self.weight.permute(2, 3, 1, 0).reshape(9, -1)
@@ -231,36 +225,15 @@ class WinogradConv(_OnCpu):
         return torch.bmm(x.flatten(0, 2), kernels.flatten(0, 2))
 
 
-class GatheredConv(_OnCpu):
-    """A strided convolution as a product with gathered windows, whose backward pass is cheaper."""
-
-    def __init__(self, conv: nn.Conv2d, side: int) -> None:
-        super().__init__(conv, side)
-        kernel, stride = conv.kernel_size[0], conv.stride[0]
-        self.margin = kernel // 2
-        padded = side + 2 * self.margin
-        pixels = torch.arange(padded * padded).view(padded, padded)
-        self.windows = pixels.unfold(0, kernel, stride).unfold(1, kernel, stride).contiguous()
-
-    def product(self, x: Tensor) -> Tensor:
-        x = F.pad(x, [self.margin] * 4) if self.margin else x
-        windows = x.permute(0, 2, 3, 1).flatten(1, 2).index_select(1, self.windows.flatten())
-        windows = windows.view(len(x), *self.windows.shape[:2], -1)
-        return F.linear(windows, self.weight.permute(0, 2, 3, 1).flatten(1)).permute(0, 3, 1, 2)
-
-
-def for_small_map(conv: nn.Conv2d, size: tuple[int, ...]) -> nn.Conv2d | None:
-    """Return a faster form of a dense, zero-padded convolution at this input size, if any."""
+def for_small_map(conv: nn.Conv2d, size: tuple[int, ...]) -> WinogradConv | None:
+    """Return Winograd's form of a dense, zero-padded convolution, if it pays at this input size."""
     side, channels = size[0], min(conv.in_channels, conv.out_channels)
+    if (conv.kernel_size, conv.stride, conv.padding) != ((3, 3), (1, 1), (1, 1)):
+        return None
     if size[1] != side or channels < _LEAST_CHANNELS:
         return None
-    match conv.kernel_size, conv.stride, conv.padding:
-        # The transforms grow with the side, and tiles that jut out of the map are waste.
-        case (3, 3), (1, 1), (1, 1) if 3 * _tiles(side) <= side <= channels // 4:
-            return WinogradConv(conv, side)
-        case ((3, 3), (2, 2), (1, 1)) | ((1, 1), (2, 2), (0, 0)) if side <= _LARGEST_GATHERED:
-            return GatheredConv(conv, side)
-    return None
+    # The transforms grow with the side, and tiles that jut out of the map are waste.
+    return WinogradConv(conv, side) if 3 * _tiles(side) <= side <= channels // 4 else None
 
 
 def _tiles(side: int) -> int:

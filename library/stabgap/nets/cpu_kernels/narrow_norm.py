@@ -1,6 +1,6 @@
 """BatchNorm of few channels on a CPU, over whole rows of pixels.
 
-torch's channels-last kernel adds up one pixel at a time. With 20 or 40 channels its threads' sums
+torch's channels-last kernel adds up one pixel at a time. With 20 channels its threads' sums
 share cache lines, and it takes several times as long as on a wide input.
 """
 
@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stabgap.nets.cpu_kernels import win_on
+
 _backward: Any = torch.ops.aten.native_batch_norm_backward.default
 
 
 class NarrowNorm(nn.BatchNorm2d):
-    """The same function of the same weights. All but training on a CPU takes the plain path."""
+    """The same function of the same weights. It differs only in training, where it wins."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -37,10 +39,9 @@ class NarrowNorm(nn.BatchNorm2d):
         return (
             self.training
             and self.track_running_stats
-            and x.is_cpu
+            and win_on(x.device)
             and x.dtype == self.weight.dtype
             and x.is_contiguous(memory_format=torch.channels_last)
-            and not torch.compiler.is_compiling()
         )
 
 
