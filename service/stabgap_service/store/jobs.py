@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, and_, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Table, and_, case, func, insert, select, update
 
-from stabgap.runs.events import Event
+from stabgap.runs.events import Event, Precision
 from stabgap.training.job import Job
 from stabgap_service.db.database import Database, clock, now
 from stabgap_service.reasons import Code, Reason, columns
@@ -126,6 +126,29 @@ def code_of(conn: Connection, held: Claim) -> str | None:
     return digest
 
 
+def kept_precision(conn: Connection, run_id: int) -> Precision | None:
+    """Return the precision of the run's first attempt, or else of another seed of its variant.
+
+    It is None if none of them has started, or if the spec leaves the machine no choice.
+    """
+    run = conn.execute(
+        select(*runs.c["experiment_id", "variant", "spec"]).filter_by(id=run_id)
+    ).one()
+    if run.spec.get("training", {}).get("precision") not in ("auto", "tf32"):
+        return None
+    # The first release recorded no precision, and chose fp32 on every CPU.
+    used = func.coalesce(attempts.c.precision, case((attempts.c.device == "cpu", "fp32")))
+    precision: Precision | None = conn.scalar(
+        select(used)
+        .join_from(attempts, runs)
+        .where(runs.c.experiment_id == run.experiment_id, runs.c.variant == run.variant)
+        .where(used.is_not(None))
+        .order_by(runs.c.id != run_id, runs.c.id, attempts.c.number)
+        .limit(1)
+    )
+    return precision
+
+
 def describe(conn: Connection, database: Database, held: Claim) -> Job:
     """Return what an actor must know to start the job."""
     settings = database.settings
@@ -150,6 +173,7 @@ def describe(conn: Connection, database: Database, held: Claim) -> Job:
         plugins=settings.plugin_names,
         code=code.archive(conn, digest) if (digest := code_of(conn, held)) else None,
         threads=row.threads,
+        precision=kept_precision(conn, held.run_id),
         patient=True,
         shared=database.own_folder + files.SHARED_FOLDER if settings.share_first_task else None,
     )
