@@ -11,6 +11,7 @@ from stabgap import registry
 from stabgap.data.kinds import kind_of
 from stabgap.errors import DataError, SpecError, StabgapError
 from stabgap.evaluation.classifiers.nmc import nmc_scores
+from stabgap.nets.inference import freeze
 from stabgap.resolve.catalog import load_plugins
 from stabgap.runtime import float32_math, half_math
 from stabgap.training.checkpoint import PROTOTYPES, read_file, rebuild
@@ -30,11 +31,12 @@ class Model:
             raise DataError(f"{path} is a checkpoint; get a model with `stabgap export`.")
         failures = load_plugins()
         try:
-            spec, self._net = rebuild(tensors, header, torch.device(device))
+            spec, net = rebuild(tensors, header, torch.device(device))
         except SpecError as error:
             if failures:  # which may be why its method is unknown
                 raise StabgapError(f"{error} {'; '.join(failures)}") from None
             raise
+        self._net = freeze(net)
         self.classes: list[str] = header["classes"]
         self.spec: dict[str, Any] = header["spec"]
         self.preprocessing: dict[str, Any] = header["preprocessing"]
