@@ -41,7 +41,8 @@ _PIVOT_OPTIONS = ("rows", "columns", "metrics")
 _REPORT_OPTIONS = ("minima", "compare", "against", "classifier", "variant", "best", *_PIVOT_OPTIONS)
 _FIGURE_OPTIONS = (
     *("run", "variant", "classifier", "task", "task_aware", "key", "cadence", "reference_run"),
-    *("view", "width", "height", "title", "theme"),
+    *("view", "best", "width", "height", "title", "theme", "legend", "label", "x_label", "y_label"),
+    "y_range",
 )
 
 
@@ -310,9 +311,12 @@ class Client:
             experiments: The experiments to draw, unless `options` name a `run`.
             kind: Which figure, as in `stabgap plot --kind`.
             format: "svg", "png" or "pdf".
-            options: The others of `stabgap plot`, such as `classifier="nmc"`.
+            options: The others of `stabgap plot`, such as `width="column"` or `y_range=(0, 100)`.
+                `label` may be a mapping from names to their labels.
         """
         asked = _known(options, _FIGURE_OPTIONS)
+        if isinstance(labels := asked.get("label"), Mapping):
+            asked["label"] = [f"{name}={label}" for name, label in labels.items()]
         asked |= {key: _id(asked[key]) for key in ("run", "reference_run") if key in asked}
         asked["experiment"] = list(map(_id, experiments))
         return self.request("GET", f"/v1/figures/{kind}", params=asked | {"format": format}).content

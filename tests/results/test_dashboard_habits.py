@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 from sqlalchemy import insert, update
 
-from results.pages import button, points, saved, status
+from results.pages import button, saved, status
 from results.written import HOSTILE, NOW, add_experiment, add_run, run_row
 from stabgap import stored_code
 from stabgap_service import tables
@@ -19,24 +19,6 @@ from support.runs import tiny
 from support.s3 import bucket
 
 pytestmark = pytest.mark.slow
-
-
-def test_a_figures_choices_survive_a_reload_and_go_back(visit, site, site_study):
-    page = visit(site, f"#/experiments/{site_study['id']}")
-    figure = page.locator(".figure")
-    button(page, "After each task").click()
-    expect(figure).to_have_attribute("data-kind", "seen")
-    of_three = points(page)
-    page.get_by_text("All classifiers").click()
-    page.get_by_label("head", exact=True).check()
-    expect(figure).to_have_attribute("data-points", str(of_three // 3))
-
-    page.reload()
-    expect(figure).to_have_attribute("data-points", str(of_three // 3))
-    page.go_back()
-    expect(figure).to_have_attribute("data-points", str(of_three))
-    page.go_back()
-    expect(figure).to_have_attribute("data-kind", "why")
 
 
 def test_the_place_in_a_list_and_the_search_are_kept(visit, site):

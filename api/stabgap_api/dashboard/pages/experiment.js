@@ -39,7 +39,7 @@ export function experiment(page, id) {
   const runs = runList(page, { experiment_id: id });
   const spec = region("div", (posted) => specCard("Spec as posted", posted));
   const results = report(page, [id]);
-  const curves = figure(page, { experiment: id }, ["why", "accuracy"]);
+  const curves = figure(page, { experiment: id });
   const failure = region(
     "section.card.stack.error",
     (failed, [first]) =>

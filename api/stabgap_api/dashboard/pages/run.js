@@ -64,9 +64,7 @@ export function run(page, id) {
   ]);
   const failures = region(".stack", (jobs) => jobs.map(failure));
   const scores = region("section.card.stack", scoreTable);
-  const figures = Object.entries({ "left-": "accuracy", "right-": "average" }).map(([side, kind]) =>
-    figure(page, { run: id }, [kind], side),
-  );
+  const curves = figure(page, { run: id }, "accuracy");
   const stages = region(
     "section.card.stack",
     (rows) =>
@@ -117,7 +115,7 @@ export function run(page, id) {
     el(".heading", head, state),
     failures,
     scores,
-    el(".columns", figures),
+    curves,
     el(".columns", stages, attempts),
     log,
     spec,
@@ -147,7 +145,7 @@ export function run(page, id) {
     stages.show(shown.stages.filter((row) => row.train_seconds != null));
     attempts.show(shown.attempts);
     spec.show(shown.spec);
-    await moved(shown, () => Promise.all([readLog(), ...figures.map((one) => one.refresh())]));
+    await moved(shown, () => Promise.all([readLog(), curves.refresh()]));
   });
 }
 
