@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any, Literal, Self
 
@@ -276,7 +276,7 @@ class Scorer:
         tensors: Tensors = {}
         for n, fitter in enumerate(self.fitters):
             tensors |= under(str(n), fitter.state_dict())
-        return tensors, {name: asdict(series) for name, series in self._series.items()}
+        return tensors, {name: vars(series).copy() for name, series in self._series.items()}
 
     def load_state_dict(self, tensors: Tensors, series: Mapping[str, Any]) -> None:
         for n, fitter in enumerate(self.fitters):

@@ -58,7 +58,9 @@ class PlannedRun:
                 if (self.path / EVENTS).exists() and (self.path / EVENTS).stat().st_size:
                     raise FolderError(f"it has events but no {HEADER}; restore or delete it.")
                 return None
-            history = read(self.path)
+            history = read(self.path, rows="skip")
+            if not history.finished:  # a run must not go on from damaged rows
+                history = read(self.path)
             stored, planned = history.header, self.header
             if _identity(stored) != _identity(planned) and _is_unused(history, planned):
                 return None
@@ -328,7 +330,7 @@ def _has_results(history: History) -> bool:
 def _histories(folders: _Folders) -> Iterator[History]:
     for path, _ in folders:
         with _naming(path):
-            history = read(path)
+            history = read(path, rows="skip")
         yield history
 
 

@@ -120,7 +120,8 @@ class ClassMeans(Classifier):
         self.means: Tensor
         self._fitted: dict[str, Tensor] = {}
 
-    def mean_of(self, features: Tensor) -> Tensor:
+    def prepared(self, features: Tensor) -> Tensor:
+        """Put each row of features in the form that is averaged."""
         raise NotImplementedError
 
     def finished(self, means: Tensor) -> Tensor:
@@ -163,8 +164,8 @@ class ClassMeans(Classifier):
         self.state = self._fitted
 
     def _means_by(self, labels: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        present, groups = by_class(features, labels)
-        return present, torch.stack([self.mean_of(group) for group in groups])
+        present, groups = by_class(self.prepared(features), labels)
+        return present, torch.stack([group.mean(0) for group in groups])
 
     def _over_kept(self, name: str, present: Tensor, fresh: Tensor, rows: int) -> Tensor:
         kept = self.moved(widened(self.state[name], fresh)) if self.state else fresh[:0]

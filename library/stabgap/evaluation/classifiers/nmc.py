@@ -18,8 +18,8 @@ from stabgap.registry import register
 class NMC(ClassMeans):
     """The nearest class mean, by cosine."""
 
-    def mean_of(self, features: Tensor) -> Tensor:
-        return F.normalize(features, dim=1).mean(0)
+    def prepared(self, features: Tensor) -> Tensor:
+        return F.normalize(features, dim=1)
 
     def finished(self, means: Tensor) -> Tensor:
         return F.normalize(means, dim=1)
@@ -48,15 +48,18 @@ class NME(NMC):
 class EuclideanNMC(ClassMeans):
     """The nearest class mean, by distance between raw features."""
 
-    def mean_of(self, features: Tensor) -> Tensor:
-        return features.double().mean(0)
+    def prepared(self, features: Tensor) -> Tensor:
+        return features.double()
 
     def scores(self, features: Tensor) -> Tensor:
-        raw, means = features.double(), self.means
-        return 2 * raw @ means.T - raw.square().sum(1, keepdim=True) - means.square().sum(1)
+        return _minus_squared_distances(features.double(), self.means)
 
 
 def nmc_scores(features: Tensor, means: Tensor) -> Tensor:
     """Return minus the squared distance from each normalised feature to each prototype."""
-    unit = F.normalize(features, dim=1)
-    return 2 * unit @ means.T - unit.square().sum(1, keepdim=True) - means.square().sum(1)
+    return _minus_squared_distances(F.normalize(features, dim=1), means)
+
+
+def _minus_squared_distances(points: Tensor, means: Tensor) -> Tensor:
+    products = 2 * points @ means.T
+    return products.sub_(points.square().sum(1, keepdim=True)).sub_(means.square().sum(1))

@@ -30,8 +30,8 @@ class SDC(ClassMeans):
     def moved(self, kept: Tensor) -> Tensor:
         return kept + semantic_drift(kept, self.before, self.now, self.config.sigma)
 
-    def mean_of(self, features: Tensor) -> Tensor:
-        return unit(features).mean(0)
+    def prepared(self, features: Tensor) -> Tensor:
+        return unit(features)
 
     def scores(self, features: Tensor) -> Tensor:
         return nmc_scores(features.double(), unit(self.means))
