@@ -6,7 +6,7 @@ back, or recomputes the normalisation statistics, scores the old tasks, and rest
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -57,6 +57,7 @@ class Network:
             in the order in which the run met them.
         outside: Parameters outside `module` that reach its features, as through a hook.
         loss_scale: Takes the gradients, which need a scale in fp16.
+        for_inference: Returns a context in which `features` is faster, and no tensor may change.
     """
 
     module: nn.Module
@@ -65,6 +66,7 @@ class Network:
     logits: Callable[[Tensor, int], Tensor]
     outside: Sequence[Tensor] = ()
     loss_scale: LossScale = field(default_factory=lambda: LossScale(needed=False))
+    for_inference: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @cached_property
     def norms(self) -> list[_NormBase]:
@@ -113,9 +115,10 @@ class ExamplesSoFar:
     def embed(self, network: Network, rows: Labels) -> Tensor:
         """Return the features of the examples at these positions."""
         parts = []
-        for batch in self.batches(_in_batches(rows, self.batch_size)):
-            parts.append(network.features(batch))
-            heartbeat.beat()
+        with network.for_inference():
+            for batch in self.batches(_in_batches(rows, self.batch_size)):
+                parts.append(network.features(batch))
+                heartbeat.beat()
         return torch.cat(parts)
 
 
