@@ -108,11 +108,6 @@ def site_study(site):
     return _study(site)
 
 
-@pytest.fixture
-def site_swept(site):
-    return _swept(site)
-
-
 @pytest.fixture(scope="module")
 def browser(need):
     """One for each file, since no other test can start an event loop beside Playwright's."""

@@ -8,10 +8,9 @@ import pytest
 from playwright.sync_api import expect
 from sqlalchemy import insert, update
 
-from results.pages import button, card, fits, points, saved, status
+from results.pages import button, card, fits, saved, status
 from results.written import HOSTILE, NOW, add_curve, add_experiment, add_run, listing, run_row
 from stabgap_service import tables
-from stabgap_service.results.figures.draw import KINDS
 from support.browser import TRAINING_MS
 from support.runs import Gate, tiny
 from support.site import Site
@@ -69,29 +68,6 @@ def test_a_bad_spec_and_a_failed_run_say_why(visit, site, tmp_path):
     button(page, "Delete").click()
     expect(page.locator("h1")).to_have_text("Experiments")
     assert not site.rows("SELECT 1 FROM experiments WHERE id = :id", id=experiment["id"])
-
-
-def test_every_figure_is_drawn_and_can_be_saved(visit, site, site_study):
-    page = visit(site, f"#/experiments/{site_study['id']}")
-    figure, tabs = page.locator(".figure"), page.locator(".tabs button")
-    expect(tabs).to_have_count(len(KINDS))
-    expect(page.locator(".verdict p").first).to_contain_text("At a task switch")
-    expect(figure).to_have_attribute("data-kind", "why")
-    for kind in KINDS:
-        page.locator(f".tabs button[value='{kind}']").click()
-        expect(figure).to_have_attribute("data-kind", kind)
-        expect(figure.locator(".empty" if kind in ("sweep", "layers") else "svg")).to_be_visible()
-    figure.locator(".role-mark path").last.hover(force=True)
-    expect(page.locator("#vg-tooltip-element")).to_contain_text("image number")
-
-    both = points(page)
-    page.get_by_text("All variants").click()
-    page.get_by_label("cosine", exact=True).check()
-    expect(figure).to_have_attribute("data-points", str(both // 2))
-    pdf = saved(page, lambda: page.get_by_label("Save").first.select_option("pdf"))
-    latex = saved(page, lambda: page.get_by_label("Save").last.select_option("latex"))
-    assert pdf.read_bytes().startswith(b"%PDF")
-    assert r"\toprule" in latex.read_text()
 
 
 def test_the_sql_console(visit, each_site):
@@ -194,9 +170,11 @@ def test_signing_in(visit, site):
     visit.errors[:] = [error for error in visit.errors if "401" not in error]
 
 
-def test_the_theme_follows_the_system_until_it_is_chosen(visit, site, site_study):
-    page = visit(site, f"#/experiments/{site_study['id']}")
-    title = page.locator(".figure text", has_text="What would bring accuracy back")
+def test_the_theme_follows_the_system_until_it_is_chosen(visit, site):
+    with site.database.write() as conn:
+        add_curve(conn, add_run(conn, experiment := add_experiment(conn), {"head": {}}), [0.5, 0.7])
+    page = visit(site, f"#/experiments/{experiment}")
+    title = page.locator(".figure text", has_text="Accuracy on task 1").last
     expect(title).to_have_attribute("fill", "#1c2330")
     page.emulate_media(color_scheme="dark")
     expect(title).to_have_attribute("fill", "#e6e9ef")

@@ -126,6 +126,7 @@ def test_the_everyday_work_is_done_with_keys_alone(visit, site, tmp_path):
     press(page.get_by_text("All variants"))
     press(page.get_by_label("by keys / slow", exact=True), "Space")
     expect(results.locator("table").first).not_to_contain_text("usual")
+    expect(page.locator(".figure svg")).not_to_contain_text("usual")
     keys.press("Escape")
     expect(page.get_by_text("1 of the variants")).to_be_focused()
 

@@ -63,5 +63,5 @@ def test_it_is_reported_drawn_and_shown(sqlite_service, tmp_path):
     assert points(figures["layers"], "depth", "mean") == [("1", 50), ("final", 0)]
     kinds = [kind for kind, figure in figures.items() if figure["datasets"]["rows"]]
     assert kinds == ["accuracy", "average", "seen", "matrix", "gap", "layers", "ltb", "confusion"]
-    assert "ACC shallow / NMC" in shown
-    assert ["shallow", "75.0", "50.0", "50.0", "50.0"] in map(str.split, shown.splitlines())
+    assert "succeeded shallow 75.0" in " ".join(shown.split())
+    assert ["shallow", "75.0", "50.0", "50.0", "50.0", "50.0"] in map(str.split, shown.splitlines())
