@@ -26,6 +26,8 @@ CMD ["stabgap", "serve", "--host", "0.0.0.0"]
 
 COPY --from=requirements /requirements.txt /source/
 COPY constraints.txt /source/
+# The index of torch's build for another version of CUDA, which pip then prefers.
+ARG PIP_EXTRA_INDEX_URL
 RUN pip install --no-cache-dir --constraint /source/constraints.txt -r /source/requirements.txt
 
 COPY . /source

@@ -1,5 +1,6 @@
 # A Ray cluster that grows from no GPUs, and the API beside it. See docs/deployment.md.
-# It expects the image `stabgap:0.1.0`, the volume claim `stabgap-data`, and the secrets
+# It expects the image `stabgap:0.1.0`, the volume claims `stabgap-data` and `stabgap-cache`, and
+# the secrets
 #   stabgap-ray: RAY_AUTH_TOKEN, and the artifact store's keys
 #   stabgap-api: STABGAP_TOKEN, STABGAP_DATABASE_URL, STABGAP_SQL_URL, STABGAP_ARTIFACTS
 apiVersion: ray.io/v1
@@ -39,7 +40,7 @@ spec:
       template:
         spec:
           restartPolicy: Never
-          # So that the image's user can write downloads to the volume.
+          # So that the image's user can write to the volumes.
           securityContext: { fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch }
           containers:
             - name: ray-worker
@@ -51,9 +52,13 @@ spec:
                 limits: { cpu: "8", memory: 32Gi, nvidia.com/gpu: "1" }
               volumeMounts:
                 - { name: data, mountPath: /srv/data }
+                # Hashes of the data, decoded images and pretrained weights outlive the pod here.
+                - { name: cache, mountPath: /home/stabgap/.cache }
           volumes:
             - name: data
               persistentVolumeClaim: { claimName: stabgap-data }
+            - name: cache
+              persistentVolumeClaim: { claimName: stabgap-cache }
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -2,15 +2,19 @@
 # A job for each run of a spec, with no service. See docs/deployment.md.
 #   sbatch --array=0-$(($(stabgap train SPEC --count) - 1)) deploy/slurm-array.sh SPEC --out DIR
 #SBATCH --job-name=stabgap
+#SBATCH --nodes=1
 #SBATCH --ntasks=1
-#SBATCH --cpus-per-task=4
+#SBATCH --cpus-per-gpu=8
+#SBATCH --mincpus=4
 #SBATCH --time=4:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# Slurm sends the warning signal only to what srun starts.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+# Slurm sends the warning signal only to what srun starts. In a job with no GPU, srun would refuse
+# a count for each GPU, so it is given the job's total.
+unset SLURM_CPUS_PER_GPU
+srun --cpus-per-task="$SLURM_CPUS_ON_NODE" \
   stabgap train "$@" --index "${SLURM_ARRAY_TASK_ID:?submit this script with --array}"
 status=$?
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from http import HTTPStatus
 
 
 class StabgapError(Exception):
-    """A failure with a known cause. Trying again unchanged gives the same failure."""
+    """A failure with a known cause, which its message explains with no need of a traceback."""
 
 
 class SpecError(StabgapError):
@@ -35,6 +36,18 @@ class NoGpuError(StabgapError):
     """A run that asks for a GPU, where torch sees none."""
 
 
+class UnsupportedGpuError(NoGpuError):
+    """A driver or a card that the installed build of torch cannot use."""
+
+
+class GpuFaultError(StabgapError):
+    """An error of CUDA or one of its libraries, after which this process cannot trust the GPU."""
+
+
+class GpuAssertionError(GpuFaultError):
+    """A GPU's error that the run's own code caused, and would cause again."""
+
+
 class DivergedError(StabgapError):
     """Training produced a value that is not finite."""
 
@@ -55,6 +68,26 @@ class ServiceError(StabgapError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """List an error and those that led to it, even ones that `from None` hides, newest first."""
+    found: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in found:
+        found.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return found
+
+
+def is_rate_limit(error: BaseException) -> bool:
+    """Tell whether an error comes from a server's answer "too many requests"."""
+    for cause in causes(error):
+        answer = getattr(cause, "response", cause)  # urllib's error is itself the answer
+        statuses = getattr(answer, "status_code", None), getattr(answer, "status", None)
+        if HTTPStatus.TOO_MANY_REQUESTS in statuses:
+            return True
+    return False
 
 
 def how_to_install(extra: str) -> str:

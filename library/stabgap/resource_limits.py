@@ -1,6 +1,8 @@
 """What this process may use of its machine: Slurm and containers grant less than there is."""
 
 import os
+import re
+import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -58,6 +60,34 @@ def gpus() -> int | None:
         return 0
     ids = os.environ.get("CUDA_VISIBLE_DEVICES") or granted
     return len(ids.split(",")) if ids else _slurm("GPUS_ON_NODE")
+
+
+def mig_devices() -> list[str]:
+    """List the UUIDs of the usable GPUs, with each MIG slice as one; empty if there is no slice.
+
+    MIG divides a card into separate devices, but Ray counts only cards. Slurm counts slices itself.
+    """
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if in_slurm() or visible == "":
+        return []
+    cards = _cards()
+    devices = []
+    for name in visible.split(",") if visible else cards:
+        devices += cards.get(name, [name])
+    return devices if any(device.startswith("MIG-") for device in devices) else []
+
+
+def _cards() -> dict[str, list[str]]:
+    """Map each NVIDIA card's number to the UUIDs of its slices, or to its own if it has none."""
+    try:
+        listing = subprocess.check_output(["nvidia-smi", "-L"], text=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):  # no driver, or one that a probe will report
+        return {}
+    cards = {}
+    for card in re.split("^GPU ", listing, flags=re.MULTILINE)[1:]:
+        uuids = re.findall(r"\(UUID: (\S+)\)", card)
+        cards[card.partition(":")[0]] = uuids[1:] or uuids
+    return cards
 
 
 def _slurm(name: str) -> int:

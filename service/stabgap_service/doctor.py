@@ -20,7 +20,7 @@ from sqlalchemy import exc
 
 import stabgap_migrations
 from stabgap import resource_limits
-from stabgap.errors import StabgapError
+from stabgap.errors import GpuFaultError, StabgapError, UnsupportedGpuError
 from stabgap.local_server import SQLITE_FILE
 from stabgap_service.db.database import Database, describe_fault
 from stabgap_service.db.schema import revision
@@ -114,6 +114,7 @@ def _check_memory(_: Settings) -> Iterator[Finding]:
 def _check_gpus(settings: Settings) -> Iterator[Finding]:
     import torch
 
+    from stabgap.gpu_faults import old_driver
     from stabgap.runtime import default_device, device_name
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -121,6 +122,8 @@ def _check_gpus(settings: Settings) -> Iterator[Finding]:
         yield Finding("ok", "this Slurm job was granted none; --gpus=1 asks for one.")
     elif count:
         yield from map(_gpu, range(count))
+    elif problem := old_driver():
+        yield Finding("warning", f"a run that is given a GPU would fail. {problem}")
     elif driver := _driver():
         built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
         fix = "install a torch that is built for this driver, or update the driver"
@@ -131,7 +134,8 @@ def _check_gpus(settings: Settings) -> Iterator[Finding]:
     else:
         device = device_name(torch.device(default_device()))
         yield Finding("ok", f"there is no NVIDIA GPU; runs train on: {device}.")
-    count = count or int(default_device() == "mps")
+    # One process sees at most one of a card's MIG slices.
+    count = len(resource_limits.mig_devices()) or count or int(default_device() == "mps")
     if (settings.gpus or 0) > count and not settings.fake_gpus:
         text = f"STABGAP_GPUS is {settings.gpus}, but torch sees {count}"
         yield Finding("warning", f"{text}, so runs would fail for want of one; lower it.")
@@ -140,13 +144,17 @@ def _check_gpus(settings: Settings) -> Iterator[Finding]:
 def _gpu(number: int) -> Finding:
     import torch
 
+    from stabgap.gpu_faults import try_computing
+
     name = f"cuda:{number}, {torch.cuda.get_device_name(number)}"
     try:
-        torch.ones(1, device=f"cuda:{number}").add(1).item()
-        free, total = torch.cuda.mem_get_info(number)
-    except RuntimeError as error:
-        fix = "free it, install a torch that is built for it, or hide it by CUDA_VISIBLE_DEVICES."
-        return Finding("stop", f"{name}, cannot compute ({str(error).splitlines()[0]}); {fix}")
+        try_computing(torch.device("cuda", number))
+    except UnsupportedGpuError as error:
+        return Finding("stop", f"cuda:{number}: {error}")
+    except (GpuFaultError, torch.OutOfMemoryError) as error:
+        fix = "free it, have it checked, or hide it by CUDA_VISIBLE_DEVICES."
+        return Finding("stop", f"{name}, cannot compute: {str(error).splitlines()[0]}; {fix}")
+    free, total = torch.cuda.mem_get_info(number)
     said = f"{name}, has {_gigabytes(free)} of {_gigabytes(total)} free"
     if free < total / 2:
         return Finding("warning", f"{said}; end what holds it, or hide it by CUDA_VISIBLE_DEVICES.")

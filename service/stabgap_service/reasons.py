@@ -8,6 +8,7 @@ class Code(StrEnum):
     STARTING = "starting"
     NO_FREE_SLOT = "no_free_slot"
     FITS_NO_NODE = "fits_no_node"
+    GPU_FAULT = "gpu_fault"
     STORAGE = "storage"
     RETRYING = "retrying"
     INTERRUPTED = "interrupted"

@@ -7,7 +7,7 @@ import pytest
 from run_folders.commands import command
 from stabgap import resource_limits
 from stabgap_workers.connect import host_address
-from stabgap_workers.node import RayUnavailableError
+from stabgap_workers.node import RayUnavailableError, offered_gpus
 
 
 @pytest.fixture
@@ -41,6 +41,34 @@ def test_slurms_variables_count_only_in_a_job(granted):
 def test_gpus_that_slurm_only_names_are_counted(granted):
     assert granted(SLURM_JOB_ID=1, SLURM_JOB_GPUS="0,1,2")[1] == 3
     assert granted(SLURM_STEP_GPUS="2")[1] == 1
+
+
+LISTING = """GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aa)
+  MIG 3g.20gb     Device  0: (UUID: MIG-a0)
+  MIG 3g.20gb     Device  1: (UUID: MIG-a1)
+GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-bb)
+"""
+
+
+@pytest.mark.parametrize(
+    ("visible", "devices"),
+    [
+        (None, "MIG-a0,MIG-a1,GPU-bb"),
+        ("0", "MIG-a0,MIG-a1"),
+        ("MIG-a1,MIG-a0", "MIG-a1,MIG-a0"),
+        ("1", None),
+        ("", None),
+    ],
+)
+def test_each_mig_slice_is_offered_as_a_gpu(granted, tmp_path, visible, devices):
+    granted({"nvidia-smi": f"#!/bin/sh\necho '{LISTING}'"}, PATH=tmp_path)
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    if visible is not None:
+        granted(CUDA_VISIBLE_DEVICES=visible)
+    if devices:
+        assert offered_gpus() == (devices.count(",") + 1, {"CUDA_VISIBLE_DEVICES": devices})
+    else:
+        assert offered_gpus() == (None, {})
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from support.service import Service
 
 pytestmark = pytest.mark.slow
 DEPLOY = Path(__file__).parents[2] / "deploy"
+ONE_CPU = ("--cpus-per-gpu=1", "--mincpus=1")
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def test_an_array_with_a_requeued_job_gives_the_rows_of_the_service(slurm, start
     spec = gate.spec | {"variants": {"held": {}, "free": {"method": {"name": "lwf"}}}}
     spec["training"] = spec["training"] | {"checkpoint_seconds": 3600}
     words = (DEPLOY / "slurm-array.sh", write_spec(tmp_path, spec), "--out", "my runs")
-    array = slurm.submit("--array=0-1", "-c1", *words, env=service.env, cwd=tmp_path)
+    array = slurm.submit("--array=0-1", "--mincpus=1", *words, env=service.env, cwd=tmp_path)
     reach(gate)
 
     held = f"{array}_0"
@@ -67,20 +68,20 @@ def test_a_worker_cancelled_in_mid_run_loses_nothing(slurm, tmp_path):
 
         def lend(*options, words=()):
             script = DEPLOY / "slurm-worker.sh"
-            return slurm.submit("-c1", *options, script, *words, env=service.env, cwd=tmp_path)
+            return slurm.submit(*ONE_CPU, *options, script, *words, env=service.env, cwd=tmp_path)
 
         def offered():
             nodes = service.http.get("/v1/cluster").json()["nodes"]
             return sorted((node["cpus"], node["gpus"]) for node in nodes)
 
-        first = lend("--gpus=1", "--mem=3072")
+        first = lend("--gpus=2", "--mem=3072")
         until(lambda: "waiting: no service" in slurm.said("job-*"), "the worker to wait")
         run_id = service.start().submit(gate.spec)
         reach(gate)
         query = "SELECT 1 FROM artifacts WHERE task = 2 AND epoch = 2"
         until(lambda: service.rows(query), "the checkpoint before the gate")
-        assert offered() == [(0, 0), (1, 1)]
-        assert "CPUs: 1, GPUs: 1, memory: 3.0 GiB" in slurm.said(f"job-{first}")
+        assert offered() == [(0, 0), (2, 2)]  # a CPU for each GPU
+        assert "CPUs: 2, GPUs: 2, memory: 3.0 GiB" in slurm.said(f"job-{first}")
         assert [file.stat().st_mode & 0o777 for file in service.home.glob("ray-*")] == [0o600]
 
         slurm.call("scancel", first)

@@ -4,7 +4,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stabgap_service.dispatch.plan import Shape, SlotView, plan, shape_of
+from stabgap_service.dispatch.plan import Shape, SlotView, plan, resource_warnings, shape_of
 from stabgap_service.store.jobs import ResourceRequest
 from stabgap_service.store.queue import Waiting
 from stabgap_service.tables import runs
@@ -62,6 +62,29 @@ def test_demand_on_an_empty_cluster_is_bounded_and_withdrawn():
     decided = plan(queue_of(*[(1, 1)] * 100), [], [], most_pending=16)
     assert decided.create == [(Shape(1, 1), None)] * 16
     assert plan([], [slot("x", "pending")], [], most_pending=16).end == ["x"]
+
+
+def test_a_hold_lasts_until_new_slots_have_got_past_the_bad_gpu():
+    holder = replace(slot("holder", "holding", cpus=4, gpus=1), hold_is_over=True)
+    decided = plan(queue_of((4, 1)), [holder], [node(4, 2)], most_pending=0)
+    assert (decided.create, decided.end) == ([(Shape(4, 1), "a")], [])
+    assert plan(queue_of((4, 1)), [holder], [node(4, 1)], most_pending=0).end == ["holder"]
+
+
+def test_a_slot_that_waits_for_the_autoscaler_does_not_stand_in_beside_a_holder():
+    slots = [slot("holder", "holding", cpus=4, gpus=1), slot("demand", "pending", cpus=4, gpus=1)]
+    decided = plan(queue_of((4, 1), (4, 1)), slots, [node(4, 2)], most_pending=16)
+    assert (decided.create, decided.end) == ([(Shape(4, 1), "a")], [])
+
+
+def test_a_check_warns_of_resources_that_no_node_has():
+    def warnings(nodes, cpus="auto", gpus="auto", elastic=False):
+        return " ".join(resource_warnings([{"cpus": cpus, "gpus": gpus}], nodes, elastic=elastic))
+
+    assert warnings([node(2)]) == warnings([node(2, 1)], gpus=0.5) == warnings([], gpus=1) == ""
+    assert "has no GPU, so runs would wait for ever" in warnings([node(2)], gpus=1)
+    assert "until a machine with one joins" in warnings([node(2)], gpus=1, elastic=True)
+    assert "it needs 3 CPUs" in warnings([node(2, 1)], cpus=3, gpus=1)
 
 
 def test_auto_follows_the_machines_and_a_retry_keeps_its_threads():

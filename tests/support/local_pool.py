@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from stabgap.runs.events import ENDED
 from stabgap_service import tables
 from stabgap_service.dispatch.dispatcher import Dispatcher
-from stabgap_workers.actor import Slot
+from stabgap_workers.actor import Placement, Slot
 from stabgap_workers.actor_pool import SlotLostError
 from support.events import LEADER, rows
 from support.processes import until
@@ -18,7 +18,7 @@ class Actor:
 
     def __init__(self, rng, life):
         self.slot, self.rng, self.life = Slot(gpus=0), rng, life
-        self.ready = SimpleNamespace(remote=lambda: lambda: "node")
+        self.ready = SimpleNamespace(remote=lambda: lambda: Placement("node"))
         self.pull = SimpleNamespace(remote=lambda *words: lambda: self._pull(*words))
 
     def _pull(self, fence, stored, job):

@@ -46,9 +46,9 @@ def last_event(slot, spec):
 
 
 @pytest.mark.parametrize("asked", [1, "auto"])
-def test_a_granted_gpu_that_torch_cannot_use_fails_the_run_with_torchs_reason(monkeypatch, asked):
+def test_a_granted_gpu_that_torch_cannot_use_fails_the_run_with_the_remedy(monkeypatch, asked):
     def init():
-        raise RuntimeError("The NVIDIA driver on your system is too old")
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020).")
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
@@ -56,7 +56,8 @@ def test_a_granted_gpu_that_torch_cannot_use_fails_the_run_with_torchs_reason(mo
     spec = tiny(f"resources.gpus={asked}", "scenario.stop_after_task=1")
     kind, data = last_event(Slot(gpus=1), spec)
     assert kind == "failed"
-    assert "driver on your system is too old" in data["reason"] and not data["retry"]
+    assert "CUDA 12.2, too old" in data["reason"] and not data["retry"]
+    assert "--torch-backend=cu126" in data["reason"]
     assert last_event(Slot(gpus=1, fake_gpus=True), spec)[0] == "finished"
 
 
@@ -89,9 +90,11 @@ def test_running_out_of_gpu_memory_is_retried_where_a_neighbour_may_be_why(
 ):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1, 100))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: reserved)
-    failure = work.describe_failure(torch.OutOfMemoryError("CUDA out of memory"), 512, share)
+    error = torch.OutOfMemoryError("CUDA out of memory")
+    failure = work.describe_failure(error, {"batch_size": 512}, share)
     assert failure["retry"] is retry
-    assert f"training.batch_size=512 and resources.gpus={share}" in failure["reason"]
+    assert f"before or between tasks, with resources.gpus={share}" in failure["reason"]
+    assert ("code" in failure) == (reserved == 40)
 
 
 def test_text_is_made_storable_and_loses_passwords():

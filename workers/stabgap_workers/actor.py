@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import cache, partial
@@ -17,6 +18,7 @@ from typing import Any
 from stabgap import heartbeat
 from stabgap.runs.events import log
 from stabgap.training.job import Job
+from stabgap_workers.probe import GpuProblem, probe
 from stabgap_workers.text import PrintedLines
 
 NumberedEvent = tuple[int, str, dict[str, Any]]
@@ -69,26 +71,40 @@ class Reply:
     """The time is the actor's, so that a slow dispatcher cannot mistake its delay for a stall."""
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where Ray has put an actor."""
+
+    node: str
+    gpu: str | None = None
+    """The number or UUID of its GPU, if it has one."""
+    gpu_problem: GpuProblem | None = None
+
+
 class Slot:
     """The actor. Ray may repeat or reorder calls, so each names its attempt by a random fence.
 
     Args:
         gpus: The share of a GPU that Ray granted it.
         fake_gpus: Whether to train on the CPU in spite of that.
-        capture_output: Whether to take over the standard streams of its process.
+        owns_process: Whether it has its process to itself. It then takes over the standard
+            streams, and probes its GPU or hides those of others.
     """
 
-    def __init__(
-        self, gpus: float, fake_gpus: bool = False, *, capture_output: bool = False
-    ) -> None:
+    def __init__(self, gpus: float, fake_gpus: bool = False, *, owns_process: bool = False) -> None:
         # Ray's own processes run with a stand-in home; model caches are in the real one.
         if home := os.environ.get("STABGAP_REAL_HOME"):
             os.environ["HOME"] = home
+        self._probe: Future[GpuProblem | None] | None = None
+        if owns_process and gpus:  # at once, so that it overlaps the import below
+            self._probe = ThreadPoolExecutor(1).submit(probe, gpus, fake=fake_gpus)
+        elif owns_process:  # Ray hides no GPU from an actor that was granted none
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # The dispatcher must not load torch, and an actor should have it once it is ready.
         from stabgap_workers.work import work
 
         self._work = partial(work, gpus=0 if fake_gpus else gpus)
-        self._printing = printing_to if capture_output else nullcontext
+        self._printing = printing_to if owns_process else nullcontext
         self._lock = threading.Lock()
         self._fence: str | None = None
         self._past_fences: set[str] = set()
@@ -99,11 +115,14 @@ class Slot:
         threading.Thread(target=self._run_jobs, daemon=True).start()
         threading.Thread(target=self._exit_if_abandoned, daemon=True).start()
 
-    def ready(self) -> str:
-        """Return the id of the actor's node."""
+    def ready(self) -> Placement:
+        """Return where the actor is, once its GPU has been probed."""
         import ray
 
-        return str(ray.get_runtime_context().get_node_id())
+        node = str(ray.get_runtime_context().get_node_id())
+        if self._probe is None:
+            return Placement(node)
+        return Placement(node, os.environ.get("CUDA_VISIBLE_DEVICES", "0"), self._probe.result())
 
     def pull(self, fence: str, stored: int, job: Job | None = None) -> Reply | None:
         """Start `job` unless it has started, and return the events after the number `stored`.

@@ -41,7 +41,7 @@ class ActorPool:
             num_gpus=gpus,
             scheduling_strategy=ray_internals.preferring(node) if node else "DEFAULT",
         )
-        return name, placed.remote(gpus, self._fake_gpus, capture_output=True)
+        return name, placed.remote(gpus, self._fake_gpus, owns_process=True)
 
     def find(self, name: str) -> Handle | None:
         try:

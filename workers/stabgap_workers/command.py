@@ -13,6 +13,7 @@ from pathlib import Path
 
 from stabgap import heartbeat, stored_code
 from stabgap.errors import StabgapError
+from stabgap.gpu_faults import printed_gpu_fault
 from stabgap.integrations.forks import CommandError, MeasuredRun, measure
 from stabgap.resolve.catalog import require_plugins
 from stabgap.runs.events import Event, FailedData, log, typed
@@ -20,6 +21,7 @@ from stabgap.runtime import run_settings
 from stabgap.spec.command import TRAINING_KEYS, CommandSpec, Placeholders, command_part
 from stabgap.training.job import Job
 from stabgap_workers import watchdog
+from stabgap_workers.probe import gpu_failure
 from stabgap_workers.text import PrintedLines
 
 FIRST_LINES = 20_000
@@ -166,8 +168,11 @@ def _pipe_to(printed: PrintedLines) -> Generator[int, None, None]:
 
 
 def _failure(error: CommandError, printed: PrintedLines) -> FailedData:
-    """Say how the command ended. One that was killed, as for want of memory, is tried again."""
+    """Say how the command ended. One that was killed, or whose GPU failed, is tried again."""
     if error.status in _KILLED:
         return {"reason": "the command was killed", "traceback": "", "retry": True}
+    last_lines = "\n".join(printed.last)
+    if fault := printed_gpu_fault(last_lines):
+        return gpu_failure(fault) | {"traceback": last_lines}
     last_words = f" Its last line: {printed.last[-1]}" if printed.last else ""
-    return {"reason": f"{error}{last_words}", "traceback": "\n".join(printed.last), "retry": False}
+    return {"reason": f"{error}{last_words}", "traceback": last_lines, "retry": False}

@@ -20,6 +20,7 @@ from stabgap_workers.node import (
     OBJECT_STORE_BYTES,
     RayUnavailableError,
     joined_node,
+    offered_gpus,
     quiet_environment,
 )
 
@@ -42,12 +43,13 @@ def start_private_ray(
     the training to them, unless it is given `cpus`.
     """
     ip, token = host_address(host) if host else _LOOPBACK[0], secrets.token_hex(32)
+    granted_gpus, gpu_variables = offered_gpus()
     if host and not cpus:
         cpus, gpus = 0, gpus or 0
     else:
         cpus = cpus or resource_limits.cpus()
-        gpus = resource_limits.gpus() if gpus is None else gpus
-    os.environ.update(quiet_environment(scratch, loopback=ip in _LOOPBACK))
+        gpus = granted_gpus if gpus is None else gpus
+    os.environ.update(quiet_environment(scratch, loopback=ip in _LOOPBACK) | gpu_variables)
     os.environ.pop("RAY_AUTH_TOKEN_PATH", None)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
     import ray

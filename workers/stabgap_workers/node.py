@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
+from stabgap import resource_limits
 from stabgap.errors import StabgapError
 from stabgap_workers import ray_internals
 
@@ -98,6 +99,16 @@ def quiet_environment(folder: Path, *, loopback: bool) -> dict[str, str]:
     if loopback:  # despite its name, this variable is what binds Ray to loopback on Linux
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     return variables
+
+
+def offered_gpus() -> tuple[int | None, dict[str, str]]:
+    """Return how many GPUs a node here may offer, and the variables by which Ray tells them apart.
+
+    The count is None if Ray's own is right.
+    """
+    if devices := resource_limits.mig_devices():
+        return len(devices), {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    return resource_limits.gpus(), {}
 
 
 def drop_old_logs(folder: Path) -> None:

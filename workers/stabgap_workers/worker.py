@@ -14,6 +14,7 @@ from stabgap_workers.node import (
     NodeProcess,
     drop_old_logs,
     joined_node,
+    offered_gpus,
     scratch_folder,
 )
 
@@ -46,7 +47,8 @@ class Worker:
             )
         self._home, self._address, self._idle_seconds = home, address, idle_seconds
         self._cpus = _at_most("cpus", cpus, resource_limits.cpus())
-        self._gpus = _at_most("gpus", gpus, resource_limits.gpus())
+        granted_gpus, self._gpu_variables = offered_gpus()
+        self._gpus = _at_most("gpus", gpus, granted_gpus)
         self._needed_at, self._has_joined = time.monotonic(), False
 
     def run(self, say: Callable[[str], None], say_waiting: Callable[[str], None]) -> None:
@@ -84,7 +86,7 @@ class Worker:
         gpus = "all" if self._gpus is None else self._gpus
         offer = f"CPUs: {self._cpus}, GPUs: {gpus}, memory: {memory / 2**30:.1f} GiB"
         with scratch_folder() as scratch:
-            environment = os.environ | joining_environment(scratch, head)
+            environment = os.environ | joining_environment(scratch, head) | self._gpu_variables
             if resource_limits.in_slurm():
                 # Ray would end our runs when other jobs fill the machine's memory.
                 environment["RAY_memory_monitor_refresh_ms"] = "0"

@@ -1,4 +1,4 @@
-"""Commands that look after experiments, tokens, the database, the data and this machine."""
+"""Commands that look after experiments, tokens, the database, the data and the machines."""
 
 import math
 import sys
@@ -25,12 +25,15 @@ from stabgap_api.cli.common import (
     read_spec,
 )
 from stabgap_api.cli.output import complain, local_time, print_json, print_table, say
+from stabgap_api.cli.progress import where
 from stabgap_api.cli.start import dashboard_link
 
 token = typer.Typer()
 db = typer.Typer(no_args_is_help=True, help="Upgrade, back up or adopt the database.")
 data = typer.Typer(no_args_is_help=True, help="Check data before queueing anything.")
 _STYLES = {"warning": "yellow", "stop": "red"}
+_RESOURCES = ("cpus", "gpus")
+_QUEUED_SHOWN = 10
 
 
 def edit(
@@ -246,6 +249,33 @@ def _print_data(variant: Mapping[str, Any], *, with_label: bool) -> None:
     say(f"{len(unreadable)} unreadable files." if unreadable else "Every file is readable.")
 
 
+def cluster(as_json: AsJson = False) -> None:
+    """Show the nodes, the GPUs that are held out, and whose runs are running or come next."""
+    with connected() as client:
+        found = get(client, "/v1/cluster")
+    if as_json:
+        print_json(found)
+        return
+    if found["reason"]:
+        say(f"No run can start: {found['reason']}", "yellow")
+    if nodes := found["nodes"]:
+        rows = [
+            [node["host"], *(f"{node[f'{kind}_used']:g} of {node[kind]}" for kind in _RESOURCES)]
+            for node in nodes
+        ]
+        print_table(["host", "CPUs in use", "GPUs in use"], rows, labels=1)
+    for node in nodes:
+        for held in node["held_out"]:
+            which = f"GPU {held['gpu']} of {node['host']}"
+            say(f"{which} is held out ({local_time(held['found_at'])}): {held['reason']}", "yellow")
+    counts = found["counts"]["runs"]
+    say(f"\nRuns: {counts['running']:,} running, {counts['queued']:,} queued.")
+    if shown := [*found["running"], *found["queue"][:_QUEUED_SHOWN]]:
+        columns = ["experiment", "owner", "variant", "seed", "status"]
+        rows = [[run["id"], *(run[key] for key in columns), where(run)] for run in shown]
+        print_table(["run", *columns, ""], rows)
+
+
 def doctor(as_json: AsJson = False) -> None:
     """Say what on this machine would stop or slow a run, and what to do about it.
 
@@ -278,7 +308,7 @@ def worker(
 ) -> None:
     """Train the service's runs on this machine, or in this Slurm allocation, until stopped.
 
-    When it ends, its runs resume on another worker at no cost in retries.
+    When it ends, its runs go to another worker at no cost in retries.
     """
     from stabgap_service.settings import load_settings
     from stabgap_workers.worker import Worker

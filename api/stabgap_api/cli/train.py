@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stabgap.errors import SpecError, StabgapError, some
+from stabgap.errors import GpuFaultError, SpecError, StabgapError, UnsupportedGpuError, some
 from stabgap.runs.events import Event
 from stabgap_api.cli.common import SetOption, SpecArgument, count_runs, read_spec
 from stabgap_api.cli.output import complain, print_table, say, say_paragraphs
@@ -93,8 +93,13 @@ def train(
 
 
 def _check_device(device: str | None) -> None:
+    from stabgap.gpu_faults import old_driver
     from stabgap.runtime import usable_devices
 
+    if device != "cpu" and (problem := old_driver()):
+        if device:
+            raise UnsupportedGpuError(problem)
+        complain(f"{problem} Until then, no run can use the GPU.", "warning")
     known = usable_devices()
     if device is not None and device not in known:
         raise StabgapError(f"torch sees no --device {device} here; use one of: {some(known)}.")
@@ -135,6 +140,12 @@ def _train_all(
                     signals.exit_after(event)
             except (bdb.BdbQuit, BrokenPipeError):
                 raise
+            except (GpuFaultError, UnsupportedGpuError) as error:
+                # CUDA keeps such an error for the life of the process, so later runs would fail.
+                complain(str(error))
+                if run is not runs[-1]:
+                    complain("this process cannot use the GPU, so no other run starts.", "stopped")
+                return
             except StabgapError as error:
                 complain(str(error))
             except Exception:  # most often a plug-in's, whose author needs to see where

@@ -95,6 +95,8 @@ def prometheus(service: CurrentService) -> Response:
     Gauge("stabgap_nodes", "Live Ray nodes.", registry=stored).set(len(state["nodes"]))
     for name, amount in state["resources"].items():
         Gauge(f"stabgap_{name}", "Over all nodes.", registry=stored).set(cast(float, amount))
+    held_out = Gauge("stabgap_gpus_held_out", "Faulty or occupied GPUs.", registry=stored)
+    held_out.set(sum(len(node["held_out"]) for node in state["nodes"]))
     for table, counts in state["counts"].items():
         gauge = Gauge(f"stabgap_{table}", "In each status.", ["status"], registry=stored)
         for status, count in counts.items():

@@ -37,8 +37,8 @@ def with_weights_located(spec: RunSpec, root: Path) -> RunSpec:
 
 
 def try_weights(spec: RunSpec, root: Path, shape: Sequence[int]) -> list[str]:
-    """Load a named file or hub model as a run would, and return what its log would say."""
-    if not (isinstance(spec.model.pretrained, str) or spec.model.backbone.startswith(PREFIX)):
+    """Fetch and load any pretrained weights as a run would, and return what its log would say."""
+    if not (spec.model.pretrained or spec.model.backbone.startswith(PREFIX)):
         return []
     model = with_weights_located(spec, root).model
     backbone: Backbone = registry.find("backbone", model.backbone).component(model)

@@ -14,6 +14,7 @@ from stabgap import __version__
 from stabgap.data.sets.published import fetch
 from stabgap.data.task_stream import TaskStream, prepare
 from stabgap.errors import SpecError, StabgapError, some
+from stabgap.gpu_faults import naming_gpu_errors
 from stabgap.methods.memory import quota
 from stabgap.methods.softmax import refuse_one_class_tasks
 from stabgap.resolve.catalog import load_plugins, plugin_digests
@@ -57,7 +58,13 @@ class Attempt:
 
     def events(self) -> Iterator[Event]:
         """Do the job, yielding what happens."""
+        with naming_gpu_errors(torch.device(self._job.device)):
+            yield from self._events()
+
+    def _events(self) -> Iterator[Event]:
         job, spec, root = self._job, self.spec, Path(self._job.data_root)
+        # A card that torch has no kernels for fails here, before minutes of reading data.
+        torch.ones(1, device=job.device)
         yield from map(log, fetch(spec.data, root))
         data = prepare(spec, root, torch.device(job.device))
         check_method(spec, data.layout.sizes)

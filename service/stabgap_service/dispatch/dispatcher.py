@@ -12,12 +12,14 @@ from sqlalchemy import Connection
 
 from stabgap.training.job import Job
 from stabgap_service.db.database import Database, describe_fault, is_lasting, is_outage
+from stabgap_service.dispatch.gpu_health import Gpu, GpuHealth
 from stabgap_service.dispatch.plan import Plan, Shape, SlotView, plan, shape_of
 from stabgap_service.store import halving, jobs, leader, queue
 from stabgap_service.store.ingest import ingest
 from stabgap_service.store.jobs import Claim, ClaimLostError
-from stabgap_workers.actor import Reply
+from stabgap_workers.actor import NumberedEvent, Placement, Reply
 from stabgap_workers.actor_pool import ActorPool, Call, Handle, SlotLostError, SlotSilentError
+from stabgap_workers.probe import GPU_FAULT, GpuProblem
 from stabgap_workers.text import storable
 
 log = logging.getLogger("stabgap.dispatcher")
@@ -40,6 +42,12 @@ class SlotState:
     shape: Shape
     node: str | None = None
     """Known once the actor is ready."""
+    gpu: Gpu | None = None
+    asked_node: str | None = None
+    borrowed_cpus: int = 0
+    """Those of its CPUs that Ray counts as a holding slot's."""
+    holds_until: float | None = None
+    """Set if its GPU is bad. It then runs nothing, and only keeps Ray from giving that GPU out."""
     call: Call | None = None
     silence: float = 0.0
     listened: float = field(default_factory=time.monotonic)
@@ -53,8 +61,14 @@ class SlotState:
     """The count of work done, and the actor's clock when it last changed."""
 
     def view(self) -> SlotView:
-        state = "busy" if self.claim else "idle" if self.node else "pending"
-        return SlotView(self.name, self.shape, state, self.node, self.ran)  # type: ignore[arg-type]
+        if self.claim:
+            return SlotView(self.name, self.shape, "busy", self.node, self.ran)
+        if self.node is None:
+            return SlotView(self.name, self.shape, "pending", self.asked_node, self.ran)
+        if self.holds_until is None:
+            return SlotView(self.name, self.shape, "idle", self.node, self.ran)
+        is_over = time.monotonic() >= self.holds_until
+        return SlotView(self.name, self.shape, "holding", self.node, hold_is_over=is_over)
 
 
 class Dispatcher:
@@ -66,6 +80,7 @@ class Dispatcher:
         self.slots: dict[str, SlotState] = {}
         self.nodes: list[dict[str, Any]] = []
         self._workers: dict[str, bool] = {}
+        self._health = GpuHealth()
         self._reported: object = None
         self._due: dict[str, float] = defaultdict(float)
         """When each chore is next to be done."""
@@ -77,7 +92,7 @@ class Dispatcher:
         try:
             self._listen()
             if self._is_due("survey", _SURVEY_SECONDS):
-                self.nodes, self._workers = self.pool.nodes(), self.pool.workers()
+                self._survey()
             if self._is_due("halving", _HALVING_SECONDS):
                 self._halve()
             if self._is_due("schedule", _SCHEDULE_SECONDS):
@@ -112,6 +127,12 @@ class Dispatcher:
             return False
         self._due[chore] = time.monotonic() + every
         return True
+
+    def _survey(self) -> None:
+        self._workers = self.pool.workers()
+        self.nodes = [
+            node | {"held_out": self._health.held_out(node["id"])} for node in self.pool.nodes()
+        ]
 
     def _listen(self) -> None:
         for slot in self.slots.values():
@@ -158,12 +179,32 @@ class Dispatcher:
             return
         slot.silence, slot.idle_since = 0.0, time.monotonic()
         if slot.node is None:
-            slot.node, self._creation_problem = answer, None
-            self._due["schedule"] = self._due["survey"] = 0
+            self._place(slot, answer)
         elif answer is None:
             self._lose(slot, "its worker no longer has it")
         else:
             self._store(slot, answer)
+
+    def _place(self, slot: SlotState, placement: Placement) -> None:
+        """Take note of where a new slot is, and of what the probe of its GPU found."""
+        slot.node, self._creation_problem = placement.node, None
+        self._due["schedule"] = self._due["survey"] = 0
+        if placement.gpu is None:
+            return
+        slot.gpu, problem = Gpu(placement.node, placement.gpu), placement.gpu_problem
+        if slot.claim:  # it was adopted, and its probe is long past
+            return
+        self._health.record(slot.gpu, problem)
+        if problem is None:
+            return
+        # With no GPU worth waiting for, the slot takes a run, which fails with the remedy.
+        if not self._health.none_supported(self.pool.nodes()):
+            self._hold_out(slot, problem)
+
+    def _hold_out(self, slot: SlotState, problem: GpuProblem) -> None:
+        assert slot.gpu is not None
+        log.warning("GPU %s of node %s is held out: %s", slot.gpu.name, slot.node, problem.reason)
+        slot.holds_until = time.monotonic() + self.settings.hold_out_seconds
 
     def _store(self, slot: SlotState, reply: Reply) -> None:
         held, slot.job = slot.claim, None
@@ -174,9 +215,15 @@ class Dispatcher:
             if reply.clock - slot.beats[1] > self.settings.stall_seconds:
                 self._lose(slot, f"it made no progress for {self.settings.stall_seconds:g} s")
             return
+        events = reply.events
+        if self._is_gpus_fault(slot, events[-1]):
+            if len(events) == 1:
+                self._move_off_gpu(slot, GpuProblem(events[0][2]["reason"]))
+                return
+            events = events[:-1]  # the next pull brings the failure alone
         try:
             with self.database.write() as conn:
-                stored, ended = ingest(conn, self.holder, held, reply.events, self.settings)
+                stored, ended = ingest(conn, self.holder, held, events, self.settings)
         except ClaimLostError:
             self._due["schedule"] = 0  # which ends the slot, if we still lead
         except Exception as error:
@@ -191,7 +238,7 @@ class Dispatcher:
         else:
             slot.stored = stored  # only now, since the actor forgets what this acknowledges
             if ended:
-                outcome = reply.events[-1][1]
+                outcome = events[-1][1]
                 log.info(
                     "attempt %s", outcome, extra={"run_id": held.run_id, "attempt": held.attempt}
                 )
@@ -199,12 +246,31 @@ class Dispatcher:
                 if outcome != "finished":
                     self._end(slot)
 
+    def _is_gpus_fault(self, slot: SlotState, event: NumberedEvent) -> bool:
+        """Tell whether an event is a failure that is put down to the slot's GPU, not its job."""
+        _, kind, data = event
+        if not (kind == "failed" and data.get("code") == GPU_FAULT and slot.claim and slot.gpu):
+            return False
+        return self._health.blames_gpu(slot.claim, slot.gpu, self.nodes)
+
+    def _move_off_gpu(self, slot: SlotState, problem: GpuProblem) -> None:
+        """Queue a slot's job again at no cost in retries, and hold out the GPU that failed it."""
+        assert slot.claim is not None and slot.gpu is not None
+        self._due["schedule"] = self._due["survey"] = 0
+        with suppress(ClaimLostError):
+            with self.database.write() as conn:
+                why = f"{problem.reason}; this is queued for another GPU"
+                jobs.interrupt(conn, self.holder, slot.claim, why)
+            slot.claim = None
+            self._health.record(slot.gpu, problem)
+            self._hold_out(slot, problem)
+
     def _lose(self, slot: SlotState, cause: str) -> None:
         if not (held := slot.claim):
             self._end(slot)
         elif self._workers.get(slot.node or "") is False:
             log.info("attempt interrupted: its worker left", extra={"run_id": held.run_id})
-            why = "its worker left; this resumes on another"
+            why = "its worker left; this is queued for another"
             self._close(slot, lambda conn: jobs.interrupt(conn, self.holder, held, why))
         else:
             log.warning("attempt lost: %s", cause, extra={"run_id": held.run_id})
@@ -233,8 +299,7 @@ class Dispatcher:
             raise ClaimLostError
         self._reconcile(claims, names)
         views = [slot.view() for slot in self.slots.values()]
-        can_grow = self.settings.ray_address or self.settings.ray_host
-        most_pending = self.settings.max_pending if can_grow else 0
+        most_pending = self.settings.max_pending if self.settings.cluster_can_grow else 0
         decided = plan(waiting, views, self.nodes, most_pending=most_pending)
         for name in decided.end:
             self._end(self.slots[name])
@@ -242,9 +307,17 @@ class Dispatcher:
             self._start(job, self.slots[name])
         if time.monotonic() >= self._due["create"]:
             for shape, node in decided.create:
-                name, handle = self.pool.create(shape.cpus, shape.gpus, node)
-                self.slots[name] = SlotState(name, handle, shape)
+                self._create(shape, node)
         self._report(decided)
+
+    def _create(self, shape: Shape, node: str | None) -> None:
+        """Ask for a slot. An actor cannot give its CPUs back, so a holding slot lends them."""
+        slots = self.slots.values()
+        unused = sum(slot.shape.cpus for slot in slots if slot.holds_until and slot.node == node)
+        lent = sum(slot.borrowed_cpus for slot in slots if slot.asked_node == node)
+        borrowed = max(0, min(shape.cpus, unused - lent))
+        name, handle = self.pool.create(shape.cpus - borrowed, shape.gpus, node)
+        self.slots[name] = SlotState(name, handle, shape, asked_node=node, borrowed_cpus=borrowed)
 
     def _halve(self) -> None:
         with self.database.read() as conn:
@@ -262,7 +335,8 @@ class Dispatcher:
         """Make the slots agree with SQL."""
         for slot in list(self.slots.values()):
             unwanted = slot.claim is not None
-            rested = slot.node and time.monotonic() - slot.idle_since > self.settings.idle_seconds
+            is_idle = slot.node and slot.holds_until is None
+            rested = is_idle and time.monotonic() - slot.idle_since > self.settings.idle_seconds
             if slot.name not in claims and (unwanted or rested):
                 self._end(slot)
         for name in set(names) - set(self.slots) - set(claims):

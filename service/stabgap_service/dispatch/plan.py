@@ -1,7 +1,7 @@
 """Which job gets which slot. A pure function of the queue, the slots and the nodes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -22,10 +22,13 @@ class Shape(NamedTuple):
 class SlotView:
     name: str
     shape: Shape
-    state: Literal["pending", "idle", "busy"]
+    state: Literal["pending", "idle", "busy", "holding"]
+    """A slot is `holding` while it keeps a bad GPU from others. Its CPUs count as free."""
     node: str | None
+    """For a pending slot, the node that it was asked to take, if any."""
     ran: frozenset[str | None] = frozenset()
     """The stored code of its jobs so far. A process cannot unload any, so all have the same."""
+    hold_is_over: bool = False
 
     def suits(self, job: Waiting, shape: Shape) -> bool:
         return self.shape == shape and self.ran <= {job.code}
@@ -91,12 +94,15 @@ def plan(
     for slot in slots:
         if slot.state == "busy" and slot.node in free:
             free[slot.node].take(slot.shape)
+        elif slot.state == "holding" and slot.node in free:
+            free[slot.node].take(Shape(0, slot.shape.gpus))
     idle = [slot for slot in slots if slot.state == "idle" and slot.node in free]
     result, wanted, demand = Plan(), list[tuple[Shape, str | None]](), Counter[Shape]()
     shapes = {request: shape_of(request, nodes) for request in {job.request for job in queue}}
     able = {s: [name for name, room in whole.items() if room.fits(s)] for s in set(shapes.values())}
     blocked: Shape | None = None
     reserved: set[Shape] = set()
+    no_good_gpu = _no_good_gpu(slots, nodes)
 
     for job in queue:
         shape = shapes[job.request]
@@ -124,6 +130,8 @@ def plan(
             reason = Reason(
                 Code.FITS_NO_NODE, _fits_no_node(shape, nodes, elastic=most_pending > 0)
             )
+        if no_good_gpu and shape.gpus and able[shape]:
+            reason = no_good_gpu
         if reason.text != job.reason:
             result.reasons.append((job, reason))
         if job.last_seen:
@@ -132,14 +140,69 @@ def plan(
     if wanted or blocked:  # their room is needed
         result.end += [slot.name for slot in idle]
     wanted += [(shape, None) for shape, n in demand.items() for _ in range(min(n, most_pending))]
+    _supply(wanted, slots, result)
+    return result
+
+
+def _supply(
+    wanted: Sequence[tuple[Shape, str | None]], slots: Sequence[SlotView], result: Plan
+) -> None:
+    """Create the wanted slots that are not on their way, and end those that are not needed."""
     pending = [slot for slot in slots if slot.state == "pending"]
+    holding = [slot for slot in slots if slot.state == "holding"]
+    held_nodes = {slot.node for slot in holding}
     for shape, node in wanted:
-        if coming := next((slot for slot in pending if slot.shape == shape), None):
-            pending.remove(coming)
+        coming = [slot for slot in pending if slot.shape == shape]
+        if node in held_nodes:  # only a slot that was made for it can use the holders' CPUs
+            coming = [slot for slot in coming if slot.node == node]
+        if coming:
+            pending.remove(coming[0])
         else:
             result.create.append((shape, node))
     result.end += [slot.name for slot in pending]
-    return result
+    # Ray gives out the first free GPU, so a hold lasts until new slots have got past the bad ones.
+    filling = {node for _, node in wanted}
+    result.end += [slot.name for slot in holding if slot.hold_is_over and slot.node not in filling]
+
+
+def _no_good_gpu(slots: Sequence[SlotView], nodes: Sequence[dict[str, Any]]) -> Reason | None:
+    """Give a bad GPU's problem as the reason for waiting, unless some GPU is at work."""
+    states = {slot.state for slot in slots if slot.shape.gpus}
+    if "busy" in states or "holding" not in states:
+        return None
+    for node in nodes:
+        for held in node.get("held_out", ()):
+            which = f"GPU {held['gpu']} of {node['host']}"
+            text = f"waiting for a GPU that works; {which} is held out: {held['reason']}"
+            return Reason(Code.GPU_FAULT, text)
+    return None
+
+
+def resource_warnings(
+    asked: Iterable[Mapping[str, Any]], nodes: Sequence[dict[str, Any]], *, elastic: bool
+) -> list[str]:
+    """Say which of these `resources` sections of specs no node can satisfy at present."""
+    if not nodes:  # no dispatcher has looked
+        return []
+    shapes = {
+        Shape(
+            1 if resources["cpus"] == "auto" else resources["cpus"],
+            0 if resources["gpus"] == "auto" else resources["gpus"],
+        )
+        for resources in asked
+    }
+    until = " until a machine with one joins it" if elastic else " for ever"
+    warnings = []
+    for shape in sorted(shapes):
+        if shape.gpus and not any(node["gpus"] for node in nodes):
+            warnings.append(
+                f"resources.gpus is {shape.gpus:g}, but the cluster has no GPU, so runs would "
+                f"wait{until}. Set it to 0 or auto to train on the CPU."
+            )
+        elif not any(_Room(node).fits(shape) for node in nodes):
+            why = _fits_no_node(shape, nodes, elastic=elastic)
+            warnings.append(f"A run would wait, with the reason: {why}.")
+    return list(dict.fromkeys(warnings))
 
 
 def _fits_no_node(shape: Shape, nodes: Sequence[dict[str, Any]], *, elastic: bool) -> str:

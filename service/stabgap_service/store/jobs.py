@@ -193,9 +193,9 @@ def interrupt(
     conn: Connection,
     holder: str,
     held: Claim,
-    why: str = "the service stopped; this resumes when it starts again",
+    why: str = "the service stopped; this is queued for its next start",
 ) -> None:
-    """Queue a job again after an expected stop, which does not count as a failure."""
+    """Queue a job again after a stop that was no fault of its own, at no cost in retries."""
     _close(conn, holder, held, QUEUED, Reason(Code.INTERRUPTED, why), "interrupted")
 
 
@@ -219,7 +219,7 @@ def halve(conn: Connection, ids: list[int], why: str) -> None:
 
 
 def lose(conn: Connection, holder: str, held: Claim, cause: str, settings: Settings) -> None:
-    """Queue a job again whose attempt died through no fault of its own, up to a limit."""
+    """Queue a job again whose attempt died but might succeed if repeated, up to a limit."""
     job = held.table.c
     count = update(held.table).where(held.held_by(holder)).values(failures=job.failures + 1)
     failures = conn.scalar(count.returning(job.failures))
@@ -277,7 +277,7 @@ def _give_up(
         _close(conn, holder, held, SUCCEEDED, None, SUCCEEDED)
         return
     if held.table is runs and reason.code is Code.GAVE_UP:
-        reason = Reason(reason.code, f"{reason.text} `retry` resumes it.")
+        reason = Reason(reason.code, f"{reason.text} `retry` queues it again.")
     _close(conn, holder, held, FAILED, reason, outcome, traceback=trace)
 
 

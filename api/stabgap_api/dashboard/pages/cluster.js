@@ -1,6 +1,20 @@
 import { get } from "../api.js";
 import { runList, runTable } from "../parts.js";
-import { bar, card, el, link, region, table } from "../ui.js";
+import { bar, card, el, link, region, sentence, table, when } from "../ui.js";
+
+function heldOut(nodes) {
+  const rows = nodes.flatMap((node) =>
+    node.held_out.map((held) => [node.host, held.gpu, when(held.found_at), sentence(held.reason)]),
+  );
+  return (
+    rows.length > 0 &&
+    card(
+      "GPUs held out",
+      el("p.soft", "Each is probed again when runs need it, and gets none until it passes."),
+      el(".scroll", table(["Host", "GPU", "Found", "Problem"], rows)),
+    )
+  );
+}
 
 export function cluster(page) {
   const state = region(".stack", (found) => {
@@ -14,7 +28,10 @@ export function cluster(page) {
       node.host,
       el("code.soft", node.id.slice(0, 12)),
       usage(node.cpus_used, node.cpus),
-      usage(node.gpus_used, node.gpus),
+      [
+        usage(node.gpus_used, node.gpus),
+        node.held_out.length > 0 && el("span.error", ` · ${node.held_out.length} held out`),
+      ],
     ]);
     return [
       found.reason && el(".card.error", `No run can start: ${found.reason}`),
@@ -25,6 +42,7 @@ export function cluster(page) {
         tile("CPUs in use", `${have.cpus_used} / ${have.cpus}`),
         tile("GPUs in use", `${+have.gpus_used.toFixed(2)} / ${have.gpus}`),
       ),
+      heldOut(found.nodes),
       rows.length > 0 && card("Nodes", el(".scroll", table(["Host", "Id", "CPUs", "GPUs"], rows))),
     ];
   });
@@ -36,7 +54,9 @@ export function cluster(page) {
           `The first ${shown.length} of ${total.toLocaleString("en")}. `,
           link(`#/runs?status=${status}`, `See all ${status} runs`),
         ),
-      shown.length ? el(".scroll", runTable(shown)) : el("p.soft", none),
+      shown.length
+        ? el(".scroll", runTable(shown, { withExperiment: true }))
+        : el("p.soft", none),
     ]);
   const lists = [list("running", "Nothing is running."), list("queued", "Nothing is waiting.")];
   const where = region("p.soft", (address) =>

@@ -80,7 +80,7 @@ class Published(Dataset):
             return
         packed = self.packed(path)
         remotes = self.remotes() if self.config.download and not packed else ()
-        failure = ""
+        failure, cause = "", None
         if packed or remotes:
             try:
                 with one_at_a_time(path / ".download.lock"):
@@ -89,11 +89,12 @@ class Published(Dataset):
             except Exception as error:  # the network, the disk, or any archive format's own
                 verb = "Downloading" if remotes else "Unpacking"
                 failure = f" {verb} failed: {' '.join(str(error).split())[:200]}"
+                cause = error
         if not self._is_there(path):
             raise DataError(
                 f"data.path: put {self.wanted()} in {path}, or set data.path to the folder that "
                 f"has it.{failure}"
-            )
+            ) from cause
 
     def _is_there(self, path: Path) -> bool:
         return bool(self.sorted_copy(path) or self.find(path))
