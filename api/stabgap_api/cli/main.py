@@ -32,7 +32,7 @@ app = typer.Typer(
 for _command in (
     *(start.demo, start.run, start.rerun, start.serve, start.submit, manage.worker),
     *(reproduce.reproduce, train.train, measure.measure, folders.import_, folders.bundle),
-    *(read.list_, read.show, read.watch, read.logs),
+    *(read.list_, read.show, read.watch, read.logs, manage.cluster),
     *(control.cancel, control.retry, control.seeds, control.variants),
     *(control.delete, control.analyze),
     *(manage.edit, manage.du, manage.prune, folders.sync),

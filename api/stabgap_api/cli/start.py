@@ -163,6 +163,8 @@ def _print_submitted(found: Any, as_json: bool) -> None:
         print_table(["variant", "seed"], [(run["variant"], run["seed"]) for run in found["runs"]])
         say(f"\nThe spec is valid: {count_runs(len(found['runs']))}. Nothing was queued.")
         say(_estimate(found["estimate"], len(found["runs"])))
+        for warning in found["warnings"]:
+            complain(warning, "warning")
     else:
         number = found["id"]
         say(f"Experiment {number}: {count_runs(len(found['runs']))}. {how_to_follow(number)}")
@@ -218,7 +220,7 @@ def train_to_the_end(start: Callable[["Client"], Any], *, silent: bool) -> Any:
                 raise typer.Exit(130) from None
             with connected() as still:
                 still.cancel(number)
-            complain(f"`stabgap retry {number}` resumes it from its checkpoints.", "cancelled")
+            complain(f"`stabgap retry {number}` queues its runs again.", "cancelled")
             raise typer.Exit(130) from None
 
 
