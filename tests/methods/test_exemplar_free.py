@@ -261,6 +261,8 @@ def test_pass_has_the_papers_loss_and_finite_gradients_while_it_equals_its_teach
     assert batch.x.equal(torch.cat([x.rot90(k, (2, 3)) for k in range(4)]))
     out = net(batch.x)
     out.teacher = run.teacher(batch.x)
+    assert_close(out.teacher.features, out.features)
+    out.teacher.features = out.features.detach()  # the teacher rounds differently
 
     def as_published(features, labels):
         logits = torch.cat(

@@ -254,9 +254,12 @@ def test_cutmix_weighs_each_label_by_its_pixels():
 )
 def test_distillation_is_zero_with_finite_gradients_while_the_student_is_the_teacher(method, terms):
     run = Run(method).begin(2)
-    loss = run.method.loss(*run.forward())
+    batch, out = run.forward()
+    loss = run.method.loss(batch, out)
     assert [loss[term].item() for term in terms] == pytest.approx([0] * len(terms), abs=1e-5)
-    sum(loss.values()).backward()
+    # The teacher rounds differently, and only a distance of exactly 0 could give a NaN.
+    out.teacher.features, out.teacher.maps = out.features.detach(), [m.detach() for m in out.maps]
+    sum(run.method.loss(batch, out).values()).backward()
     assert all(p.grad.isfinite().all() for p in run.net.extractor.parameters())
 
 

@@ -19,6 +19,7 @@ from stabgap.methods.base import Method
 from stabgap.methods.memory import Memory
 from stabgap.methods.task import HEAD_WARMUP, Batch, Phase, Task
 from stabgap.nets.adapters.lora import LowRank
+from stabgap.nets.inference import freeze
 from stabgap.nets.net import Net, Output
 from stabgap.nets.passes import keeping_statistics
 from stabgap.runtime import precision_of, sent
@@ -113,7 +114,7 @@ class Learner:
     def enter(self, number: int) -> Task:
         """Keep the network so far as the teacher, and grow for task `number`."""
         if self.method.uses_teacher and number > 1:
-            self.teacher = deepcopy(self.net).requires_grad_(False).eval()
+            self.teacher = freeze(deepcopy(self.net))
         torch.manual_seed(seeds.key(self._spec.seed, number, "grow"))
         task = self.method.enter(self._spec, self._data.layout.sizes, number)
         fit_to_memory(self.net, self._data.train, self._data.test)
