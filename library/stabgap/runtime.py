@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stabgap import registry, resource_limits
 from stabgap.errors import NoGpuError
+from stabgap.gpu_faults import no_gpu_error
 from stabgap.runs.events import Precision
 from stabgap.spec.schema import RunSpec
 
@@ -42,20 +43,9 @@ def default_device() -> str:
 
 def require_gpu() -> str:
     """Return the type of the GPU that a run asked for or was granted, or raise torch's reason."""
-    if (device := default_device()) != "cpu":
-        return device
-    built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-    facts = f"torch {torch.__version__}, built with {built}, sees none"
-    try:
-        torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:  # only this call says why
-        facts += f" and reports: {str(error).rstrip('.')}"
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        facts += f". CUDA_VISIBLE_DEVICES is {visible!r}"
-    raise NoGpuError(
-        f"this run is meant to train on a GPU, but {facts}. "
-        "Mend the driver or torch's build, or set resources.gpus: 0 to train on the CPU."
-    )
+    if (device := default_device()) == "cpu":
+        raise no_gpu_error()
+    return device
 
 
 def local_device(gpus: float | str) -> str:

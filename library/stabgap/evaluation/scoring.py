@@ -26,6 +26,7 @@ from stabgap.evaluation.entries import classifier_entries
 from stabgap.evaluation.metrics import Array, Columns, Counts, Series, mean_accuracy
 from stabgap.evaluation.predictions import Predictions
 from stabgap.evaluation.score_metrics import Metric, measure_all
+from stabgap.gpu_faults import gpu_error
 from stabgap.runs.events import Cadence, ConfusionRow, DropPartRow, EvaluationData, EvaluationKey
 from stabgap.runtime import float64_device, sent
 from stabgap.state_dicts import Saved, Tensors, under, within
@@ -497,6 +498,8 @@ def _blaming(who: str, at: Moment) -> Iterator[None]:
     except (StabgapError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # a plug-in can raise anything
+        if gpu_error(error):
+            raise
         raise StabgapError(
             f"{who} failed in task {at.task} at step {at.step}: {type(error).__name__}: {error}"
         ) from error
