@@ -10,10 +10,11 @@ learning rate, and whatever else a method changes between epochs, are constants 
 4. The rest are replayed.
 """
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
 from itertools import groupby, islice
 from typing import Any
 
@@ -41,6 +42,9 @@ Step = Callable[[Phase, PhaseOptimizer, Batch], Terms]
 """Makes one eager step."""
 Made = tuple[RawBatch, Terms]
 """A step that has been made."""
+_idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+"""Streams are used again, since older torch keeps cuBLAS's workspace for each for good. Two live
+graphs never share one, since newer torch frees that workspace together with either graph."""
 
 
 class Replayer:
@@ -191,7 +195,12 @@ def _captured(recording: Recording) -> Callable[[], _Outputs]:
     device = recording.device
     if device.type != "cuda":
         return recording.run
-    usual, side = torch.cuda.current_stream(device), _side_stream(device)
+    graph, idle = torch.cuda.CUDAGraph(), _idle_streams[device]
+    usual, side = (
+        torch.cuda.current_stream(device),
+        idle.pop() if idle else torch.cuda.Stream(device),
+    )
+    weakref.finalize(graph, idle.append, side)
     # cuDNN chooses its kernels anew in each thread, and cuBLAS has a workspace for each stream.
     # Neither can be set up during a capture, so the operations first run where they are captured.
     with recording.undone():
@@ -201,7 +210,6 @@ def _captured(recording: Recording) -> Callable[[], _Outputs]:
                 recording.run()
         finally:
             usual.wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
     # After a failed capture `torch.cuda.graph` leaves its stream current; the outer block does not.
     with (
         torch.cuda.stream(side),
@@ -214,9 +222,3 @@ def _captured(recording: Recording) -> Callable[[], _Outputs]:
         return outputs
 
     return replay
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Return the one stream that captures, since each stream keeps a workspace for good."""
-    return torch.cuda.Stream(device)
