@@ -18,6 +18,7 @@ from stabgap.data.task_stream import prepare
 from stabgap.nets.backbones.checkpoints import load_weights, read_tensors
 from stabgap.nets.backbones.zoo import pretrained_input
 from stabgap.nets.net import Net
+from stabgap.resolve.inspect import inspect_data
 from support.inputs import CPU, resolved
 
 IMAGENET_MEAN = [0.485, 0.456, 0.406]
@@ -106,6 +107,10 @@ def test_true_fetches_torchvisions_weights_or_says_what_to_do(resnet, host, tmp_
     with pytest.raises(stabgap.DataError, match=r"could not be fetched.*name a hub model"):
         network("resnet18", True)
     (host.folder / name).symlink_to(resnet[1])
+    inspect_data(
+        {"data": "digits", "model": {"backbone": "resnet18", "pretrained": True}}, tmp_path
+    )
+    (host.folder / name).unlink()  # so `data check` must have fetched them
     assert_same_features(network("resnet18", True), resnet[0])
 
 

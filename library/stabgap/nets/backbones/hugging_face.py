@@ -13,12 +13,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
+import tenacity
 import torch
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 from torch import nn
 
 from stabgap import registry
-from stabgap.errors import DataError, SpecError, StabgapError, how_to_install, some
+from stabgap.errors import DataError, SpecError, StabgapError, how_to_install, is_rate_limit, some
 from stabgap.nets.backbones.encoders import ImageEncoder, Pooling, TextEncoder
 from stabgap.nets.net import Backbone
 from stabgap.registry import register
@@ -38,6 +39,7 @@ _DECIDING = (
 )
 """The stated keys that a model's defaults depend on."""
 _MOST_TOKENS = 512
+_RATE_LIMIT_SECONDS = 45
 _NOT_ARCHITECTURE = re.compile(
     r"_.*|id2label|label2id|auto_map|\w*_implementation|quantization_config|transformers_\w*"
     r"|(torch_)?dtype|task_specific_params"
@@ -214,6 +216,12 @@ def _with_weights(source: str, revision: str | None) -> Path:
 
 
 @functools.lru_cache(maxsize=32)
+@tenacity.retry(  # the hub's client repeats a refused request for a file, but not for their list
+    retry=tenacity.retry_if_exception(is_rate_limit),
+    wait=tenacity.wait_random_exponential(min=1, max=15),
+    stop=tenacity.stop_before_delay(_RATE_LIMIT_SECONDS),
+    reraise=True,
+)
 def _downloaded(source: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
