@@ -65,7 +65,7 @@ def test_a_batch_matches_torchvision_for_the_same_boxes(stored, channels, stated
             x, top + pad, left + pad, height, width, augmenter.size, antialias=True
         )
         expected.append(reference.normalize(reference.hflip(x) if flip else x, **STATISTICS))
-    batch = augmenter.augmented(images, augmenter.filters(draws(64)))
+    batch = augmenter.augmented(images, *augmenter.filters(draws(64)))
     torch.testing.assert_close(batch, torch.stack(expected), atol=1e-4, rtol=0)
     assert batch.is_contiguous(memory_format=torch.channels_last)
 
@@ -216,7 +216,7 @@ def test_bicubic_training_crops_are_torchvisions_for_the_same_boxes():
         x = reference.resize(x, [24, 24], cubic)
         expected.append(reference.hflip(x) if flip else x)
     off = differences(
-        augmenter.augmented(torch.from_numpy(images), augmenter.filters(draws(64))), expected
+        augmenter.augmented(torch.from_numpy(images), *augmenter.filters(draws(64))), expected
     )
     assert off.max() <= 2
     assert off.mean() < 0.005
@@ -317,7 +317,7 @@ def test_brightness_matches_torchvision_on_the_device_and_on_the_host(augment):
     factors = 0.5 + uniform[:, -1]
     mean, std = (torch.tensor(STATISTICS[key]).view(3, 1, 1) for key in ("mean", "std"))
     found, cropped = (
-        each.augmented(torch.from_numpy(stack), each.filters(uniform)) * std + mean
+        each.augmented(torch.from_numpy(stack), *each.filters(uniform)) * std + mean
         for each in (bright, plain)
     )
     expected = torch.stack(list(map(reference.adjust_brightness, cropped, factors)))
