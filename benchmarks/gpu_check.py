@@ -71,7 +71,7 @@ class Checks:
         return result
 
     def stop(self, process):
-        """With its loaders and compilers, which would otherwise slow the checks that follow."""
+        """With the processes that it started, which would otherwise slow the checks that follow."""
         with suppress(ProcessLookupError, PermissionError):  # macOS, for a group of zombies
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
@@ -104,7 +104,7 @@ def fast(checks, together, *, judged):
         result = checks.run(name, "ours", *settings)
         if result.passed and textbook.passed:
             ratio = textbook.timed / result.timed
-            # A short run cannot repay compiling, nor a small machine many runs at once.
+            # A short run cannot repay its recordings, nor a small machine many runs at once.
             passed = ratio >= 1 or not (judged and name == "stabgap")
             detail = f"{ratio:.2f}× the textbook's speed; {result.detail}"
             result = replace(result, passed=passed, detail=detail)

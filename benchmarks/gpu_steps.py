@@ -43,7 +43,6 @@ def tests(folder, file):
             name = report.nodeid.partition("::")[2]
             outcomes[name] = outcomes.get(name, True) and report.passed  # a skip shows nothing
 
-    _trace_only_on_a_cpu()
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={folder / 'tests'}"]
     # tests/conftest.py imports the service, and the timeout in pyproject.toml is a plug-in's.
     options += [f"--confcutdir={Path(file).parent}", "-W", "ignore::pytest.PytestConfigWarning"]
@@ -72,13 +71,13 @@ def ours(folder, count, mode):
     with ProcessPoolExecutor(
         count, context, _wait_for_the_others, [context.Barrier(count)]
     ) as pool:
-        began, first, ended = zip(*pool.map(_train, [spec] * count), strict=True)
+        began, first, ended, eager = zip(*pool.map(_train, [spec] * count), strict=True)
     seconds = (max(ended) - min(began)) / count
     detail = f"{seconds:.1f} s a run"
     if count == 1:
         detail += f", {ended[0] - first[0]:.1f} s of it after task 1"
-    if mode == "compiled" and DEVICE == "cpu":
-        detail += "; traced only"
+    if eager[0]:
+        detail += f"; {eager[0][0]}"
     return {"timed": seconds, "detail": detail}
 
 
@@ -94,30 +93,25 @@ def _wait_for_the_others(barrier):
     import stabgap.training.run  # noqa: F401
 
     _finish_importing()
-    _trace_only_on_a_cpu()
     barrier.wait()
 
 
 def _train(spec):
-    """When the run began, when its first task ended, and when its last did."""
+    """When the run began, when its first and last tasks ended, and why any was not replayed."""
     import stabgap
 
-    began = time.time()
-    ends = [time.time() for event in stabgap.train(spec, device=DEVICE) if event.kind == "stage"]
-    return began, ends[0], ends[-1]
+    began, ends, eager = time.time(), [], []
+    for event in stabgap.train(spec, device=DEVICE):
+        if event.kind == "stage":
+            ends.append(time.time())
+        elif "runs eagerly" in event.data.get("message", ""):
+            eager.append(event.data["message"])
+    return began, ends[0], ends[-1], eager
 
 
 def _finish_importing():
     """The first optimiser would spend seconds on this, inside the timing."""
     import torch._dynamo  # noqa: F401
-
-
-def _trace_only_on_a_cpu():
-    """Generating C++ would take minutes, and need a compiler, to show nothing about a GPU."""
-    import torch
-
-    if DEVICE == "cpu":
-        torch.compiler.set_stance(force_backend="eager")
 
 
 if __name__ == "__main__":

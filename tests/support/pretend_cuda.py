@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
 from stabgap import runtime
+from support.pretend_graph import graph_calls
 
 CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _LIBRARY = f"{Path(runtime.__file__).parent}/"
@@ -254,7 +255,7 @@ def pretend_cuda(name="Pretend H100", capability=(9, 0), memory=80 << 30):
     }
     answers |= dict.fromkeys(("_lazy_init", "manual_seed", "manual_seed_all", "set_rng_state"))
     calls = {key: lambda *_, answer=answer, **__: answer for key, answer in answers.items()}
-    calls |= {
+    calls |= graph_calls(card) | {
         "synchronize": lambda *_: card.wait(),
         "get_per_process_memory_fraction": lambda *_: card.share,
         "set_per_process_memory_fraction": lambda share, *_: setattr(card, "share", share),
