@@ -129,6 +129,9 @@ def test_health_the_cluster_and_prometheus(service):
     assert "stabgap_ready 1.0" in exposed
     assert 'stabgap_runs{status="queued"}' in exposed
     assert 'route="/v1/cluster"' in exposed
+    assert "stabgap_gpus_held_out 0.0" in exposed
+    (warning,) = service.client.check(tiny("resources.gpus=1"))["warnings"]
+    assert "the cluster has no GPU" in warning
 
 
 def test_logs_are_json_and_nothing_holds_a_secret(service):

@@ -35,10 +35,11 @@ from stabgap_api.rest.dependencies import (
 from stabgap_api.rest.responses import JsonResponse, page
 from stabgap_api.rest.runs import IMPORTED
 from stabgap_service import tables
+from stabgap_service.dispatch.plan import resource_warnings
 from stabgap_service.errors import ConflictError
 from stabgap_service.estimate import estimate
 from stabgap_service.results.makeup import Makeup, makeup_of
-from stabgap_service.store import adding, experiments, halving, jobs, runs, schemas, tokens
+from stabgap_service.store import adding, experiments, halving, jobs, leader, runs, schemas, tokens
 from stabgap_service.store.code import CodeOrigin
 
 router = APIRouter(prefix="/v1/experiments", tags=["experiments"], dependencies=READER)
@@ -122,7 +123,15 @@ def submit(
         ]
         with service.database.read() as conn:
             cost = estimate(conn, plan.variants, len(plan.seeds))
-        return JsonResponse(responses.DryRun(id=None, status="valid", runs=planned, estimate=cost))
+            nodes, _ = leader.survey(conn)
+        asked = [variant.spec["resources"] for variant in plan.variants]
+        elastic = service.database.settings.cluster_can_grow
+        warnings = resource_warnings(asked, nodes, elastic=elastic)
+        return JsonResponse(
+            responses.DryRun(
+                id=None, status="valid", runs=planned, estimate=cost, warnings=warnings
+            )
+        )
     source = CodeOrigin(code, git_commit, git_dirty)
     created = service.submissions.submit(document, idempotency_key, caller.name, source)
     with service.database.read() as conn:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from http import HTTPStatus
 from typing import Any, Generic, Literal, NotRequired, TypeVar
 
@@ -134,6 +135,8 @@ class DryRun(TypedDict):
     status: Literal["valid"]
     runs: list[CheckedRun]
     estimate: Estimate
+    warnings: list[str]
+    """Why runs would wait, such as for a GPU that the cluster lacks."""
 
 
 class Artifacts(Page[schemas.Artifact]):
@@ -204,9 +207,17 @@ class Capacity(TypedDict):
     gpus_used: float
 
 
+class HeldOutGpu(TypedDict):
+    gpu: str
+    """Its number or UUID, as in CUDA_VISIBLE_DEVICES."""
+    reason: str
+    found_at: datetime
+
+
 class NodeCapacity(Capacity):
     id: str
     host: str
+    held_out: list[HeldOutGpu]
 
 
 class Cluster(TypedDict):
