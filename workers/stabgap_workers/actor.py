@@ -141,7 +141,7 @@ class Slot:
         return Reply(outbox.after(stored, wait=0.5), heartbeat.count(), time.monotonic())
 
     def _run_jobs(self) -> None:
-        """Run every job in this one thread, since torch ties its CUDA graphs to a thread."""
+        """Run every job in this one thread, since cuDNN keeps its choice of kernels by thread."""
         while True:
             job, outbox = self._jobs.get()
             with self._printing(outbox):
