@@ -11,6 +11,7 @@ from sqlalchemy import insert, update
 from results.pages import button, status
 from results.written import NOW, add_experiment, add_run, add_trained, resolved, run_row
 from stabgap_service import tables
+from stabgap_service.store import stream
 from support.runs import tiny
 
 pytestmark = pytest.mark.slow
@@ -348,3 +349,21 @@ class TestItSaysOnlyWhatIsSo:
         page.get_by_role("link", name="owned").click()
         row = page.get_by_role("row").filter(has=page.get_by_role("link", name=f"Run {run}"))
         expect(row.locator(".dot, .number")).to_have_text(["NMC", "70.0", "25.0"])
+
+    def test_check_says_that_a_gpu_spec_would_wait(self, visit, site):
+        page = visit(site, "#/new")
+        page.get_by_label("Spec", exact=True).fill("extends: demo\nresources.gpus: 1")
+        button(page, "Check").click()
+        expect(page.get_by_role("status").locator(".warning").last).to_contain_text("has no GPU")
+
+    def test_a_log_is_followed_while_nothing_else_changes(self, visit, site):
+        _, run = written(site, status="queued")
+        log = visit(site, f"#/runs/{run}").locator("pre.scroll")
+        for last in (100, 200):
+            lines = [
+                {"level": "info", "message": f"line {n + 1}."} for n in range(last - 100, last)
+            ]
+            with site.database.write() as conn:
+                stream.append(conn, run, [("log", line) for line in lines])
+            expect(log.get_by_text(f"line {last}.")).to_be_visible()
+            assert log.evaluate("box => box.scrollHeight - box.scrollTop - box.clientHeight") < 2

@@ -94,7 +94,7 @@ def test_a_listed_run_has_the_classifier_and_the_drop_of_the_report(conn):
             assert scores["drop"] == pytest.approx(frame.values[run["id"]][label]["drop"])
     leads = [run["latest"][run["predictor"]]["drop"] for run in listed[:4]]
     assert leads == pytest.approx([0.6375, 0.2, 0.475, 0.4125])
-    assert [run["predictor"] for run in listed[4:]] == ["nmc"] * 4
+    assert [run["latest"][run["predictor"]]["name"] for run in listed[4:]] == ["NMC"] * 4
     assert [(run["experiment"], run["owner"]) for run in listed[3:5]] == [
         ("test", None),
         ("test", "lab"),

@@ -30,29 +30,14 @@ export function whereabouts(run) {
   if (!at) return "loading the data";
   if (at.phase === "analysis") return `analysing task ${at.task} of ${at.tasks}`;
   const left = at.seconds_left == null ? "" : ` · ${duration(at.seconds_left)} left`;
-  const epoch = at.epochs == null ? "" : ` · epoch ${at.epoch}/${at.epochs}`;
+  // Online, a task is one epoch, which would say nothing. A command's epochs are not known.
+  const epoch = at.epochs > 1 ? ` · epoch ${at.epoch}/${at.epochs}` : "";
   return `task ${at.task}/${at.tasks}${epoch}${left}`;
-}
-
-const SPELLED = new Map(Object.entries({ nmc: "NMC", nmc_oracle: "oracle NMC" }));
-
-/** A run's newest scores, each with its classifier's `label` and `name`, in the spec's order. */
-export function latest(run) {
-  const found = Object.entries(run.latest ?? {});
-  // A run stored without places has at most head, nmc and nmc_oracle, which sort as they should.
-  found.sort(([a, one], [b, other]) => one.place - other.place || a.localeCompare(b));
-  const names = found.map(([label]) => SPELLED.get(label) ?? label);
-  const distinct = new Set(names).size === names.length;
-  return found.map(([label, scores], n) => ({
-    ...scores,
-    label,
-    name: distinct ? names[n] : label,
-  }));
 }
 
 /** Runs with the figures that a report leads with. `withExperiment` is for runs of several. */
 export function runTable(runs, { withExperiment = false } = {}) {
-  const predicting = (run) => latest(run).find((scores) => scores.label === run.predictor);
+  const predicting = (run) => run.latest?.[run.predictor];
   const columns = Object.entries({
     Run: (run) => link(`#/runs/${run.id}`, `Run\u00a0${run.id}`),
     Experiment: withExperiment && ((run) => el(".label", experimentLink(run))),

@@ -24,6 +24,9 @@ export const when = (time) =>
   new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
+/** The service's text, with what it has in `backticks` set as code. */
+export const withCode = (text) =>
+  text.split("`").map((part, n) => (n % 2 ? el("code", part) : part));
 
 const DOTS = new Map(Object.entries({ head: "head", NMC: "nmc", "oracle NMC": "oracle" }));
 /** A classifier's name, beside its colour if it has the same one in every figure. */

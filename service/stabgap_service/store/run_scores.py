@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection, case, exists, func, select
 
-from stabgap_service.results.classifiers import deciding_classifier, entries
+from stabgap_service.results.classifiers import deciding_classifier, entries, shown_names
 from stabgap_service.results.reading import of_runs
 from stabgap_service.store import schemas
 from stabgap_service.store.experiments import tuning_classifier
@@ -27,14 +27,17 @@ _SETTINGS = select(
 
 
 def with_scores(conn: Connection, found: Sequence[schemas.RunRow]) -> list[schemas.ListedRun]:
-    """Give each run its `predictor`, and each classifier in its `latest` a `drop`."""
+    """Give each run its `predictor`, and each classifier in its `latest` a `name` and `drop`."""
     listed: dict[int, schemas.ListedRun] = {run["id"]: {**run, "predictor": None} for run in found}
     scored = [run["id"] for run in found if run["latest"]]
     tuned_by = _tuning_classifiers(conn, {listed[run_id]["experiment_id"] for run_id in scored})
     by_window: dict[tuple[str, int], list[int]] = {}
     for run_id, experiment_id, stated, series in of_runs(conn, _SETTINGS, runs.c.id, scored):
         run, evaluation = listed[run_id], stated if isinstance(stated, dict) else {}
-        run["predictor"] = _predictor(run["latest"] or {}, evaluation, tuned_by[experiment_id])
+        latest = run["latest"] or {}
+        run["predictor"] = _predictor(latest, evaluation, tuned_by[experiment_id])
+        for label, name in shown_names(latest).items():
+            latest[label]["name"] = name
         by_window.setdefault((series, evaluation.get("from_task", 1)), []).append(run_id)
     switch = switches.c
     drops = select(switch.run_id, switch.classifier, func.avg(switch.before - switch.lowest))

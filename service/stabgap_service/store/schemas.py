@@ -87,6 +87,8 @@ class Latest(TypedDict):
     ltb: float | None
     sg_points: NotRequired[float | None]
     place: NotRequired[int]
+    name: NotRequired[str]
+    """As reports spell it."""
     drop: NotRequired[float | None]
     """As in a report: the mean over the switches whose task has ended."""
 

@@ -15,8 +15,8 @@ export function experiment(page, id) {
   };
   const prune = async () => {
     if (!confirm("Delete the weights of its succeeded runs, but for their last task's?")) return;
-    const { bytes } = await post(`${path}/prune`, { keep: "last" });
-    alert(`Freed ${(bytes / 1e6).toFixed(1)} MB.`);
+    const { files, bytes } = await post(`${path}/prune`, { keep: "last" });
+    alert(files ? `Freed ${(bytes / 1e6).toFixed(1)} MB.` : "There were no such weights.");
   };
   const editor = labelsEditor(page, path);
   const head = region(".row", (shown, can) => [
@@ -30,10 +30,11 @@ export function experiment(page, id) {
     page.writing(action("Edit", editor.open), shown.owner),
     page.writing(action("Delete", remove), shown.owner),
   ]);
-  const state = region(".stack", (shown) => [
+  const state = region(".stack", (shown, isTable) => [
     el("p.soft", `Experiment ${shown.id} · ${when(shown.created_at)} · ${tally(shown.counts)}`),
     shown.code && codeLine(shown),
     shown.notes && el("p.notes", shown.notes),
+    isTable && publishedLine(shown),
     isActive(shown) && progressOf(shown),
   ]);
   const runs = runList(page, { experiment_id: id });
@@ -52,6 +53,7 @@ export function experiment(page, id) {
   page.show(`Experiment ${id}`, top, editor, failure, results.verdict, curves, results, runs, spec);
 
   const [ended, moved] = [onChange(), onChange()];
+  let isTable;
   page.poll(async () => {
     const shown = await get(path, { with_runs: false });
     const { counts } = shown;
@@ -63,7 +65,8 @@ export function experiment(page, id) {
         succeeded: counts.succeeded > 0,
       },
     );
-    state.show(shown);
+    isTable ??= await isPublishedTable(shown.spec.name);
+    state.show(shown, isTable);
     spec.show(shown.spec);
     await Promise.all([
       runs.refresh(),
@@ -82,4 +85,14 @@ function codeLine({ id, code, git_commit, git_dirty }) {
   const save = action("Download", () => download(`code-${id}.zip`, `v1/code/${code}`));
   const words = el("span", `Code ${code.slice(0, 12)}`, origin, git_dirty && ", with changes");
   return el(".row.soft", words, save);
+}
+
+async function isPublishedTable(name) {
+  if (!/^table-/.test(name)) return false;
+  return (await get("v1/recipes")).items.some((recipe) => recipe.name === name);
+}
+
+function publishedLine({ id, spec }) {
+  const words = el("code", `stabgap reproduce ${spec.name} --experiment ${id}`);
+  return el("p.soft", words, " sets its results beside the published ones.");
 }

@@ -1,6 +1,6 @@
 import { download, get } from "../api.js";
 import { figure } from "../figure.js";
-import { command, experimentLink, latest, specCard, whereabouts } from "../parts.js";
+import { command, experimentLink, specCard, whereabouts } from "../parts.js";
 import {
   action,
   bar,
@@ -40,100 +40,16 @@ export function run(page, id) {
     can.analyze && command(page, owner, "Analyze", `${path}/analyses`, ANALYSES),
     can.export && action("Export model", exportModel),
   ]);
-  const state = region(".stack", (shown) => [
-    el(
-      "p.soft",
-      experimentLink(shown),
-      shown.owner && ` by ${shown.owner}`,
-      shown.variant !== "default" && ` · ${shown.variant}`,
-      ` · seed ${shown.seed}`,
-      shown.spec.method && ` · ${shown.method} on ${shown.dataset} · ${shown.backbone} backbone`,
-      shown.status === "succeeded" && ` · ${whereabouts(shown)}`,
-    ),
-    shown.status === "running" && bar({ running: shown.progress?.fraction ?? 0 }),
-    !["failed", "succeeded"].includes(shown.status) &&
-      whereabouts(shown) &&
-      el("p.soft", whereabouts(shown)),
-    shown.analyses
-      .filter(
-        (job) => isActive(job) || (job.status === "cancelled" && job === shown.analyses.at(-1)),
-      )
-      .map((job) =>
-        el("p.soft", status(job.status), ` Analysis (${job.kinds.join(", ")}) ${whereabouts(job)}`),
-      ),
-  ]);
+  const state = region(".stack", whereItStands);
   const failures = region(".stack", (jobs) => jobs.map(failure));
   const scores = region("section.card.stack", scoreTable);
   const curves = figure(page, { run: id }, "accuracy");
-  const stages = region(
-    "section.card.stack",
-    (rows) =>
-      rows.length > 0 && [
-        el("h2", "Costs"),
-        el(
-          ".scroll",
-          table(
-            ["Task", "Parameters", "GMACs", "Exemplars", "Training", "Evaluation", "Analysis"],
-            rows.map((s) => [
-              s.task,
-              s.parameters?.toLocaleString("en") ?? "–",
-              s.gmacs?.toPrecision(3) ?? "–",
-              s.memory_images ?? "–",
-              ...[s.train_seconds, s.eval_seconds, s.analysis_seconds].map(duration),
-            ]),
-            (n) => n > 0,
-          ),
-        ),
-      ],
-  );
-  const attempts = region(
-    "section.card.stack",
-    (rows) =>
-      rows.length > 0 && [
-        el("h2", "Attempts"),
-        el(
-          ".scroll",
-          table(
-            ["#", "Node", "Device", "Started", "Outcome"],
-            rows.map((a) => [
-              a.number,
-              a.node,
-              a.device,
-              when(a.started_at),
-              a.outcome ?? "running",
-            ]),
-          ),
-        ),
-        el("p.soft", versions(rows.at(-1))),
-      ],
-  );
-  const lines = el("pre.scroll");
-  const log = Object.assign(card("Log", lines), { hidden: true });
+  const costs = region("section.card.stack", costTable);
+  const attempts = region("section.card.stack", attemptTable);
+  const log = logCard(path);
   const spec = region("div", (resolved) => specCard("Resolved spec", resolved));
-  page.show(
-    `Run ${id}`,
-    el(".heading", head, state),
-    failures,
-    scores,
-    curves,
-    el(".columns", stages, attempts),
-    log,
-    spec,
-  );
-
-  let cursor = 0;
-  async function readLog() {
-    const found = await get(`${path}/logs`, { cursor });
-    for (const line of found.items.filter((line) => line.id > cursor)) {
-      cursor = line.id;
-      lines.append(
-        el("span.soft", new Date(line.time).toLocaleTimeString(), "  "),
-        el(`span.${line.level}`, `${line.message}\n`),
-      );
-    }
-    log.hidden = !cursor;
-    if (found.next != null) await readLog();
-  }
+  const [top, tables] = [el(".heading", head, state), el(".columns", costs, attempts)];
+  page.show(`Run ${id}`, top, failures, scores, curves, tables, log, spec);
 
   const moved = onChange();
   page.poll(async () => {
@@ -141,11 +57,12 @@ export function run(page, id) {
     head.show(shown.status, shown.owner, possible(shown));
     state.show(shown);
     failures.show(failed(shown));
-    scores.show(latest(shown), shown.predictor);
-    stages.show(shown.stages.filter((row) => row.train_seconds != null));
+    scores.show(shown.latest, shown.predictor);
+    costs.show(shown.stages.filter((row) => row.train_seconds != null));
     attempts.show(shown.attempts);
     spec.show(shown.spec);
-    await moved(shown, () => Promise.all([readLog(), curves.refresh()]));
+    // The log grows while nothing else changes, as during a download.
+    await Promise.all([log.refresh(), moved(shown, curves.refresh)]);
   });
 }
 
@@ -161,10 +78,30 @@ function possible(run) {
   };
 }
 
-const versions = (attempt) =>
-  Object.entries(attempt.versions ?? {})
-    .map((pair) => pair.join(" "))
-    .join(" · ");
+function whereItStands(run) {
+  const facts = [
+    [experimentLink(run), run.owner && ` by ${run.owner}`],
+    run.variant !== "default" && run.variant,
+    `seed ${run.seed}`,
+    // Another's code need not say what it trains.
+    run.method !== "unknown" && run.method,
+    run.dataset !== "unknown" && `on ${run.dataset}`,
+    run.backbone !== "unknown" && `${run.backbone} backbone`,
+    run.status === "succeeded" && whereabouts(run),
+  ].filter(Boolean);
+  const isUnderWay = !["failed", "succeeded"].includes(run.status);
+  const isNews = (job) =>
+    isActive(job) || (job.status === "cancelled" && job === run.analyses.at(-1));
+  const analysis = (job) =>
+    el("p.soft", status(job.status), ` Analysis (${job.kinds.join(", ")}) ${whereabouts(job)}`);
+  const line = facts.map((fact, n) => [n > 0 && " · ", fact]);
+  return [
+    el("p.soft", line),
+    run.status === "running" && bar({ running: run.progress?.fraction ?? 0 }),
+    isUnderWay && whereabouts(run) && el("p.soft", whereabouts(run)),
+    run.analyses.filter(isNews).map(analysis),
+  ];
+}
 
 function failure({ title, reason, traceback }) {
   return el(
@@ -177,11 +114,10 @@ function failure({ title, reason, traceback }) {
 
 /** The run if it failed, and each failed analysis that no later one has made good. */
 function failed(shown) {
+  const succeeded = shown.analyses.filter((job) => job.status === "succeeded");
   const redone = (job) =>
     job.kinds.every((kind) =>
-      shown.analyses.some(
-        (o) => o.id > job.id && o.status === "succeeded" && o.kinds.includes(kind),
-      ),
+      succeeded.some((other) => other.id > job.id && other.kinds.includes(kind)),
     );
   const analyses = shown.analyses
     .filter((job) => !redone(job))
@@ -191,19 +127,65 @@ function failed(shown) {
     .map(({ title, reason, traceback }) => ({ title, reason, traceback }));
 }
 
-function scoreTable(scores, predictor) {
-  if (!scores.length) return [];
-  const columns = Object.entries(MEASURES).filter(([key]) =>
-    scores.some((row) => row[key] != null),
-  );
-  const header = ["Classifier", ...columns.map(([, title]) => title)];
-  const rows = scores.map((row) => {
-    const leads = scores.length > 1 && row.label === predictor;
-    const figures = columns.map(([key]) => percent(row[key]));
-    return [[classifier(row.name), leads && el("span.soft", " · stands for the run")], ...figures];
+const afterTheFirst = (column) => column > 0;
+
+function scoreTable(latest, predictor) {
+  const scored = Object.entries(latest ?? {});
+  if (!scored.length) return [];
+  // A run stored without places has at most head, nmc and nmc_oracle, which sort as they should.
+  scored.sort(([a, one], [b, other]) => one.place - other.place || a.localeCompare(b));
+  const keys = Object.keys(MEASURES).filter((key) => scored.some(([, row]) => row[key] != null));
+  const rows = scored.map(([label, row]) => {
+    const mark = scored.length > 1 && label === predictor && " · stands for the run";
+    return [[classifier(row.name), el("span.soft", mark)], ...keys.map((key) => percent(row[key]))];
   });
-  return el(
-    ".scroll",
-    table(header, rows, (n) => n > 0),
-  );
+  const header = ["Classifier", ...keys.map((key) => MEASURES[key])];
+  return el(".scroll", table(header, rows, afterTheFirst));
+}
+
+function costTable(tasks) {
+  const header = ["Task", "Parameters", "GMACs", "Exemplars", "Training", "Evaluation", "Analysis"];
+  const rows = tasks.map((ended) => [
+    ended.task,
+    ended.parameters?.toLocaleString("en") ?? "–",
+    ended.gmacs?.toPrecision(3) ?? "–",
+    ended.memory_images ?? "–",
+    ...[ended.train_seconds, ended.eval_seconds, ended.analysis_seconds].map(duration),
+  ]);
+  return rows.length > 0 && [el("h2", "Costs"), el(".scroll", table(header, rows, afterTheFirst))];
+}
+
+function attemptTable(attempts) {
+  if (!attempts.length) return [];
+  const rows = attempts.map(({ number, node, device, started_at, outcome }) => {
+    return [number, node, device, when(started_at), outcome ?? "running"];
+  });
+  const versions = Object.entries(attempts.at(-1).versions ?? {}).map((pair) => pair.join(" "));
+  return [
+    el("h2", "Attempts"),
+    el(".scroll", table(["#", "Node", "Device", "Started", "Outcome"], rows)),
+    el("p.soft", versions.join(" · ")),
+  ];
+}
+
+/** `refresh` adds the new lines, and follows them unless the reader has scrolled up. */
+function logCard(path) {
+  const lines = el("pre.scroll", { tabIndex: 0 });
+  const node = Object.assign(card("Log", lines), { hidden: true });
+  let cursor = 0;
+  node.refresh = async () => {
+    const found = await get(`${path}/logs`, { cursor });
+    const isAtEnd = lines.scrollHeight - lines.scrollTop - lines.clientHeight < 2;
+    for (const line of found.items.filter((line) => line.id > cursor)) {
+      cursor = line.id;
+      lines.append(
+        el("span.soft", new Date(line.time).toLocaleTimeString(), "  "),
+        el(`span.${line.level}`, `${line.message}\n`),
+      );
+    }
+    node.hidden = !cursor;
+    if (isAtEnd) lines.scrollTop = lines.scrollHeight;
+    if (found.next != null) await node.refresh();
+  };
+  return node;
 }

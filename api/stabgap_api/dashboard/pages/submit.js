@@ -8,9 +8,9 @@ import {
   duration,
   el,
   link,
-  sentence,
   table,
   type,
+  withCode,
 } from "../ui.js";
 
 const MOST_VARIANTS = 50;
@@ -93,33 +93,27 @@ export async function submit(page) {
       outcome.show(text, el("pre.error", error.unanswered ? UNANSWERED : error.message));
     }
   };
-  const buttons = [action("Submit", queue, ".primary"), action("Check", check)];
+  const buttons = [
+    page.writing(action("Submit", queue, ".primary")),
+    page.writing(action("Check", check)),
+  ];
   const source = link(`#/experiments/${from}`, `experiment ${from}`);
+  const hint = from
+    ? ["This starts from ", source, code && ", and runs its stored code", "."]
+    : withCode("To change only part of a recipe, begin with `extends: NAME`.");
+  const top = el(".row", el("h2.grow", "Spec, as YAML or JSON"), restore, recipes);
+  const form = el(
+    "section.card.stack.pinned",
+    top,
+    editor,
+    el("p.soft", hint),
+    el(".row", buttons),
+    outcome,
+  );
   page.show(
     "New experiment",
     el("h1", "New experiment"),
-    el(
-      ".columns",
-      card(
-        null,
-        el(".row", el("h2.grow", "Spec, as YAML or JSON"), restore, recipes),
-        editor,
-        from
-          ? el("p.soft", "This starts from ", source, code && ", and runs its stored code", ".")
-          : el(
-              "p.soft",
-              "To change only part of a recipe, begin with ",
-              el("code", "extends: NAME"),
-              ".",
-            ),
-        el(
-          ".row",
-          buttons.map((button) => page.writing(button)),
-        ),
-        outcome,
-      ),
-      catalogCard(page),
-    ),
+    el(".columns", form, catalogCard(page, items)),
   );
 }
 
@@ -129,7 +123,7 @@ async function toRerun(id) {
 }
 
 /** What a dry run found: a row for each variant, since all have the same seeds. */
-function checked({ runs, estimate, warnings = [] }) {
+function checked({ runs, estimate, warnings }) {
   const variants = runs.filter((run) => run.seed === runs[0].seed);
   const seeds = runs.length / variants.length;
   const rows = variants
@@ -147,7 +141,7 @@ function checked({ runs, estimate, warnings = [] }) {
   return el(
     ".stack",
     el("p.verdict", `The spec is valid: ${count(runs.length, "run")}.`, sum),
-    warnings.map((warning) => el("p.warning", sentence(warning))),
+    warnings.map((warning) => el("p.warning", withCode(warning))),
     estimate.runs > 0 &&
       el(
         "p.soft",
@@ -158,7 +152,7 @@ function checked({ runs, estimate, warnings = [] }) {
   );
 }
 
-function catalogCard(page) {
+function catalogCard(page, recipes) {
   const installed = el(".scroll", el("p.soft", "Loading…"));
   const kind = page.view.choice("catalog", "Catalog", {
     methods: "Methods",
@@ -168,15 +162,19 @@ function catalogCard(page) {
     classifiers: "Classifiers",
     metrics: "Metrics",
     optimizers: "Optimisers",
+    recipes: "Recipes",
   });
   page.attempt(async () => {
-    const catalog = await get("v1/catalog");
+    const catalog = { ...(await get("v1/catalog")), recipes };
     const list = () => {
       const rows = catalog[kind.value || "methods"].map((item) => [
         el("code", item.name),
-        [item.summary, el("p.soft", el("code", Object.keys(item.options).join(", ")))],
+        [
+          withCode(item.summary),
+          el("p.soft", el("code", Object.keys(item.options ?? {}).join(", "))),
+        ],
       ]);
-      installed.replaceChildren(table(["Name", "What it is, and its options"], rows));
+      installed.replaceChildren(table(["Name", "What it is, and any options"], rows));
     };
     page.view.onChange(list);
     list();
