@@ -127,17 +127,22 @@ class Embedder:
     def fresh_features(self, net: Net, indices: Indices) -> ByLayer:
         """Embed examples that are asked for after every update. Their inputs are kept instead."""
         inputs = self._inputs
-        if net.frozen or len(indices) * math.prod(inputs.shape) > _MOST_HELD_NUMBERS:
+        if net.frozen:
             return embed(net, inputs, indices, self._layers)
-        if self._held is None or not np.array_equal(self._held[0], indices):
-            self._held = indices, list(inputs.in_order(indices))
-        # Copies, since a backbone may change its input in place.
-        batches = (batch.clone() for batch in self._held[1])
         plain = _plain(net, inputs, indices)
         # Less than one whole batch would not repay the preparation of the weights.
         repays = len(indices) >= inputs.inference_batch_size
         with for_inference(net) if repays else evaluating(net), torch.no_grad():
-            return _forward(net, batches, self._layers, plain)
+            return _forward(net, self._held_batches(indices), self._layers, plain)
+
+    def _held_batches(self, indices: Indices) -> Iterator[Tensor]:
+        inputs = self._inputs
+        if len(indices) * math.prod(inputs.shape) > _MOST_HELD_NUMBERS:
+            return inputs.in_order(indices)
+        if self._held is None or not np.array_equal(self._held[0], indices):
+            self._held = indices, list(inputs.in_order(indices))
+        # Copies, since a backbone may change its input in place.
+        return (batch.clone() for batch in self._held[1])
 
 
 # The cache of a frozen extractor's features
