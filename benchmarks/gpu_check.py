@@ -1,7 +1,7 @@
 """Says whether stabgap is right and fast on a GPU, in one table. Exits 1 if a check fails.
 
-Runs from a bare checkout, with the library's own imports and pytest. With `--device cpu` it checks
-itself at a tiny size, and says nothing about a GPU.
+Runs from a bare checkout, with the library's own imports and pytest. A row that needs more says so.
+With `--device cpu` it checks itself at a tiny size, and says nothing about a GPU.
 """
 
 import argparse
@@ -32,6 +32,8 @@ class Result:
     log: str
     timed: float | None = None
     """Seconds for one run of the workload, imports left out."""
+    skipped: bool = False
+    """The whole file was, as for want of an optional package."""
 
 
 class Checks:
@@ -40,7 +42,9 @@ class Checks:
     def __init__(self, device, limit, scratch):
         self.limit, self.scratch, self.started = limit, Path(scratch), []
         kept = {key: value for key, value in os.environ.items() if not key.startswith("STABGAP_")}
-        paths = filter(None, [str(ROOT / "library"), os.environ.get("PYTHONPATH")])
+        paths = filter(
+            None, [str(ROOT / "library"), str(ROOT / "workers"), os.environ.get("PYTHONPATH")]
+        )
         self.environment = kept | {
             "GPU_CHECK_DEVICE": device,
             "PYTHONPATH": os.pathsep.join(paths),
@@ -112,6 +116,8 @@ def fast(checks, together, *, judged):
 
 
 def verdict(result):
+    if result.skipped:
+        return "skipped"
     return "ok" if result.passed else "FAILED"
 
 
@@ -120,10 +126,11 @@ def report(results, seconds):
     for result in failed:
         print(f"\n--- {result.name}", *result.log.splitlines()[-LOG_LINES:], sep="\n")
     width = max(len(result.name) for result in results)
-    print(f"\n{'Check':<{width}}  Result  Took   Detail")
+    print(f"\n{'Check':<{width}}  Result   Took   Detail")
     for r in results:
-        print(f"{r.name:<{width}}  {verdict(r):<6}  {r.seconds:3.0f} s  {r.detail}")
-    print(f"\n{len(results) - len(failed)} of {len(results)} passed, in {seconds:.0f} s.")
+        print(f"{r.name:<{width}}  {verdict(r):<7}  {r.seconds:3.0f} s  {r.detail}")
+    passed = sum(verdict(result) == "ok" for result in results)
+    print(f"\n{passed} of {len(results)} passed, in {seconds:.0f} s.")
     return bool(failed)
 
 

@@ -36,9 +36,13 @@ def device(_):
 def tests(folder, file):
     import pytest
 
-    outcomes = {}
+    outcomes, skips = {}, []
 
     class Tally:
+        def pytest_collectreport(self, report):
+            if report.skipped:
+                skips.append(report.longrepr[-1].removeprefix("Skipped: "))
+
         def pytest_runtest_logreport(self, report):
             name = report.nodeid.partition("::")[2]
             outcomes[name] = outcomes.get(name, True) and report.passed  # a skip shows nothing
@@ -47,6 +51,8 @@ def tests(folder, file):
     # tests/conftest.py imports the service, and the timeout in pyproject.toml is a plug-in's.
     options += [f"--confcutdir={Path(file).parent}", "-W", "ignore::pytest.PytestConfigWarning"]
     status = pytest.main([file, *options], plugins=[Tally()])
+    if skips:
+        return {"skipped": True, "detail": skips[0]}
     failed = [name for name, passed in outcomes.items() if not passed]
     detail = f"{len(outcomes) - len(failed)} of {len(outcomes)} tests"
     if failed:

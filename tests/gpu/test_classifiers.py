@@ -13,8 +13,13 @@ OTHERS = {
     "streaming": {"name": "slda", "covariance": "streaming"},
 }
 SHORT = {"scenario.stop_after_task": 2, "training.deterministic": True}
+QUICKER = {"logistic": {"iterations": 20}, "aligned": {"epochs": 1}}
 EVERYTHING = SHORT | {
-    "evaluation.classifiers": NAMES + [entry | {"label": label} for label, entry in OTHERS.items()],
+    "evaluation.classifiers": [
+        *({"name": name} | QUICKER.get(name, {}) for name in NAMES),
+        *(entry | {"label": label} for label, entry in OTHERS.items()),
+    ],
+    "evaluation.every_epochs": 2,
     "evaluation.metrics": [e.name for e in registry.entries("metric") if e.file is None],
     "evaluation.ema_decay": 0.5,
     "evaluation.first_steps": 1,

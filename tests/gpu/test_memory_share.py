@@ -1,5 +1,7 @@
 """Evaluation fits a small share of memory, and running out names the cause."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,9 @@ import stabgap
 from stabgap.runtime import limit_memory, usable_memory
 from stabgap.training.out_of_memory import cause_and_advice
 from support.tiny_runs import events, rows
+
+if os.environ.get("GPU_CHECK_DEVICE") == "cpu":
+    pytest.skip("a CPU has no share of memory", allow_module_level=True)
 
 SHARE_BYTES = 256 << 20
 SETTINGS = {
@@ -32,15 +37,12 @@ def small_share(device, own_registry, whole_memory_afterwards):
         def build(self, channels, size):
             return [nn.Sequential(nn.Conv2d(channels, 256, 1), nn.ReLU(), nn.AvgPool2d(64))]
 
-    if device != "cpu":
-        limit_memory(device, SHARE_BYTES / usable_memory(torch.device(device)))
+    limit_memory(device, SHARE_BYTES / usable_memory(torch.device(device)))
 
 
-def cause_of_failure(device, method="finetune", **settings):
-    if device == "cpu":
-        pytest.skip("a CPU has no share of memory")
+def cause_of_failure(device, **settings):
     with pytest.raises(torch.OutOfMemoryError) as caught:
-        events(method, SETTINGS | settings, device=device)
+        events(settings=SETTINGS | settings, device=device)
     return " ".join(cause_and_advice(caught.value, {"batch_size": 64}))
 
 

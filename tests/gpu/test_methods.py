@@ -1,15 +1,15 @@
-"""Every method learns two tasks in bf16."""
+"""Every method learns two tasks in bf16, and those that take gradients in fp16 too."""
 
 import pytest
 
 from support.tiny_runs import METHODS, events, rows
 
 SETTINGS = {
-    "training.precision": "bf16",
     "training.epochs": 4,
     "scenario.stop_after_task": 2,
     "evaluation.every_epochs": 4,
 }
+IN_FP16 = ("ewc", "agem", "afc", "inflora")
 OWN = {
     "exploit": {"model.head_scale": 5},  # its own suits hundreds of classes, and not four
     "simplecil": {"method.train_first_task": True},
@@ -19,11 +19,15 @@ OWN = {
 }
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_it_learns(device, method):
-    found = events(method, SETTINGS | OWN.get(method, {}), device=device)
+@pytest.mark.parametrize(
+    ("method", "precision"),
+    [(method, "bf16") for method in METHODS] + [(method, "fp16") for method in IN_FP16],
+)
+def test_it_learns(device, method, precision):
+    settings = SETTINGS | OWN.get(method, {}) | {"training.precision": precision}
+    found = events(method, settings, device=device)
     started, last = found[0].data, rows(found, "metrics", classifier="nmc")[-1]
-    assert (started["precision"], started["device"] == "cpu") == ("bf16", device == "cpu")
+    assert (started["precision"], started["device"] == "cpu") == (precision, device == "cpu")
     assert last["task"] == 2 and last["acc"] > 0.5
     # Random features of digits would pass that too.
     first_task = [row["value"] for row in rows(found, "losses", task=1)]

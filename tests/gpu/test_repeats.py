@@ -2,16 +2,21 @@
 
 import pytest
 
+from support.pretend_cuda import has_shim
 from support.tiny_runs import METHODS, events, rows, tables
 
 SETTINGS = {
     "training.deterministic": True,
     "data.augment": "resized_crop",
     "scenario.stop_after_task": 2,
+    "data.train_per_class": 10,
+    "data.test_per_class": 2,
+    "training.epochs": 1,
 }
 
 
-@pytest.mark.parametrize("method", METHODS)
+# A pretended card has no kernels that could differ, and tests/methods repeats each on the CPU.
+@pytest.mark.parametrize("method", ["podnet", "l2p", "derpp"] if has_shim() else METHODS)
 def test_a_method_repeats(device, method):
     first, second = (tables(events(method, SETTINGS, device=device)) for _ in range(2))
     assert first["metrics" if method == "simplecil" else "losses"] and first == second

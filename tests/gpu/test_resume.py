@@ -7,6 +7,7 @@ import pytest
 from stabgap.resolve.runs import resolve_one
 from stabgap.training.job import Job
 from stabgap.training.run import execute
+from support.pretend_cuda import has_shim
 from support.tiny_runs import artifacts, attempt, rows, tables, tiny
 
 SETTINGS = {
@@ -21,6 +22,7 @@ KEEP_STATE = ["nmc", "sdc", "ldc", {"name": "head", "weights": "ema"}]
 CASES = {
     "resnet": ("lwf", RESNET | {"data.train_per_class": 8, "data.test_per_class": 2}),
     "adamw": ("ewc", {"training.optimizer": "adamw", "training.lr": 0.001}),
+    "fp16": ("si", {"training.precision": "fp16"}),
     "classifiers": ("finetune", {"evaluation.classifiers": KEEP_STATE}),
 } | {method: (method, {}) for method in ("aanet", "der", "derpp", "podnet")}
 
@@ -36,7 +38,7 @@ def until_inside_task_2(job):
 @pytest.mark.parametrize("case", CASES)
 def test_it_ends_with_the_undisturbed_rows_and_weights(device, tmp_path, case):
     method, settings = CASES[case]
-    if (case, device) == ("resnet", "cpu"):  # ResNet-18 alone would take half a minute
+    if case == "resnet" and (device == "cpu" or has_shim()):  # ResNet-18 would take half a minute
         settings = settings | {"model.backbone": "resnet32", "data.size": 8}
     spec, whole, cut = tiny(method, SETTINGS | settings), tmp_path / "whole", tmp_path / "cut"
     undisturbed = attempt(spec, device=device, artifacts=str(whole))

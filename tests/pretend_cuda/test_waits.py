@@ -1,4 +1,4 @@
-"""How often the host waits for the device. Each wait leaves a GPU idle, and longer if it is shared."""
+"""How often the host waits for the device. Each wait leaves a GPU idle."""
 
 import pytest
 import torch

@@ -86,7 +86,7 @@ class Card:
         if func is _aten.mm.default and torch.backends.cuda.matmul.fp32_precision == "tf32":
             host_args = [t.half().to(t.dtype) for t in host_args]  # both keep 10 bits
         result = runtime.with_float32_sums(func, host_args, host_kwargs)
-        if func is _aten.copy_.default:
+        if func.overloadpacket.__name__.endswith("_") and _keeps_layout(func, args, result):
             return args[0]
         if result is None or not target_here:
             return result
@@ -141,6 +141,14 @@ def _waits(func, args, kwargs, *, crosses):
     return func.overloadpacket in _WAITING
 
 
+def _keeps_layout(func, args, result):
+    """Tell whether an operation in place returned its first argument, with the shape it had."""
+    if func is _aten.copy_.default:
+        return True
+    written = isinstance(args[0], _OnCard) and result is args[0].values_on_host
+    return written and torch.Tag.inplace_view not in func.tags
+
+
 def _mapped(function, value):
     """Apply a function to each tensor in a value. It is much quicker than `tree_map`."""
     if isinstance(value, torch.Tensor):
@@ -185,6 +193,11 @@ class _Operations(TorchDispatchMode):
     def __init__(self, card):
         super().__init__()
         self.card = card
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Nothing here is compiled, and guarding against that costs a fifth of the time."""
+        return False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return self.card.run(func, args, kwargs or {})

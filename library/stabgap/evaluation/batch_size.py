@@ -31,7 +31,7 @@ def fit_to_memory(net: Net, *splits: Inputs) -> None:
 
 
 def _peak_bytes(net: Net, example: Tensor) -> int:
-    """Return the most that the input and the layers' outputs hold at once, in one example's pass."""
+    """Return the most that the input and the layers' outputs hold at once, for one example."""
     alive: WeakValueDictionary[int, Tensor] = WeakValueDictionary({id(example): example})
     peak = example.nbytes
 
