@@ -9,8 +9,8 @@ print(*project['dependencies'], *project['optional-dependencies']['s3'], sep='\n
 
 FROM ${BASE}
 
-# g++ is for torch.compile, and wget for KubeRay's probes. pg_dump, for `stabgap db backup`,
-# refuses a server newer than itself.
+# g++ is for the GPU kernels that torch builds with Triton on first use, and wget for KubeRay's
+# probes. pg_dump, for `stabgap db backup`, refuses a server newer than itself.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ postgresql-client-15 wget \
     && rm -rf /var/lib/apt/lists/*

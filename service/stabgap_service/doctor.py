@@ -7,7 +7,6 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
@@ -283,17 +282,6 @@ def _refusal(address: str) -> str | None:
     return (cause or f"status {done.returncode}") if done.returncode else None
 
 
-def _check_compiler(_: Settings) -> Iterator[Finding]:
-    name = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
-    cost = "so a run with training.compile would fail"
-    if not (program := shutil.which(name)):
-        yield Finding("warning", f"{name} is not on the PATH, {cost}; install it, or set CXX.")
-    elif not Path(sysconfig.get_path("include"), "Python.h").exists():
-        yield Finding("warning", f"Python.h is missing, {cost}; install Python's headers.")
-    else:
-        yield Finding("ok", f"{program}, for training.compile.")
-
-
 def _check_plugins(settings: Settings) -> Iterator[Finding]:
     with PluginLoader(settings).loaded():
         named = ", ".join(settings.plugin_names) or "none"
@@ -307,7 +295,6 @@ CHECKS: dict[str, Check] = {
     "database": _check_database,
     "artifacts": _check_artifacts,
     "Ray": _check_ray,
-    "compiler": _check_compiler,
     "torch": _check_torch,
     "GPUs": _check_gpus,
     "plug-ins": _check_plugins,

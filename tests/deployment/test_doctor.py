@@ -47,7 +47,6 @@ def test_bad_settings_and_places(doctor, tmp_path):
     assert "STABGAP_ARTIFACTS" in doctor("artifacts", 1, STABGAP_ARTIFACTS="nosuch://bucket")
     assert doctor("artifacts", STABGAP_ARTIFACTS="memory://doctor") == ""
     assert "not a database" in doctor("database", 1, STABGAP_DATABASE_URL=f"sqlite:///{file}")
-    assert "training.compile" in doctor("compiler", CXX="no-such-compiler")
     (tmp_path / "ill.py").write_text("1 / 0\n")
     assert "ill.py" in doctor("plug-ins", 1, STABGAP_PLUGINS=tmp_path / "ill.py")
 

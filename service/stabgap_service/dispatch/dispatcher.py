@@ -195,10 +195,8 @@ class Dispatcher:
         if slot.claim:  # it was adopted, and its probe is long past
             return
         self._health.record(slot.gpu, problem)
-        if problem is None:
-            return
         # With no GPU worth waiting for, the slot takes a run, which fails with the remedy.
-        if not self._health.none_supported(self.pool.nodes()):
+        if problem and not self._health.none_supported(self.pool.nodes()):
             self._hold_out(slot, problem)
 
     def _hold_out(self, slot: SlotState, problem: GpuProblem) -> None:

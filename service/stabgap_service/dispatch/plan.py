@@ -11,6 +11,7 @@ from stabgap_service.store.jobs import ResourceRequest
 from stabgap_service.store.queue import Waiting
 
 _SLACK = 1e-6
+_NO_FREE_SLOT = Reason(Code.NO_FREE_SLOT, "waiting for a free slot")
 
 
 class Shape(NamedTuple):
@@ -95,11 +96,13 @@ def plan(
         if slot.state == "busy" and slot.node in free:
             free[slot.node].take(slot.shape)
         elif slot.state == "holding" and slot.node in free:
-            free[slot.node].take(Shape(0, slot.shape.gpus))
+            for rooms in (whole, free):  # no run's end frees it, so none may save up for it
+                rooms[slot.node].take(Shape(0, slot.shape.gpus))
     idle = [slot for slot in slots if slot.state == "idle" and slot.node in free]
     result, wanted, demand = Plan(), list[tuple[Shape, str | None]](), Counter[Shape]()
     shapes = {request: shape_of(request, nodes) for request in {job.request for job in queue}}
     able = {s: [name for name, room in whole.items() if room.fits(s)] for s in set(shapes.values())}
+    possible = {shape for shape in able if _fits_some_node(shape, nodes)}
     blocked: Shape | None = None
     reserved: set[Shape] = set()
     no_good_gpu = _no_good_gpu(slots, nodes)
@@ -124,13 +127,16 @@ def plan(
                 free[nearest].take(shape)
             # A pending actor of another shape would snatch the room that is being saved up.
             demand[shape] += shape == blocked
-            reason = Reason(Code.NO_FREE_SLOT, "waiting for a free slot")
+            reason = _NO_FREE_SLOT
+        elif shape in possible:  # once a GPU is no longer held out
+            demand[shape] += 1
+            reason = _NO_FREE_SLOT
         else:
             demand[shape] += 1
             reason = Reason(
                 Code.FITS_NO_NODE, _fits_no_node(shape, nodes, elastic=most_pending > 0)
             )
-        if no_good_gpu and shape.gpus and able[shape]:
+        if no_good_gpu and shape.gpus and shape in possible:
             reason = no_good_gpu
         if reason.text != job.reason:
             result.reasons.append((job, reason))
@@ -199,10 +205,14 @@ def resource_warnings(
                 f"resources.gpus is {shape.gpus:g}, but the cluster has no GPU, so runs would "
                 f"wait{until}. Set it to 0 or auto to train on the CPU."
             )
-        elif not any(_Room(node).fits(shape) for node in nodes):
+        elif not _fits_some_node(shape, nodes):
             why = _fits_no_node(shape, nodes, elastic=elastic)
             warnings.append(f"A run would wait, with the reason: {why}.")
     return list(dict.fromkeys(warnings))
+
+
+def _fits_some_node(shape: Shape, nodes: Sequence[dict[str, Any]]) -> bool:
+    return any(_Room(node).fits(shape) for node in nodes)
 
 
 def _fits_no_node(shape: Shape, nodes: Sequence[dict[str, Any]], *, elastic: bool) -> str:
