@@ -6,28 +6,71 @@ import time
 from datetime import datetime
 from statistics import median
 
+import psutil
+
 import stabgap
 from servers import runs, service_for
-from workload import WORKLOADS, hardware, seconds
+from stabgap.spec.rewrite import with_overrides
+from stabgap_workers.node import descendants
+from workload import Workload, hardware, seconds
+
+LONG_RUN = Workload(epochs=3)
 
 
 def finish(service, spec):
     assert service.finish(spec)["status"] == "succeeded"
 
 
-def long_run(service, pairs=3):
-    """From submission to the end, on a warm actor, against a warm process."""
+def in_process(spec, warm_up):
+    """Return the seconds of a run in this process, and those in training and evaluation."""
+    list(stabgap.train(warm_up))
+    stages = []
+    events = stabgap.train(spec)
+    whole = seconds(stages.extend, (row for e in events for row in e.data.get("stages", ())))
+    return whole, working_seconds(stages)
+
+
+def through_the_service(spec, warm_up):
+    """Do the same from submission until a waiting client returns, with the default settings."""
+    with service_for() as service:
+        finish(service.start().ready(), warm_up)
+        processes = psutil.Process(service.process.pid).children(recursive=True)
+        (actor,) = descendants(service.process.pid, "ray::Slot")
+        helpers = [psutil.Process(), psutil.Process(service.process.pid), *processes]
+        helpers.remove(actor)
+        before = cpu_seconds(helpers)
+        whole = seconds(finish, service, spec)
+        share = (cpu_seconds(helpers) - before) / whole
+        print(f"    the client, the service and Ray took {share:.1%} of a core")
+        return whole, working_seconds(service.client.run(2)["stages"])
+
+
+def working_seconds(stages):
+    return sum(row["train_seconds"] + row["eval_seconds"] for row in stages)
+
+
+def cpu_seconds(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def one_round(number):
+    """Time a long run both ways. No service is up beside the one in this process."""
+    ways, times = (in_process, through_the_service), {}
     with tempfile.TemporaryDirectory() as folder:
-        WORKLOADS["paper"].write(folder)
-        spec = WORKLOADS["paper"].spec(folder) | {"resources": {"cpus": 2}}
-        ways = (lambda spec: list(stabgap.train(spec)), lambda spec: finish(service, spec))
-        for way in ways:
-            way(spec | {"scenario": {"tasks": 5, "stop_after_task": 1}})
-        times = [[seconds(lambda way=way: way(spec)) for way in ways] for _ in range(pairs)]
-    alone, served = map(median, zip(*times, strict=True))
-    print(
-        f"in process {alone:.1f} s, through the service {served:.1f} s: {served / alone - 1:+.1%}"
-    )
+        LONG_RUN.write(folder)
+        spec = LONG_RUN.spec(folder) | {"resources": {"cpus": 2}}
+        warm_up = with_overrides(spec, ["scenario.stop_after_task=1", "training.epochs=1"])
+        for way in reversed(ways) if number % 2 else ways:
+            times[way], working = way(spec, warm_up)
+            print(
+                f"{way.__name__}: {times[way]:.1f} s, {working:.1f} s of them at work", flush=True
+            )
+    return times[through_the_service] / times[in_process] - 1
+
+
+def long_run():
+    least, middle, most = sorted(map(one_round, range(3)))
+    print(f"the service adds {middle:.1%} ({least:.1%} to {most:.1%})")
 
 
 def sweep(service):
@@ -91,7 +134,7 @@ def commands(service):
     service.start()
 
 
-def sharing(_):
+def sharing():
     spec = {"data": "digits", "scenario": {"tasks": 4, "first_task_classes": 4}}
     spec |= {"training": {"epochs": 40}, "sweep": {"memory.per_class": [1, 2, 5, 10, 20]}}
     times = []
@@ -103,15 +146,20 @@ def sharing(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (sharing, long_run, sweep, latency, commands)}
+    with_service = {part.__name__: part for part in (sweep, latency, commands)}
+    alone = {part.__name__: part for part in (long_run, sharing)}
+    names = [*alone, *with_service]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     chosen = parser.parse_args().only
     print(hardware())
-    with service_for(share_first_task=False, idle_seconds=1800) as service:
-        service.start().ready()
-        for name in chosen:
-            parts[name](service)
+    for name in (name for name in alone if name in chosen):
+        alone[name]()
+    if parts := [part for name, part in with_service.items() if name in chosen]:
+        with service_for(share_first_task=False, idle_seconds=1800) as service:
+            service.start().ready()
+            for part in parts:
+                part(service)
 
 
 if __name__ == "__main__":

@@ -6,14 +6,15 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from data.miniatures import save, split_folders, tinted, tints_of
 from stabgap import DataError
 from stabgap.data import source
-from stabgap.data.images import batches, loading
 from stabgap.data.images import cached as caching
+from stabgap.data.images import loading
 from stabgap.data.images.batches import HeldImages, StreamedImages
 from stabgap.data.images.decoding import Framing
 from stabgap.data.source import Split
@@ -160,12 +161,30 @@ def test_streamed_batches_do_not_depend_on_the_decoding_threads(root, monkeypatc
     train = loaded(root, HERE | data).train
 
     def epoch(threads, seed):
-        monkeypatch.setattr(batches, "ThreadPoolExecutor", lambda _: ThreadPoolExecutor(threads))
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
         plan = np.arange(40)[::-1].reshape(5, 8)
         return torch.cat(list(train.batches(plan, np.random.default_rng(seed))))
 
     assert torch.equal(epoch(1, 0), epoch(5, 0))
     assert not torch.equal(epoch(1, 0), epoch(1, 1))
+
+
+@pytest.mark.parametrize("data", [{}, {"interpolation": "bicubic"}, {"randaugment": True}], ids=str)
+def test_decoding_takes_one_thread_for_each_core(root, data):
+    # torch shares an operation among threads only if its image is large.
+    train = loaded(root, PHOTOGRAPH | {"path": "set", "size": 128, "resize": 146} | data).train
+    cores, process, usual = 4, psutil.Process(), torch.get_num_threads()
+    torch.set_num_threads(cores)
+    try:
+        torch.ones(1 << 20).sum()  # this starts the team that training would have
+        before = process.num_threads()
+        epoch = train.batches(np.arange(40).reshape(5, 8), np.random.default_rng(0))
+        most = max(process.num_threads() for _ in epoch)
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == cores
+    finally:
+        torch.set_num_threads(usual)
+    assert before < most <= before + cores
 
 
 @each_route
