@@ -36,6 +36,7 @@ Answer = dict[str, Any]
 """A JSON object from the service, whose shape /openapi.json gives."""
 _PATIENCE_SECONDS = 120
 """How long a client keeps trying a service that is busy or restarting."""
+_LONGEST_PAUSE_SECONDS = 0.75
 _CODE = ("code", "git_commit", "git_dirty")
 _PIVOT_OPTIONS = ("rows", "columns", "metrics")
 _REPORT_OPTIONS = ("minima", "compare", "against", "classifier", "variant", "best", *_PIVOT_OPTIONS)
@@ -199,7 +200,8 @@ class Client:
         Raises `TimeoutError` if that takes more than `timeout` seconds.
         """
         path, brief = f"/v1/experiments/{_id(experiment)}", {"with_runs": False}
-        limit = time.monotonic() + (math.inf if timeout is None else timeout)
+        began = time.monotonic()
+        limit = began + (math.inf if timeout is None else timeout)
 
         def ended() -> Answer | None:
             # Its runs, which may be thousands, are fetched only once they have ended.
@@ -213,7 +215,8 @@ class Client:
 
         while not (found := _while_away(before_sleep=keep_time)(ended)):
             keep_time()
-            time.sleep(0.25)
+            # Each question takes time from a run on the same machine, so they grow rarer.
+            time.sleep(min(0.1 + (time.monotonic() - began) / 10, _LONGEST_PAUSE_SECONDS))
         return found
 
     def follow(self, run: int | Answer) -> Iterator[Event]:
