@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 12
 _LINE_SECONDS = 10
+_NEAR_END_SECONDS = 3
 _RECONNECT_SECONDS = 120
 _ORDINARY_WAITS = (Code.STARTING, Code.NO_FREE_SLOT)
 
@@ -89,7 +90,14 @@ def watch(client: "Client", path: str, *, silent: bool = False) -> dict[str, Any
             show(runs if silent else loading.with_news(runs), stuck)
             if found["status"] in ENDED:
                 return dict(found)
-            time.sleep(0.25 + len(runs) / 2000)
+            time.sleep(_pause(runs))
+
+
+def _pause(runs: list["ListedRun"]) -> float:
+    """Look more seldom while no end is near, since each look takes time from a local run."""
+    reports = [run["progress"] for run in runs if run["status"] == "running"]
+    left = min(((report and report.get("seconds_left")) or 0 for report in reports), default=0)
+    return (1 if left > _NEAR_END_SECONDS else 0.25) + len(runs) / 2000
 
 
 def where(run: "ListedRun") -> str:
