@@ -4,10 +4,11 @@ pyproject.toml bounds Ray to the version that these were tested with. Ray is imp
 it reads its environment variables on import. Run as a module, this is Ray's command line.
 """
 
+import os
 import random
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,13 +18,42 @@ _AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "runtime_env_agent_
 _UNASSIGNED_PORTS = range(20_000, 32_000)
 """These are below the ports that the kernel hands out, which another program might take first."""
 
+# What an idle head spends is taken from training, where the two share their CPUs.
+_UNUSED_PROCESSES = ("start_log_monitor", "start_monitor", "start_api_server")
+"""They forward logs, run the autoscaler and serve Ray's dashboard."""
+_IDLE_CONFIG = {
+    # Only Ray's dashboard reads these records.
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    # Ray would keep a Python process waiting for each CPU, and each wakes 100 times a second.
+    "num_workers_soft_limit": 0,
+    # These chores of the object store, which holds next to nothing, run ten times a second.
+    "local_fs_monitor_interval_ms": 2000,
+    "object_manager_timer_freq_ms": 2000,
+    "raylet_check_gc_period_milliseconds": 2000,
+}
+_REPORT_INTERVAL_MS = 3_600_000
+"""How often a node's agent measures every process, for Ray's dashboard."""
+
 
 def start_head(folder: Path, ip_address: str, **options: Any) -> None:
     """Call `ray.init` for a new head, which keeps its files in `folder` and binds `ip_address`."""
     import ray
+    from ray._private.node import Node
 
-    with chosen_agent_ports():
-        ray.init(address="local", _temp_dir=str(folder), _node_ip_address=ip_address, **options)
+    os.environ["REPORTER_UPDATE_INTERVAL_MS"] = str(_REPORT_INTERVAL_MS)
+    with chosen_agent_ports(), ExitStack() as restore:
+        for name in _UNUSED_PROCESSES:
+            restore.callback(setattr, Node, name, getattr(Node, name))
+            setattr(Node, name, lambda *_, **__: None)
+        ray.init(
+            address="local",
+            _temp_dir=str(folder),
+            _node_ip_address=ip_address,
+            _system_config=dict(_IDLE_CONFIG),
+            **options,
+        )
 
 
 @contextmanager

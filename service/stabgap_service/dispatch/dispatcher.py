@@ -23,7 +23,10 @@ from stabgap_workers.probe import GPU_FAULT, GpuProblem
 from stabgap_workers.text import storable
 
 log = logging.getLogger("stabgap.dispatcher")
+_LISTEN_SECONDS = 0.25
 _SCHEDULE_SECONDS = 0.2
+_FULL_SLOWDOWN = 5
+"""While runs hold every CPU, nothing can start, and what the dispatcher spends they lose."""
 _SURVEY_SECONDS = 1.0
 _HALVING_SECONDS = 1.0
 _STRAYS_SECONDS = 10.0
@@ -95,7 +98,8 @@ class Dispatcher:
                 self._survey()
             if self._is_due("halving", _HALVING_SECONDS):
                 self._halve()
-            if self._is_due("schedule", _SCHEDULE_SECONDS):
+            slowdown = _FULL_SLOWDOWN if self._is_full() else 1
+            if self._is_due("schedule", _SCHEDULE_SECONDS * slowdown):
                 self._schedule()
         except Exception as error:
             if not is_outage(error):
@@ -134,6 +138,10 @@ class Dispatcher:
             node | {"held_out": self._health.held_out(node["id"])} for node in self.pool.nodes()
         ]
 
+    def _is_full(self) -> bool:
+        held = sum(slot.shape.cpus for slot in self.slots.values() if slot.claim)
+        return 0 < sum(node["cpus"] for node in self.nodes) <= held
+
     def _listen(self) -> None:
         for slot in self.slots.values():
             if slot.call is None and slot.node is None:
@@ -144,7 +152,7 @@ class Dispatcher:
         if not asked:
             time.sleep(0.05)
             return
-        answered = self.pool.answered([slot.call for slot in asked], 0.05)
+        answered = self.pool.answered([slot.call for slot in asked], _LISTEN_SECONDS)
         for slot in asked:
             if slot.call in answered:
                 self._hear(slot)
