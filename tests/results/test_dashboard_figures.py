@@ -11,6 +11,7 @@ from results.written import add_curve, add_experiment, add_run, add_trained
 from stabgap_service.results.figures.kinds import KINDS
 
 pytestmark = pytest.mark.slow
+IS_WHOLE = "node => node.scrollWidth <= node.clientWidth"
 CURVE = [[[500], [900]], [[100, 600], [700, 800]], [[100, 200, 600], [700, 700, 800]]]
 
 
@@ -49,6 +50,7 @@ def test_the_answer_leads_and_every_kind_is_drawn_from_five_groups(visit, site):
             if kind != first:
                 choose(page, kind)
             expect(shows(page, kind)).not_to_contain_text("task 0")
+            assert page.locator(".figure").evaluate(IS_WHOLE), kind
             drawn.append(kind)
 
     assert sorted(drawn) == sorted(KINDS)
@@ -145,7 +147,7 @@ def test_on_a_phone_long_names_stay_whole_and_distinct(visit, site):
 
     whole = [text.replace(" ", "") for text in entries.all_text_contents()]
     assert whole == [name.replace(" ", "") for name in names]
-    assert page.locator(".figure").evaluate("node => node.scrollWidth <= node.clientWidth")
+    assert page.locator(".figure").evaluate(IS_WHOLE)
     assert fits(page)
 
 

@@ -3,12 +3,13 @@
 from xml.etree import ElementTree
 
 import pytest
-from sqlalchemy import insert
+from sqlalchemy import insert, update
 
 from results.shown import SVG, column, drawn, points, report, texts
 from results.written import (
     add_curve,
     add_experiment,
+    add_parts,
     add_run,
     add_settings,
     add_trained,
@@ -114,6 +115,23 @@ def test_a_choice_that_a_figure_cannot_follow_is_refused(sqlite_conn):
     ]:
         with pytest.raises(SpecError, match=words):
             drawn(sqlite_conn, kind, experiment, **options)
+
+
+def test_a_method_that_makes_no_updates_still_has_its_fall_drawn(sqlite_conn):
+    conn, experiment = sqlite_conn, add_experiment(sqlite_conn)
+    run = add_trained(conn, experiment, {"head": [[[900]], [[600, 800]]]})
+    for table in (tables.metrics, tables.task_metrics):
+        conn.execute(update(table).values(step=0))
+    add_parts(conn, run, "repair", {"competition": 0.2, "head": 0.1}, task=2, step=0)
+
+    def marks(kind, shape):
+        root = ElementTree.fromstring(render(drawn(conn, kind, experiment), "svg"))
+        groups = root.iter(f"{SVG}g")
+        return sum(len(g) for g in groups if f"mark-{shape} role-mark" in g.get("class", ""))
+
+    assert points(drawn(conn, "why", experiment), "update", "points") == [(0, 20), (0, 10)]
+    assert points(drawn(conn, "boundary", experiment), "update", "mean") == [(0, -30)]
+    assert marks("why", "rect") and marks("boundary", "symbol") == marks("steps", "symbol") == 1
 
 
 def test_swept_numbers_read_as_they_are_written(sqlite_conn):

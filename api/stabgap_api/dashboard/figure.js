@@ -170,6 +170,8 @@ function canvas(page) {
   };
   page.onLeave(() => chart?.finalize());
   node.clear();
+  // A service takes seconds to build the script. If this fails, `embed` tries again and says so.
+  loadVega().catch(() => {});
   return node;
 }
 
@@ -183,8 +185,6 @@ async function loadVega() {
     throw new Problem(0);
   }
 }
-// A service takes seconds to build the script, so it is asked for before any figure is.
-import("./vega.js").catch(() => (failedLoads += 1));
 
 async function embed(node, spec) {
   await loadVega();

@@ -21,6 +21,9 @@ _SHAPES = ["circle", "square", "triangle-up", "diamond", "cross", "triangle-down
 _SHAPES += ["triangle-left", "triangle-right", "M-1,-1L1,1V-1L-1,1Z", "M-1,-1L1,1H-1L1,-1Z"]
 _STROKE = {"symbolType": "stroke", "symbolSize": 800, "symbolStrokeWidth": 1.8, "clipHeight": 14}
 _PENS = len(_COLOURS)
+DOT = {"type": "circle", "size": 26, "opacity": 1}
+POINTER = {"type": "circle", "size": 160, "opacity": 0, "clip": True}
+"""An unseen mark that has a tooltip. It is clipped, or it would push panels apart."""
 
 
 @dataclass
@@ -109,7 +112,7 @@ def banded(
             "encoding": base | {"y": y, "strokeDash": pens["strokeDash"]},
         },
         {
-            "mark": {"type": "circle", "size": 26 if dots else 120, "opacity": int(dots)},
+            "mark": DOT if dots else POINTER,
             "encoding": base | {"y": y, "tooltip": [*tooltip, *tips("seeds")]},
         },
     ]

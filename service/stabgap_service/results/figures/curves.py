@@ -15,6 +15,7 @@ from stabgap.errors import SpecError, suggest
 from stabgap.runs.events import Cadence
 from stabgap_service.results.classifiers import scored
 from stabgap_service.results.figures.chart import (
+    DOT,
     Chart,
     Spec,
     banded,
@@ -139,7 +140,7 @@ def averaged(
     x = np.sign(updates) * np.log1p(np.abs(updates)) if log else updates
     return [
         band(float(means[n]), float(stds[n]), bounds)
-        | {"update": int(updates[n]), "seeds": int(counts[n])}
+        | {"update": int(updates[n]), "seeds": int(counts[n]), "alone": len(updates) == 1}
         for n in extremes(x, means, most)
     ]
 
@@ -411,7 +412,7 @@ def steps(subject: Subject) -> Chart:
     x = _update_axis("Updates into the task", rows)
     measure = subject.titled(f"accuracy on task {shown}")
     told = tooltip_fields(rows, "classifier", "task", "update")
-    layers = banded(x, f"{measure} (%)", pens, told, dots=False)
+    layers = _with_lone_dots(rows, banded(x, f"{measure} (%)", pens, told, dots=False))
     return Chart(f"{measure}, update by update", rows, layers, ("panel", *panels), cadence="step")
 
 
@@ -423,12 +424,22 @@ def boundary(subject: Subject) -> Chart:
     told = tooltip_fields(rows, "classifier", "update")
     x["scale"]["domain"] = [pick(distinct(rows, "update"), default=0) for pick in (min, max)]
     y_title = subject.titled("change in old tasks' accuracy (points)")
-    layers = [uprights(x, "[0]"), *banded(x, y_title, pens, told, dots=False)]
+    layers = [
+        uprights(x, "[0]"),
+        *_with_lone_dots(rows, banded(x, y_title, pens, told, dots=False)),
+    ]
     when = f"the switch to task {subject.task}" if subject.task else "a task switch"
     title = subject.titled(f"old tasks' accuracy around {when}")
     most = max(distinct(rows, "switches"), default=1)
     notes = [f"mean of {counted(most, 'switch', 'switches')}"] if most > 1 else []
     return Chart(title, rows, layers, panels, notes=notes, cadence="step")
+
+
+def _with_lone_dots(rows: list[Point], layers: list[Spec]) -> list[Spec]:
+    """Add a dot for each curve of one point, as a method that makes no updates has."""
+    if not any(row["alone"] for row in rows):
+        return layers
+    return [*layers, layers[-1] | {"mark": DOT, "transform": [{"filter": "datum.alone"}]}]
 
 
 def _later(subject: Subject, cohort: Cohort, shown: int) -> Iterator[Point]:
@@ -439,7 +450,7 @@ def _later(subject: Subject, cohort: Cohort, shown: int) -> Iterator[Point]:
             seeds = [from_switch(cohort, runs[run], before[run]) for run in runs if run in before]
             if any(len(seed.updates) > 1 for seed in seeds):
                 where = {"variant": cohort.label, "classifier": classifier, "task": task}
-                where["panel"] = f"during task {task}"
+                where["panel"] = f"in task {task}"
                 yield from (where | p for p in averaged(seeds, MOST_POINTS, (0, 100), log=True))
 
 

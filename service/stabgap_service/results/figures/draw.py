@@ -51,7 +51,8 @@ def draw(kind: str, subject: Subject, style: Style) -> Spec:
     spec["datasets"] = {"rows": chart.rows}
     if any(not _INHERITED.isdisjoint(row.values()) for row in chart.rows):
         spec = _with_texts(spec, _safe_name)
-    usermeta = choices | {"names": chart.names, "printed_width": style.printed_width}
+    printed_width = style.width_in_points if style.is_for_paper else None
+    usermeta = choices | {"names": chart.names, "printed_width": printed_width}
     return spec | {"data": {"name": "rows"}, "usermeta": usermeta}
 
 
@@ -128,11 +129,11 @@ def _why_empty(kind: str, subject: Subject, tasks: list[int]) -> str:
 
 
 def _notes(kind: str, subject: Subject, chart: Chart) -> list[str]:
-    notes = [cohort.label for cohort in subject.everything if len(subject.everything) == 1]
+    notes = [subject.cohorts[0].label] if len(subject.everything) == 1 else []
     for names in (distinct(chart.rows, field) for field in chart.panels):
         if len(names) == 1:  # a lone panel has no title of its own
             notes += names
-    notes = [n for n in dict.fromkeys(notes) if n != "default"]
+    notes = [name for name in dict.fromkeys(notes) if name != "default"]
     if subject.best:
         notes.append("the best of each sweep")
     setups = [cohort.setup for cohort in subject.cohorts]

@@ -38,7 +38,7 @@ class OfferedFigure(TypedDict):
     title: str
     group: str
     needs: str | None
-    """How to get its data. It is null if there is something to draw."""
+    """How to get its data. It is None if there is something to draw."""
 
 
 class Offer(TypedDict):
@@ -203,7 +203,7 @@ KINDS = {
         _ACCURACY,
         finals.sweep,
         _swept,
-        "it needs a sweep in the spec, or a key to draw against, and a run that has succeeded",
+        "it needs variants of a sweep that have succeeded, or a key to draw against",
         ("task_aware", "classifier"),
     ),
     "probe": Kind(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from stabgap.errors import SpecError
 from stabgap_service.results.figures.chart import Chart, Spec, channel, distinct
-from stabgap_service.results.figures.style import PAPER_WIDTHS, SMALL_TEXT, Style
+from stabgap_service.results.figures.style import SMALL_TEXT, Style
 from stabgap_service.results.figures.text import fold, text_width
 
 _INKS = {"light": ("#1c2330", "#5d6878", "#e9ecf0"), "dark": ("#e6e9ef", "#9aa4b4", "#2b323e")}
@@ -20,12 +20,19 @@ _PENS = ("color", "strokeDash", "shape")
 _BOLD, _BROWSER_FONT = 1.07, 1.14
 """How much wider than plain Helvetica these can be."""
 
-# All sizes are in pixels.
+# All sizes are in pixels. First those of text, and the height of one of its lines.
 _TEXT, _HEADING, _LINE = 12, 14, 14
-_Y_TICKS, _X_TICKS, _AXIS_TITLE, _HEADER_GAP = 30, 22, 22, 6
-_PANEL_GAP, _LEGEND_GAP, _STROKE, _SYMBOL, _GRADIENT = 12, 10, 45, 28, 48
-_GOOD_WIDTH, _LEAST_WIDTH, _LEAST_SIDE, _LEAST_HEIGHT, _MOST_SIDE = 115, 80, 58, 40, 280
+# The room that the parts around the panels take.
+_Y_TICKS, _X_TICKS, _AXIS_TITLE = 30, 22, 22
+_LEGEND_STROKE, _LEGEND_SYMBOL, _LEGEND_GRADIENT = 45, 28, 48
+_HEADER_GAP, _PANEL_GAP, _LEGEND_GAP = 6, 12, 10
+# The limits of a panel. A side is that of a square one.
+_GOOD_WIDTH, _LEAST_WIDTH, _LEAST_HEIGHT = 115, 80, 40
+_LEAST_SIDE, _MOST_SIDE = 58, 220
+_OVERHANG = 4
+"""How far lines and dots reach past a panel's edges, which Vega makes room for."""
 _NUMBERED_CELL = 19
+"""The side of the smallest cell that holds "100"."""
 _PAPER_HEIGHT = 720
 """480 points, which leaves a page room for a caption."""
 
@@ -45,14 +52,14 @@ def lay_out(chart: Chart, notes: Sequence[str], style: Style, labels: Mapping[st
 
 
 class _Layout:
+    """Places the heading and the legends first, and then gives the panels the room that is left."""
+
     def __init__(
         self, chart: Chart, notes: Sequence[str], style: Style, labels: Mapping[str, str]
     ) -> None:
         self.chart, self.style, self.labels = chart, style, labels
-        self.for_paper = bool(style.printed_width)
-        self.width = style.pixels(
-            PAPER_WIDTHS[style.width] if isinstance(style.width, str) else style.width
-        )
+        self.for_paper = style.is_for_paper
+        self.width = style.pixels(style.width_in_points)
         self.padding = 3 if self.for_paper else 10
         self.font_scale = 1 if self.for_paper else _BROWSER_FONT
         self.layers = deepcopy(chart.layers)
@@ -92,6 +99,9 @@ class _Layout:
             found = (layer["encoding"].get(name, {}) for name in names)
             yield from (shown for shown in found if "field" in shown)
 
+    def _measures(self, name: str) -> list[Spec]:
+        return [shown for shown in self._channels(name) if shown["type"] == "quantitative"]
+
     def _axis_title(self, axis: str, asked: str | None) -> str:
         usual = self.layers[-1]["encoding"][axis]["title"] or ""
         return usual if asked is None else asked
@@ -119,12 +129,13 @@ class _Layout:
 
     def _set_range(self) -> None:
         """Set the range of the y axis or, where colours show the values, of those."""
-        measured = [c for c in self._channels("y", "color") if c["type"] == "quantitative"]
         if "x" in self.chart.unshared:
             raise SpecError("y_range", "this figure's axes have no units; leave the range out.")
-        for shown in measured:
-            shown["scale"] = shown.get("scale", {}) | {"domain": list(self.style.y_range)}
-            shown["scale"] |= {"nice": False, "zero": False, "clamp": "range" in shown["scale"]}
+        exactly = {"domain": list(self.style.y_range), "nice": False, "zero": False}
+        for y in self._measures("y"):
+            y["scale"] = y.get("scale", {}) | exactly
+        for shade in self._measures("color"):
+            shade["scale"] |= exactly | {"clamp": True}
         for layer in self.layers:
             layer["mark"]["clip"] = True
 
@@ -132,8 +143,8 @@ class _Layout:
         beside = self.style.legend == "right"
         room = max(min(self.room // 3, 240), 2 * _LEAST_SIDE) if beside else self.room
         sizes = [self._legend(field, room, beside=beside) for field in self.chart.legends]
-        for shade in (c for c in self._channels("color") if c["type"] == "quantitative"):
-            sizes.append((min(room, self._widest([shade["title"]], _TEXT)), _GRADIENT))
+        for shade in self._measures("color"):
+            sizes.append((min(room, self._widest([shade["title"]], _TEXT)), _LEGEND_GRADIENT))
             shade["title"] = _text(self._fold(shade["title"], _TEXT, room))
         if beside:
             self.taken_across += max((_LEGEND_GAP + width for width, _ in sizes), default=0)
@@ -143,7 +154,7 @@ class _Layout:
     def _legend(self, field: str, room: int, *, beside: bool) -> tuple[int, int]:
         """Fold a legend's entries and deal them into columns. Return its width and height."""
         names = self.chart.legends[field]
-        symbol = _STROKE if any(self._channels("strokeDash")) else _SYMBOL
+        symbol = _LEGEND_STROKE if any(self._channels("strokeDash")) else _LEGEND_SYMBOL
         expression, lines = self._show_as(f"legend_{field}", names, _TEXT, room - symbol)
         widths = [min(self._widest([name], _TEXT) + symbol, room) for name in names]
         columns = 1 if beside else _legend_columns(widths, room)
@@ -182,7 +193,8 @@ class _Layout:
         # The longer side goes across if it can, since height is the scarcer.
         across, down = sorted(fields, key=counts.__getitem__, reverse=True)
         least = _LEAST_SIDE if self.chart.square else _LEAST_WIDTH
-        if (self.room - _LINE + self._gap()) // counts[across] < least + self._gap():
+        fits = (self.room - _LINE + self._gap()) // counts[across] >= least + self._gap()
+        if not fits and counts[down] < counts[across]:
             across, down = down, across
         return _Grid(across, down, counts[across], counts[down])
 
@@ -191,8 +203,9 @@ class _Layout:
         return _PANEL_GAP + (_Y_TICKS + _HEADER_GAP if self.chart.unshared == ("y",) else 0)
 
     def _panel_width(self, grid: _Grid) -> int:
-        width = (self.room + self._gap()) // grid.columns - self._gap() - 1
-        return max(min(width, _MOST_SIDE) if self.chart.square else width, _LEAST_HEIGHT)
+        width = (self.room + self._gap()) // grid.columns - self._gap()
+        width = min(width - 1, _MOST_SIDE) if self.chart.square else width - _OVERHANG
+        return max(width, _LEAST_HEIGHT)
 
     def _panel_height(self, grid: _Grid, width: int, *, own_axes: bool) -> int:
         if asked := self._asked_height():
@@ -223,8 +236,10 @@ class _Layout:
             down, lines = self._header(grid.down, "down", height)
             down["header"]["labelOrient"] = "right"
             self.taken_across += _HEADER_GAP + _LINE * lines
-        width = self._panel_width(grid)
+        width, row_gap = self._panel_width(grid), _PANEL_GAP
         if self.chart.square and not self.style.height:
+            if grid.down and width < height:  # the rows' titles still need the whole height
+                row_gap += height - width
             width = height = min(width, height)
         across, _ = self._header(grid.across, "across", width)
         self._fit_axes(width, height)
@@ -232,7 +247,7 @@ class _Layout:
             shown["title"] = None
         spec: Spec = {
             "spec": {"layer": self._layers_at(min(width, height)), "width": width},
-            "spacing": _PANEL_GAP,
+            "spacing": {"column": _PANEL_GAP, "row": row_gap},
             "resolve": {"scale": dict.fromkeys(self.chart.unshared, "independent")},
         }
         spec["spec"]["height"] = height
@@ -255,12 +270,13 @@ class _Layout:
 
     def _fit_axes(self, width: int, height: int) -> None:
         """Choose ticks that a panel has room for, and turn names that would run together."""
-        for y in self._channels("y"):
-            if y["type"] == "quantitative" and y.get("axis", {}) is not None:
+        for y in self._measures("y"):
+            if y.get("axis", {}) is not None:
                 y["axis"] = y.get("axis", {}) | {"tickCount": min(6, max(2, height // 28))}
         for x in (x for x in self._channels("x") if x["type"] == "nominal"):
-            fit = self._widest(x["sort"], SMALL_TEXT) + 4 <= width / max(len(x["sort"]), 1)
-            expression, _ = self._show_as("x", x["sort"], SMALL_TEXT, math.inf if fit else 130)
+            names = x["sort"]
+            fit = len(names) * (self._widest(names, SMALL_TEXT) + _HEADER_GAP) <= width
+            expression, _ = self._show_as("x", names, SMALL_TEXT, math.inf)
             x["axis"] = {"labelExpr": expression, "labelAngle": 0 if fit else -90}
 
     def _layers_at(self, side: int) -> list[Spec]:

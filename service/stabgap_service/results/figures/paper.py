@@ -28,13 +28,14 @@ def printed(svg: str, width: int, format: Format) -> bytes:
             f"{_MOST_HEIGHT}; choose less to draw, such as one classifier, or a width in points.",
         )
     unit = "pt" if format == "svg" else ""  # the converter takes a plain number for points
+    left = (drawn_width - frame) / 2
     resized = (
         f'width="{width}{unit}" height="{drawn_height * scale:.2f}{unit}" '
-        f'viewBox="{(drawn_width - frame) / 2:g} 0 {frame:g} {drawn_height:g}"'
+        f'viewBox="{left:g} 0 {frame:g} {drawn_height:g}"'
     )
     # The background is a rectangle of the drawing's size, which must cover the margins too.
     rest = svg[size.end() :].replace(
-        f'<rect width="{size[1]}"', f'<rect x="{(drawn_width - frame) / 2:g}" width="{frame:g}"', 1
+        f'<rect width="{size[1]}"', f'<rect x="{left:g}" width="{frame:g}"', 1
     )
     svg = svg[: size.start()] + resized + rest
     return svg.encode() if format == "svg" else convert(svg, format, _PRINT_PPI)

@@ -9,7 +9,7 @@ from stabgap.errors import SpecError, suggest
 Theme = Literal["light", "dark"]
 Legend = Literal["bottom", "top", "right", "none"]
 PaperWidth = Literal["column", "page"]
-PAPER_WIDTHS: dict[str, int] = {"column": 228, "page": 466}
+_PAPER_WIDTHS = {"column": 228, "page": 466}
 """In points, for the article class's two columns, which are narrower than most conferences'."""
 PIXELS_PER_POINT = 1.5
 """A paper's figure is laid out in pixels as any other, and then scaled down by this."""
@@ -38,12 +38,15 @@ class Style:
             raise SpecError("y_range", "give two numbers, the lower one first, such as 0 and 100.")
 
     @property
-    def printed_width(self) -> int | None:
-        """In points, if the figure is for a paper."""
-        return PAPER_WIDTHS[self.width] if isinstance(self.width, str) else None
+    def is_for_paper(self) -> bool:
+        return isinstance(self.width, str)
+
+    @property
+    def width_in_points(self) -> int:
+        return _PAPER_WIDTHS[self.width] if isinstance(self.width, str) else self.width
 
     def pixels(self, points: int) -> int:
-        return round(points * PIXELS_PER_POINT) if self.printed_width else points
+        return round(points * PIXELS_PER_POINT) if self.is_for_paper else points
 
     def renamed(self, names: Collection[str]) -> dict[str, str]:
         """Return the label of each name that is given one.

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 from sqlalchemy import ColumnElement, Select, select
 
-from stabgap_service.results.figures.chart import Chart, Spec, channel, distinct, pens_by, tips
+from stabgap_service.results.figures.chart import (
+    POINTER,
+    Chart,
+    Spec,
+    channel,
+    distinct,
+    pens_by,
+    tips,
+)
 from stabgap_service.results.figures.curves import (
     MOST_POINTS,
     Stretch,
@@ -18,7 +26,7 @@ from stabgap_service.results.figures.curves import (
     switch_axis,
 )
 from stabgap_service.results.figures.subject import Point, Subject
-from stabgap_service.results.labels import counted
+from stabgap_service.results.labels import counted, few
 from stabgap_service.results.measures import View
 from stabgap_service.results.variants import Cohort
 from stabgap_service.tables import drop_parts
@@ -64,9 +72,10 @@ def why(subject: Subject) -> Chart:
         }
         for side in ("lost", "won")
     ]
-    whole = {"mark": {"type": "line", "strokeWidth": 1.8}, "encoding": {"x": x, "y": y}}
+    line = {"type": "line", "strokeWidth": 1.8, "strokeJoin": "round"}
+    layers: list[Spec] = [*areas, {"mark": line, "encoding": {"x": x, "y": y}}]
     pointer = {
-        "mark": {"type": "circle", "size": 200, "opacity": 0},
+        "mark": POINTER,
         "encoding": {"x": x, "y": y | {"field": "lost_to"}, "color": hue}
         | {"tooltip": [*tips("part", "update"), *sizes]},
     }
@@ -77,10 +86,21 @@ def why(subject: Subject) -> Chart:
     drawn = distinct(rows, "variant")
     if lacking := [cohort for cohort in subject.cohorts if cohort.label not in drawn]:
         notes.append(f"without {counted(len(lacking), 'variant')} lacking this view")
-    layers: list[Spec] = [*areas, whole, pointer]
+    if at_once := distinct([row for row in rows if row["alone"]], "variant"):
+        layers += map(_across_the_panel, list(layers))
+        whose = f" in {few(at_once)}" if len(drawn) > 1 else ""
+        notes.append(f"with no updates{whose}, the fall comes at once")
+    layers.append(pointer)
     return Chart(
         f"{_TITLES[view]} after {when}", rows, layers, ("variant",), notes=notes, spread=False
     )
+
+
+def _across_the_panel(layer: Spec) -> Spec:
+    """Turn an area into a band and a line into a level, for a fall that has only update 0."""
+    mark = layer["mark"] | {"type": "rect" if layer["mark"]["type"] == "area" else "rule"}
+    encoding = {name: shown for name, shown in layer["encoding"].items() if name != "x"}
+    return {"mark": mark, "encoding": encoding, "transform": [{"filter": "datum.alone"}]}
 
 
 def views(subject: Subject) -> list[View]:
@@ -121,6 +141,7 @@ def _stacked(subject: Subject, cohort: Cohort, view: View) -> Iterator[Point]:
     kept = extremes(np.log1p(updates), total, MOST_POINTS // len(means))
     for place, part in enumerate(means):
         whose = {"variant": cohort.label, "part": _LEGENDS[view][part], "seeds": seeds}
+        whose["alone"] = len(updates) == 1
         for n in kept:
             value = values[place, n]
             edges = {"points": value, "total": total[n], "lost_to": lost[place, n]}
