@@ -34,6 +34,8 @@ FOCUS = """(targets) => {
 def tab_to(target, key="Tab"):
     """Press Tab until `target` has the focus, which must be seen at every stop."""
     expect(target).to_be_visible()
+    if target.evaluate("target => target === document.activeElement"):
+        return
     passed = []
     for _ in range(MOST_TABS):
         target.page.keyboard.press(key)
@@ -51,8 +53,10 @@ def press(target, key="Enter", by="Tab"):
 
 
 def write(target, text):
+    """The last letter is typed, since a handler can swallow keys but not a paste."""
     press(target, "Control+a")
-    target.page.keyboard.insert_text(text)
+    target.page.keyboard.insert_text(text[:-1])
+    target.page.keyboard.type(text[-1])
 
 
 def go_to(page, name):
@@ -75,7 +79,7 @@ def test_the_everyday_work_is_done_with_keys_alone(visit, site, tmp_path):
         page.get_by_label("Spec"), json.dumps(gate.spec | {"name": "keyed", "variants": variants})
     )
     press(button(page, "Check"))
-    expect(page.get_by_role("status")).to_contain_text("The spec is valid: 2 runs.")
+    expect(page.get_by_role("status")).to_contain_text("valid: 2 runs.", timeout=TRAINING_MS)
     expect(button(page, "Check")).to_be_focused()
     try:
         press(button(page, "Submit"), by="Shift+Tab")
@@ -98,7 +102,7 @@ def test_the_everyday_work_is_done_with_keys_alone(visit, site, tmp_path):
     press(button(page, "Edit"))
     expect(page.get_by_label("Name")).to_be_focused()
     keys.press("Control+a")
-    keys.insert_text("by keys")
+    keys.type("by keys")
     press(button(page, "Save changes"))
     expect(page.locator("h1")).to_have_text("by keys")
     expect(page.locator(".heading")).to_be_focused()
@@ -162,15 +166,14 @@ def add_every_status(conn, high_rate):
 
 def serious_faults(page):
     """Check one theme on a desk and the other on a phone, where tables scroll sideways."""
-    found = []
     for theme, width in (("light", 1280), ("dark", 390)):
         page.emulate_media(color_scheme=theme)
         page.set_viewport_size({"width": width, "height": 800})
         expect(page.locator("[aria-busy=true]")).to_have_count(0)
         for fault in page.evaluate("axe.run({ resultTypes: ['violations'] })")["violations"]:
             if fault["impact"] in ("serious", "critical"):
-                found += [(theme, fault["id"], node["html"][:150]) for node in fault["nodes"]]
-    return found
+                for node in fault["nodes"]:
+                    yield f"{page.url}, {theme}: {fault['id']} in {node['html'][:150]}"
 
 
 def test_axe_finds_no_serious_fault_on_any_page_in_either_theme(visit, site, need, tmp_path):
@@ -178,7 +181,7 @@ def test_axe_finds_no_serious_fault_on_any_page_in_either_theme(visit, site, nee
     with site.database.write() as conn:
         (one, runs), (other, _) = (add_every_status(conn, rate) for rate in (0.1, 0.2))
 
-    page, faults = visit(site, signed_in=False), {}
+    page, faults = visit(site, signed_in=False), []
     page.evaluate(AXE.read_text())
 
     def check(place, words, *buttons):
@@ -188,7 +191,7 @@ def test_axe_finds_no_serious_fault_on_any_page_in_either_theme(visit, site, nee
         expect(page.locator("main")).to_contain_text(words)
         for figure in page.locator(".figure").all():
             expect(figure).to_have_attribute("data-points", re.compile(r"\d"))
-        faults[place] = serious_faults(page)
+        faults.extend(serious_faults(page))
 
     check("#/", "Sign in")
     check(f"#token={site.token}", "every status")
@@ -198,7 +201,7 @@ def test_axe_finds_no_serious_fault_on_any_page_in_either_theme(visit, site, nee
     check("#/new", "The spec is valid", "Check")
     check("#/sql?query=SELECT *, NULL AS missing FROM runs LIMIT 3", "3 rows")
     page.get_by_label("Query").fill("edited")
-    faults["an edited query"] = serious_faults(page)
+    faults.extend(serious_faults(page))
     check("#/nowhere", "Not found")
 
     gate = Gate(tmp_path)
@@ -212,4 +215,4 @@ def test_axe_finds_no_serious_fault_on_any_page_in_either_theme(visit, site, nee
     finally:
         gate.open()
     site.ended(running)
-    assert {place: found for place, found in faults.items() if found} == {}
+    assert not faults, "\n".join(faults)

@@ -81,7 +81,7 @@ def test_an_imported_run_is_compared_in_what_it_recorded(visit, site):
         mine = add_variants(conn, "mine", {"default": listing("head")}, imported=True)
     differs = card(visit(site, f"#/compare/{ours},{mine}"), "What differs")
     expect(column(differs, 1)).to_have_text(["evaluation.classifiers"])
-    expect(differs).to_contain_text("Left out: the settings that only some runs recorded (5).")
+    expect(differs).to_contain_text("Left out: the settings that only one experiment has (5).")
 
 
 def test_a_comparisons_link_outlasts_a_rename(visit, site):
@@ -107,7 +107,7 @@ def test_a_comparisons_link_outlasts_a_rename(visit, site):
     page.get_by_role("link", name="Show the usual report").click()
     page.get_by_label("Compare…").select_option(label="after / m50")
     page.get_by_label("with…").select_option(label="other / m20")
-    expect(page.locator("h3").last).to_contain_text("Differences from other / m20")
+    expect(page.locator("h3").first).to_contain_text("Differences from other / m20")
     page.get_by_label("All against…").select_option(label="after / m50")
     expect(page.get_by_label("Compare…")).to_have_value("")
 

@@ -75,11 +75,20 @@ def test_what_an_imported_run_did_not_record_is_no_difference(sqlite_conn):
     shown, notes = differing(conn, second, mine)
     assert [row[0] for row in shown["setting"][1:]] == ["evaluation.classifiers"]
     assert notes == [
-        "Left out: the settings that only some runs recorded (6).",
+        "Left out: the settings that only one experiment has (6).",
         "The packages and plug-ins cannot be compared, since too few runs recorded them.",
     ]
     shown, _ = differing(conn, first, second, mine)
-    assert shown["setting"][2] == ["memory.total", "not set", "20", "not recorded"]
+    assert shown["setting"][2] == ["memory.total", "not set", "20", "–"]
+
+
+def test_the_options_of_different_methods_are_not_listed(sqlite_conn):
+    methods = {"first": {"name": "ewc", "strength": 5}, "second": {"name": "lwf", "temperature": 2}}
+    specs = {name: {"default": with_rate(0.1) | {"method": m}} for name, m in methods.items()}
+    ids = [add_variants(sqlite_conn, name, variants) for name, variants in specs.items()]
+    shown, notes = differing(sqlite_conn, *ids)
+    assert shown["setting"][1:] == [["method.name", "ewc", "lwf"]]
+    assert notes[0] == "Left out: the settings that only one experiment has (2)."
 
 
 @pytest.mark.parametrize("name", ["first", "renamed", "second"])

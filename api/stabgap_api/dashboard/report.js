@@ -93,15 +93,18 @@ function pivotFields(view) {
   );
 }
 
+/** Warnings, and the differences that a picker asked for, come first: the tables can be long. */
 function findings({ tables, notes, warnings }, view) {
+  const isAskedFor = (shown) => shown.name.startsWith("differences");
+  const ordered = tables.toSorted((a, b) => isAskedFor(b) - isAskedFor(a));
   const hasBold = tables.some((shown) => (shown.best ?? shown.ahead)?.length);
   const unshown = warnings.length - MOST_WARNINGS;
   return [
-    tables.map((shown) => [el("h3", shown.title), results(shown, view)]),
-    hasBold && el("p.soft", "Bold leads the comparable rows by more than both standard deviations."),
-    notes.map((note) => el("p.soft", note)),
     warnings.slice(0, MOST_WARNINGS).map((warning) => el("p.warning", sentence(warning))),
     unshown > 0 && el("p.warning", `${unshown} more are in the saved report.`),
+    ordered.map((shown) => [el("h3", shown.title), results(shown, view)]),
+    hasBold && el("p.soft", "Bold leads the comparable rows by more than both standard deviations."),
+    notes.map((note) => el("p.soft", note)),
   ];
 }
 

@@ -13,6 +13,7 @@ from stabgap_service.results.conditions import DERIVED
 from stabgap_service.results.labels import few, value_text
 from stabgap_service.results.reading import of_runs
 from stabgap_service.results.shapes import Contrast, TextTable
+from stabgap_service.results.tables import MISSING
 from stabgap_service.results.variants import Cohort, experiment_names, read_cohorts
 from stabgap_service.store import experiments
 from stabgap_service.store.code import archive
@@ -21,7 +22,6 @@ from stabgap_service.tables import attempts, run_params
 Values = dict[str, list[str]]
 """Each key with every value that some run has."""
 _MOST_VALUES = 12
-_NOT_SET, _NOT_RECORDED = "not set", "not recorded"
 
 
 class Makeup(TypedDict):
@@ -37,7 +37,16 @@ class _Record(NamedTuple):
 
     values: Values
     recorder: str | None
-    """What wrote them down. Only where this agrees does a missing key mean that it was not set."""
+    """What wrote them down, such as stabgap's own loop or a measured command."""
+
+    def context(self, key: str) -> tuple[str | None, frozenset[str]]:
+        """Return what decides whether a key can be there: the recorder, and the option's owner.
+
+        A missing key is a difference only where this agrees. So `method.strength` is none between
+        EWC and replay, whose `method.name` says it all.
+        """
+        section = key.partition(".")[0]
+        return self.recorder, frozenset(self.values.get(f"{section}.name", ()))
 
 
 _Sides = list[list[Cohort]]
@@ -76,15 +85,15 @@ def what_differs(
             variant: [_pooled(records, side) if side else None for side in sides]
             for variant, sides in pairings.items()
         }
-        rows, compared, unrecorded = _differing_rows(pooled)
+        rows, compared, left_out = _differing_rows(pooled)
         if rows:
             contrast["tables"].append(_table(name, f"The {plural} that differ", header, rows))
         elif compared:
             notes.append(f"Among the runs compared, the recorded {plural} are the same.")
         if not compared:
             notes.append(f"The {plural} cannot be compared, since too few runs recorded them.")
-        elif unrecorded:
-            notes.append(f"Left out: the {plural} that only some runs recorded ({unrecorded:,}).")
+        elif left_out:
+            notes.append(f"Left out: the {plural} that only one experiment has ({left_out:,}).")
     return contrast
 
 
@@ -129,12 +138,13 @@ def _differing_rows(
     for variant, records in pairings.items():
         for key in {key for record in records if record for key in record.values}:
             keys.add(key)
-            recorders = {record.recorder for record in records if record and key in record.values}
-            known = [record for record in records if record and record.recorder in recorders]
+            present = [record for record in records if record]
+            contexts = {record.context(key) for record in present if key in record.values}
+            known = [record for record in present if record.context(key) in contexts]
             if len(known) > 1:
                 compared.add(key)
             if len({frozenset(record.values.get(key, ())) for record in known}) > 1:
-                cells = (_cell(record, key, recorders) for record in records)
+                cells = (_cell(r, key) if r and r in known else MISSING for r in records)
                 variants_by_row[key, *cells].append(variant)
     rows = [
         [key, "all" if len(variants) == len(pairings) else few(variants), *cells]
@@ -143,12 +153,8 @@ def _differing_rows(
     return sorted(rows, key=lambda row: row[0]), len(compared), len(keys - compared)
 
 
-def _cell(record: _Record | None, key: str, recorders: set[str | None]) -> str:
-    if record is None:
-        return ""
-    if key in record.values:
-        return some(record.values[key], _MOST_VALUES)
-    return _NOT_SET if record.recorder in recorders else _NOT_RECORDED
+def _cell(record: _Record, key: str) -> str:
+    return some(record.values.get(key, ["not set"]), _MOST_VALUES)
 
 
 def _table(name: str, title: str, names: list[str], rows: list[list[str]]) -> TextTable:

@@ -5,8 +5,11 @@ import { count, el, link, onChange, region } from "../ui.js";
 
 export function compare(page, listed) {
   const ids = [...new Set(listed.split(",").filter(Boolean))];
-  const links = region(".row.grow", (titles) =>
-    titles.map(({ id, name }) => link(`#/experiments/${id}`, `${name} (experiment ${id})`)),
+  const links = region("p.grow", (titles) =>
+    titles.map(({ id, name }, place) => [
+      place > 0 && " · ",
+      link(`#/experiments/${id}`, `${name} (experiment ${id})`),
+    ]),
   );
   const results = report(page, ids);
   const curves = figure(page, { experiment: ids });
