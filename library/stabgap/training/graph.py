@@ -32,7 +32,7 @@ from stabgap.training.recording import Recording
 from stabgap.training.step import Learner, Terms
 
 LEAST_STEPS = 8
-"""A shorter stretch would not repay its recording."""
+"""A shorter stretch would have hardly a step left to replay."""
 _CHECKED_STEPS = 2
 _TOLERANCE = 0.05
 """Of an update's length. A GPU's kernels add up in no fixed order, and bf16 rounds coarsely."""
@@ -40,7 +40,7 @@ _Outputs = tuple[Terms, Sums]
 """A step's loss terms, and what it logged."""
 Step = Callable[[Phase, PhaseOptimizer, Batch], Terms]
 """Makes one eager step."""
-Made = tuple[RawBatch, Terms]
+MadeStep = tuple[RawBatch, Terms]
 """A step that has been made."""
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 """Streams are used again, since older torch keeps cuBLAS's workspace for each for good. Two live
@@ -55,13 +55,14 @@ class Replayer:
         self._checked: list[Any] = []
         """The kinds of operation in the last recording that passed its checks."""
         self._obstacle: str | None = None
+        """What the step does that keeps the phase eager, as a clause."""
         if learner.net.loss_scale.needed:
             self._obstacle = "looks on the host for an overflow of fp16"
-        self._said: str | None = None
+        self._last_note: str | None = None
 
     def steps(
         self, step: Step, phase: Phase, draws: Sequence[Draw], batches: Iterator[RawBatch]
-    ) -> Iterator[Made]:
+    ) -> Iterator[MadeStep]:
         """Make the step of each draw, whose batch is the next of `batches`."""
         for _, group in groupby(draws, _shapes):
             alike = list(group)
@@ -83,13 +84,13 @@ class Replayer:
         else:
             few = f"an epoch has no {LEAST_STEPS} batches of one shape in a row"
             note = log(f"{where} runs eagerly, since {few}.")
-        if note.data["message"] != self._said:
-            self._said = note.data["message"]
+        if note.data["message"] != self._last_note:
+            self._last_note = note.data["message"]
             yield note
 
     def _replay(
         self, step: Step, phase: Phase, draws: Sequence[Draw], stretch: Iterator[RawBatch]
-    ) -> Generator[Made, None, str | None]:
+    ) -> Generator[MadeStep, None, str | None]:
         """Make a stretch's steps. At an obstacle, return it, and leave the rest of them unmade."""
         batch = next(stretch)
         yield batch, step(phase, self._optimizer, batch.augmented())
@@ -97,13 +98,14 @@ class Replayer:
         batch = next(stretch)
         inputs = batch.cloned()  # every later batch is copied into these tensors
         recording, outputs = self._record(step, phase, draws, inputs)
-        yield batch, self._taken(outputs)
+        yield batch, self._report(outputs)
         if recording.obstacle:
             return recording.obstacle
         try:
             replay = _captured(recording)
         except RuntimeError as error:  # a broken device will fail the next eager step too
-            return f"could not be captured ({str(error).splitlines()[0]})"
+            cause = str(error).partition("\n")[0]
+            return f"could not be captured ({cause})"
 
         kinds = [operation.function for operation in recording.operations]
         for batch in islice(stretch, 0 if kinds == self._checked else _CHECKED_STEPS):
@@ -113,7 +115,7 @@ class Replayer:
                 replayed = self._outcome(replay(), start)
             again, outputs = self._record(step, phase, draws, replace(inputs, draw=batch.draw))
             eager = self._outcome(outputs, start)
-            yield batch, self._taken(outputs)
+            yield batch, self._report(outputs)
             if again.obstacle or not again.is_like(recording):
                 return again.obstacle or "does other operations, or uses other numbers, each time"
             if not _agree(replayed, eager):
@@ -122,15 +124,15 @@ class Replayer:
 
         for batch in stretch:
             inputs.copy_from(batch)
-            yield batch, self._taken(replay())
+            yield batch, self._report(replay())
         return None
 
     def _record(
         self, step: Step, phase: Phase, draws: Sequence[Draw], inputs: RawBatch
     ) -> tuple[Recording, _Outputs]:
         """Make an eager step, and record it. What differs between `draws` must go unread."""
-        method, recording = self._learner.method, Recording(inputs.y.device)
-        task = method.task
+        method, task = self._learner.method, self._learner.method.task
+        recording = Recording(inputs.y.device)
         reads: list[str] = []
 
         def whole_step() -> _Outputs:
@@ -160,7 +162,7 @@ class Replayer:
         roots |= {"optimizer": self._optimizer, "phase.loss": phase.loss}
         return python_state(roots, skipped=[method.logbook, method.task.images])
 
-    def _taken(self, outputs: _Outputs) -> Terms:
+    def _report(self, outputs: _Outputs) -> Terms:
         """Log what a step logged, and copy its terms, which a graph's next replay overwrites."""
         terms, logged = outputs
         self._learner.method.logbook.merge(logged)
@@ -191,16 +193,17 @@ def _shapes(draw: Draw) -> Hashable:
 
 
 def _captured(recording: Recording) -> Callable[[], _Outputs]:
-    """Return a function that runs the recording: on CUDA as a graph, which is freed with it."""
+    """Return a function that runs the recording: on CUDA as a graph, which is freed with it.
+
+    The graph reads the recording's tensors by their addresses, so keep the recording too.
+    """
     device = recording.device
     if device.type != "cuda":
         return recording.run
     graph, idle = torch.cuda.CUDAGraph(), _idle_streams[device]
-    usual, side = (
-        torch.cuda.current_stream(device),
-        idle.pop() if idle else torch.cuda.Stream(device),
-    )
+    side = idle.pop() if idle else torch.cuda.Stream(device)
     weakref.finalize(graph, idle.append, side)
+    usual = torch.cuda.current_stream(device)
     # cuDNN chooses its kernels anew in each thread, and cuBLAS has a workspace for each stream.
     # Neither can be set up during a capture, so the operations first run where they are captured.
     with recording.undone():

@@ -101,9 +101,8 @@ def _parts(name: str, value: Any) -> _Named:
     if isinstance(attributes, tuple):  # those in its dictionary, and those in slots
         attributes = (attributes[0] or {}) | attributes[1]
     if isinstance(value, Tensor):
-        attributes = attributes | {
-            "hooks": (value._backward_hooks, value._post_accumulate_grad_hooks)
-        }
+        hooks = value._backward_hooks, value._post_accumulate_grad_hooks
+        attributes = attributes | {"hooks": hooks}
     # Most of a module's attributes are empty dictionaries of hooks.
     parts = [(f"{name}.{key}", item) for key, item in attributes.items() if not _is_empty(item)]
     return [*parts, (f"type({name})", type(value))]
@@ -115,12 +114,13 @@ def _parts_of_function(name: str, function: FunctionType) -> _Named:
     for variable, cell in cells:
         with suppress(ValueError):  # it has no value yet
             parts.append((f"{variable} in {name}", cell.cell_contents))
-    if _is_library(function.__module__):
+    module = function.__globals__.get("__name__")  # a decorator's wrapper has another `__module__`
+    if _is_library(module):
         return parts
     used = _names_in(function.__code__)
     for variable in used & function.__globals__.keys():
         value = function.__globals__[variable]
-        parts.append((f"{function.__module__}.{variable}", value))
+        parts.append((f"{module}.{variable}", value))
         if isinstance(value, ModuleType) and not _is_library(value.__name__):
             held = vars(value)
             parts += [(f"{value.__name__}.{key}", held[key]) for key in used & held.keys()]
@@ -148,7 +148,8 @@ def _key(key: Any, position: int) -> str:
 @contextmanager
 def noting_reads(name: str, owner: Any, attribute: str, reads: list[str]) -> Iterator[None]:
     """Add to `reads` whenever the block reads the present value of an attribute of `owner`."""
-    kind, present = type(owner), getattr(owner, attribute)
+    kind: Any = type(owner)
+    present = getattr(owner, attribute)
 
     def get(self: Any, asked: str) -> Any:
         value = kind.__getattribute__(self, asked)

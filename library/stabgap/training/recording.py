@@ -58,7 +58,7 @@ class Recording:
         self.obstacle: str | None = None
         """Why running the operations again would be wrong, or impossible in a CUDA graph."""
         self._slots = 0
-        self._made = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._made = WeakIdKeyDictionary()
         self._existing: dict[Hashable, _Slot] = {}
         self._constants: list[Tensor] = []
         self._held: dict[_Slot, Tensor] = {}
@@ -140,7 +140,7 @@ class Recording:
             self.obstacle += f" ({Path(lines[-1].filename).name}, line {lines[-1].lineno})"
 
     def _slot_of(self, tensor: Tensor) -> _Slot:
-        slot: _Slot | None = self._made.get(tensor)  # type: ignore[no-untyped-call]
+        slot: _Slot | None = self._made.get(tensor)
         if slot is None:
             if (place := place_of(tensor)) not in self._existing:
                 self._existing[place] = self._hold(tensor.detach())

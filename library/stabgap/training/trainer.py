@@ -27,7 +27,7 @@ from stabgap.runtime import random_state, set_random_state
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors, under, within
 from stabgap.training.ema import Ema
-from stabgap.training.graph import Made, Replayer
+from stabgap.training.graph import MadeStep, Replayer
 from stabgap.training.optimizers import Optimizers, PhaseOptimizer, train_only
 from stabgap.training.progress import Place, Progress, task_costs
 from stabgap.training.step import Learner, Terms, update
@@ -163,7 +163,7 @@ class Trainer:
         optimizer: PhaseOptimizer,
         draws: Sequence[Draw],
         batches: Iterator[RawBatch],
-    ) -> Iterator[Made]:
+    ) -> Iterator[MadeStep]:
         """Make the step of each batch, when it is asked for."""
         if not self.replays:
             return ((batch, self.step(phase, optimizer, batch.augmented())) for batch in batches)
