@@ -61,7 +61,9 @@ export function labelsEditor(page, path) {
   );
   conflict.role = "alert";
   const saving = action("Save changes", save, ".primary");
-  inputs.name.onkeydown = (event) => event.key === "Enter" && !event.isComposing && saving.click();
+  inputs.name.onkeydown = (event) => {
+    if (event.key === "Enter" && !event.isComposing) saving.click();
+  };
   const labelled = (label, input) => el("label.field", el("span.soft", label), input);
   const node = card(
     null,
