@@ -144,7 +144,8 @@ class TestItDoesOnlyWhatWasMeant:
             return found["name"], found["tags"], found["notes"]
 
         button(page, "Edit").click()
-        page.get_by_label("Name").fill("renamed")
+        page.get_by_label("Name").clear()
+        page.get_by_label("Name").press_sequentially("renamed")
         site.http.patch(path, json={"tags": ["theirs"], "notes": "first"})
         page.get_by_label("Name").press("Enter")
         expect(page.locator("h1")).to_have_text("renamed")

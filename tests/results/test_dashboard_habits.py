@@ -70,7 +70,8 @@ def test_a_long_queue_says_so_and_leads_to_the_rest(visit, site):
         for number in range(2, 6):
             button(page, "Next").click()
             expect(page.locator("main")).to_contain_text(f"Page {number}")
-        expect(page.locator("tbody a")).to_have_text([f"Run {waiting['runs'][-1]['id']}"])
+        last = f"Run {waiting['runs'][-1]['id']}"
+        expect(page.locator("tbody a")).to_have_text([last, waiting["name"]])
     finally:
         site.client.cancel(waiting)
 

@@ -4,10 +4,10 @@ A report reads only succeeded runs, and all of their rows. Lists are polled whil
 they read much less.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
-from sqlalchemy import Connection, case, exists, func, select
+from sqlalchemy import Connection, Text, case, exists, func, select
 
 from stabgap_service.results.classifiers import deciding_classifier, entries, shown_names
 from stabgap_service.results.reading import of_runs
@@ -18,10 +18,11 @@ from stabgap_service.tables import experiments, metrics, runs, switches
 _HAS_STEP_SERIES = exists().where(
     metrics.c.run_id == runs.c.id, metrics.c.cadence == "step", ~metrics.c.task_end
 )
+# As text, since an imported run's spec may hold anything.
 _SETTINGS = select(
     runs.c.id,
-    runs.c.experiment_id,
-    runs.c.spec["evaluation"],
+    runs.c.spec["evaluation", "predictor"].as_string().cast(Text),
+    runs.c.spec["evaluation", "from_task"].as_string().cast(Text),
     case((_HAS_STEP_SERIES, "step"), else_="epoch"),
 )
 
@@ -31,14 +32,15 @@ def with_scores(conn: Connection, found: Sequence[schemas.RunRow]) -> list[schem
     listed: dict[int, schemas.ListedRun] = {run["id"]: {**run, "predictor": None} for run in found}
     scored = [run["id"] for run in found if run["latest"]]
     tuned_by = _tuning_classifiers(conn, {listed[run_id]["experiment_id"] for run_id in scored})
-    by_window: dict[tuple[str, int], list[int]] = {}
-    for run_id, experiment_id, stated, series in of_runs(conn, _SETTINGS, runs.c.id, scored):
-        run, evaluation = listed[run_id], stated if isinstance(stated, dict) else {}
+    by_window = defaultdict[tuple[str, int], list[int]](list)
+    for run_id, predictor, stated_task, series in of_runs(conn, _SETTINGS, runs.c.id, scored):
+        run = listed[run_id]
         latest = run["latest"] or {}
-        run["predictor"] = _predictor(latest, evaluation, tuned_by[experiment_id])
+        run["predictor"] = _deciding(latest, predictor, tuned_by[run["experiment_id"]])
         for label, name in shown_names(latest).items():
             latest[label]["name"] = name
-        by_window.setdefault((series, evaluation.get("from_task", 1)), []).append(run_id)
+        from_task = int(stated_task) if stated_task and stated_task.isdecimal() else 1
+        by_window[series, from_task].append(run_id)
     switch = switches.c
     drops = select(switch.run_id, switch.classifier, func.avg(switch.before - switch.lowest))
     for (series, from_task), ids in by_window.items():
@@ -56,12 +58,10 @@ def _tuning_classifiers(conn: Connection, ids: set[int]) -> dict[int, str | None
     return {experiment_id: tuning_classifier(spec) for experiment_id, spec in posted}
 
 
-def _predictor(
-    latest: dict[str, schemas.Latest], evaluation: dict[str, Any], tuned_by: str | None
+def _deciding(
+    latest: dict[str, schemas.Latest], predictor: str | None, tuned_by: str | None
 ) -> str:
     """Return the deciding classifier or, while that has not been scored, the first that has."""
-    listed = entries(evaluation.get("classifiers"))
-    label = deciding_classifier(listed, evaluation.get("predictor"), tuned_by)
-    if label in latest:
-        return label
-    return min(latest, key=lambda other: (latest[other].get("place", 0), other))
+    labels = sorted(latest, key=lambda label: (latest[label].get("place", 0), label))
+    wanted = deciding_classifier(entries(labels), predictor, tuned_by)
+    return wanted if wanted in latest else labels[0]
