@@ -69,7 +69,11 @@ export class View {
         return el("label", el("input", { type: "checkbox", value, checked, onchange }), label);
       };
       const node = el("details.several", summary, el(".card", names.map(item)));
-      node.onkeydown = (event) => event.key === "Escape" && ((node.open = false), summary.focus());
+      node.onkeydown = (event) => {
+        if (event.key !== "Escape") return;
+        node.open = false;
+        summary.focus();
+      };
       return names.length > 1 && node;
     });
   }
