@@ -42,7 +42,9 @@ def probe(share: float, *, fake: bool) -> GpuProblem | None:
         fake: Whether the CPU stands in for it.
     """
     command = [sys.executable, "-P", "-m", __name__, str(0 if fake else share)]
-    trial = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    trial = subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace"
+    )
     try:
         printed, errors = trial.communicate(timeout=_SECONDS)
     except subprocess.TimeoutExpired:

@@ -118,6 +118,7 @@ def _load_plugins() -> None:
 def _train_all(
     runs: list["PlannedRun"], total: int, device: str | None, settings: "Settings"
 ) -> None:
+    from stabgap.gpu_faults import naming_gpu_errors
     from stabgap.training.run import train_in_folder
 
     with ExitStack() as stack:
@@ -135,9 +136,10 @@ def _train_all(
             say(f"Run {run.header.index + 1} of {total} ({named}), in {run.path}", "bold")
             narrator = _Narrator()
             try:
-                for event in train_in_folder(run, settings.data_root, device, first_tasks):
-                    narrator.tell(event)
-                    signals.exit_after(event)
+                with naming_gpu_errors():
+                    for event in train_in_folder(run, settings.data_root, device, first_tasks):
+                        narrator.tell(event)
+                        signals.exit_after(event)
             except (bdb.BdbQuit, BrokenPipeError):
                 raise
             except (GpuFaultError, UnsupportedGpuError) as error:
