@@ -58,7 +58,9 @@ def compare(race, name, folder, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--classifiers", type=int, choices=(1, 3, 8), default=1, help="up to")
+    parser.add_argument(
+        "--classifiers", type=int, choices=(1, 3, 8), default=1, help="also time runs with so many"
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

@@ -4,7 +4,7 @@ import platform
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
@@ -74,12 +74,13 @@ class Workload:
         }
 
 
-# The stability-gap paper's run on CIFAR-100, at a fiftieth of its images and with 2 epochs a task.
-_SLICE = {"classes_per_task": 4, "train_per_class": 50, "test_per_class": 10, "exemplars": 40}
+# The stability-gap paper's run on CIFAR-100, at a fiftieth of its images. Every epoch is
+# evaluated, so one for each task has the same mixture of work as many.
+_SLICE = Workload(classes_per_task=4, train_per_class=50, test_per_class=10, epochs=1, exemplars=40)
 WORKLOADS = {
-    "resnet32": Workload(**_SLICE, backbone="resnet32"),
-    "resnet18-cifar": Workload(**_SLICE, tasks=2, epochs=1, stem="cifar"),
-    "resnet18": Workload(**_SLICE),
+    "resnet32": replace(_SLICE, backbone="resnet32"),
+    "resnet18-cifar": replace(_SLICE, tasks=2, stem="cifar"),
+    "resnet18": _SLICE,
     "jpeg": Workload(2, 5, train_per_class=25, test_per_class=10, exemplars=20, size=224),
     "paper": Workload(),
 }
