@@ -1,6 +1,10 @@
 """Which precision a run gets and keeps, and fp16's loss scale. See also tests/pretend_cuda."""
 
+import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -45,6 +49,20 @@ def test_auto_takes_bf16_where_the_cpu_has_it_and_the_backbone_gains(
     for has, expected in ((True, with_bf16), (False, "fp32")):
         cpu_has_bf16(has)
         assert runtime.precision_of(spec, CPU) == expected
+
+
+@pytest.mark.slow
+def test_outside_the_tests_a_resnet_learns_in_the_precision_that_this_cpu_has(tmp_path):
+    spec = tiny(settings={"model.backbone": "resnet32", "model.width": None, "training.lr": 0.01})
+    spec["scenario"]["stop_after_task"] = 1
+    program = "import sys, stabgap; list(stabgap.train(sys.argv[1], out=sys.argv[2]))"
+    unlimited = {key: value for key, value in os.environ.items() if key != "ONEDNN_MAX_CPU_ISA"}
+    subprocess.run(
+        [sys.executable, "-c", program, json.dumps(spec), tmp_path], env=unlimited, check=True
+    )
+    (folder,) = tmp_path.iterdir()
+    assert precisions(folder) == ["bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"]
+    assert max(row["acc"] for row in read(folder).last_task_end) > 0.5
 
 
 def test_without_its_kernels_a_cpu_rounds_bf16_as_hardware_does():
@@ -124,7 +142,8 @@ def test_gradients_in_fp16_are_true_whether_they_would_underflow_or_overflow(siz
     scale, loss = LossScale(needed=True), weight.half().float().sum() * size
     expected = torch.full((3,), float(size))
 
-    gradient, none = scale.grad(loss, [weight, unused])
+    with torch.no_grad():  # as an evaluation asks
+        gradient, none = scale.grad(loss, [weight, unused])
     assert torch.allclose(gradient, expected, rtol=1e-3, atol=0) and not none.any()
     assert scale == LossScale(needed=True)
 

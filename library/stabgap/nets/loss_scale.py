@@ -69,7 +69,7 @@ class LossScale:
         scale = self.scale
         while True:
             gradients = torch.autograd.grad(
-                loss * scale, inputs, retain_graph=True, allow_unused=True
+                loss, inputs, torch.full_like(loss, scale), retain_graph=True, allow_unused=True
             )
             reached = [gradient for gradient in gradients if gradient is not None]
             if scale == 1 or torch.nn.utils.get_total_norm(reached, torch.inf).isfinite():
