@@ -5,6 +5,7 @@ import torch
 
 import stabgap
 from stabgap.runtime import float32_math
+from stabgap.training import attempt
 from support.tiny_runs import events, tiny
 
 SHORT = {"scenario.stop_after_task": 1, "training.epochs": 1}
@@ -32,7 +33,10 @@ ROUNDED = ["tf32", "tf32", "tf32", "ieee", "high", True, True]
 
 
 @pytest.mark.parametrize(("precision", "expected"), [("fp32", WHOLE), ("tf32", ROUNDED)])
-def test_tf32_is_on_only_by_choice_and_only_within_the_run(own_registry, precision, expected):
+def test_tf32_is_on_only_by_choice_and_only_within_the_run(
+    own_registry, monkeypatch, precision, expected
+):
+    monkeypatch.setattr(attempt, "precision_of", lambda *_: precision)  # as on a GPU that has both
     inside, before = [], flags()
 
     @stabgap.register("looks")
