@@ -1,6 +1,7 @@
 """Each method's loss curve on a tiny run. As a script, it stores them."""
 
 import json
+import os
 
 import torch
 
@@ -23,6 +24,7 @@ def curve(method):
 
 
 if __name__ == "__main__":
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # no bf16, as in tests/conftest.py
     torch.set_num_threads(1)
     lines = [f"{json.dumps(method)}: {json.dumps(curve(method))}" for method in METHODS]
     FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
