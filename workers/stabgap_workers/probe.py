@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 from stabgap.errors import GpuAssertionError, GpuFaultError, StabgapError, UnsupportedGpuError
 from stabgap.runs.events import FailedData
+from stabgap_workers.node import START_SECONDS
 from stabgap_workers.text import storable
 
 GPU_FAULT = "gpu_fault"
 """The `code` of a `failed` event that another GPU might not have led to."""
-_SECONDS = 300
-"""Importing torch from a network file system can take minutes."""
 _LEAST_FREE = 0.5
 """A card counts as occupied unless this part of the slot's share of its memory is free."""
 
@@ -46,10 +45,10 @@ def probe(share: float, *, fake: bool) -> GpuProblem | None:
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace"
     )
     try:
-        printed, errors = trial.communicate(timeout=_SECONDS)
+        printed, errors = trial.communicate(timeout=START_SECONDS)
     except subprocess.TimeoutExpired:
         trial.kill()  # with no wait, since a process that is stuck in the driver may never end
-        return GpuProblem(f"the GPU did not finish a small computation in {_SECONDS} s")
+        return GpuProblem(f"the GPU did not finish a small computation in {START_SECONDS} s")
     try:
         verdict = json.loads(printed.splitlines()[-1])
     except (IndexError, ValueError):
