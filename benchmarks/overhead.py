@@ -10,11 +10,15 @@ import psutil
 
 import stabgap
 from servers import runs, service_for
+from stabgap import resource_limits
 from stabgap.spec.rewrite import with_overrides
 from stabgap_workers.node import descendants
 from workload import Workload, hardware, seconds
 
-LONG_RUN = Workload(epochs=3)
+CPUS = min(2, resource_limits.cpus())
+LONG_RUN = Workload(train_per_class=85 * CPUS)
+"""It takes just over a minute."""
+_WARM_UP = ["scenario.stop_after_task=1", "training.epochs=1", "data.train_per_class=20"]
 
 
 def finish(service, spec):
@@ -32,7 +36,7 @@ def in_process(spec, warm_up):
 
 def through_the_service(spec, warm_up):
     """Do the same from submission until a waiting client returns, with the default settings."""
-    with service_for() as service:
+    with service_for(cpus=CPUS) as service:
         finish(service.start().ready(), warm_up)
         processes = psutil.Process(service.process.pid).children(recursive=True)
         (actor,) = descendants(service.process.pid, "ray::Slot")
@@ -58,8 +62,8 @@ def one_round(number):
     ways, times = (in_process, through_the_service), {}
     with tempfile.TemporaryDirectory() as folder:
         LONG_RUN.write(folder)
-        spec = LONG_RUN.spec(folder) | {"resources": {"cpus": 2}}
-        warm_up = with_overrides(spec, ["scenario.stop_after_task=1", "training.epochs=1"])
+        spec = LONG_RUN.spec(folder) | {"resources": {"cpus": CPUS}}
+        warm_up = with_overrides(spec, _WARM_UP)
         for way in reversed(ways) if number % 2 else ways:
             times[way], working = way(spec, warm_up)
             print(
