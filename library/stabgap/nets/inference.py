@@ -59,8 +59,8 @@ def freeze(net: Net) -> Net:
 
 
 @torch.no_grad()
-def _prepare(overridden: list[nn.Module], net: Net, *_: object) -> None:
-    """Override `forward` wherever that is safe and saves work, and list those modules."""
+def _prepare(overridden: list[nn.Module], net: Net, _load_result: object = None) -> None:
+    """Override `forward` wherever that is safe and saves work, and list those in `overridden`."""
     _restore(overridden)
     half, left_alone = HALF_TYPES.get(net.precision), _left_alone(net)
     folded: set[nn.Module] = set()
@@ -76,7 +76,8 @@ def _prepare(overridden: list[nn.Module], net: Net, *_: object) -> None:
             continue
         forward = faster.forward
         if half:
-            forward = partial(_under_autocast, net.device.type, forward, module.forward)
+            # The module's own method would make a cycle, and keep an old teacher in memory.
+            forward = partial(_under_autocast, net.device.type, forward, copy(module).forward)
         module.forward = forward
         overridden.append(module)
 
@@ -119,6 +120,7 @@ def _foldable_pairs(block: nn.Module, left_alone: set[nn.Module]) -> list[tuple[
 def _with_folded_pairs(
     block: nn.Module, pairs: list[tuple[str, str]], half: torch.dtype | None
 ) -> nn.Module:
+    """Return a shallow copy of the block, whose convolutions do their norms' work too."""
     layers: dict[str, Any] = dict(block._modules)
     for conv_name, norm_name in pairs:
         conv, norm = layers[conv_name], layers[norm_name]
@@ -131,6 +133,7 @@ def _with_folded_pairs(
 
 
 def _with_weights(layer: nn.Module, weight: Any, bias: Any, half: torch.dtype | None) -> nn.Module:
+    """Return a shallow copy of the layer that has these weights, cast to `half` if it is given."""
     faster = copy(layer)
     # Plain attributes hide the parameters, which the copy shares with the layer.
     vars(faster).update(weight=weight.to(half), bias=None if bias is None else bias.to(half))
