@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import PurePosixPath
 from typing import Any
 from uuid import UUID, uuid5
@@ -43,6 +43,7 @@ class Bundle:
     def __init__(self, conn: Connection, run_id: int, *, weights: bool) -> None:
         self.conn, self.run = conn, conn.execute(select(runs).where(runs.c.id == run_id)).one()
         self.weights = files.weights_files(conn, run_id) if weights else []
+        self._listed_keys: dict[Table, list[ColumnElement[bool]]] = {}
 
     def header(self) -> RunHeader:
         conn, run = self.conn, self.run
@@ -100,7 +101,7 @@ class Bundle:
 
     def _task(self, task: int) -> Iterator[Event]:
         def of(table: Table, shape: type) -> list[dict[str, Any]]:
-            return self._rows(table, shape, table.c.task == task)
+            return self._rows(table, shape, table.c.task == task, *self._before_task(table))
 
         scalars = of(tables.scalars, events.ScalarRow)
         logged = [row for row in scalars if row["classifier"] is None]
@@ -125,6 +126,18 @@ class Bundle:
         yield from (Event("evaluation", data) for data in evaluations)
         if ended := of(tables.stages, events.StageRow):
             yield Event("stage", {"stages": ended})
+
+    def _before_task(self, table: Table) -> list[ColumnElement[bool]]:
+        """List the run's values of the key's columns between `run_id` and `task`.
+
+        Without them the database would read all the run's rows to find each task's.
+        """
+        if table not in self._listed_keys:
+            self._listed_keys[table] = []
+            for column in takewhile(lambda c: c.name != "task", list(table.primary_key)[1:]):
+                values = select(column).distinct().where(table.c.run_id == self.run.id)
+                self._listed_keys[table].append(column.in_(self.conn.scalars(values).all()))
+        return self._listed_keys[table]
 
     def _place(self, row: dict[str, Any]) -> int:
         """Return the place that the run's spec gave a row's classifier."""
