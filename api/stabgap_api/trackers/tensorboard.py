@@ -3,11 +3,13 @@
 import json
 import shutil
 import uuid
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
 from stabgap_api.trackers.copying import Curves, HeldCurve, TrackedRun, plain_name
@@ -27,7 +29,11 @@ class TensorboardTracker:
         }
 
     def add(self, run: TrackedRun, curves: Curves, start: Mapping[str, int]) -> None:
-        new = [(name, point) for name, curve in curves.items() for point in curve[start[name] :]]
+        # An update's points share one record, since each record takes long to write.
+        new: dict[int, list[tuple[str, float]]] = defaultdict(list)
+        for name, curve in curves.items():
+            for update, value in curve[start[name] :]:
+                new[update].append((name, value))
         if not new:
             return
         folder = self._folder(run)
@@ -36,8 +42,10 @@ class TensorboardTracker:
             if is_new:  # indented, so that Markdown shows it as it is
                 lines = json.dumps(run.settings, indent=1).splitlines()
                 writer.add_text("settings", "\n".join(f"    {line}" for line in lines))
-            for name, (update, value) in new:
-                writer.add_scalar(name, value, update)
+            assert writer.file_writer is not None
+            for update, points in sorted(new.items()):
+                values = [Summary.Value(tag=name, simple_value=value) for name, value in points]
+                writer.file_writer.add_summary(Summary(value=values), update)
 
     def remove(self, run: TrackedRun) -> None:
         shutil.rmtree(self._folder(run))
