@@ -11,7 +11,7 @@ from stabgap.errors import SpecError
 from stabgap_service.errors import ConflictError
 from stabgap_service.results.conditions import regimes
 from stabgap_service.results.figures import why
-from stabgap_service.results.figures.chart import Chart, Spec, distinct
+from stabgap_service.results.figures.chart import POINTER, Chart, Spec, distinct
 from stabgap_service.results.figures.converter import Format, convert
 from stabgap_service.results.figures.kinds import KINDS, tasks_of
 from stabgap_service.results.figures.layout import lay_out
@@ -78,7 +78,7 @@ def render(spec: Spec, format: Format) -> bytes:
         raise ConflictError(f"there is nothing to draw: {reason}")
     spec = _with_texts(spec, lambda text: re.sub(_NOT_IN_XML, " ", text))
     panel = panel_of(spec)
-    panel["layer"] = [layer for layer in panel["layer"] if not _only_catches_the_pointer(layer)]
+    panel["layer"] = [layer for layer in panel["layer"] if layer["mark"] != POINTER]
     if width := spec["usermeta"]["printed_width"]:
         return printed(convert(spec, "svg").decode(), width, format)
     return convert(spec, format)
@@ -165,7 +165,3 @@ def _with_texts(part: Any, change: Callable[[str], str]) -> Any:
 def _safe_name(text: str) -> str:
     """Add a space to names such as `constructor`, since Vega uses values as keys of objects."""
     return f"{text} " if text in _INHERITED else text
-
-
-def _only_catches_the_pointer(layer: Spec) -> bool:
-    return layer["mark"].get("opacity") == 0

@@ -137,7 +137,7 @@ class _Layout:
         for shade in self._measures("color"):
             shade["scale"] |= exactly | {"clamp": True}
         for layer in self.layers:
-            layer["mark"]["clip"] = True
+            layer["mark"] = layer["mark"] | {"clip": True}
 
     def _place_legends(self) -> None:
         beside = self.style.legend == "right"
