@@ -20,7 +20,7 @@ _ONE_PASS = threading.RLock()
 """Hooks act on every thread's pass, so one image could otherwise get another's prompts."""
 
 
-def check_vit(spec: RunSpec, blocks: int = 1, *, hooked: bool = True) -> int:
+def check_vit(spec: RunSpec, blocks: int = 1) -> int:
     """Refuse any backbone but a plain timm ViT of so many blocks or more, and return its width.
 
     Call it in a method's `check`. It builds no weights and fetches nothing.
@@ -28,7 +28,6 @@ def check_vit(spec: RunSpec, blocks: int = 1, *, hooked: bool = True) -> int:
     Args:
         spec: The run's spec.
         blocks: The least number of blocks that the method needs.
-        hooked: Whether the method hooks parts in at each pass. The same backbones suit either.
     """
     method, backbone = spec.method.name, spec.model.backbone
     if (shape := _depth_and_width(backbone)) is None:
