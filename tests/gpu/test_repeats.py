@@ -22,7 +22,7 @@ def test_a_method_repeats(device, method):
     assert first["metrics" if method == "simplecil" else "losses"] and first == second
 
 
-@pytest.mark.parametrize("method", ["finetune", "aanet", "der"])
+@pytest.mark.parametrize("method", ["finetune"] if has_shim() else ["finetune", "aanet", "der"])
 @pytest.mark.parametrize("recipe", ["cached", "paper"])
 def test_the_analyses_repeat(device, method, recipe):
     options = {"analysis_options.probe_recipe": recipe, "analysis_options.probe_epochs": 2}

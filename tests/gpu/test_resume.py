@@ -26,6 +26,8 @@ CASES = {
     "classifiers": ("finetune", {"evaluation.classifiers": KEEP_STATE}),
 } | {method: (method, {}) for method in ("aanet", "der", "derpp", "podnet")}
 
+"""A pretended card is slow, and takes one case for each kind of state."""
+
 
 def until_inside_task_2(job):
     with closing(execute(job)) as found:
@@ -35,10 +37,10 @@ def until_inside_task_2(job):
                 return
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["adamw", "fp16", "classifiers", "derpp"] if has_shim() else CASES)
 def test_it_ends_with_the_undisturbed_rows_and_weights(device, tmp_path, case):
     method, settings = CASES[case]
-    if case == "resnet" and (device == "cpu" or has_shim()):  # ResNet-18 would take half a minute
+    if (case, device) == ("resnet", "cpu"):  # ResNet-18 alone would take half a minute
         settings = settings | {"model.backbone": "resnet32", "data.size": 8}
     spec, whole, cut = tiny(method, SETTINGS | settings), tmp_path / "whole", tmp_path / "cut"
     undisturbed = attempt(spec, device=device, artifacts=str(whole))

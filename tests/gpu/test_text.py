@@ -11,7 +11,9 @@ pytest.importorskip("transformers")
 
 
 @pytest.fixture
-def train(tiny_bert, tmp_path):  # noqa: F811
+def train(tiny_bert, tmp_path, monkeypatch):  # noqa: F811
+    """It is offline, so a model that asked the hub for kernels would fail."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     usual = {
         "data.name": "text",
         "data.path": str(write_csv(tmp_path / "texts.csv", ["text", "label"], sentences(30))),
@@ -19,7 +21,6 @@ def train(tiny_bert, tmp_path):  # noqa: F811
         "model.backbone": f"hf/{tiny_bert}",
         "training.epochs": 3,
         "training.batch_size": 16,
-        "training.lr": 0.005,
         "evaluation.first_steps": 0,
         "resources.cpus": 1,
     }
@@ -28,14 +29,14 @@ def train(tiny_bert, tmp_path):  # noqa: F811
 
 def test_frozen_features_score_as_on_the_cpu(train, device):
     """The CPU groups a batch's texts by length, and a GPU pads them all."""
-    frozen = {"method.name": "simplecil", "training.precision": "fp32", "training.lr": None}
+    frozen = {"method.name": "simplecil", "training.precision": "fp32"}
     here, on_cpu = (rows(train(name, frozen), "metrics") for name in (device, "cpu"))
     assert here and [row["acc"] for row in here] == [row["acc"] for row in on_cpu]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_fine_tuning_learns(train, device, precision):
-    found = train(device, {"training.precision": precision})
+    found = train(device, {"training.precision": precision, "training.lr": 0.005})
     assert rows(found, "metrics", classifier="nmc")[-1]["acc"] > 0.7
     first_task = [row["value"] for row in rows(found, "losses", task=1)]
     assert first_task[-1] < first_task[0]
