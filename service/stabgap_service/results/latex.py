@@ -255,7 +255,7 @@ def _breakable(text: str, most_letters: int) -> str:
     def word(letters: str) -> str:
         if len(letters) <= _LONGEST_WORD:
             return escaped(letters)
-        pieces = []
+        pieces: list[str] = []
         for part in filter(None, re.split(r"(?<=[=/_,])|(?<=\w[.-])(?!\d)", letters)):
             pieces += [part] if _letters(part) <= most_letters else re.findall(".{1,6}", part)
         return r"\allowbreak{}".join(map(escaped, pieces))
