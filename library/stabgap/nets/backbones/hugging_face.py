@@ -144,6 +144,7 @@ class HuggingFace(Backbone):
             config=config,
             dtype=torch.float32,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU it would fetch kernels from the hub, and run their code
             output_loading_info=True,
         )
         # transformers would start these at random, with only a warning.
