@@ -103,11 +103,6 @@ def each_site(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture
-def site_study(site):
-    return _study(site)
-
-
 @pytest.fixture(scope="module")
 def browser(need):
     """One for each file, since no other test can start an event loop beside Playwright's."""

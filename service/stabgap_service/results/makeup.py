@@ -123,8 +123,8 @@ def _pair_variants(by_experiment: _Sides) -> tuple[dict[str, _Sides], list[str]]
         notes.append(f"Not compared, for want of a variant of the same name: {few(unpaired)}.")
     if pooled:
         notes.append(
-            f"No other experiment has a variant with the name of {few(pooled)}, so each "
-            "experiment's values are taken together, whichever variant has them."
+            f"For want of variants of the same name, the values of {few(pooled)} are taken "
+            "together within each experiment."
         )
     return pairings, notes
 
