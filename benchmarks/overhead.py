@@ -16,7 +16,7 @@ from stabgap_workers.node import descendants
 from workload import Workload, hardware, seconds
 
 CPUS = min(2, resource_limits.cpus())
-LONG_RUN = Workload(train_per_class=85 * CPUS)
+LONG_RUN = Workload(train_per_class=95 * CPUS)
 """It takes just over a minute."""
 _WARM_UP = ["scenario.stop_after_task=1", "training.epochs=1", "data.train_per_class=20"]
 

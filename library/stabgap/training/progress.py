@@ -21,7 +21,7 @@ from stabgap.methods.memory import quota, reservoir_size
 from stabgap.runs.events import Event, ProgressData, log, typed
 from stabgap.spec.schema import RunSpec
 
-_REPORT_SECONDS = 1.0
+_REPORT_SECONDS = 2.0
 _TRAINING_COST = 3
 """An update costs about three forward passes."""
 _NOTABLE_WAIT_SHARE, _NOTABLE_WAIT_SECONDS = 0.3, 10
