@@ -76,8 +76,8 @@ def first_task_key(trainer: Trainer, code: bytes | None = None) -> str | None:
         settings["classes"] = sum(data.layout.sizes)
     names = data.class_names[: data.layout.classes_through(1)]
     weights = [tensor_digest(tensor) for tensor in fetched(method.state_dict().values())]
-    facts = [settings, names, weights, plugin_digests(spec), _library_digest()]
-    facts.append(usable_memory(method.net.device))  # which sets the evaluation's batches
+    memory = usable_memory(method.net.device)  # which sizes the evaluation's batches
+    facts = [settings, names, weights, memory, plugin_digests(spec), _library_digest()]
     digest = hashlib.sha256(json.dumps(facts).encode())
     digest.update(extractor_digest(method.net) + (code or b""))
     # Where tasks share classes, the first task already scores the later ones' test examples.

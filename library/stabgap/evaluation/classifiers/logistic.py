@@ -41,7 +41,9 @@ class Logistic(Classifier):
                 [(inputs.T @ errors + strength * weight).flatten(), errors.sum(0)]
             )
 
-        best = minimise(objective, inputs.new_zeros(sum(sizes)), self.config.iterations, 1e-8)
+        best = minimise(
+            objective, inputs.new_zeros(sum(sizes)), self.config.iterations, tolerance=1e-8
+        )
         self.weight, self.bias = weight_and_bias(best)
 
     def scores(self, features: Tensor) -> Tensor:
