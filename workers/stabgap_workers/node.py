@@ -152,7 +152,8 @@ class NodeProcess:
         return self._runs("raylet")  # `ray start` outlives a raylet that was told to end
 
     def has_actors(self) -> bool:
-        return self._runs("ray::Slot")
+        # While an actor starts and probes its GPU, its title has its name before its class.
+        return self._runs("ray::Slot") or self._runs("ray::slot-")
 
     def stop(self) -> None:
         """End the node, gracefully if it can be, so that the head hears of it at once."""
