@@ -12,6 +12,7 @@ import posixpath
 import re
 import time
 from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from stabgap import __version__, heartbeat, registry
-from stabgap.atomic import replacing
+from stabgap.atomic import draft_in, flush_to_disk
 from stabgap.data.kinds import kind_of
 from stabgap.data.task_stream import TaskStream
 from stabgap.errors import DataChangedError, DataError, StabgapError, StoreError
@@ -92,14 +93,19 @@ class TensorFiles:
 
     def write(self, stem: str, content: bytes) -> str:
         """Store under a name that ends in the content's hash, and return that name."""
-        path = f"{stem}-{_digest(content)}.safetensors"
-        target = f"{self.root}/{path}"
-        if isinstance(self.fs, LocalFileSystem):
-            Path(target).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(Path(target)) as draft:
-                draft.write_bytes(content)
-        else:
-            self.fs.pipe_file(target, content)  # an object appears whole or not at all
+        if not isinstance(self.fs, LocalFileSystem):
+            path = _hashed_name(stem, content)
+            self.fs.pipe_file(f"{self.root}/{path}", content)  # it appears whole or not at all
+            return path
+        folder = Path(f"{self.root}/{stem}").parent
+        folder.mkdir(parents=True, exist_ok=True)
+        with draft_in(folder) as draft, ThreadPoolExecutor(1) as pool:
+            draft.write_bytes(content)
+            # The disk works while the content is hashed. The next file can reuse the memory.
+            flushing = pool.submit(flush_to_disk, draft, keep_cached=False)
+            path = _hashed_name(stem, content)
+            flushing.result()
+            draft.replace(f"{self.root}/{path}")
         return path
 
     def starting_with(self, stem: str) -> list[str]:
@@ -156,6 +162,10 @@ class TensorFiles:
         if named and named[1] != _digest(content):
             raise DamagedError(f"{path} is damaged: its content does not match its hash.")
         return unpack(content, path)
+
+
+def _hashed_name(stem: str, content: bytes) -> str:
+    return f"{stem}-{_digest(content)}.safetensors"
 
 
 def _digest(content: bytes) -> str:
