@@ -86,7 +86,7 @@ def build_report(
     known = shown_names(entry.label for entry in listed)
     chosen = labels_of(classifiers, known)
     kept = {None, *(chosen or known)}
-    sentences = []
+    sentences: list[str] = []
     if best:
         rivals, cohorts = cohorts, frame.best(cohorts, chosen)
         sentences += _how_chosen(frame, rivals, cohorts, chosen, known)
