@@ -143,7 +143,7 @@ def half_math(device: torch.device, precision: str) -> AbstractContextManager[ob
     A retry or a seed can land on such a CPU, where torch's own loops take many times as long.
     """
     if device.type == "cpu" and precision in HALF_TYPES and not _cpu_has_kernels(precision):
-        return _Float32Sums()
+        return _Float32Sums()  # type: ignore[no-untyped-call]
     return nullcontext()
 
 

@@ -227,7 +227,8 @@ def task_weights(
         "task": task,
         "sizes": data.layout.sizes[:task],
         "classes": data.class_names[: data.layout.classes_through(task)],
-        **{half: net.precision == half for half in HALF_TYPES},
+        "bf16": net.precision == "bf16",
+        "fp16": net.precision == "fp16",
         "preprocessing": data.train.describe(),
     }
     return net.published_state() | {PROTOTYPES: means}, header | fingerprints(data)
