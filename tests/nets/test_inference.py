@@ -226,3 +226,10 @@ def test_the_teacher_and_the_evaluations_are_folded_but_not_a_few_examples_after
     with Calls() as after_update:
         list(run.evaluator.evaluate_step(run.snapshot()))
     assert after_epoch.norms == 0 < after_update.norms
+
+
+def test_in_half_precision_the_step_series_is_folded_like_a_tasks_end():
+    run = Run("finetune", {"evaluation.first_steps": 1, "training.precision": "bf16"}).begin(1)
+    with Calls() as after_update:
+        list(run.evaluator.evaluate_step(run.snapshot()))
+    assert after_update.norms == 0 and torch.bfloat16 in after_update.types

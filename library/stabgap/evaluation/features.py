@@ -29,7 +29,7 @@ from stabgap.evaluation.scoring import ByLayer, Layer
 from stabgap.nets.inference import for_inference
 from stabgap.nets.net import Extractor, Net, evaluating
 from stabgap.registry import file_digest
-from stabgap.runtime import fetched, sent
+from stabgap.runtime import HALF_TYPES, fetched, sent
 
 _PIECE_SIZE, _GPU_PIECE_SIZE = 32, 128
 """Examples in one file of the feature cache."""
@@ -130,9 +130,10 @@ class Embedder:
         if net.frozen:
             return embed(net, inputs, indices, self._layers)
         plain = _plain(net, inputs, indices)
-        # Less than one whole batch would not repay the preparation of the weights.
-        repays = len(indices) >= inputs.inference_batch_size
-        with for_inference(net) if repays else evaluating(net), torch.no_grad():
+        # Less than one whole batch would not repay the preparation of the weights. But in half
+        # precision folding can change answers, so every evaluation of a series must do it.
+        folds = len(indices) >= inputs.inference_batch_size or net.precision in HALF_TYPES
+        with for_inference(net) if folds else evaluating(net), torch.no_grad():
             return _forward(net, self._held_batches(indices), self._layers, plain)
 
     def _held_batches(self, indices: Indices) -> Iterator[Tensor]:
