@@ -128,6 +128,15 @@ def test_the_command_the_client_and_the_route_style_a_figure_alike(tmp_path):
     assert "memory.per_class=1" not in words(bare)
 
 
+@pytest.mark.parametrize("sizes", [[1], [1, 10]], ids=["one panel", "several"])
+def test_an_axis_label_stays_text(sqlite_conn, sizes):
+    labels = {"x_label": r'a \" + datum + "', "y_label": r"$\uparrow \xi$"}
+    experiment = written_sweep(sqlite_conn, sizes=sizes, classifiers=["head"])
+    for kind in ("accuracy", "matrix"):
+        svg = render(drawn(sqlite_conn, kind, experiment, style=Style(**labels)), "svg")
+        assert set(labels.values()) <= set(words(svg))
+
+
 def test_long_names_are_folded_and_never_cut(sqlite_conn):
     sizes = [f"5 training.backbone_lr_factor=0.001 method.strength={n}" for n in (10, 100)]
     experiment = written_sweep(sqlite_conn, sizes=sizes, classifiers=["head"])

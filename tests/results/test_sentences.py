@@ -217,6 +217,13 @@ def test_why_stacks_the_parts_by_update_with_negative_ones_below_zero(conn):
     assert "evaluation.explain" in drawn(conn, "why", experiment, view="cause")["usermeta"]["empty"]
 
 
+def test_why_draws_the_view_cause_where_that_is_the_only_one(conn):
+    experiment = add_experiment(conn)
+    explained(conn, experiment, cause=CAUSE)
+    conn.execute(delete(tables.drop_parts).filter_by(view="repair"))
+    assert "new classes' competition" in texts(drawn(conn, "why", experiment))
+
+
 def test_unevenly_spaced_evaluations_are_drawn_at_their_updates(sqlite_conn):
     experiment, curve = add_experiment(sqlite_conn), [[[100], [200], [900]]]
     add_trained(sqlite_conn, experiment, {"head": curve}, epoch_steps=1, spec={})

@@ -34,7 +34,7 @@ export function figure(page, subject, lead = "why") {
     const offer = await get("v1/figures", { ...chosen, best: view.get("best") });
     if (!isCurrent()) return;
     // The table's best, which a choice of this figure's classifiers must not change.
-    if (view.get("best")) chosen.variant = offer.chosen;
+    if (view.get("best")) Object.assign(chosen, { variant: offer.chosen, best: true });
     const kindBefore = shown?.kind;
     shown = pick(offer.figures, view.get("figure"), lead);
     if (shown.kind !== kindBefore) wait();

@@ -62,7 +62,7 @@ function pickers(view, { views, tasks, usual_task, cadences, swept, scalars, tas
     onchange: () => view.set({ task_aware: aware.checked && "true" }),
   });
   return [
-    views.includes("cause") && view.choice("view", "View", VIEWS),
+    views.length > 1 && view.choice("view", "View", VIEWS),
     picker("task", "Task", usual_task, tasks, "Task "),
     picker("cadence", "Series", "Usual series", cadences, "By "),
     picker("key", "Swept setting", "First swept setting", swept, "Against "),

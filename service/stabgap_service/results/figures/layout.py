@@ -174,7 +174,11 @@ class _Layout:
         self._fit_axes(width, height)
         for axis, title, room in (("x", self.x_title, width), ("y", self.y_title, height + _LINE)):
             for shown in self._channels(axis):
-                shown["title"] = _text(self._fold(title, _TEXT, room)) or None
+                # Vega-Lite would paste a channel's title into an expression, but not an axis's.
+                shown["title"] = None
+                if shown.get("axis", {}) is not None:
+                    folded = _text(self._fold(title, _TEXT, room)) or None
+                    shown["axis"] = shown.get("axis", {}) | {"title": folded}
         panel: Spec = {"layer": self._layers_at(min(width, height)), "height": height}
         if self.chart.square:
             return panel | {"width": width}

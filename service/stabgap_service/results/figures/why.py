@@ -56,7 +56,7 @@ _NO_FALL = Stretch(np.zeros(1), np.zeros(1), ended=True)
 
 def why(subject: Subject) -> Chart:
     """Draw a panel for each variant. Negative parts are stacked below zero."""
-    view = subject.view or "repair"
+    view = _shown_view(subject)
     rows = [point for cohort in subject.cohorts for point in _stacked(subject, cohort, view)]
     places = {legend: place for place, legend in enumerate(_LEGENDS[view].values())}
     hue = pens_by(rows, "part", places, _COLOURS)["color"] | {"legend": {"symbolType": "square"}}
@@ -112,7 +112,11 @@ def views(subject: Subject) -> list[View]:
 def stored(subject: Subject, cohort: Cohort) -> Select[Any]:
     row = drop_parts.c
     where = (row.run_id.in_(cohort.ids), row.task >= cohort.setup.from_task)
-    return select(row.task).where(*where, *_in_view(cohort, subject.view or "repair"))
+    return select(row.task).where(*where, *_in_view(cohort, _shown_view(subject)))
+
+
+def _shown_view(subject: Subject) -> View:
+    return subject.view or next(iter(views(subject)), "repair")
 
 
 def _in_view(cohort: Cohort, view: View) -> list[ColumnElement[bool]]:
