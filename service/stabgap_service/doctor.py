@@ -93,7 +93,7 @@ def _check_cpus(settings: Settings) -> Iterator[Finding]:
         fix = "so runs would slow each other; lower it, or unset it."
         yield Finding("warning", f"{said}, but STABGAP_CPUS is {settings.cpus}, {fix}")
     elif granted == 1 < cores:
-        fix = "ask for more, as with Slurm's --cpus-per-task or Docker's --cpus."
+        fix = "ask for more, as with Slurm's --mincpus or Docker's --cpus."
         yield Finding("warning", f"{said}, too few to decode images while training; {fix}")
     else:
         yield Finding("ok", f"{said}.")

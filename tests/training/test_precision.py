@@ -164,7 +164,9 @@ def test_the_scale_doubles_after_200_steps_and_gives_up_on_a_diverged_loss():
 
 @pytest.mark.parametrize(
     ("method", "settings"),
-    [(name, {}) for name in ("si", "ewc", "mas", "agem", "gem", "mir", "afc", "sgm")]
+    [(name, {}) for name in ("si", "ewc", "mas", "agem", "gem", "mir", "sgm")]
+    # Several proxies start from k-means, whose clusters a last digit can change.
+    + [("afc", {"model.proxies": 1})]
     + [("finetune", {"training.optimizer": "sam", "training.clip_norm": 1})],
 )
 def test_methods_that_read_or_replace_gradients_follow_fp32(method, settings):

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from weakref import WeakValueDictionary
 
 from torch import Tensor
+from torch.jit import ScriptModule
 
 from stabgap.data.inputs import Inputs
 from stabgap.nets.net import Net
@@ -43,6 +44,7 @@ def _peak_bytes(net: Net, example: Tensor) -> int:
 
     with ExitStack() as hooks:
         for layer in net.extractor.modules():
-            hooks.enter_context(layer.register_forward_hook(note))
+            if not isinstance(layer, ScriptModule):  # it takes no hook
+                hooks.enter_context(layer.register_forward_hook(note))
         net.features([example])
     return peak

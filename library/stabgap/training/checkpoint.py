@@ -33,7 +33,7 @@ from stabgap.formats.upgrade import tensor_file
 from stabgap.nets.net import Net
 from stabgap.resolve.runs import resolve_stored
 from stabgap.runs.events import Event, typed
-from stabgap.runtime import HALF_TYPES, fastest_precision, fetched
+from stabgap.runtime import fetched, precision_of
 from stabgap.spec.schema import RunSpec
 from stabgap.state_dicts import FileHeader, Saved, Tensors
 
@@ -240,8 +240,8 @@ def rebuild(tensors: Tensors, header: FileHeader, device: torch.device) -> tuple
     shape = kind_of(spec.data).shape_in(header["preprocessing"])
     model = spec.model.model_copy(update={"pretrained": False, "weights_key": None})
     # A half precision that `auto` chose is kept only where it is also the quickest.
-    wanted = (spec.training.precision, fastest_precision(device))
-    precision = next((half for half in HALF_TYPES if header.get(half) and half in wanted), "fp32")
+    wanted = precision_of(spec, device)
+    precision = wanted if header.get(wanted) else "fp32"
     with torch.random.fork_rng([]):
         net = Net.for_inputs(
             model, shape, device, precision=precision, speedups=spec.training.speedups

@@ -58,9 +58,7 @@ class PlannedRun:
                 if (self.path / EVENTS).exists() and (self.path / EVENTS).stat().st_size:
                     raise FolderError(f"it has events but no {HEADER}; restore or delete it.")
                 return None
-            history = read(self.path, rows="skip")
-            if not history.finished:  # a run must not go on from damaged rows
-                history = read(self.path)
+            history = read(self.path)
             stored, planned = history.header, self.header
             if _identity(stored) != _identity(planned) and _is_unused(history, planned):
                 return None
@@ -85,7 +83,11 @@ class PlannedRun:
             with suppress(FolderError):  # a damaged folder binds no other
                 for line in read_lines(path, header):
                     if line.event.kind == "started":
-                        return line.event.data.get("precision")
+                        started = line.event.data
+                        # The first release recorded no precision, and chose fp32 on every CPU.
+                        usual = "fp32" if started["device"] == "cpu" else None
+                        precision: Precision | None = started.get("precision") or usual
+                        return precision
         return None
 
 

@@ -36,7 +36,7 @@ Terms = dict[str, Tensor]
 def update(
     method: Method, teacher: Net | None, phase: Phase, optimizer: PhaseOptimizer, batch: Batch
 ) -> Terms:
-    """Update the weights once, and return the loss's terms. Nothing here waits for the device."""
+    """Update the weights once, and return the loss's terms. Only fp16 waits for the device."""
     if phase.name != HEAD_WARMUP:
         method.before_step(batch)
     out = method.training_pass(method.net, batch.x)

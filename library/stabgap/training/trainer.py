@@ -171,7 +171,7 @@ class Trainer:
         return replayer.steps(self.step, phase, draws, batches)
 
     def step(self, phase: Phase, optimizer: PhaseOptimizer, batch: Batch) -> Terms:
-        """Make one update, and return the loss's terms. Nothing here waits for the device."""
+        """Make one update, and return the loss's terms. Only fp16 waits for the device."""
         terms = update(self.learner.method, self.learner.teacher, phase, optimizer, batch)
         if self.ema:
             self.ema.update()
