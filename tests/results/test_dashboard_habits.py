@@ -109,6 +109,7 @@ def test_paused_halved_and_incomplete_runs_are_shown_with_what_can_be_done(visit
 
     for name, run in runs.items():
         visit(site, f"#/runs/{run}")
+        expect(page.locator("h1")).to_have_text(f"Run {run}")  # the experiment is paused too
         expect(status(page)).to_have_text(name)
         assert [verb for verb in ("Cancel", "Retry") if button(page, verb).count()] == offered[name]
     site.client.cancel(experiment)
