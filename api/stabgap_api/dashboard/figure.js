@@ -136,7 +136,7 @@ function howToGet(figures) {
 
 /** The place of the figure, or of the words that say why there is none. */
 function canvas(page) {
-  const node = el(".figure");
+  const node = el(".figure", { tabIndex: 0 }); // so that keys can scroll a wide one
   let drawn, chart;
 
   function fill(content, kind = "", points = 0) {
