@@ -36,7 +36,7 @@ def test_an_array_with_a_requeued_job_gives_the_rows_of_the_service(slurm, start
     spec = gate.spec | {"variants": {"held": {}, "free": {"method": {"name": "lwf"}}}}
     spec["training"] = spec["training"] | {"checkpoint_seconds": 3600}
     words = (DEPLOY / "slurm-array.sh", write_spec(tmp_path, spec), "--out", "my runs")
-    array = slurm.submit("--array=0-1", "--mincpus=1", *words, env=service.env, cwd=tmp_path)
+    array = slurm.submit("--array=0-1", *ONE_CPU, *words, env=service.env, cwd=tmp_path)
     reach(gate)
 
     held = f"{array}_0"
