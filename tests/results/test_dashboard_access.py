@@ -84,6 +84,8 @@ def test_the_everyday_work_is_done_with_keys_alone(visit, site, tmp_path):
     try:
         press(button(page, "Submit"), by="Shift+Tab")
         gate.reached()
+        # The figure pushes the table down when it arrives, and with it any link in focus.
+        expect(page.locator(".figure")).to_have_attribute("data-points", re.compile("[1-9]"))
         first_run = page.get_by_role("link", name=re.compile(r"^Run\s")).first
         tab_to(first_run)
     finally:
