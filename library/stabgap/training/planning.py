@@ -85,9 +85,8 @@ class PlannedRun:
                     if line.event.kind == "started":
                         started = line.event.data
                         # The first release recorded no precision, and chose fp32 on every CPU.
-                        usual = "fp32" if started["device"] == "cpu" else None
-                        precision: Precision | None = started.get("precision") or usual
-                        return precision
+                        usual: Precision | None = "fp32" if started["device"] == "cpu" else None
+                        return started.get("precision") or usual
         return None
 
 
