@@ -15,6 +15,7 @@ from stabgap.runs.events import ENDED
 from stabgap_api.cli.common import connected, get
 from stabgap_api.cli.output import complain, console, plain, say, table
 from stabgap_service.reasons import Code
+from stabgap_service.results.classifiers import shown_names
 
 if TYPE_CHECKING:
     from stabgap.client import Client
@@ -124,7 +125,7 @@ def latest(run: "ListedRun") -> dict[str, "Latest"]:
     found = run["latest"] or {}
     # A run stored without places has at most head, nmc and nmc_oracle, which sort as they should.
     labels = sorted(found, key=lambda label: (found[label].get("place", 0), label))
-    return {found[label]["name"]: found[label] for label in labels}
+    return {name: found[label] for label, name in shown_names(labels).items()}
 
 
 def percent(value: float | None) -> str:
@@ -145,7 +146,7 @@ def _scores(run: "ListedRun") -> list[str]:
     if not (found := run["latest"]) or not (label := run["predictor"]):
         return ["", "", ""]
     values = found[label]["acc"], found[label].get("drop")
-    return [found[label]["name"], *("" if v is None else percent(v) for v in values)]
+    return [shown_names(found)[label], *("" if v is None else percent(v) for v in values)]
 
 
 @contextmanager
