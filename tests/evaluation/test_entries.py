@@ -163,9 +163,10 @@ def test_a_copied_first_task_brings_what_the_classifiers_kept(tmp_path):
 def test_a_checkpoint_of_the_first_release_keeps_its_means_and_says_null_for_the_rest(
     tmp_path, monkeypatch
 ):
-    spec = tiny("finetune", {"memory.total": 0})
+    spec = tiny("finetune", {"memory.total": 0, "training.checkpoint_seconds": 0})
     unbroken, files = attempt(spec, artifacts=str(tmp_path)), TensorFiles(str(tmp_path))
-    tensors, header = files.read(artifacts(unbroken, "checkpoint")[0]["path"])
+    first_end = next(file for file in artifacts(unbroken, "checkpoint") if file["task_end"])
+    tensors, header = files.read(first_end["path"])
     released = ("from_task", "baseline", "best", "lowest", "lowest_in_task")
     header["series"] = {k: {key: v[key] for key in released} for k, v in header["series"].items()}
     tensors["means"] = tensors["evaluator/exported/means"]

@@ -40,6 +40,20 @@ def test_every_checkpoint_resumes_to_the_same_rows_and_weights(unbroken, tmp_pat
 
 
 @pytest.mark.parametrize(
+    ("settings", "job", "tasks"),
+    [({}, {}, []), ({}, {"until_task": 2}, [2]), ({"analysis": ["cka"]}, {}, [3])],
+)
+def test_before_it_is_due_there_is_one_only_where_an_attempt_may_begin(
+    tmp_path, settings, job, tasks
+):
+    spec = tiny(settings=settings | {"training.checkpoint_seconds": 1e6})
+    found = attempt(spec, artifacts=str(tmp_path), **job)
+    assert [(file["task"], file["task_end"]) for file in artifacts(found, "checkpoint")] == [
+        (task, True) for task in tasks
+    ]
+
+
+@pytest.mark.parametrize(
     "damage",
     [
         lambda file: file.unlink(),

@@ -140,10 +140,12 @@ def test_a_damaged_copy_costs_only_time(tmp_path):
 
 
 def test_a_run_does_not_need_the_copy_once_it_has_a_checkpoint(tmp_path):
+    saving = {"training.checkpoint_seconds": 0}
     run(tmp_path)
-    copied = run(tmp_path)
+    copied = run(tmp_path, settings=saving)
     for file in (tmp_path / "shared").iterdir():
         file.unlink()
     checkpoint = artifacts(copied, "checkpoint")[0]["path"]
-    resumed = attempt(tiny(settings=TWO_TASKS), artifacts=str(tmp_path), checkpoints=[checkpoint])
+    spec = tiny(settings=TWO_TASKS | saving)
+    resumed = attempt(spec, artifacts=str(tmp_path), checkpoints=[checkpoint])
     assert artifacts(resumed, "weights") == artifacts(copied, "weights")[1:]

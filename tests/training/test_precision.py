@@ -79,7 +79,9 @@ def test_without_its_kernels_a_cpu_rounds_bf16_as_hardware_does():
 
 
 def train(out, seed=0):
-    return stabgap.train(tiny(settings=SHORT | {"seeds": [seed]}), out=out)
+    return stabgap.train(
+        tiny(settings=SHORT | {"seeds": [seed], "training.checkpoint_seconds": 0}), out=out
+    )
 
 
 def precisions(folder):

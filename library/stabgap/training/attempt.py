@@ -117,7 +117,9 @@ class Attempt:
                 net, means = trainer.learner.net, trainer.evaluator.means
                 saved = task_weights(spec, data, number, net, means, posted=job.spec)
                 self._weights[number] = yield from self._save("weights", saved, trainer)
-            yield from self._checkpoint(trainer)
+            # A later attempt may begin exactly here: after a pause, or to repeat the analyses.
+            if self._checkpoint_due() or number == job.until_task or (last and spec.analysis):
+                yield from self._checkpoint(trainer)
         return True
 
     def _resume(self, trainer: Trainer) -> Generator[Event, None, tuple[str | None, list[Event]]]:
