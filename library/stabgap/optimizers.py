@@ -68,9 +68,17 @@ class SGD(Optimizer):
     def build(self, groups: ParameterGroups) -> torch.optim.Optimizer:
         momentum, decay = self.training.momentum, self.training.weight_decay
         nesterov = self.looks_ahead and momentum > 0  # without momentum the two are the same
-        return torch.optim.SGD(
-            groups, momentum=momentum, weight_decay=decay, nesterov=nesterov, foreach=True
+        weights = [weight for group in groups for weight in group["params"]]
+        # The fused form can read its rate on the device, so a graph outlasts a change of rate.
+        fused = self.training.compile and weights[0].is_cuda
+        form: dict[str, Any] = {"fused": fused, "foreach": not fused}
+        sgd = torch.optim.SGD(
+            groups, momentum=momentum, weight_decay=decay, nesterov=nesterov, **form
         )
+        # It fails if only some weights have a momentum, as when a new head joins a kept state.
+        for weight in weights if fused and momentum else ():
+            sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return sgd
 
 
 @register("nesterov")

@@ -1,13 +1,15 @@
 """Steps that are replayed as one graph follow eager ones."""
 
 import gc
+from dataclasses import replace
 
 import pytest
 import torch
 
 import stabgap
 from stabgap.runtime import limit_memory
-from support.tiny_runs import events, messages, rows
+from stabgap.training import graph
+from support.tiny_runs import MLP, events, messages, rows
 
 SETTINGS = {
     "training.batch_size": 8,
@@ -47,6 +49,36 @@ def test_the_losses_agree(device, method, settings):
     )
     assert ["replays its step" in note for note in notes(replayed)] == [True, True], notes(replayed)
     assert losses(replayed) == pytest.approx(losses(eager), rel=0.05, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_one_graph_follows_a_falling_rate_through_a_task(device, optimizer, monkeypatch):
+    graphs, captured = [], graph._captured
+    monkeypatch.setattr(graph, "_captured", lambda r: graphs.append(r.device) or captured(r))
+    settings = SETTINGS | MLP | {"training.optimizer": optimizer, "training.lr": 0.003}
+    settings |= {"training.epochs": 3, "training.optimizer_state": "keep"}
+    replayed, eager = (events(settings=settings | more, device=device) for more in (COMPILED, {}))
+    assert len(graphs) == (6 if device == "cpu" else 2)
+    assert losses(replayed) == pytest.approx(losses(eager), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_number_in_a_tensor_on_the_host_is_read_anew_in_each_epoch(device, own_registry):
+    @stabgap.register("fading")
+    class Fading(stabgap.Method):
+        def phases(self, task):
+            self.weight = torch.ones(())
+            (phase,) = super().phases(task)
+            yield replace(phase, plan=lambda rng: self.weight.div_(2) and phase.plan(rng))
+
+        def loss(self, batch, out):
+            return {"ce": super().loss(batch, out)["ce"] * self.weight}
+
+    settings = SETTINGS | MLP | ONE_TASK | {"training.epochs": 3}
+    replayed, eager = (events("fading", settings | more, device=device) for more in (COMPILED, {}))
+    assert "replays" in notes(replayed)[0]
+    assert losses(replayed) == pytest.approx(losses(eager), rel=1e-3)
 
 
 @pytest.mark.slow

@@ -315,7 +315,73 @@ def test_a_failed_capture_leaves_the_run_eager(monkeypatch):
     assert "captured (operation not permitted when stream is capturing)." in warnings_of(run)[0]
 
 
-def test_a_graph_is_freed_when_its_epoch_ends_or_its_run_is_stopped(monkeypatch):
+def set_in_the_plan(change):
+    """A method whose `plan` calls `change` before the third epoch."""
+
+    @stabgap.register("planned")
+    class Planned(stabgap.Method):
+        weight = 1.0
+
+        def phases(self, task):
+            self.register_buffer("scale", torch.ones(()))
+            (phase,) = super().phases(task)
+
+            def plan(rng):
+                if task.epoch == 3:
+                    change(self)
+                return phase.plan(rng)
+
+            yield replace(phase, plan=plan)
+
+        def loss(self, batch, out):
+            return {"ce": self.weight * self.scale * super().loss(batch, out)["ce"]}
+
+
+CONSTANT_RATE = SMALL | {"training.schedule": "constant", "training.epochs": 4}
+CHANGES = {
+    "nothing": (lambda self: random.random(), 1),
+    "a buffer's value": (lambda self: self.scale.fill_(0.5), 1),
+    "a number": (lambda self: setattr(self, "weight", 0.5), 2),
+    "which tensor is named": (lambda self: setattr(self, "scale", torch.tensor(0.5)), 2),
+    "a hook": (lambda self: self.net.extractor.register_forward_pre_hook(lambda _, x: x[0] / 2), 2),
+    "the rate": (lambda self: self.task.optimizer.param_groups[0].update(lr=0.1), 3),
+}
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    made, captured = [], graph._captured
+    monkeypatch.setattr(graph, "_captured", lambda r: made.append(r.device) or captured(r))
+    return made
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_graph_serves_later_epochs_until_python_state_changes(case, own_registry, captures):
+    change, graphs = CHANGES[case]
+    set_in_the_plan(change)
+    run, _ = both_ways("planned", CONSTANT_RATE, tasks=1)
+    assert len(captures) == graphs and not warnings_of(run)
+
+
+def test_a_step_that_reads_the_epoch_is_recorded_in_each(own_registry, captures):
+    register_weighted(lambda self, batch, out: 1 / self.task.epoch)
+    both_ways("weighted", CONSTANT_RATE, tasks=1)
+    assert len(captures) == 4
+
+
+def test_a_fused_optimiser_reads_a_gradient_of_another_layout_rightly(own_registry):
+    @stabgap.register("relaid")
+    class Relaid(stabgap.Method):
+        def after_backward(self, batch, out):
+            for weight in self.net.parameters():
+                weight.grad = weight.grad.contiguous()
+
+    settings = COMPILED | {"training.optimizer": "adam", "training.lr": 0.001, "training.epochs": 1}
+    relaid, plain = (Run(name, settings).through(1) for name in ("relaid", "finetune"))
+    assert not changed(weights(relaid.net), weights(plain.net))
+
+
+def test_a_graph_is_freed_before_the_next_is_made_and_when_its_run_is_stopped(monkeypatch):
     alive, captured = weakref.WeakSet(), graph._captured
     monkeypatch.setattr(graph, "_captured", lambda r: alive.add(r) or captured(r))
     run = Run(settings=SMALL | {"evaluation.first_steps": 0})

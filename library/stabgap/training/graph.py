@@ -1,20 +1,22 @@
 """`training.compile`: the whole step as one CUDA graph.
 
-A graph serves one stretch of like batches within an epoch, and is dropped after it. So the
-learning rate, and whatever else a method changes between epochs, are constants to it. In a stretch:
+A graph is made in a stretch of like batches within an epoch:
 
 1. The first step is eager, and makes what is made lazily, such as the optimiser's state.
 2. The second is eager too, and its operations are recorded. Those are what CUDA captures, so no
    hook ever runs during a capture. Other devices run the same operations from Python.
 3. If the phase has not replayed these operations yet, the next steps are made both ways.
 4. The rest are replayed.
+
+The Python state that the step can reach is constant to the graph. So it serves the next stretches
+of such batches too, until that state has changed.
 """
 
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import Any
 
@@ -27,7 +29,12 @@ from stabgap.methods.task import Batch, Draw, Phase, RawBatch
 from stabgap.runs.events import Event, log
 from stabgap.runtime import random_state
 from stabgap.training.optimizers import PhaseOptimizer
-from stabgap.training.python_state import first_change, noting_reads, python_state
+from stabgap.training.python_state import (
+    first_change,
+    global_generators,
+    noting_reads,
+    python_state,
+)
 from stabgap.training.recording import Recording
 from stabgap.training.step import Learner, Terms
 
@@ -36,6 +43,8 @@ LEAST_STEPS = 8
 _CHECKED_STEPS = 2
 _TOLERANCE = 0.05
 """Of an update's length. A GPU's kernels add up in no fixed order, and bf16 rounds coarsely."""
+_BY_EPOCH = ("epoch", "lr")
+"""What the trainer changes in the task between epochs. Only a step that reads it depends on it."""
 _Outputs = tuple[Terms, Sums]
 """A step's loss terms, and what it logged."""
 Step = Callable[[Phase, PhaseOptimizer, Batch], Terms]
@@ -45,6 +54,20 @@ MadeStep = tuple[RawBatch, Terms]
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 """Streams are used again, since older torch keeps cuBLAS's workspace for each for good. Two live
 graphs never share one, since newer torch frees that workspace together with either graph."""
+
+
+@dataclass(frozen=True)
+class _Graph:
+    """A step that has passed its checks, and the conditions in which it was recorded."""
+
+    replay: Callable[[], _Outputs]
+    inputs: RawBatch
+    """Each batch is copied into these tensors."""
+    recording: Recording
+    kind: object
+    """Of the stretch's draws."""
+    reads: set[str]
+    state: dict[str, Any]
 
 
 class Replayer:
@@ -59,6 +82,7 @@ class Replayer:
         if learner.net.loss_scale.needed:
             self._obstacle = "looks on the host for an overflow of fp16"
         self._last_note: str | None = None
+        self._graph: _Graph | None = None
 
     def steps(
         self, step: Step, phase: Phase, draws: Sequence[Draw], batches: Iterator[RawBatch]
@@ -68,9 +92,15 @@ class Replayer:
             alike = list(group)
             stretch = islice(batches, len(alike))
             if len(alike) >= LEAST_STEPS and not self._obstacle:
-                self._obstacle = yield from self._replay(step, phase, alike, stretch)
+                if not self._graph_serves(phase, alike):
+                    self.free_graph()
+                    self._obstacle = yield from self._make_graph(step, phase, alike, stretch)
+                yield from self._replayed(stretch)
             for batch in stretch:
                 yield batch, step(phase, self._optimizer, batch.augmented())
+
+    def free_graph(self) -> None:
+        self._graph = None
 
     def notes(self, phase: Phase) -> Iterator[Event]:
         """Say how the phase's steps are made, unless that has been said."""
@@ -88,16 +118,30 @@ class Replayer:
             self._last_note = note.data["message"]
             yield note
 
-    def _replay(
+    def _graph_serves(self, phase: Phase, draws: Sequence[Draw]) -> bool:
+        """Tell whether a step that was recorded now would be the graph's."""
+        graph = self._graph
+        if graph is None or graph.kind != _kind(draws) or graph.recording.reads_host_tensors:
+            return False
+        return first_change(graph.state, self._lasting_state(phase, graph.reads)) is None
+
+    def _replayed(self, stretch: Iterator[RawBatch]) -> Iterator[MadeStep]:
+        if graph := self._graph:
+            for batch in stretch:
+                graph.inputs.copy_from(batch)
+                yield batch, self._report(graph.replay())
+
+    def _make_graph(
         self, step: Step, phase: Phase, draws: Sequence[Draw], stretch: Iterator[RawBatch]
     ) -> Generator[MadeStep, None, str | None]:
-        """Make a stretch's steps. At an obstacle, return it, and leave the rest of them unmade."""
+        """Make a stretch's first steps, and a graph of them. Return any obstacle to that."""
         batch = next(stretch)
         yield batch, step(phase, self._optimizer, batch.augmented())
 
         batch = next(stretch)
-        inputs = batch.cloned()  # every later batch is copied into these tensors
-        recording, outputs = self._record(step, phase, draws, inputs)
+        inputs = batch.cloned()
+        recording, outputs, reads = self._record(step, phase, draws, inputs)
+        state = self._lasting_state(phase, reads)
         yield batch, self._report(outputs)
         if recording.obstacle:
             return recording.obstacle
@@ -113,7 +157,7 @@ class Replayer:
             start = self._weights()
             with recording.undone():
                 replayed = self._outcome(replay(), start)
-            again, outputs = self._record(step, phase, draws, replace(inputs, draw=batch.draw))
+            again, outputs, _ = self._record(step, phase, draws, replace(inputs, draw=batch.draw))
             eager = self._outcome(outputs, start)
             yield batch, self._report(outputs)
             if again.obstacle or not again.is_like(recording):
@@ -121,19 +165,20 @@ class Replayer:
             if not _agree(replayed, eager):
                 return "gave another result when it was replayed"
         self._checked = kinds
-
-        for batch in stretch:
-            inputs.copy_from(batch)
-            yield batch, self._report(replay())
+        self._graph = _Graph(replay, inputs, recording, _kind(draws), reads, state)
         return None
 
     def _record(
         self, step: Step, phase: Phase, draws: Sequence[Draw], inputs: RawBatch
-    ) -> tuple[Recording, _Outputs]:
-        """Make an eager step, and record it. What differs between `draws` must go unread."""
+    ) -> tuple[Recording, _Outputs, set[str]]:
+        """Make an eager step, and record it. What differs between `draws` must go unread.
+
+        It also returns the names of what the step read of `_BY_EPOCH`.
+        """
         method, task = self._learner.method, self._learner.method.task
         recording = Recording(inputs.y.device)
         reads: list[str] = []
+        epoch_reads: list[str] = []
 
         def whole_step() -> _Outputs:
             batch = inputs.augmented()
@@ -146,19 +191,30 @@ class Replayer:
             with ExitStack() as stack, method.logbook.apart() as logged:
                 for name, owner, attribute in varying:
                     stack.enter_context(noting_reads(name, owner, attribute, reads))
+                for attribute in _BY_EPOCH:
+                    stack.enter_context(noting_reads("task", task, attribute, epoch_reads))
                 return step(phase, self._optimizer, batch), logged
 
-        before = self._python_state(phase, inputs)
+        def state() -> dict[str, Any]:
+            return global_generators() | self._python_state(phase, {"batch.rng": inputs.rng})
+
+        before = state()
         outputs: _Outputs = recording.record(whole_step)
         if reads:
             recording.obstacle = f"reads {reads[0]}, which differs from step to step"
-        elif name := first_change(before, self._python_state(phase, inputs)):
+        elif name := first_change(before, state()):
             recording.obstacle = f"changes {name}, which a replay would not"
-        return recording, outputs
+        return recording, outputs, set(epoch_reads)
 
-    def _python_state(self, phase: Phase, inputs: RawBatch) -> dict[str, Any]:
+    def _lasting_state(self, phase: Phase, reads: set[str]) -> dict[str, Any]:
+        """Describe the Python state, without the counts and the rate that the step left unread."""
+        unread = {"task.step", "optimizer.lr", *(f"task.{name}" for name in _BY_EPOCH)} - reads
+        state = self._python_state(phase, {})
+        return {name: value for name, value in state.items() if name not in unread}
+
+    def _python_state(self, phase: Phase, others: dict[str, Any]) -> dict[str, Any]:
         learner, method = self._learner, self._learner.method
-        roots = {"batch.rng": inputs.rng, "self": method, "teacher": learner.teacher}
+        roots = others | {"task": method.task, "self": method, "teacher": learner.teacher}
         roots |= {"optimizer": self._optimizer, "phase.loss": phase.loss}
         return python_state(roots, skipped=[method.logbook, method.task.images])
 
@@ -190,6 +246,11 @@ def _agree(replayed: list[Tensor], eager: list[Tensor]) -> bool:
 def _shapes(draw: Draw) -> Hashable:
     arrays = [(name, array.shape, array.dtype) for name, array in draw.arrays.items()]
     return len(draw.indices), *draw.parts.items(), *arrays
+
+
+def _kind(draws: Sequence[Draw]) -> object:
+    """Return a stretch's shapes, and whether its draws have notes and offers."""
+    return _shapes(draws[0]), {(draw.note is None, draw.offer is None) for draw in draws}
 
 
 def _captured(recording: Recording) -> Callable[[], _Outputs]:

@@ -41,6 +41,7 @@ class PhaseOptimizer:
                 "must return a torch.optim.Optimizer."
             )
         self._as_built = [dict(group) for group in self.inner.param_groups]
+        self._rates = [_rate_on_device(group, training) for group in self._as_built]
         self.lr = training.lr
         """The present rate, before `backbone_lr_factor`."""
 
@@ -51,14 +52,19 @@ class PhaseOptimizer:
     def begin_epoch(self, epoch: int) -> None:
         factor = lr_factor(self.training, epoch)
         self.lr = self.training.lr * factor
-        for group, built in zip(self.inner.param_groups, self._as_built, strict=True):
-            group["lr"] = built["lr"] * factor
+        groups = zip(self.inner.param_groups, self._as_built, self._rates, strict=True)
+        for group, built, on_device in groups:
+            rate = built["lr"] * factor
+            group["lr"] = rate if on_device is None else on_device.fill_(rate)
 
     def step(self) -> None:
         if self.training.clip_value:
             nn.utils.clip_grad_value_(self.parameters, self.training.clip_value)
         if self.training.clip_norm:
             nn.utils.clip_grad_norm_(self.parameters, self.training.clip_norm)
+        for group in self.inner.param_groups:
+            if group.get("fused"):
+                _match_layouts(group["params"])
         self.inner.step()
         self.inner.zero_grad()
 
@@ -108,6 +114,20 @@ class PhaseOptimizer:
                     "checkpoint cannot hold; keep each tensor or number under a name of its own."
                 )
         return tensors
+
+
+def _rate_on_device(group: Mapping[str, Any], training: Training) -> Tensor | None:
+    """Return a tensor for a group's rate, if that lets one CUDA graph serve every epoch."""
+    weight: Tensor = group["params"][0]
+    wanted = training.compile and weight.is_cuda and group.get("fused")
+    return torch.zeros((), device=weight.device) if wanted else None
+
+
+def _match_layouts(parameters: list[nn.Parameter]) -> None:
+    """Give each gradient its weight's order in memory, which torch's fused optimisers assume."""
+    for weight in parameters:
+        if weight.grad is not None and weight.grad.stride() != weight.stride():
+            weight.grad = torch.empty_like(weight).copy_(weight.grad)
 
 
 class Optimizers:

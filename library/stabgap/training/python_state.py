@@ -42,10 +42,7 @@ def python_state(roots: Mapping[str, Any], skipped: Iterable[Any]) -> dict[str, 
     That includes closures, a plug-in's classes, and the global variables that its code names. A
     tensor counts by where it lies, and not by its values.
     """
-    state = {
-        "the global generator of random": random.getstate(),
-        "the global generator of numpy.random": pickle.dumps(np.random.get_state()),
-    }
+    state = {}
     seen = {id(value): value for value in skipped}  # held, so that no id is used twice
     waiting = deque(roots.items())
     while waiting:
@@ -55,6 +52,14 @@ def python_state(roots: Mapping[str, Any], skipped: Iterable[Any]) -> dict[str, 
             seen[id(value)] = value
             waiting += _parts(name, value)
     return state
+
+
+def global_generators() -> dict[str, Any]:
+    """Describe the random state that no root reaches, in the form of `python_state`."""
+    return {
+        "the global generator of random": random.getstate(),
+        "the global generator of numpy.random": pickle.dumps(np.random.get_state()),
+    }
 
 
 def first_change(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
@@ -71,12 +76,16 @@ def _description(value: Any) -> Any:
         return repr(value)  # since NaN does not equal itself
     if isinstance(value, Tensor):
         gradient = value.grad if value.is_leaf else None
-        return place_of(value), None if gradient is None else place_of(gradient)
+        return (
+            place_of(value),
+            value.requires_grad,
+            None if gradient is None else place_of(gradient),
+        )
     if isinstance(value, _PICKLED):
         return pickle.dumps(value)
     if isinstance(value, Iterator):
         return object()  # how far it has come cannot be read, so it counts as changed
-    return id(value) if isinstance(value, FunctionType | type) else None
+    return value if isinstance(value, FunctionType | type) else None
 
 
 def _parts(name: str, value: Any) -> _Named:

@@ -100,6 +100,11 @@ class Recording:
                 tensor.copy_(copy)
             set_random_state(randomness, self.device)
 
+    @property
+    def reads_host_tensors(self) -> bool:
+        """Whether it reads a tensor that is not on the device. A graph keeps its present value."""
+        return any(self._held[s].device.type != self.device.type for s in self._existing.values())
+
     def is_like(self, other: "Recording") -> bool:
         """Tell whether both do the same, with the same numbers, to the same existing tensors."""
         return (

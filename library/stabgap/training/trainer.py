@@ -102,18 +102,20 @@ class Trainer:
         counted = [epoch.phase.name for epoch in epochs if epoch.phase.counted]
         finished = self.place.epochs_run - 1 if self.epoch_state else self.place.epochs_run
 
-        for epoch in epochs[finished:]:
-            with self.progress.timing("train"):
-                yield from self._train_epoch(task, epoch, len(counted))
-            # The last epoch is evaluated below, after the method's last changes.
-            if self.place.epoch < len(counted):
-                due = epoch.phase.counted and self.place.epoch % evaluation.every_epochs == 0
-                if due and number >= evaluation.from_task:
-                    yield self._evaluate(epoch.phase.name)
-                yield Pause()
+        try:
+            for epoch in epochs[finished:]:
+                with self.progress.timing("train"):
+                    yield from self._train_epoch(task, epoch, len(counted))
+                # The last epoch is evaluated below, after the method's last changes.
+                if self.place.epoch < len(counted):
+                    due = epoch.phase.counted and self.place.epoch % evaluation.every_epochs == 0
+                    if due and number >= evaluation.from_task:
+                        yield self._evaluate(epoch.phase.name)
+                    yield Pause()
+        finally:
+            self._replayers = {}  # a graph's memory cannot wait for the garbage collector
 
         self._optimizers.end_task({epoch.optimiser: epoch.phase for epoch in epochs})
-        self._replayers = {}
         with self.progress.timing("train"):
             self.learner.end_task(task)
         if scalars := self._logged_scalars():
@@ -168,6 +170,9 @@ class Trainer:
         if not self.replays:
             return ((batch, self.step(phase, optimizer, batch.augmented())) for batch in batches)
         replayer = self._replayers.setdefault(optimizer.name, Replayer(self.learner, optimizer))
+        for other in self._replayers.values():
+            if other is not replayer:
+                other.free_graph()
         return replayer.steps(self.step, phase, draws, batches)
 
     def step(self, phase: Phase, optimizer: PhaseOptimizer, batch: Batch) -> Terms:
