@@ -36,7 +36,7 @@ Answer = dict[str, Any]
 """A JSON object from the service, whose shape /openapi.json gives."""
 _PATIENCE_SECONDS = 120
 """How long a client keeps trying a service that is busy or restarting."""
-_LONGEST_PAUSE_SECONDS = 0.75
+_LONGEST_PAUSE_SECONDS = 5
 _CODE = ("code", "git_commit", "git_dirty")
 _PIVOT_OPTIONS = ("rows", "columns", "metrics")
 _REPORT_OPTIONS = ("minima", "compare", "against", "classifier", "variant", "best", *_PIVOT_OPTIONS)
@@ -210,14 +210,25 @@ class Client:
             return found if (found := self.experiment(experiment))["status"] in ENDED else None
 
         def keep_time(*_: object) -> None:
-            if time.monotonic() > limit:
+            if time.monotonic() >= limit:
                 raise TimeoutError(f"experiment {_id(experiment)} has not ended after {timeout} s")
 
         while not (found := _while_away(before_sleep=keep_time)(ended)):
             keep_time()
-            # Each question takes time from a run on the same machine, so they grow rarer.
-            time.sleep(min(0.1 + (time.monotonic() - began) / 10, _LONGEST_PAUSE_SECONDS))
+            pause = _while_away(before_sleep=keep_time)(
+                self._pause, experiment, time.monotonic() - began
+            )
+            time.sleep(max(0, min(pause, limit - time.monotonic())))
         return found
+
+    def _pause(self, experiment: int | Answer, waited: float) -> float:
+        """Return how long to wait before asking again. Each question slows a local run."""
+        if waited < _LONGEST_PAUSE_SECONDS:
+            return 0.1 + waited / 10
+        wanted = {"experiment_id": _id(experiment), "status": "running", "limit": 1}
+        runs = self._json("GET", "/v1/runs", params=wanted)["items"]
+        left: float | None = (runs[0]["progress"] or {}).get("seconds_left") if runs else None
+        return 1 if left is None else min(max(left / 2, 0.25), _LONGEST_PAUSE_SECONDS)
 
     def follow(self, run: int | Answer) -> Iterator[Event]:
         """Yield a run's events from its start until it ends, reconnecting where it left off."""

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -103,6 +104,25 @@ def test_waiting_outlasts_a_restart():
 
     assert answered_by(handler).wait(1) == {"status": "failed"}
     assert asked == [b"with_runs=false"] * 3 + [b""]
+
+
+def test_waiting_asks_seldom_until_a_run_nears_its_end(monkeypatch):
+    clock, asked = [0.0], []
+    faster = SimpleNamespace(monotonic=lambda: sum(clock), sleep=clock.append)
+    monkeypatch.setattr("stabgap.client.time", faster)
+
+    def handler(request):
+        asked.append(now := sum(clock))
+        run = {"progress": {"seconds_left": 600 - now}}
+        status = "running" if now < 600 else "succeeded"
+        return httpx.Response(200, json={"status": status, "items": [run]})
+
+    assert answered_by(handler).wait(1)["status"] == "succeeded"
+    assert len(set(asked)) < 150 and asked[-1] <= 600.25 and max(clock) == 5
+    clock[:] = [0.0]
+    with pytest.raises(TimeoutError):
+        answered_by(handler).wait(1, timeout=12)
+    assert sum(clock) == pytest.approx(12)
 
 
 def test_waiting_ends_at_once_on_a_lasting_fault():

@@ -89,9 +89,17 @@ class Slot:
         fake_gpus: Whether to train on the CPU in spite of that.
         owns_process: Whether it has its process to itself. It then takes over the standard
             streams, and probes its GPU or hides those of others.
+        pull_seconds: How long a `pull` waits for an event, before it answers with none.
     """
 
-    def __init__(self, gpus: float, fake_gpus: bool = False, *, owns_process: bool = False) -> None:
+    def __init__(
+        self,
+        gpus: float,
+        fake_gpus: bool = False,
+        *,
+        owns_process: bool = False,
+        pull_seconds: float = 0.5,
+    ) -> None:
         # Ray's own processes run with a stand-in home; model caches are in the real one.
         if home := os.environ.get("STABGAP_REAL_HOME"):
             os.environ["HOME"] = home
@@ -105,6 +113,7 @@ class Slot:
 
         self._work = partial(work, gpus=0 if fake_gpus else gpus)
         self._printing = printing_to if owns_process else nullcontext
+        self._pull_seconds = pull_seconds
         self._lock = threading.Lock()
         self._fence: str | None = None
         self._past_fences: set[str] = set()
@@ -138,7 +147,7 @@ class Slot:
             if fence != self._fence:
                 return None
             outbox = self._outbox
-        return Reply(outbox.after(stored, wait=0.5), heartbeat.count(), time.monotonic())
+        return Reply(outbox.after(stored, self._pull_seconds), heartbeat.count(), time.monotonic())
 
     def _run_jobs(self) -> None:
         """Run every job in this one thread, since cuDNN keeps its choice of kernels by thread."""

@@ -14,6 +14,8 @@ from stabgap_workers.node import NODE_DIED, WORKER_LABEL, RayUnavailableError
 
 Handle = Any
 Call = Any
+_LONGEST_PULL_SECONDS = 5
+"""An answer without events only shows that the actor lives, and each takes time from training."""
 
 
 class SlotLostError(Exception):
@@ -25,8 +27,9 @@ class SlotSilentError(Exception):
 
 
 class ActorPool:
-    def __init__(self, *, fake_gpus: bool) -> None:
+    def __init__(self, *, fake_gpus: bool, heartbeat_seconds: float) -> None:
         self._fake_gpus = fake_gpus
+        self._pull_seconds = min(_LONGEST_PULL_SECONDS, heartbeat_seconds / 4)
         self._class: Any = ray.remote(Slot)
 
     def create(self, cpus: int, gpus: float, node: str | None) -> tuple[str, Handle]:
@@ -41,7 +44,9 @@ class ActorPool:
             num_gpus=gpus,
             scheduling_strategy=ray_internals.preferring(node) if node else "DEFAULT",
         )
-        return name, placed.remote(gpus, self._fake_gpus, owns_process=True)
+        return name, placed.remote(
+            gpus, self._fake_gpus, owns_process=True, pull_seconds=self._pull_seconds
+        )
 
     def find(self, name: str) -> Handle | None:
         try:

@@ -84,7 +84,7 @@ def _wait(child: subprocess.Popen[bytes], arguments: str, stop: threading.Event)
     with suppress(BrokenPipeError), child.stdin:
         child.stdin.write(arguments.encode() + b"\n")
         child.stdin.flush()
-        while child.poll() is None and not stop.wait(0.1):
+        while child.poll() is None and not stop.wait(0.5):
             pass
     with suppress(subprocess.TimeoutExpired):
         child.wait(_KILL_SECONDS)
@@ -168,7 +168,9 @@ class _DispatcherProcess:
             from stabgap_workers.actor_pool import ActorPool
 
             signal.signal(signal.SIGTERM, lambda *_: self.stopping.set())  # Ray put in its own
-            pool = ActorPool(fake_gpus=settings.fake_gpus)
+            pool = ActorPool(
+                fake_gpus=settings.fake_gpus, heartbeat_seconds=settings.heartbeat_seconds
+            )
             dispatcher = Dispatcher(self.database, self.holder, pool)
             self.raylets = node.descendants(os.getpid(), "raylet")
             self.alive_at, self.head_address = time.monotonic(), address
