@@ -88,6 +88,17 @@ def test_what_is_stored_survives_features_that_widen(name):
     assert fitted.scores(test).isfinite().all()
 
 
+@pytest.mark.parametrize("name", [*REFITTED, "aligned"])
+def test_old_classes_keep_their_images_when_the_network_grows_a_copy_of_itself(name):
+    test, labels = blobs([50] * 4, seed=1)
+    grown = after_two_tasks(name, (SECOND[0].repeat(1, 2), SECOND[1]), fit_on="stored")
+    plain = after_two_tasks(name, fit_on="stored")
+    right = (grown.scores(test.repeat(1, 2)).argmax(1) == labels).double()
+    as_before = (plain.scores(test).argmax(1) == labels).double()
+    assert right[labels < 2].mean() >= as_before[labels < 2].mean() - 0.1
+    assert right.mean() >= as_before.mean() - 0.1
+
+
 @pytest.mark.parametrize("name", REFITTED)
 def test_features_that_have_all_died_give_scores_and_no_nan(name):
     assert scores(name, 0 * FEATURES, LABELS, 0 * TEST).isfinite().all()

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from stabgap import heartbeat
-from stabgap.evaluation.classifiers.base import Classifier, FitOn, by_class
+from stabgap.evaluation.classifiers.base import Classifier, FitOn, by_class, mean_padded
 from stabgap.registry import register
 from stabgap.runtime import sent
 from stabgap.spec.schema import Passes, Positive
@@ -76,6 +76,8 @@ class Aligned(Classifier):
         gaussians = {"means": means, "roots": roots, "tasks": tasks}
         for name, earlier in kept.items():
             gaussians[name][tuple(map(slice, earlier.shape))] = earlier  # features may have widened
+        if kept:
+            means[: len(kept["means"])] = mean_padded(kept["means"], features.float())
         present, groups = by_class(features.double(), labels)
         for label, group in zip(present.tolist(), groups, strict=True):
             means[label] = mean = group.mean(0)

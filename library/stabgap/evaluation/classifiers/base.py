@@ -22,6 +22,8 @@ Drift = tuple[Tensor, Tensor]
 
 MAX_LABEL = 100
 _STORED = "stored/"
+_COMPLETION_RIDGE = 0.01
+"""As a share of a feature's mean variance."""
 _BLOCK = 1 << 24
 """The most numbers in one intermediate result: 128 MiB of float64."""
 
@@ -168,7 +170,7 @@ class ClassMeans(Classifier):
         return present, torch.stack([group.mean(0) for group in groups])
 
     def _over_kept(self, name: str, present: Tensor, fresh: Tensor, rows: int) -> Tensor:
-        kept = self.moved(widened(self.state[name], fresh)) if self.state else fresh[:0]
+        kept = self.moved(self._widened(self.state[name], fresh)) if self.state else fresh[:0]
         if (present >= len(kept)).sum() < rows - len(kept):
             raise StabgapError(
                 f"the classifier {self.config.label} has no features of a class of this task, "
@@ -176,6 +178,15 @@ class ClassMeans(Classifier):
             )
         padded = F.pad(kept, (0, 0, 0, rows - len(kept)))
         return padded.index_copy(0, sent(present, fresh.device), fresh)
+
+    def _widened(self, kept: Tensor, fresh: Tensor) -> Tensor:
+        """Return the kept means, with any features that the network has added since."""
+        kept, width = kept.to(fresh), kept.shape[1]
+        if self.follows_drift or width == fresh.shape[1]:
+            return zero_padded(kept, fresh)  # the drift of such a feature is from zero
+        # Where rows are scaled to length 1, the old features now have only a share of that.
+        share = self.prepared(fresh)[:, :width].norm() / self.prepared(fresh[:, :width]).norm()
+        return mean_padded(kept * share.nan_to_num(1), fresh)
 
 
 @dataclass(frozen=True)
@@ -248,7 +259,7 @@ class Fitter:
         features = data.features[sent(new.nonzero()[:, 0], data.features.device)]
         labels, parts = data.labels[new], parts and replace(parts, of_images=parts.of_images[new])
         if "features" in self._stored:
-            features = torch.cat([widened(self._stored["features"], features), features])
+            features = torch.cat([_completed(self._stored["features"], features), features])
             labels = torch.cat([self._stored["labels"], labels])
         return replace(data, features=features, labels=labels, parts=parts)
 
@@ -264,7 +275,7 @@ class Fitter:
         classifier, pure = self.classifier, self.classifier.pure
         if classifier.follows_drift and data.drift is not None:
             before, now = data.drift
-            isolated(classifier.drift, widened(before, now), now, pure=pure)
+            isolated(classifier.drift, zero_padded(before, now), now, pure=pure)
         if isinstance(classifier, ClassMeans):
             isolated(hook, data.features, data.labels, data.classes, data.parts, pure=pure)
         else:
@@ -296,9 +307,34 @@ def by_class(values: Tensor, labels: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
     return present, values.index_select(0, order).split(sizes.tolist())
 
 
-def widened(kept: Tensor, like: Tensor) -> Tensor:
-    """Pad kept rows with zeros, for the features that a growing network has added since."""
+def zero_padded(kept: Tensor, like: Tensor) -> Tensor:
+    """Give kept rows a zero for each feature that a growing network has added since."""
     return F.pad(kept.to(like), (0, like.shape[1] - kept.shape[1]))
+
+
+def mean_padded(kept: Tensor, fresh: Tensor) -> Tensor:
+    """Give kept rows the fresh rows' mean of each feature that a network has added since.
+
+    With zeros there, an old class would lose even its own images, since those have the features.
+    """
+    added = fresh[:, kept.shape[1] :].mean(0)
+    return torch.cat([kept.to(fresh), added.expand(len(kept), -1)], 1)
+
+
+def _completed(kept: Tensor, fresh: Tensor) -> Tensor:
+    """Predict kept rows' added features by a ridge regression, which is fitted on the fresh rows.
+
+    Their mean alone would mislead a classifier that reads how the features vary together.
+    """
+    kept, width = kept.to(fresh), kept.shape[1]
+    if width == fresh.shape[1]:
+        return kept
+    mean = fresh.mean(0)
+    old, added = (fresh - mean).tensor_split([width], 1)
+    gram = old.T @ old
+    gram.diagonal().add_(_COMPLETION_RIDGE * gram.diagonal().mean().clamp(min=1e-12))
+    slopes = torch.linalg.solve_ex(gram, old.T @ added).result  # a check would wait for the device
+    return torch.cat([kept, mean[width:] + (kept - mean[:width]) @ slopes], 1)
 
 
 def in_blocks(score: Callable[[Tensor], Tensor], features: Tensor, width: int) -> Tensor:
