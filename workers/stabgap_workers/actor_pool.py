@@ -39,7 +39,9 @@ class ActorPool:
             name=name,
             lifetime="detached",  # so that it outlives a dispatcher
             max_restarts=0,  # SQL decides what is tried again
-            max_concurrency=4,
+            # With threads of its own, an actor's idle main one would wake 100 times a second.
+            max_concurrency=1,
+            allow_out_of_order_execution=True,  # so that no call waits for one that was lost
             num_cpus=cpus,
             num_gpus=gpus,
             scheduling_strategy=ray_internals.preferring(node) if node else "DEFAULT",

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -85,8 +84,9 @@ class Dispatcher:
         self._workers: dict[str, bool] = {}
         self._health = GpuHealth()
         self._reported: object = None
-        self._due: dict[str, float] = defaultdict(float)
-        """When each chore is next to be done."""
+        self._done: dict[str, float] = {}
+        """When each chore was last done. One that is missing is due at once."""
+        self._creates_from = 0.0
         self._creation_problem: str | None = None
         self._failed_at: float | None = None
 
@@ -94,12 +94,12 @@ class Dispatcher:
         """Go once round the loop. An outage of the database is waited out."""
         try:
             self._listen()
-            if self._is_due("survey", _SURVEY_SECONDS):
+            # Where nodes can join or leave, that is news however full the others are.
+            if self._is_due("survey", _SURVEY_SECONDS, slows=not self.settings.cluster_can_grow):
                 self._survey()
-            if self._is_due("halving", _HALVING_SECONDS):
+            if self._is_due("halving", _HALVING_SECONDS, slows=True):
                 self._halve()
-            slowdown = _FULL_SLOWDOWN if self._is_full() else 1
-            if self._is_due("schedule", _SCHEDULE_SECONDS * slowdown):
+            if self._is_due("schedule", _SCHEDULE_SECONDS, slows=True):
                 self._schedule()
         except Exception as error:
             if not is_outage(error):
@@ -126,11 +126,17 @@ class Dispatcher:
                 with suppress(ClaimLostError):
                     jobs.interrupt(conn, self.holder, held)
 
-    def _is_due(self, chore: str, every: float) -> bool:
-        if time.monotonic() < self._due[chore]:
+    def _is_due(self, chore: str, every: float, *, slows: bool = False) -> bool:
+        """Tell whether to do a chore now. If it `slows`, it is rarer while runs hold every CPU."""
+        slowdown = _FULL_SLOWDOWN if slows and self._is_full() else 1
+        if chore in self._done and time.monotonic() < self._done[chore] + every * slowdown:
             return False
-        self._due[chore] = time.monotonic() + every
+        self._done[chore] = time.monotonic()
         return True
+
+    def _hasten(self, *chores: str) -> None:
+        for chore in chores:
+            self._done.pop(chore, None)
 
     def _survey(self) -> None:
         self._workers = self.pool.workers()
@@ -181,7 +187,7 @@ class Dispatcher:
                 return
             if slot.claim is None:
                 self._creation_problem = f"a worker failed to start: {storable(str(error))}"
-                self._due["create"] = time.monotonic() + _CREATION_BACKOFF_SECONDS
+                self._creates_from = time.monotonic() + _CREATION_BACKOFF_SECONDS
                 log.warning(self._creation_problem)
             self._lose(slot, f"its worker was lost ({storable(str(error))})")
             return
@@ -196,7 +202,7 @@ class Dispatcher:
     def _place(self, slot: SlotState, placement: Placement) -> None:
         """Take note of where a new slot is, and of what the probe of its GPU found."""
         slot.node, self._creation_problem = placement.node, None
-        self._due["schedule"] = self._due["survey"] = 0
+        self._hasten("schedule", "survey")
         if placement.gpu is None:
             return
         slot.gpu, problem = Gpu(placement.node, placement.gpu), placement.gpu_problem
@@ -231,7 +237,7 @@ class Dispatcher:
             with self.database.write() as conn:
                 stored, ended = ingest(conn, self.holder, held, events, self.settings)
         except ClaimLostError:
-            self._due["schedule"] = 0  # which ends the slot, if we still lead
+            self._hasten("schedule")  # which ends the slot, if we still lead
         except Exception as error:
             if is_outage(error):
                 raise
@@ -248,7 +254,8 @@ class Dispatcher:
                 log.info(
                     "attempt %s", outcome, extra={"run_id": held.run_id, "attempt": held.attempt}
                 )
-                slot.claim, self._due["schedule"] = None, 0
+                slot.claim = None
+                self._hasten("schedule")
                 if outcome != "finished":
                     self._end(slot)
 
@@ -262,7 +269,7 @@ class Dispatcher:
     def _move_off_gpu(self, slot: SlotState, problem: GpuProblem) -> None:
         """Queue a slot's job again at no cost in retries, and hold out the GPU that failed it."""
         assert slot.claim is not None and slot.gpu is not None
-        self._due["schedule"] = self._due["survey"] = 0
+        self._hasten("schedule", "survey")
         with suppress(ClaimLostError):
             with self.database.write() as conn:
                 why = f"{problem.reason}; this is queued for another GPU"
@@ -288,7 +295,7 @@ class Dispatcher:
             with self.database.write() as conn:
                 record(conn)
             self._end(slot)
-        self._due["schedule"] = 0
+        self._hasten("schedule")
 
     def _end(self, slot: SlotState) -> None:
         self.pool.end(slot.handle)
@@ -311,7 +318,7 @@ class Dispatcher:
             self._end(self.slots[name])
         for job, name in decided.start:
             self._start(job, self.slots[name])
-        if time.monotonic() >= self._due["create"]:
+        if time.monotonic() >= self._creates_from:
             for shape, node in decided.create:
                 self._create(shape, node)
         self._report(decided)
