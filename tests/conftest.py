@@ -52,14 +52,19 @@ def need():
 @pytest.fixture(scope="session")
 def postgres(need):
     need(server.programs(), "PostgreSQL's server")
-    with closing(server.Postgres()) as running:
+    with closing(server.Postgres(durable=False)) as running:
         yield running
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """The settings for an empty database of each kind."""
-    return {} if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()
+    if request.param == "sqlite":
+        yield {}
+        return
+    postgres = request.getfixturevalue("postgres")
+    yield (stated := postgres.new_database())
+    postgres.drop_database(stated)  # hundreds of them would take a minute to delete from the disk
 
 
 @pytest.fixture

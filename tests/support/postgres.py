@@ -21,7 +21,9 @@ def programs():
 
 
 class Postgres:
-    def __init__(self):
+    def __init__(self, *, durable=True):
+        """Unless it is `durable` it never waits for the disk, which only a power cut would show."""
+        self.durable = durable
         self.folder, self.port = Path(tempfile.mkdtemp(prefix="stabgap-pg")), free_port()
         self.password = secrets.token_hex(8)
         self.user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
@@ -34,6 +36,7 @@ class Postgres:
 
     def start(self):
         options = f"-p {self.port} -h 127.0.0.1 -k {self.folder} -c max_connections=300"
+        options += "" if self.durable else " -c fsync=off"
         self._call("pg_ctl", "start", "-w", "-D", "data", "-l", "log", "-o", options)
 
     def stop(self):
@@ -54,6 +57,10 @@ class Postgres:
             conn.execute(f"CREATE DATABASE {name}")
         reader = self.url(name, f"{name}_reader", secrets.token_hex(8))
         return {"database_url": self.url(name), "sql_url": reader}
+
+    def drop_database(self, settings):
+        with psycopg.connect(self.url("postgres"), autocommit=True) as conn:
+            conn.execute(f"DROP DATABASE {settings['database_url'].rpartition('/')[2]} (FORCE)")
 
     def _call(self, program, *words):
         command = [programs() / program, *words]
