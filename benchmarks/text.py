@@ -55,7 +55,7 @@ def script(arguments, padding):
     torch.set_num_threads(arguments.threads)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        MODEL, num_labels=CLASSES
+        MODEL, num_labels=CLASSES, use_kernels=False
     )
     length = MAX_TOKENS if padding == "max_length" else None
     collator = transformers.DataCollatorWithPadding(tokenizer, padding, length)

@@ -30,7 +30,8 @@ def split(text, tokenizer):
 
 def main(folder=None):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    # On a GPU, transformers would otherwise fetch kernels from the hub, and run their code.
+    model = AutoModelForCausalLM.from_pretrained(MODEL, use_kernels=False)
     prose, held_out_prose = split(topics["specialnames"], tokenizer)
     code, held_out_code = split(inspect.getsource(argparse), tokenizer)
     replayed = len(code) // 4

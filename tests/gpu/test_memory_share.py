@@ -9,7 +9,6 @@ from torch import nn
 
 import stabgap
 from stabgap.runtime import limit_memory, usable_memory
-from stabgap.training.out_of_memory import cause_and_advice
 from support.tiny_runs import events, rows
 
 if os.environ.get("GPU_CHECK_DEVICE") == "cpu":
@@ -43,7 +42,8 @@ def small_share(device, own_registry, whole_memory_afterwards):
 def cause_of_failure(device, **settings):
     with pytest.raises(torch.OutOfMemoryError) as caught:
         events(settings=SETTINGS | settings, device=device)
-    return " ".join(cause_and_advice(caught.value, {"batch_size": 64}))
+    (note,) = caught.value.__notes__
+    return note
 
 
 def test_evaluation_and_analysis_fit_the_share_and_score_as_on_the_cpu(device):
@@ -55,7 +55,7 @@ def test_evaluation_and_analysis_fit_the_share_and_score_as_on_the_cpu(device):
 
 def test_a_training_batch_that_is_too_large_is_named(device):
     large = {"data.train_per_class": 16, "training.batch_size": 64}
-    assert "training.batch_size=64 lower that" in cause_of_failure(device, **large)
+    assert "training.batch_size=64; lower that" in cause_of_failure(device, **large)
 
 
 def test_a_classifier_that_is_too_large_is_named_and_the_batch_size_is_not(device):

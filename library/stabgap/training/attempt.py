@@ -37,6 +37,7 @@ from stabgap.training.checkpoint import (
 )
 from stabgap.training.first_task_cache import first_task
 from stabgap.training.job import Job, notice_given
+from stabgap.training.out_of_memory import cause_and_advice
 from stabgap.training.trainer import Pause, Trainer
 
 T = TypeVar("T")
@@ -58,8 +59,13 @@ class Attempt:
 
     def events(self) -> Iterator[Event]:
         """Do the job, yielding what happens."""
-        with naming_gpu_errors(torch.device(self._job.device)):
-            yield from self._events()
+        try:
+            with naming_gpu_errors(torch.device(self._job.device)):
+                yield from self._events()
+        except torch.OutOfMemoryError as error:
+            cause, advice = cause_and_advice(error, self._job.spec["training"])
+            error.add_note(f"The GPU ran out of memory {cause}; {advice}.")
+            raise
 
     def _events(self) -> Iterator[Event]:
         job, spec, root = self._job, self.spec, Path(self._job.data_root)
