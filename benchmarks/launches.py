@@ -65,7 +65,7 @@ def launched(spec):
 
 
 def milliseconds(spec):
-    """The time of an epoch's second step, which is the recorded one, after the first epoch."""
+    """The time of an epoch's second step. A CPU records it anew, since its rate has changed."""
     clock = after_each_step(spec, time.process_time, nullcontext())
     steps = [later - earlier for earlier, later in pairwise(clock)]
     return 1000 * median(steps[STEPS::STEPS])
