@@ -41,3 +41,12 @@ def test_winograd_leaves_other_sizes_small_batches_and_bf16_to_the_plain_path():
     assert torch.equal(quick(other), plain(other))
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(quick(usual), plain(usual))
+
+
+@pytest.mark.parametrize(("channels", "plain_path"), [(64, True), (128, False)])
+@torch.no_grad()
+def test_without_gradients_winograd_is_for_wider_layers(channels, plain_path):
+    plain, x = nn.Conv2d(channels, channels, 3, padding=1), torch.randn(6, channels, 8, 8)
+    ours = for_small_map(plain, (8, 8))(x)
+    assert torch.equal(ours, plain(x)) == plain_path
+    torch.testing.assert_close(ours, plain(x), atol=1e-4, rtol=1e-4)

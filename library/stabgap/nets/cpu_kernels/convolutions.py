@@ -165,6 +165,8 @@ def for_tiny_map(conv: nn.Conv2d, size: tuple[int, ...]) -> LiveConv | None:
 
 _LEAST_CHANNELS = 64
 """With fewer, rearranging the pixels costs more than it saves."""
+_LEAST_CHANNELS_WITHOUT_GRADIENTS = 128
+"""With fewer, only the backward pass gains."""
 _LEAST_TILES = 24
 """With fewer in a batch, transforming the kernels costs more than it saves."""
 _TILE, _SPAN = 4, 6
@@ -181,6 +183,8 @@ class WinogradConv(nn.Conv2d):
     def __init__(self, conv: nn.Conv2d, side: int) -> None:
         super().__init__(conv.in_channels, conv.out_channels, 3, 1, 1, bias=False, device="meta")
         self.weight, self.bias, self.side = conv.weight, conv.bias, side
+        channels = min(conv.in_channels, conv.out_channels)
+        self.wins_without_gradients = channels >= _LEAST_CHANNELS_WITHOUT_GRADIENTS
         self.tiles = tiles = _tiles(side)
         into = torch.zeros(_SPAN, tiles, _TILE * tiles + 2, dtype=torch.float64)
         back = torch.zeros(_TILE * tiles, _SPAN, tiles, dtype=torch.float64)
@@ -197,6 +201,7 @@ class WinogradConv(nn.Conv2d):
         if (
             not usual
             or len(input) * self.tiles**2 < _LEAST_TILES
+            or not (torch.is_grad_enabled() or self.wins_without_gradients)
             or torch.is_autocast_enabled("cpu")
         ):
             return super().forward(input)
