@@ -1,5 +1,6 @@
 """The probe, CKA, t-SNE and the cost of each stage."""
 
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
@@ -125,18 +126,25 @@ def test_cka_covers_both_of_aanets_branches_and_their_mixture():
 def test_cka_sees_every_convolution_batchnorm_and_block_of_resnet18():
     run = Run(settings=RESNET).begin(1)
     test = run.data.test
-    found = compare(run.spec, run.net, run.net, (test, test), test.of_classes(range(1)))
+    found = compare(run.spec, {1: run.net}, run.net, (test, test), test.of_classes(range(1)))[1]
     assert len({row["layer"] for row in found}) == len(found) == 20 + 20 + 8
     with pytest.raises(DataError, match="four or more"):
-        compare(run.spec, run.net, run.net, (test, test), test.of_classes(range(1))[:3])
+        compare(run.spec, {1: run.net}, run.net, (test, test), test.of_classes(range(1))[:3])
 
 
 def test_cka_runs_in_batches_of_the_stated_size():
     run, sizes = Run(settings={"analysis_options.cka_batch_size": 16}).begin(1), []
     run.net.extractor.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
     test = run.data.test
-    compare(run.spec, run.net, run.net, (test, test), test.of_classes(range(4)))
-    assert sizes == [16] * 2 * 2 * 10  # two networks, two whole batches, ten passes
+    nets = {1: run.net, 2: deepcopy(run.net), 3: deepcopy(run.net)}
+    compare(run.spec, nets, run.net, (test, test), test.of_classes(range(4)))
+    assert sizes == [16] * 3 * 2 * 10  # each network once, two whole batches, ten passes
+
+
+def test_cka_is_the_same_whether_or_not_the_tasks_fit_in_memory_together(monkeypatch):
+    together = rows(analysed("der"), "cka")
+    monkeypatch.setattr("stabgap.training.analyses._HELD_BYTES", 0)
+    assert rows(events("der", {"analysis": ["cka"]}), "cka") == together
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Analyses read the stored weights, so they can follow training or come much later."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from stabgap.state_dicts import Saved
 from stabgap.training.checkpoint import check_same_data, rebuild
 
 Read = Callable[[str], Generator[Event, None, Saved]]
+_HELD_BYTES = 1 << 28
+"""Until their weights reach this, tasks share CKA's passes through the reference."""
 
 
 def analyse(
@@ -56,6 +58,15 @@ def analyse(
         reference_run, reference_task = reference["run_id"], reference["task"]
     compared: Any = {"reference_run_id": reference_run, "reference_task": reference_task}
 
+    def stored_together(left: list[int]) -> Generator[Event, None, dict[int, Net]]:
+        nets: dict[int, Net] = {}
+        for task in left:
+            nets[task] = first if task == tasks[0] else (yield from stored(task))
+            if "cka" not in kinds or _weight_bytes(nets.values()) >= _HELD_BYTES:
+                break
+        return nets
+
+    held: dict[int, Net] = {}
     for done, task in enumerate(tasks):
         fraction = done / len(tasks)
         yield typed(
@@ -63,17 +74,25 @@ def analyse(
             {"task": task, "tasks": tasks[-1], "phase": "analysis", "fraction": fraction},
         )
         started = time.perf_counter()
-        net = first if task == tasks[0] else (yield from stored(task))
-        tables = AnalysisData(stages=[])
+        if not held:
+            held = yield from stored_together(tasks[done:])
+            cka = compare(spec, held, against, inputs, data.test_of(1)) if "cka" in kinds else {}
+            seconds_each = (time.perf_counter() - started) / len(held)
+            started = time.perf_counter()
+        net, tables = held.pop(task), AnalysisData(stages=[])
         if "probe" in kinds:
             tables["probes"] = probe(spec, data, net, task)
         if "cka" in kinds:
-            rows = compare(spec, net, against, inputs, data.test_of(1))
-            tables["cka"] = [{"task": task} | compared | row for row in rows]
+            tables["cka"] = [{"task": task} | compared | row for row in cka[task]]
         if "tsne" in kinds and task == tasks[-1]:
             tables["tsne"] = tsne(spec, data, {tasks[0]: first, task: net})
-        tables["stages"] = [{"task": task, "analysis_seconds": time.perf_counter() - started}]
+        seconds = seconds_each + time.perf_counter() - started
+        tables["stages"] = [{"task": task, "analysis_seconds": seconds}]
         yield typed("analysis", tables)
+
+
+def _weight_bytes(nets: Iterable[Net]) -> int:
+    return sum(weight.nbytes for net in nets for weight in (*net.parameters(), *net.buffers()))
 
 
 def _as_seen_by(other: RunSpec, spec: RunSpec, data: TaskStream, root: Path) -> TaskStream:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 
@@ -58,9 +58,16 @@ class MiniBatchCka:
 
 
 def compare(
-    spec: RunSpec, net: Net, reference: Net, inputs: tuple[Inputs, Inputs], indices: Indices
-) -> list[CkaValues]:
-    """Return the mini-batch CKA of each layer with the reference's layer of that name."""
+    spec: RunSpec,
+    nets: Mapping[int, Net],
+    reference: Net,
+    inputs: tuple[Inputs, Inputs],
+    indices: Indices,
+) -> dict[int, list[CkaValues]]:
+    """Return the mini-batch CKA of each layer with the reference's layer of that name.
+
+    `nets` and the result are keyed by task. One pass through the reference serves them all.
+    """
     if len(indices) < 4:
         raise DataError("CKA needs four or more test examples in the first task; add some.")
     options = spec.analysis_options
@@ -73,21 +80,27 @@ def compare(
         for order in [seeds.generator(spec.seed, "cka", number).permutation(indices)]
         for batch in np.split(order[: len(order) // size * size], len(order) // size)
     ]
-    sums: dict[LayerKey, MiniBatchCka] = {}
+    sums: dict[int, dict[LayerKey, MiniBatchCka]] = {task: {} for task in nets}
     for x, x_reference in zip(*(split.batches(plan) for split in inputs), strict=True):
         reference_grams = _grams(reference, x_reference)
         # Where the reference has branches too, its last one stands for it.
         by_name = {layer: matrix for (_, layer), matrix in reference_grams.items()}
-        for key, matrix in _grams(net, x).items():
-            if (other := reference_grams.get(key, by_name.get(key[1]))) is not None:
-                sums.setdefault(key, MiniBatchCka()).add(matrix, other)
-    if not sums:
+        for task, net in nets.items():
+            # A backbone may change its input in place.
+            grams = reference_grams if net is reference else _grams(net, x.clone())
+            for key, matrix in grams.items():
+                if (other := reference_grams.get(key, by_name.get(key[1]))) is not None:
+                    sums[task].setdefault(key, MiniBatchCka()).add(matrix, other)
+    if not all(sums.values()):
         raise DataError("the two networks have no layer in common; compare runs of one backbone.")
     order = {layer: n for n, layer in enumerate(by_name, 1)}
-    return [
-        {"branch": branch, "layer": layer, "layer_index": order[layer], "cka": cka.value()}
-        for (branch, layer), cka in sums.items()
-    ]
+    return {
+        task: [
+            {"branch": branch, "layer": layer, "layer_index": order[layer], "cka": cka.value()}
+            for (branch, layer), cka in by_layer.items()
+        ]
+        for task, by_layer in sums.items()
+    }
 
 
 def _grams(net: Net, x: Tensor) -> dict[LayerKey, Tensor]:
