@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -90,6 +91,7 @@ def _starts_with(curve: Curve, held: HeldCurve) -> bool:
     return start.points == held.points and held.digest in (None, start.digest)
 
 
+@cache  # each point of a curve asks
 def plain_name(text: str) -> str:
     """Return a name that every tracker and file system takes, and that no other text gives."""
     plain = re.sub(r"[^A-Za-z0-9_-]+", "_", text)[:60]
