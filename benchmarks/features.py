@@ -1,13 +1,11 @@
 """Times what measures, stores and reads results, through each interface, from small to large.
 
-Nothing is trained: a `Monitor` scores generated features. Times are the CPU seconds of this
-process, which also holds the service, and of the processes that draw figures and run SQL.
+Nothing is trained: a `Monitor` scores generated features. The service runs in this process.
 """
 
 import argparse
 import json
 import tempfile
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,15 +14,15 @@ from typing import get_args
 from uuid import uuid4
 
 import numpy as np
-import psutil
 from typer.testing import CliRunner
 
 import stabgap
+from servers import database_settings
 from stabgap_api.cli.main import app
 from stabgap_api.figure_kinds import FigureKind
 from stabgap_api.server import serving
 from stabgap_service.settings import Settings
-from workload import hardware
+from workload import hardware, seconds
 
 CLASSES_PER_TASK, PER_CLASS, WIDTH = 10, 5, 64
 QUERY = "SELECT * FROM summary"
@@ -45,18 +43,6 @@ SIZES = {
     "50,000 steps": Size(tasks=5, steps_per_task=10_000),
     "100 runs": Size(tasks=5, variants=20, seeds=5),
 }
-
-
-def cpu_seconds(action):
-    def spent():
-        children = [child.cpu_times() for child in psutil.Process().children(recursive=True)]
-        ended = psutil.Process().cpu_times()
-        others = sum(times.user + times.system for times in children)
-        return time.process_time() + others + ended.children_user + ended.children_system
-
-    before = spent()
-    action()
-    return spent() - before
 
 
 def monitor(folder, name, size):
@@ -101,10 +87,11 @@ def multiply(folder, out, size):
 
 
 @contextmanager
-def interfaces(home):
+def interfaces(home, database):
     """Yield a client of a service in this process, and a function that runs a command there."""
     with (
-        serving(Settings(home=home), dispatch=False, quiet=True) as service,
+        database_settings(database) as settings,
+        serving(Settings(home=home, **settings), dispatch=False, quiet=True) as service,
         stabgap.Client(service.url, service.token) as client,
     ):
 
@@ -158,26 +145,28 @@ def readings(client, command, scratch):
 def measure(client, command, name, size):
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        seconds = {"Monitor": cpu_seconds(partial(monitor, scratch / "run", name, size))}
+        times = {"Monitor": seconds(partial(monitor, scratch / "run", name, size))}
         multiply(scratch / "run", scratch / "runs", size)
         for feature in ("stabgap import", "stabgap import, unchanged"):
-            seconds[feature] = cpu_seconds(partial(command, "import", scratch / "runs"))
+            times[feature] = seconds(partial(command, "import", scratch / "runs"))
         for feature, read in readings(client, command, scratch).items():
-            seconds[feature] = cpu_seconds(read)
-    return seconds
+            times[feature] = seconds(read)
+    return times
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    names = parser.parse_args().sizes
-    with tempfile.TemporaryDirectory() as home, interfaces(home) as (client, command):
+    parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")
+    options = parser.parse_args()
+    names, database = options.sizes, options.database
+    with tempfile.TemporaryDirectory() as home, interfaces(home, database) as (client, command):
         measure(client, command, "warm-up", Size(tasks=2))  # so that no import is timed
         columns = [measure(client, command, name, SIZES[name]) for name in names]
     print(hardware())
     print(f"{'':30}", *(f"{name:>13}" for name in names))
     for feature in columns[0]:
-        print(f"{feature:30}", *(f"{seconds[feature]:13.2f}" for seconds in columns))
+        print(f"{feature:30}", *(f"{times[feature]:13.2f}" for times in columns))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
+from stabgap_service.db.query import create_reader
+from stabgap_service.db.schema import open_database
+from stabgap_service.settings import Settings
 from support import runs
 from support.cluster import Cluster
 from support.disk import Disk
@@ -30,4 +33,7 @@ def database_settings(kind):
         yield {}
         return
     with closing(Postgres()) as server:
-        yield server.new_database()
+        settings = server.new_database()
+        create_reader(database := open_database(Settings(**settings)))
+        database.engine.dispose()
+        yield settings
