@@ -1,15 +1,19 @@
 """Every backbone, and the fast path against the plain torchvision model."""
 
+from copy import deepcopy
+
 import pytest
 import timm
 import torch
 from torch import nn
 from torchvision import models
 
+import stabgap
 from stabgap import SpecError
 from stabgap.nets.cpu_kernels.convolutions import LiveConv
 from stabgap.nets.net import Net, published_name
 from support.inputs import CPU, last, resolved, trained
+from support.threads import one_thread  # noqa: F401
 
 slow = pytest.mark.slow
 
@@ -166,3 +170,25 @@ def test_a_cosine_head_sees_features_before_the_last_relu(name):
 def test_images_too_small_for_a_transformer_are_refused_with_its_own_size():
     with pytest.raises(SpecError, match=r"data\.size: timm/test_vit cannot take 8×8.*own is 160"):
         network("timm/test_vit", 8)
+
+
+@pytest.mark.usefixtures("own_registry")
+@pytest.mark.parametrize(("narrow", "stride"), [(3, 2), (12, (1, 2))])
+def test_a_narrow_strided_shortcut_trains_on_several_threads(narrow, stride):
+    @stabgap.register("shortcut")
+    class Shortcut(stabgap.Backbone):
+        def build(self, channels, size):
+            return [nn.Conv2d(channels, narrow, 3, padding=1), nn.Conv2d(narrow, 48, 1, stride)]
+
+    torch.set_num_threads(2)
+    net = deepcopy(network("shortcut", 64))  # as a teacher or a new branch is made
+    net.reset()
+    exact = deepcopy(net.extractor).double()
+    x = torch.randn(8, 3, 64, 64).contiguous(memory_format=torch.channels_last)
+    features, (wide, shortcut) = net.embed(x)
+    # In channels-last the backward pass corrupts memory, which need not show at once.
+    assert shortcut.is_contiguous() and not wide.is_contiguous()
+    features.square().sum().backward()
+    exact(x.double())[0].square().sum().backward()
+    for ours, theirs in zip(net.extractor.parameters(), exact.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() < 1e-4 * theirs.grad.norm()

@@ -23,6 +23,9 @@ from stabgap.runs.events import Precision
 from stabgap.runtime import HALF_TYPES
 from stabgap.spec.schema import ModelConfig
 
+_WIDEST_REGISTER = 16
+"""How many float32 numbers a register of AVX-512 holds."""
+
 
 class Backbone(Component):
     """What a spec's `model.backbone` names. Subclass it, write `build`, and register it."""
@@ -304,7 +307,27 @@ class Net(nn.Module):
             if self.speedups:
                 speed_up(chain, example, winograd=cpu_kernels.win_on(self.device))
             dim = chain(example)[0].shape[1]
-        return chain.to(memory_format=torch.channels_last), dim
+        _lay_out(chain, self.device)
+        return chain, dim
+
+
+def _lay_out(chain: Chain, device: torch.device) -> None:
+    """Put the layers in channels-last, apart from those that a CPU cannot train so.
+
+    For a strided 1×1 convolution with fewer channels than a vector register holds, oneDNN's
+    backward pass on several threads corrupts memory. RepVGG and MobileOne begin with one.
+    """
+    chain.to(memory_format=torch.channels_last)
+    for layer in chain.modules() if device.type == "cpu" else ():
+        if not isinstance(layer, nn.Conv2d) or layer.kernel_size != (1, 1):
+            continue
+        if max(layer.stride) > 1 and layer.in_channels < _WIDEST_REGISTER:
+            layer.to(memory_format=torch.contiguous_format)
+            layer.register_forward_pre_hook(_channels_first)
+
+
+def _channels_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(x.contiguous() for x in inputs)
 
 
 def _initialise(chain: Chain, rule: str) -> None:
