@@ -113,8 +113,9 @@ def precision_of(spec: RunSpec, device: torch.device, kept: Precision | None = N
     """
     asked = kept or spec.training.precision
     if asked == "auto":
-        gains = registry.find("backbone", spec.model.backbone).component.gains_from_bf16
-        return fastest_precision(device) if gains or device.type != "cpu" else "fp32"
+        backbone = registry.find("backbone", spec.model.backbone).component(spec.model)
+        gains = device.type != "cpu" or backbone.gains_from_bf16
+        return fastest_precision(device) if gains else "fp32"
     if asked == "tf32" and not (device.type == "cuda" and torch.cuda.is_tf32_supported()):
         return "fp32"
     return asked

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import stabgap
+from stabgap import runtime
 from stabgap.data.task_stream import prepare
 from stabgap.nets.backbones.encoders import group_ends
 from stabgap.nets.net import Net
@@ -131,6 +132,17 @@ def test_an_image_encoder_prepares_and_pools_as_its_configuration_says(tmp_path,
     processor = getattr(transformers, processor)(**steps)
     folder = save_image_model(tmp_path / "model", kind, processor, **options)
     assert_features_are_transformers(tmp_path, folder)
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("resnet", "bf16"), ("mobilenet_v2", "fp32")])
+def test_a_cpu_with_bf16_takes_it_unless_the_network_is_for_phones(
+    tmp_path, monkeypatch, kind, precision
+):
+    monkeypatch.setattr(runtime, "cpu_has_bf16", lambda: True)
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    transformers.ConvNextImageProcessor().save_pretrained(tmp_path)
+    spec = resolve_one({"data": "digits", "model": str(tmp_path)})
+    assert runtime.precision_of(spec, torch.device("cpu")) == precision
 
 
 @pytest.mark.parametrize("kind", ["vit", "resnet"])

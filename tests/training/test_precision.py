@@ -40,7 +40,13 @@ def test_the_tests_see_no_bf16_on_any_cpu():
 
 @pytest.mark.parametrize(
     ("backbone", "with_bf16"),
-    [("resnet32", "bf16"), ("resnet18", "bf16"), ("small", "fp32"), ("mlp", "fp32")],
+    [
+        *(("resnet32", "bf16"), ("resnet18", "bf16"), ("resnet18_slim", "bf16")),
+        *(("small", "fp32"), ("mlp", "fp32"), ("mobilenet_v2", "fp32")),
+        *(("timm/vit_tiny_patch16_224", "bf16"), ("timm/convnext_tiny", "bf16")),
+        *(("timm/mobilenetv2_100", "fp32"), ("timm/efficientnet_b0.ra_in1k", "fp32")),
+        ("timm/tf_efficientnet_b0_ns", "fp32"),  # an older name
+    ],
 )
 def test_auto_takes_bf16_where_the_cpu_has_it_and_the_backbone_gains(
     cpu_has_bf16, backbone, with_bf16

@@ -41,7 +41,7 @@ class Backbone(Component):
     """Input channels, if fixed; grey images are then repeated."""
     cpus: ClassVar[int] = 4
     """The most threads that `resources.cpus: auto` gives it."""
-    gains_from_bf16: ClassVar[bool] = False
+    gains_from_bf16: bool = False
     """It is large enough for bf16 to repay the casts on a CPU, so `precision: auto` takes that."""
     least_size: ClassVar[int] = 1
     can_be_pretrained: ClassVar[bool] = False

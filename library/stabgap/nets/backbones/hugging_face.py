@@ -46,6 +46,8 @@ _NOT_ARCHITECTURE = re.compile(
 )
 """Keys of a config.json that name code to fetch, or that say nothing of the features."""
 _POOLINGS = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
+_SLOWER_IN_BF16 = ("efficientnet", "mobilenet_v1", "mobilenet_v2", "mobilevit")
+"""Networks for phones, which a CPU trains more slowly in bf16, as it does timm's."""
 _BILINEAR = 2
 """Pillow's number for it."""
 
@@ -55,7 +57,6 @@ class HuggingFace(Backbone):
     """A text or image encoder of transformers, as hf/<owner>/<name> or hf/<folder>."""
 
     inputs, can_be_pretrained = ("images", "text"), True
-    gains_from_bf16 = True
 
     class Config(Backbone.Config):
         revision: Label | None = Field(None, description="The branch, tag or commit on the hub.")
@@ -75,6 +76,10 @@ class HuggingFace(Backbone):
                     "model or folder in model.backbone, and remove model.pretrained."
                 )
             return self
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.gains_from_bf16 = config.architecture.get("model_type") not in _SLOWER_IN_BF16
 
     @classmethod
     def first_defaults(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -127,6 +127,7 @@ class ResNet18Slim(Backbone):
     """GEM's reduced ResNet-18, for 32 pixels: a 3×3 stem and widths of 20 to 160."""
 
     stages, ends_before_relu, channels = 4, True, 3
+    gains_from_bf16 = True
 
     def build(self, channels: int, size: tuple[int, int]) -> Sequence[nn.Module]:
         # torch's default initialisation, as in the papers that use it.

@@ -15,6 +15,12 @@ from stabgap.nets.net import Backbone
 from stabgap.registry import register
 from stabgap.spec.schema import IMAGENET_STATISTICS
 
+_SLOWER_IN_BF16 = (
+    *("efficientnet", "efficientvim", "ghostnet", "hardcorenas", "lcnetv2"),
+    *("mobilenetv3", "mobilevit", "repghost", "shvit"),
+)
+"""timm's modules of networks for phones, which a CPU trains up to twice as slowly in bf16."""
+
 
 def pretrained_input(
     stated: Mapping[str, Any], size: int = 224, interpolation: str = "bilinear"
@@ -121,7 +127,7 @@ class EfficientNetB4(Torchvision):
 class Timm(Backbone):
     """Any timm model, vision transformers included, as timm/<name>."""
 
-    channels, can_be_pretrained, gains_from_bf16 = 3, True, True
+    channels, can_be_pretrained = 3, True
 
     class Config(Backbone.Config):
         strict: bool = Field(
@@ -143,6 +149,13 @@ class Timm(Backbone):
                     f"model.backbone to {right}, or model.strict to false to use them as they are."
                 )
             return self
+
+    def __init__(self, config: Any) -> None:
+        import timm
+
+        super().__init__(config)
+        name = timm_name(config.backbone)
+        self.gains_from_bf16 = not timm.models.is_model_in_modules(name, _SLOWER_IN_BF16)
 
     @classmethod
     def defaults_for(cls, stated: Mapping[str, Any]) -> Mapping[str, Any]:
