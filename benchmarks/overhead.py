@@ -11,13 +11,14 @@ import psutil
 import stabgap
 from servers import runs, service_for
 from stabgap import resource_limits
+from stabgap.runtime import cpu_has_bf16
 from stabgap.spec.rewrite import with_overrides
 from stabgap_workers.node import descendants
 from workload import Workload, hardware, seconds
 
 CPUS = min(2, resource_limits.cpus())
-LONG_RUN = Workload(train_per_class=95 * CPUS)
-"""It takes just over a minute."""
+LONG_RUN = Workload(train_per_class=(190 if cpu_has_bf16() else 95) * CPUS)
+"""It takes just over a minute, in either precision."""
 _WARM_UP = ["scenario.stop_after_task=1", "training.epochs=1", "data.train_per_class=20"]
 
 
