@@ -47,7 +47,7 @@ _NOT_ARCHITECTURE = re.compile(
 """Keys of a config.json that name code to fetch, or that say nothing of the features."""
 _POOLINGS = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
 _SLOWER_IN_BF16 = ("efficientnet", "mobilenet_v1", "mobilenet_v2", "mobilevit")
-"""Networks for phones, which a CPU trains more slowly in bf16, as it does timm's."""
+"""Networks for phones. A CPU trains timm's versions of them more slowly in bf16."""
 _BILINEAR = 2
 """Pillow's number for it."""
 
